@@ -1,0 +1,57 @@
+"""The `gputrace` command. Each subcommand is the `command` of the module with its name, imported when it is used."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from gputrace.errors import ConfigError, InputError
+from gputrace.version import VERSION
+
+_COMMANDS = ("run", "demo", "report", "diff", "export", "dashboards", "doctor")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f".{cmd_name}", __package__).command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(VERSION, prog_name="gputrace")
+def gputrace() -> None:
+    """See where each request to a GPU service spent its time, and what it waited behind."""
+
+
+def _refuse(message: str) -> int:
+    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
+    click.echo(f"gputrace: {line}", err=True)
+    return 2
+
+
+def _run() -> int:
+    try:
+        status = gputrace.main(prog_name="gputrace", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+        return 2
+    except click.ClickException as error:
+        return _refuse(" ".join(error.format_message().split()))
+    except (ConfigError, InputError) as error:
+        return _refuse(str(error))
+    except click.Abort:
+        return 130
+    except OSError as error:
+        return _refuse(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
+    return status if isinstance(status, int) else 0
+
+
+def main() -> None:
+    """Run a command. Bad usage or input gives status 2 and one line."""
+    sys.exit(_run())

@@ -1,0 +1,1 @@
+"""Sources of the Grafana and Kibana dashboards."""

@@ -1,0 +1,1 @@
+"""Destinations, a file each. Reached through the `gputrace.exporters` entry-point group."""

@@ -1,0 +1,1 @@
+"""Questions about a recording: a file a question."""

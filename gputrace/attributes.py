@@ -1,0 +1,34 @@
+"""The attributes of a span: the table behind the exporters, the readers, the dashboards and the docs."""
+
+from typing import NamedTuple
+
+SCOPE_NAME = "gputrace"
+FORMAT_KEY = "gputrace.format_version"  # an integer attribute of the scope
+RELATION_KEY = "gputrace.relation"  # an attribute of each link
+
+
+class Attribute(NamedTuple):
+    """The attribute `key` carries the `Record` field `field`."""
+
+    field: str
+    key: str
+    type: type[str] | type[int] | type[float] | type[bool]
+
+
+def _ours(kind: type[str] | type[int] | type[float] | type[bool], *fields: str) -> tuple[Attribute, ...]:
+    return tuple(Attribute(field, f"gputrace.{field}", kind) for field in fields)
+
+
+ATTRIBUTES = (
+    *_ours(str, "kind", "model", "action", "model_version", "action_id", "executor", "pool", "result"),
+    *_ours(bool, "holds_executor", "queue_inferred"),
+    *_ours(int, "queue_ns", "prepare_ns", "exec_ns", "async_ns", "gpu_wait_ns", "gpu_ns", "gpu_share_ns"),
+    *_ours(str, "device", "device_uuid", "stream", "blocker_model", "blocker_action", "kept"),
+    *_ours(int, "size", "batch_size", "blocker_ns", "dropped"),
+    *_ours(float, "weight"),
+    Attribute("thread_id", "thread.id", int),
+    Attribute("function", "code.function.name", str),
+    Attribute("error_type", "error.type", str),
+)
+BY_FIELD = {attribute.field: attribute for attribute in ATTRIBUTES}
+BY_KEY = {attribute.key: attribute for attribute in ATTRIBUTES}

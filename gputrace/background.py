@@ -1,0 +1,78 @@
+"""Threads of our own, and log lines, neither of which the program may trip over."""
+
+import _thread
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable
+
+# Taken at import, before gevent can replace them with greenlet versions.
+_start_thread, _get_ident, _sleep = _thread.start_new_thread, _thread.get_ident, time.sleep
+
+_MOST_TOPICS = 1000
+
+logger = logging.getLogger("gputrace")
+own_threads: set[int] = set()
+_last_said: dict[Hashable, float] = {}
+
+
+def spawn(work: Callable[[], object]) -> bool:
+    """Run `work` on a daemon thread, and return whether one could be started.
+
+    `threading` does not list the thread, as some programs join or count every thread that it lists.
+    """
+
+    def run() -> None:
+        own_threads.add(_get_ident())
+        try:
+            work()
+        except Exception:
+            report_fault()
+        finally:
+            own_threads.discard(_get_ident())
+
+    try:
+        _start_thread(run, ())
+    except RuntimeError:  # the interpreter is shutting down, or the process is out of threads
+        return False
+    return True
+
+
+def on_own_thread() -> bool:
+    return _get_ident() in own_threads
+
+
+def pause(seconds: float = 0) -> None:
+    """Give the GIL back to the program, between two slices of background work."""
+    _sleep(seconds)
+
+
+def log(level: int, message: str, *, to: logging.Logger = logger, exc_info: bool = False) -> None:
+    with contextlib.suppress(Exception):
+        # A user's text must not start another line, or drive a terminal.
+        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
+        to.log(level, "gputrace: %s", text, exc_info=exc_info)
+        if on_own_thread():
+            # `logging` asked for the current thread, which made `threading` list it.
+            threading._active.pop(_get_ident(), None)  # type: ignore[attr-defined]
+
+
+def warn(topic: Hashable, message: str, *, every_s: float | None = None, exc_info: bool = False) -> None:
+    """Log a warning once for each `topic`, or at most once in `every_s` seconds."""
+    now, last = time.monotonic(), _last_said.get(topic)
+    if last is None and len(_last_said) >= _MOST_TOPICS:
+        return
+    if last is None or (every_s is not None and now - last >= every_s):
+        _last_said[topic] = now
+        log(logging.WARNING, message, exc_info=exc_info)
+
+
+def forget_warnings() -> None:
+    """Let each warning be given again, when tracing starts afresh."""
+    _last_said.clear()
+
+
+def report_fault() -> None:
+    """Log the exception being handled, which is a bug in gputrace, in place of raising it into the program."""
+    warn("fault", "internal error; the program is unaffected", every_s=60, exc_info=True)

@@ -1,0 +1,1 @@
+"""What runs on the program's own threads: tasks, decorators, batches and groups."""

@@ -1,0 +1,1 @@
+"""Tracing of libraries that have never heard of gputrace: a file a library."""

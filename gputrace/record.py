@@ -1,0 +1,97 @@
+"""The one type that every reader produces and every exporter and analysis consumes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+Scalar: TypeAlias = str | bool | int | float
+AttributeValue: TypeAlias = Scalar | tuple[Scalar, ...]
+Attributes: TypeAlias = Mapping[str, AttributeValue]
+Kind: TypeAlias = Literal["task", "batch", "group", "phase", "loss"]
+Result: TypeAlias = Literal["ok", "failed", "cancelled", "abandoned", "unknown"]
+
+HOST_PHASES = ("queue", "prepare", "exec", "async")
+STREAM_PHASES = ("gpu_wait", "gpu")
+
+
+class Mark(NamedTuple):
+    """A named instant in a task, in nanoseconds since the Unix epoch."""
+
+    name: str
+    time_ns: int
+
+
+class Link(NamedTuple):
+    """Another span: the `batch` that ran this task, a `member` of this batch, or a task that this one ran `after`."""
+
+    trace_id: str
+    span_id: str
+    relation: Literal["batch", "member", "after"]
+
+
+@dataclass(slots=True)
+class Record:
+    """One finished span. What was not measured is `None`.
+
+    Text is valid Unicode, integers fit 64 bits, floats are finite, and a tuple holds one type, so that no exporter
+    needs to check. Destinations share records: treat them as read-only. Build them by keyword.
+    """
+
+    trace_id: str  # 32 lower-case hex digits
+    span_id: str  # 16 of them
+    start_ns: int  # since the Unix epoch
+    end_ns: int
+    resource: Attributes = field(default_factory=dict)  # one object for all the records of a process
+    kind: Kind = "task"
+    model: str | None = None
+    action: str | None = None
+    model_version: str | None = None
+    function: str | None = None
+    executor: str | None = None
+    pool: str | None = None
+    thread_id: int | None = None
+    holds_executor: bool | None = None
+    result: Result = "ok"
+    weight: float | None = None
+    trace_state: str = ""
+    queue_ns: int | None = None
+    prepare_ns: int | None = None
+    exec_ns: int | None = None
+    async_ns: int | None = None
+    attributes: Attributes = field(default_factory=dict)  # the user's own
+    parent_span_id: str | None = None
+    action_id: str | None = None
+    size: int | None = None
+    batch_size: int | None = None
+    gpu_wait_ns: int | None = None
+    gpu_ns: int | None = None
+    gpu_share_ns: int | None = None
+    device: str | None = None
+    device_uuid: str | None = None
+    stream: str | None = None
+    blocker_model: str | None = None
+    blocker_action: str | None = None
+    blocker_ns: int | None = None
+    kept: Literal["error", "slow", "blocker"] | None = None
+    queue_inferred: bool | None = None
+    dropped: int | None = None
+    error_type: str | None = None
+    error_message: str | None = None
+    error_stack: str | None = None
+    marks: tuple[Mark, ...] = ()
+    links: tuple[Link, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """The span's name."""
+        return " ".join(label for label in (self.action, self.model) if label) or self.kind
+
+    @property
+    def total_ns(self) -> int:
+        """From enqueued to async-complete. On a task it is the sum of the host phases."""
+        return self.end_ns - self.start_ns
+
+    @property
+    def exec_start_ns(self) -> int:
+        """When the exec began, if there was one."""
+        return self.start_ns + (self.queue_ns or 0) + (self.prepare_ns or 0)

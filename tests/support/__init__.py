@@ -1,0 +1,1 @@
+"""Code that tests, and the programs they start, share."""
