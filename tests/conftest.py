@@ -13,6 +13,8 @@ import gputrace
 
 from support.paths import ROOT, SHARED
 
+pytest_plugins = ["support.server_fixtures"]
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )

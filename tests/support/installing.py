@@ -1,0 +1,61 @@
+"""Install the programs that tests run, once for each checkout."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from support.paths import CACHE
+
+
+def _once(name, install):
+    """The folder `name` in the cache, filled by `install(folder)` unless an earlier call got to its end."""
+    folder = CACHE / "servers" / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    finished = folder / ".installed"
+    with open(folder.parent / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not finished.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            install(folder, lock)
+            finished.touch()
+    return folder
+
+
+def _run(lock, *command, cwd=None):
+    # An installer that outlives a killed test keeps the lock, so that the next test does not race with it.
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, pass_fds=[lock.fileno()], umask=0o022)
+    assert done.returncode == 0, f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}"
+
+
+def from_conda_forge(package, version):
+    """The prefix that holds the package. It skips the test where there is no micromamba to install it."""
+
+    def install(folder, lock):
+        if not shutil.which("micromamba"):
+            pytest.skip(f"micromamba is needed to install {package}")
+        _run(lock, "micromamba", "create", "-y", "-q", "-p", folder, "-c", "conda-forge", f"{package}={version}")
+
+    return _once(f"{package}-{version}", install)
+
+
+def program_from_debian(package, program):
+    """The program on PATH, or else from its Debian package, which is unpacked and not installed."""
+
+    def install(folder, lock):
+        if not shutil.which("apt-get"):
+            pytest.skip(f"{program} is not on PATH, and there is no apt-get to fetch it")
+        folder.mkdir()
+        known = subprocess.run(["apt-get", "download", "-qq", package], cwd=folder, capture_output=True)
+        if known.returncode:
+            if os.geteuid():
+                pytest.skip(f"{program} is not on PATH, and apt-get cannot fetch it before an `apt-get update`")
+            _run(lock, "apt-get", "update", "-qq")
+            _run(lock, "apt-get", "download", "-qq", package, cwd=folder)
+        for archive in folder.glob("*.deb"):
+            _run(lock, "dpkg", "-x", archive, folder)
+            archive.unlink()
+
+    return shutil.which(program) or str(_once(package, install) / "usr/bin" / program)
