@@ -1,0 +1,90 @@
+"""What the commands that read a recording share: the flags for imports, and the progress bar."""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, cast
+
+import click
+
+from gputrace import units
+from gputrace.readers.context import ReadOptions
+from gputrace.readers.document import parse_time
+from gputrace.readers.recording import Recording
+
+from .options import Command
+from .runs import latest_run
+
+
+def _time(text: str) -> int:
+    text = text.strip()
+    try:
+        time_ns = int(Decimal(text) * 10**9) if re.fullmatch(r"\d+(\.\d*)?", text) else parse_time(text)
+    except (ValueError, OverflowError):
+        time_ns = -1
+    if not 0 <= time_ns < 2**62:
+        raise ValueError("it must be a time such as 2025-03-01T09:30:00Z, or seconds since 1970")
+    return time_ns
+
+
+def _rate(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if (rate := units.count(text.strip().removeprefix("1/"))) < 2**32:
+            return rate
+    raise ValueError("it must be Triton's own rate setting: 100 if one request in 100 was traced")
+
+
+_FLAGS = (
+    click.option("--triton-rate", type=_rate, metavar="N", help="Triton traced one request in N [1]"),
+    click.option("--triton-start", type=_time, metavar="TIME", help="When a Triton trace's first request arrived"),
+    click.option("--triton-boot", type=_time, metavar="TIME", help="Or when Triton's host booted (uptime -s)"),
+)
+
+
+def read_flags(command: Command) -> Command:
+    """Give a command the flags for imports. They arrive as one keyword argument, `read_options`."""
+
+    @functools.wraps(command)
+    def with_options(
+        *arguments: Any, triton_rate: int | None, triton_start: int | None, triton_boot: int | None, **keywords: Any
+    ) -> Any:
+        if triton_start is not None and triton_boot is not None:
+            raise click.UsageError("--triton-start and --triton-boot both set the clock. Give one of them.")
+        options = ReadOptions(triton_rate=triton_rate, triton_boot_ns=triton_boot, triton_start_ns=triton_start)
+        return command(*arguments, read_options=options, **keywords)
+
+    for add_flag in reversed(_FLAGS):
+        add_flag(with_options)
+    return cast(Command, with_options)
+
+
+@contextlib.contextmanager
+def open_recording(
+    paths: Sequence[str | os.PathLike[str]],
+    read_options: ReadOptions | None = None,
+    *,
+    doing: str = "Reading",
+    leave_out: Collection[Path] = (),
+) -> Iterator[Recording]:
+    """The recording at `paths`, or the latest run. Print after the block: a terminal shows a progress bar in it."""
+    with _progress_bar(doing) as progress:
+        yield Recording(paths or [latest_run()], read_options or ReadOptions(), progress, leave_out=leave_out)
+
+
+@contextlib.contextmanager
+def _progress_bar(doing: str) -> Iterator[Callable[[int, int], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+    columns = (doing, BarColumn(), DownloadColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(doing, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

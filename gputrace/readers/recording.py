@@ -1,0 +1,141 @@
+"""A recording: any number of files and directories, in any format that we read, as one stream of records."""
+
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+
+from gputrace.errors import InputError
+from gputrace.readers.context import Context, ReadOptions
+from gputrace.readers.duplicates import SeenSpans
+from gputrace.readers.fields import NewerFormat
+from gputrace.readers.files import File, Format, NotARecording, detect, files_under, in_natural_order
+from gputrace.readers.spans import SpanReader
+from gputrace.record import Attributes, Record
+
+__all__ = ["NothingRecorded", "ReadOptions", "Recording"]
+
+_CHUNK = 1000
+_MOST_NAMED = 3
+
+
+class NothingRecorded(InputError):
+    """The paths can be read, but hold no record."""
+
+
+class Recording:
+    """Iterating gives each task, batch, group and loss once, and may be repeated with the same result.
+
+    The files are found, and their sizes fixed, on construction. `progress` gets the bytes done and the bytes in all.
+    `skipped` (torn or corrupt records) and `notes` (sentences on what was assumed) are whole after a full pass.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[str | os.PathLike[str]],
+        options: ReadOptions = ReadOptions(),  # noqa: B008 (it is frozen)
+        progress: Callable[[int, int], None] | None = None,
+        *,
+        leave_out: Collection[Path] = (),
+    ) -> None:
+        self.paths = [Path(path) for path in paths]
+        self.skipped = 0
+        self.notes: list[str] = []
+        self._options = options
+        self._progress = progress
+        self._resources: dict[object, Attributes] = {}
+        self._copies: tempfile.TemporaryDirectory[str] | None = None
+        self._passed_over: list[NotARecording] = []
+        self._files: dict[File, Format] = {}
+        for path in self.paths:
+            if path.is_dir():
+                for file in files_under(path, leave_out):
+                    self._add(file, named=False)
+            else:
+                self._add(self._named_file(path), named=True)
+        if not self._files:
+            raise self._nothing([str(problem) for problem in self._passed_over])
+
+    def __iter__(self) -> Iterator[Record]:
+        return itertools.chain.from_iterable(self.chunks())
+
+    def chunks(self) -> Iterator[list[Record]]:
+        """The same records, in lists of about a thousand."""
+        context = Context(self._options, resources=self._resources)
+        problems = [str(problem) for problem in self._passed_over]
+        seen, chunk, count = SeenSpans(), [], 0
+        for records in self._read(context, problems):
+            chunk += records
+            count += len(records)
+            if len(chunk) >= _CHUNK:
+                yield seen.new_among(chunk)
+                chunk = []
+        if chunk:
+            yield seen.new_among(chunk)
+        self.skipped, self.notes = context.skipped, context.notes
+        if not count:
+            raise self._nothing(problems[len(self._passed_over) :] or problems)
+        self.notes += [f"Passed over {problem}" for problem in problems[:_MOST_NAMED]]
+        if len(problems) > _MOST_NAMED:
+            self.notes.append(f"Passed over {len(problems) - _MOST_NAMED} more files that hold no records.")
+
+    def _named_file(self, path: Path) -> File:
+        try:
+            if str(path) != "-" and (path.is_file() or not path.exists()):
+                return File.at(path)
+            # A pipe can be read only once, and we may need it twice.
+            self._copies = self._copies or tempfile.TemporaryDirectory(prefix="gputrace-")
+            copy = Path(tempfile.mkdtemp(dir=self._copies.name), "input")
+            if path.is_char_device() and str(path) != "-":
+                raise InputError(f"{path}: it is a device, not a recording.")
+            with open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as pipe, copy.open("wb") as file:
+                shutil.copyfileobj(pipe, file)
+            return File.at(copy)
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}.") from None
+
+    def _add(self, file: File, *, named: bool) -> None:
+        try:
+            self._files[file] = detect(file)
+        except NotARecording as problem:
+            if named and not problem.may_grow:
+                raise
+            self._passed_over.append(problem)
+        except OSError as error:
+            if named:
+                raise InputError(f"{file.path}: {error.strerror}.") from None
+            self._passed_over.append(NotARecording(file.path, str(error.strerror)))
+
+    def _read(self, context: Context, problems: list[str]) -> Iterator[list[Record]]:
+        done, total = 0, sum(file.size for file in self._files)
+
+        def advance(size: int) -> None:
+            nonlocal done
+            done += size
+            if self._progress:
+                self._progress(done, total)
+
+        spans = SpanReader(context)
+        for file in in_natural_order(self._files):
+            context.problem, found = None, False
+            try:
+                for records in spans.read(file.text(advance)):
+                    found = found or bool(records)
+                    yield records
+            except NewerFormat as error:
+                raise NewerFormat(f"{file.path}: {error}") from None
+            except FileNotFoundError:
+                context.problem = "it was deleted before it could be read"
+            except OSError as error:
+                raise InputError(f"{file.path}: {error.strerror}.") from None
+            if context.problem and not found:
+                problems.append(f"{file.path}: {context.problem}.")
+
+    def _nothing(self, problems: list[str]) -> NothingRecorded:
+        if len(self.paths) == 1 and problems and not self.paths[0].is_dir():
+            return NothingRecorded(problems[0])
+        where = str(self.paths[0]) if len(self.paths) == 1 else f"the {len(self.paths)} paths given"
+        return NothingRecorded(" ".join([f"No recording was found in {where}.", *problems[:1]]))

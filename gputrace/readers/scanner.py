@@ -1,0 +1,111 @@
+"""A cursor over text that arrives in pieces, for JSON that is too large to load whole, or that is not quite JSON."""
+
+import json
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+LONGEST_VALUE = 128 << 20  # characters in one line or one JSON value
+
+_LOOKAHEAD = 4096  # no pattern that is searched for needs more than this to match
+_DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Malformed(ValueError):
+    """The text at the cursor is not a JSON value."""
+
+
+class OverLimit(Malformed):
+    """The value at the cursor is too long, or nested too deeply, to read. The message says which."""
+
+
+class Scanner:
+    """`text[at:]` is what has been read and not yet used. Callers move `at` forward themselves."""
+
+    def __init__(self, pieces: Iterable[str]) -> None:
+        self._pieces = iter(pieces)
+        self._dropped = 0
+        self.text = ""
+        self.at = 0
+
+    @property
+    def position(self) -> int:
+        """How many characters lie before the cursor."""
+        return self._dropped + self.at
+
+    def fill(self, wanted: int) -> bool:
+        """Read until `wanted` characters lie after the cursor, and return whether there are that many."""
+        have = len(self.text) - self.at
+        if have >= wanted:
+            return True
+        more = []
+        while have < wanted and (piece := next(self._pieces, None)) is not None:
+            more.append(piece)
+            have += len(piece)
+        if more:
+            self.text, self._dropped, self.at = "".join([self.text[self.at :], *more]), self.position, 0
+        return have >= wanted
+
+    def grow(self, limit: int = LONGEST_VALUE) -> bool:
+        """Double what lies after the cursor, and return whether there was any more."""
+        have = len(self.text) - self.at
+        if have >= limit:
+            raise OverLimit(f"one record is longer than {limit >> 20} MiB")
+        self.fill(min(2 * have + 1, limit))
+        return len(self.text) - self.at > have
+
+    def seek(self, position: int) -> None:
+        """Move forward to a `position`, or to the end."""
+        while self._dropped + len(self.text) < position:
+            self.at = len(self.text)
+            if not self.fill(1):
+                return
+        self.at = position - self._dropped
+
+    def find(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Move to the start of the next match, or to the end. What is passed is not kept, however long."""
+        while not (match := pattern.search(self.text, self.at)):
+            self.at = max(self.at, len(self.text) - _LOOKAHEAD)
+            if not self.fill(len(self.text) - self.at + 1):
+                self.at = len(self.text)
+                return None
+        self.at = match.start()
+        return match
+
+    def line_end(self) -> int:
+        """The index in `text` at which the cursor's line ends."""
+        while (end := self.text.find("\n", self.at)) < 0:
+            if not self.grow():
+                return len(self.text)
+        return end
+
+    def value(self, limit: int = LONGEST_VALUE) -> tuple[Any, str]:
+        """Take the JSON object, array or string at the cursor, and return it with its text. Fractions are exact."""
+        # The decoder gets a slice, since it counts every line before an error: quadratic in a file full of them.
+        size = 1024
+        while True:
+            more = self.fill(size)
+            window = self.text[self.at : self.at + size]
+            try:
+                value, end = _DECODER.raw_decode(window)
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(window) - 16
+                if not (more and cut_short):
+                    raise Malformed from None
+            except RecursionError:
+                raise OverLimit("its JSON is nested too deeply") from None
+            except (ValueError, ArithmeticError):  # a number with thousands of digits
+                raise Malformed from None
+            else:
+                self.at += end
+                return value, window[:end]
+            if size >= limit:
+                raise OverLimit(f"one record is longer than {limit >> 20} MiB")
+            size = min(size * 8, limit)
+
+
+def valid_text(text: str) -> str:
+    """Without the lone surrogates that JSON escapes can spell, and that UTF-8 cannot."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

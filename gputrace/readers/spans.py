@@ -1,0 +1,134 @@
+"""Files of JSON objects, one a line or pretty-printed: OTLP export requests, and our own documents."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from gputrace.attributes import FORMAT_KEY
+from gputrace.readers import fields, otlp
+from gputrace.readers.context import Context
+from gputrace.readers.document import Document, DocumentReader
+from gputrace.readers.otlp_json import Request, Span, attributes_of
+from gputrace.readers.scanner import Malformed, OverLimit, Scanner
+from gputrace.record import Record
+
+# Not strict, because OTLP writes 64-bit integers as strings.
+_decode_request = msgspec.json.Decoder(Request[Span], strict=False).decode
+_decode_envelope = msgspec.json.Decoder(Request[msgspec.Raw], strict=False).decode
+_decode_span = msgspec.json.Decoder(Span, strict=False).decode
+_decode_document = msgspec.json.Decoder(Document, strict=False).decode
+
+# Between two objects there may be the punctuation of an array, or the byte-order mark of a file that was appended.
+_CONTENT = re.compile(r"[^\s,\[\]\ufeff]")
+_OUR_START = re.compile(r'\{\s*"(?:resourceSpans|@timestamp)"')
+_LINE_END_OR_OUR_START = re.compile(rf"[\r\n]|{_OUR_START.pattern}")
+_UNINDENTED_OR_OUR_START = re.compile(rf"(?<=[\r\n])\{{|{_OUR_START.pattern}")
+_OPENS_A_BLOCK = re.compile(r"\{[ \t]*[\r\n]")
+_SNAKE_CASE = re.compile(r"_([a-z])")
+_BAD = (ValueError, OverflowError, RecursionError)
+
+
+class SpanReader:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._documents = DocumentReader(context)
+
+    def read(self, text: Iterable[str]) -> Iterator[list[Record]]:
+        scanner = Scanner(text)
+        while scanner.find(_CONTENT):
+            try:
+                records = self._take_line(scanner)
+            except OverLimit:
+                records = None
+            yield self._take_slowly(scanner) if records is None else records
+
+    def _take_line(self, scanner: Scanner) -> list[Record] | None:
+        """The usual case: the rest of the line is one object, as it was written."""
+        end = scanner.line_end()
+        line = scanner.text[scanner.at : end]
+        try:
+            found = _decode_request(line) if line.startswith('{"resourceSpans"') else _decode_document(line)
+        except _BAD:
+            return None
+        scanner.at = end
+        return self._from_document(found) if isinstance(found, Document) else self._from_request(found)
+
+    def _take_slowly(self, scanner: Scanner) -> list[Record]:
+        try:
+            if scanner.text[scanner.at] != "{":
+                raise Malformed
+            value, source = scanner.value()
+        except Malformed as error:
+            self._context.skip(str(error))
+            indented = _OPENS_A_BLOCK.match(scanner.text, scanner.at)
+            scanner.at += 1
+            scanner.find(_UNINDENTED_OR_OUR_START if indented else _LINE_END_OR_OUR_START)
+            return []
+        try:
+            return self._from_object(value, source)
+        except fields.NewerFormat:
+            raise
+        except _BAD:
+            self._context.skip()
+            return []
+
+    def _from_object(self, value: dict[str, Any], source: str) -> list[Record]:
+        if "resource_spans" in value:  # protobuf's own field names
+            return self._from_spans_one_by_one(msgspec.json.encode(_camel_case(value)))
+        if "resourceSpans" in value:
+            try:
+                request = _decode_request(source)
+            except _BAD:
+                return self._from_spans_one_by_one(msgspec.json.encode(value))
+            return self._from_request(request)
+        if isinstance(ours := value.get("gputrace"), dict):
+            fields.check_version(ours.get("format_version"))
+            return self._from_document(_decode_document(source))
+        if value and not value.keys() & {"resourceMetrics", "resourceLogs"}:
+            self._context.skip("it holds no gputrace spans")
+        return []
+
+    def _from_spans_one_by_one(self, source: bytes) -> list[Record]:
+        """So that one bad span does not cost the others on its line."""
+        request: Any = _decode_envelope(source)
+        for resource in request.resource_spans:
+            for scope in resource.scope_spans:
+                spans = []
+                for raw in scope.spans:
+                    with contextlib.suppress(*_BAD):
+                        spans.append(_decode_span(raw))
+                if len(spans) < len(scope.spans):
+                    self._context.skip(count=len(scope.spans) - len(spans))
+                scope.spans = spans
+        return self._from_request(request)
+
+    def _from_request(self, request: Request[Span]) -> list[Record]:
+        records: list[Record] = []
+        for group in request.resource_spans:
+            resource = self._context.resource(attributes_of(group.resource.attributes) if group.resource else {})
+            for scoped in group.scope_spans:
+                if scoped.scope:
+                    fields.check_version(attributes_of(scoped.scope.attributes).get(FORMAT_KEY))
+                records += otlp.read_spans(scoped.spans, resource, self._context)
+        if not records and not self._context.problem:
+            self._context.problem = "it holds no gputrace spans"
+        return records
+
+    def _from_document(self, document: Document) -> list[Record]:
+        try:
+            record = self._documents.record(document)
+        except fields.NewerFormat:
+            raise
+        except _BAD:
+            self._context.skip()
+            return []
+        return [record] if record else []
+
+
+def _camel_case(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_SNAKE_CASE.sub(lambda match: match[1].upper(), key): _camel_case(item) for key, item in value.items()}
+    return [_camel_case(item) for item in value] if isinstance(value, list) else value
