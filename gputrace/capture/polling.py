@@ -1,0 +1,179 @@
+"""One thread that asks whether work is done, and tells those who wait for it. It sleeps while nobody does."""
+
+import _thread
+import contextlib
+import os
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from time import monotonic
+from typing import Any
+
+from gputrace import background
+
+# A source returns at most about BATCH tickets whose work is over, each with the value for its callback.
+Source = Callable[[], Sequence[tuple[Hashable, Any]]]
+BATCH = 32
+
+_PROMPT_S, _LAZY_S = 0.0004, 0.01
+_LINGER_S = 0.1  # between the tasks of a steady load, ticking on is cheaper than being woken for each
+_SLICE_S = 0.0005
+_FALLING_BEHIND = 512
+
+# Taken at import, before gevent can replace them.
+_allocate_lock, _get_ident = _thread.allocate_lock, _thread.get_ident
+
+
+class Poller:
+    def __init__(self, *sources: Source) -> None:
+        self._sources = sources
+        self._is_fork_safe = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self._callbacks: dict[Hashable, Callable[[Any], None]] = {}
+        self._prompt: set[Hashable] = set()
+        self._delivering: Hashable = None
+        self._alarm = _allocate_lock()  # released to wake the thread
+        self._started = _allocate_lock()  # held from when the thread starts
+        self._turn = _allocate_lock()  # held while polling, which keeps callbacks in order; never waited for
+        self._turn_holder: int | None = None
+        self._is_asleep = True
+
+    def expect(self, ticket: Hashable, callback: Callable[[Any], None], prompt: bool) -> None:
+        """Call `callback` once, when a source returns `ticket`. Give the source the ticket next, then `attend`."""
+        self._callbacks[ticket] = callback
+        if prompt:
+            self._prompt.add(ticket)
+
+    def withdraw(self, ticket: Hashable) -> Callable[[Any], None] | None:
+        """Take a callback back, unless another thread has taken it first."""
+        self._prompt.discard(ticket)
+        return self._callbacks.pop(ticket, None)
+
+    def attend(self, at_once: bool) -> bool:
+        """See that the thread is polling, and return False if none can be started."""
+        if not (at_once or self._is_asleep):
+            return True
+        if self._started.acquire(blocking=False):
+            if not self._is_fork_safe:
+                self._is_fork_safe = True
+                os.register_at_fork(after_in_child=self._reset)
+            if not background.spawn(self._run):
+                self._started.release()
+                return False
+        if self._alarm.locked():
+            with contextlib.suppress(RuntimeError):  # another thread was quicker
+                self._alarm.release()
+        return True
+
+    def settle(self, deadline: float) -> bool:
+        """Wait for the callbacks that are due now. Later ones are left out, or a busy service would never settle."""
+        tickets = set(self._callbacks)
+        if self._turn_holder == _get_ident():  # called by a callback
+            return not tickets
+        if (delivering := self._delivering) is not None:
+            tickets.add(delivering)
+        while tickets:
+            if not self.attend(at_once=True):
+                self._poll()
+            background.pause(max(0, min(_PROMPT_S, deadline - monotonic())))
+            tickets = {ticket for ticket in tickets if ticket in self._callbacks or ticket is self._delivering}
+            if monotonic() >= deadline:
+                break
+        return not tickets
+
+    def give_up(self) -> int:
+        """Call every callback with None, and return how many there were."""
+        return sum(self._deliver(ticket, None) for ticket in list(self._callbacks))
+
+    def _run(self) -> None:
+        last_busy = monotonic()
+        while True:
+            if self._callbacks:
+                self._is_asleep = False
+                self._poll()
+                last_busy = monotonic()
+            elif monotonic() - last_busy > _LINGER_S:
+                self._is_asleep = True
+                if not self._callbacks:  # whoever adds one from here on sees the flag
+                    self._alarm.acquire()
+                last_busy = monotonic()
+                self._is_asleep = False
+                continue
+            self._alarm.acquire(timeout=_PROMPT_S if self._prompt else _LAZY_S)
+
+    def _poll(self) -> None:
+        turn = self._turn
+        if not turn.acquire(blocking=False):
+            return
+        self._turn_holder = _get_ident()
+        try:
+            slice_end = monotonic() + _SLICE_S
+            while max(map(self._poll_source, self._sources)) >= BATCH:
+                if monotonic() > slice_end and len(self._callbacks) < _FALLING_BEHIND:
+                    background.pause()
+                    slice_end = monotonic() + _SLICE_S
+        finally:
+            self._turn_holder = None
+            turn.release()
+
+    def _poll_source(self, source: Source) -> int:
+        try:
+            finished = source()
+        except Exception:
+            background.report_fault()
+            return 0
+        for ticket, value in finished:
+            self._delivering = ticket
+            self._deliver(ticket, value)
+        self._delivering = None
+        return len(finished)
+
+    def _deliver(self, ticket: Hashable, value: object) -> bool:
+        if (callback := self.withdraw(ticket)) is None:
+            return False
+        try:
+            callback(value)
+        except (Exception, SystemExit):  # a future's callback may call sys.exit, which would end this thread
+            background.report_fault()
+        return True
+
+
+class Conditions:
+    """A source for work that can only be asked whether it is ready."""
+
+    MOST = 8192
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Hashable, Callable[[], bool]]] = deque()
+        self._rest_until = 0.0
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, ticket: Hashable, is_ready: Callable[[], bool]) -> None:
+        self._waiting.append((ticket, is_ready))
+
+    def clear(self) -> None:
+        self._waiting = deque()
+
+    def poll(self) -> list[tuple[Hashable, BaseException | None]]:
+        finished: list[tuple[Hashable, BaseException | None]] = []
+        waiting = self._waiting
+        if not waiting or (started := monotonic()) < self._rest_until:
+            return finished
+        for _ in range(len(waiting)):
+            ticket, is_ready = entry = waiting.popleft()
+            try:
+                if is_ready():
+                    finished.append((ticket, None))
+                else:
+                    waiting.append(entry)
+            except BaseException as error:
+                finished.append((ticket, error))
+            if monotonic() - started > _SLICE_S:
+                break
+        if not finished:  # asking in vain gets a tenth of the GIL at most
+            now = monotonic()
+            self._rest_until = now + min(9 * (now - started), _LAZY_S)
+        return finished
