@@ -1,11 +1,15 @@
 """What an exporter is: the contract between delivery and the `gputrace.exporters` entry points."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from gputrace.record import Record
+
+if TYPE_CHECKING:
+    from gputrace.settings import Settings
 
 Item = TypeVar("Item")
 
@@ -19,6 +23,9 @@ class Outcome:
     too_large: bool = False  # nothing was accepted, and fewer items might be
     retry_after_s: float | None = None
     reason: str = ""  # one line, with no credentials
+    rejected_count: int = 0  # for a receiver that says how many it rejected, but not which
+    deleted: int = 0  # tasks that were deleted to make room, and losses whose only record went with them
+    deleted_own: int = 0  # of those, the tasks that this exporter had accepted
 
 
 class Exporter(ABC, Generic[Item]):
@@ -28,6 +35,9 @@ class Exporter(ABC, Generic[Item]):
     """
 
     name: str  # the destination as shown to the user, with no credentials
+    remote = False  # whether it can have an outage, and so may use a spool
+    rejection = "rejected"  # the reason on the `loss` span for what it rejects
+    deadline = math.inf  # the `time.monotonic()` by which `send` should have returned; delivery sets it
 
     @abstractmethod
     def encode(self, records: Sequence[Record]) -> list[Item]:
@@ -36,6 +46,20 @@ class Exporter(ABC, Generic[Item]):
     @abstractmethod
     def send(self, items: Sequence[Item]) -> Outcome:
         """Make one attempt to deliver the items."""
+
+    def tend(self) -> float:
+        """Do what falls due with time, and return the seconds until more does."""
+        return math.inf
+
+    def retune(self, settings: "Settings") -> None:
+        """Follow settings that changed while the program runs."""
+
+    def check(self) -> Outcome:
+        """Find out whether a `send` would succeed, without adding to what the destination holds."""
+        return Outcome()
+
+    def flush(self) -> None:
+        """Make what was accepted visible to those who read it."""
 
     def close(self) -> None:
         """Finish what was written, and let go of files and connections."""

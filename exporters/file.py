@@ -1,0 +1,27 @@
+"""`file:DIR`: OTLP/JSON, one export request a line."""
+
+from collections.abc import Iterable, Sequence
+
+from gputrace.record import Record
+from gputrace.settings import Settings
+
+from .directory import DirectoryExporter
+from .otlp_json import JsonSpans, lines
+from .templates import grouped
+
+
+class FileExporter(DirectoryExporter[tuple[str, str]]):
+    scheme = "file"
+    suffix = ".jsonl"
+
+    def __init__(self, address: str, settings: Settings) -> None:
+        super().__init__(address, settings)
+        self._spans = JsonSpans(phase_spans=bool(settings.phase_spans))
+
+    def encode(self, records: Sequence[Record]) -> list[tuple[str, str]]:
+        self._spans.phase_spans = bool(self.settings.phase_spans)
+        return self._spans.encode(records)
+
+    def lines(self, items: Sequence[tuple[str, str]], longest: int) -> Iterable[tuple[int, str]]:
+        for closing, spans in grouped(items):
+            yield from lines(closing, spans, longest)

@@ -1,0 +1,187 @@
+"""What a destination has yet to accept, and the count of where every task offered to it has gone."""
+
+import _thread
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gputrace import background
+from gputrace.pipeline import packing, spool
+from gputrace.pipeline.sender import count_tasks
+from gputrace.record import Record
+
+# Records in a parcel. A larger one takes over a millisecond to free, but needs fewer turns at the GIL.
+_PARCEL, _CROWDED_PARCEL = 1200, 4000
+_CROWDED = 4000
+_PACK_ALWAYS, _PACK_IF_STALLED = 80_000, 10_000
+_STALL_S = 0.5
+_PACK_SLICE = 200
+
+Part = Sequence[Record] | bytes  # as offered, or packed
+
+
+class Counts(NamedTuple):
+    """Tasks, not spans. Their sum is all that was offered or counted as lost."""
+
+    exported: int
+    dropped: int
+    waiting: int
+
+
+@dataclass(slots=True, eq=False)
+class Parcel:
+    """Offers gathered for one request."""
+
+    number: int  # 0 for a spool file of another process, whose tasks are in no count of ours
+    tasks: int = 0
+    held: int = 0  # its records in memory
+    parts: list[Part] = field(default_factory=list)
+    path: str | None = None  # its file in the spool
+    since: float = field(default_factory=time.monotonic)
+    sealed: bool = False  # nothing more may join it
+    gone: bool = False
+
+
+def packed(records: Sequence[Record], *, polite: bool = True) -> list[bytes]:
+    lines: list[bytes] = []
+    for start in range(0, len(records), _PACK_SLICE):
+        if lines and polite:
+            background.pause()
+        lines.append(packing.pack(records[start : start + _PACK_SLICE]))
+    return lines
+
+
+class Backlog:
+    """A queue of parcels, oldest first; those in the spool come before those in memory. Safe from any thread."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.counts = Counts(0, 0, 0)  # replaced whole, so that reading needs no lock
+        self.held = 0
+        self.last_number = 0
+        self._parcels: deque[Parcel] = deque()
+        self._moved_at = 0.0
+        self._lock = _thread.RLock()  # a signal handler may enter while its own thread is inside
+
+    @property
+    def crowded(self) -> bool:
+        return self.held > min(_CROWDED, self.capacity // 2)
+
+    def head(self) -> Parcel | None:
+        with self._lock:
+            return self._parcels[0] if self._parcels else None
+
+    def add(self, records: Sequence[Record], tasks: int) -> bool:
+        """Queue the records, and return whether the sender has reason to wake."""
+        if len(records) > _CROWDED_PARCEL:
+            for start in range(0, len(records), _PARCEL):
+                self.add(part := records[start : start + _PARCEL], count_tasks(part))
+            return True
+        stalled = self.held > _PACK_IF_STALLED and time.monotonic() - self._moved_at > _STALL_S
+        deep = stalled or self.held > _PACK_ALWAYS
+        parts: Sequence[Part] = packed(records, polite=stalled) if deep else [records]
+        with self._lock:
+            if was_empty := not self._parcels:
+                self._moved_at = time.monotonic()
+            if was_empty or self._parcels[-1].sealed:
+                self.last_number += 1
+                self._parcels.append(Parcel(self.last_number))
+            tail = self._parcels[-1]
+            tail.parts += parts
+            tail.tasks += tasks
+            tail.held += len(records)
+            self.held += len(records)
+            tail.sealed = tail.held >= min(_CROWDED_PARCEL if self.crowded else _PARCEL, self.capacity // 4)
+            self.count(waiting=tasks)
+            return was_empty or tail.sealed
+
+    def adopt(self, files: Sequence[spool.Spooled]) -> None:
+        with self._lock:
+            self._parcels.extendleft(Parcel(0, file.tasks, path=file.path, sealed=True) for file in reversed(files))
+
+    def count(self, *, exported: int = 0, dropped: int = 0, waiting: int = 0) -> None:
+        with self._lock:
+            before = self.counts
+            self.counts = Counts(before.exported + exported, before.dropped + dropped, before.waiting + waiting)
+
+    def seal(self, parcel: Parcel) -> list[Part]:
+        """Close the parcel to further offers, and return what it has in memory."""
+        with self._lock:
+            parcel.sealed = True
+            return parcel.parts
+
+    def load(self, parcel: Parcel) -> list[Record]:
+        """Seal the parcel and return its records. Raises `OSError` or `ValueError` for a bad spool file."""
+        parts = self.seal(parcel)
+        if not parts and parcel.path:
+            return spool.read(parcel.path)
+        records: list[Record] = []
+        for part in parts:
+            if isinstance(part, bytes):
+                records += packing.unpack(part)
+                if not self.crowded:
+                    background.pause()
+            else:
+                records += part
+        return records
+
+    def settle(self, parcel: Parcel, accepted: int, rejected: int, left: Sequence[Record]) -> bool:
+        """Count part of the parcel's tasks, and keep what is `left`. False if the parcel had been given up."""
+        with self._lock:
+            if parcel.gone:
+                return False
+            parcel.tasks -= accepted + rejected
+            if parcel.number:
+                self.count(exported=accepted, dropped=rejected, waiting=-accepted - rejected)
+            self._moved_at = time.monotonic()
+            if left and not parcel.path:
+                self._replace_parts(parcel, [left], len(left))
+            elif not left:
+                self._remove(parcel)
+        if not left and parcel.path:
+            spool.remove(parcel.path)
+        return True
+
+    def give_up(self, parcel: Parcel) -> int:
+        """Count the parcel's tasks as dropped, and return how many they were."""
+        with self._lock:
+            if parcel.gone:
+                return 0
+            self._remove(parcel)
+            if parcel.number:
+                self.count(dropped=parcel.tasks, waiting=-parcel.tasks)
+        if parcel.path:
+            spool.remove(parcel.path)
+        return parcel.tasks
+
+    def in_memory(self, before: float = math.inf) -> list[Parcel]:
+        """The parcels that are not in the spool and were begun before that time, oldest first."""
+        with self._lock:
+            newest_first = itertools.takewhile(lambda parcel: not parcel.path, reversed(self._parcels))
+            return [parcel for parcel in newest_first if parcel.since < before][::-1]
+
+    def oldest_spooled(self, but: Parcel | None) -> Parcel | None:
+        with self._lock:
+            return next((p for p in itertools.islice(self._parcels, 2) if p.path and p is not but), None)
+
+    def move_to(self, parcel: Parcel, path: str) -> None:
+        """Let go of the parcel's records, which the spool now holds."""
+        with self._lock:
+            if not parcel.gone:
+                parcel.path = path
+                self._replace_parts(parcel, [], 0)
+                return
+        spool.remove(path)
+
+    def _replace_parts(self, parcel: Parcel, parts: list[Part], held: int) -> None:
+        self.held += held - parcel.held
+        parcel.parts, parcel.held = parts, held
+
+    def _remove(self, parcel: Parcel) -> None:
+        parcel.gone = parcel.sealed = True
+        self._parcels.remove(parcel)
+        self._replace_parts(parcel, [], 0)

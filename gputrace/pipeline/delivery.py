@@ -1,0 +1,157 @@
+"""A destination as the pipeline sees it: it takes records at once, and accounts for every task."""
+
+import _thread
+import contextlib
+import time
+
+from gputrace import background
+from gputrace.errors import ConfigError
+from gputrace.pipeline.backlog import Backlog, Counts
+from gputrace.pipeline.bell import Bell
+from gputrace.pipeline.courier import Courier, Waiter
+from gputrace.pipeline.losses import Losses
+from gputrace.pipeline.plugins import open_exporter
+from gputrace.pipeline.sender import Result, Sender, count_tasks
+from gputrace.pipeline.spool import Spool
+from gputrace.pipeline.spooler import Spooler
+from gputrace.record import Attributes, Record
+from gputrace.settings import Settings
+
+__all__ = ["Counts", "Destination", "Result", "Sender", "open_exporter"]
+
+_SPOOLING_S = 0.1  # the end of a deadline that is kept for the spool
+
+
+class Destination:
+    """Delivers on a thread of its own, so that it delays no other. Deadlines are in `time.monotonic()`."""
+
+    def __init__(self, target: object, settings: Settings, resource: Attributes) -> None:
+        if isinstance(target, str) and target.startswith("perfetto:"):
+            raise ConfigError("perfetto is written from a recording. Use file:DIR, then gputrace export DIR --to it.")
+        self._exporter = open_exporter(target, settings)
+        self.name = self._exporter.name
+        self._backlog = Backlog(settings.buffer_size)
+        self._losses = Losses(self.name, resource)
+        self._spooler: Spooler | None = None
+        if settings.spool_dir and self._exporter.remote:
+            spool = Spool(settings.spool_dir, resource.get("service.name", ""), self.name)
+            self._spooler = Spooler(spool, self._backlog, self._losses, settings)
+        self._courier = Courier(Sender(self._exporter), self._backlog, self._losses, self._spooler, settings)
+        self._bell, self._stopped = Bell(), Bell()
+        self._closed = False
+        self._drops = self._mishaps_told = 0
+        self._stepping = _thread.RLock()
+        self._threaded = background.spawn(self._work)
+
+    def offer(self, records: list[Record], tasks: int) -> None:
+        """Queue the records, of which `tasks` are tasks. The list is not changed, and must not be afterwards."""
+        room = 0 if self._closed else max(0, self._backlog.capacity - self._backlog.held)
+        if len(records) > room:
+            records = records[:room]
+            self.count_loss(tasks - (kept := count_tasks(records)), "exit" if self._closed else "overflow")
+            tasks = kept
+        if records and self._backlog.add(records, tasks):
+            self._bell.ring()
+            if self._spooler:
+                self._spooler.nudge()
+
+    def count_loss(self, tasks: int, reason: str) -> None:
+        """Count tasks that never reached the backlog."""
+        if tasks:
+            already_due = self._losses.pending
+            self._drops += 1
+            self._backlog.count(dropped=tasks)
+            self._losses.add(tasks, reason, quietly=reason == "exit")
+            if not already_due:
+                self._bell.ring()
+
+    def counts(self) -> Counts:
+        return self._backlog.counts
+
+    def retune(self, settings: Settings) -> None:
+        """Follow new settings, but for `export` and `spool_dir`."""
+        self._backlog.capacity = settings.buffer_size
+        self._courier.settings = settings
+        if self._spooler:
+            self._spooler.settings = settings
+        self._bell.ring()
+
+    def hurry(self) -> None:
+        """Start delivering everything now."""
+        self._courier.hurried = True
+        self._bell.ring()
+
+    def wait(self, deadline: float) -> bool:
+        """Whether all that was offered is accepted by the deadline, with nothing lost since the last wait."""
+        told = self._mishaps_told
+        settled = self._settle(deadline)
+        self._mishaps_told = self._drops + self._courier.refusals + (self._spooler.evictions if self._spooler else 0)
+        return settled and self._mishaps_told == told
+
+    def park(self, deadline: float) -> int:
+        """Deliver what can be, spool the rest, and return how many tasks that leaves, which are dropped."""
+        reserved_s = _SPOOLING_S if self._spooler else 0
+        self._settle(deadline - reserved_s)
+        if self._spooler:
+            while losses := self._losses.take():
+                self._backlog.add(losses, 0)
+            # Even with the time used up, a few milliseconds of local writing are better than a loss.
+            self._spooler.save(deadline=max(deadline, time.monotonic() + _SPOOLING_S))
+        undelivered = sum(self._backlog.give_up(parcel) for parcel in self._backlog.in_memory())
+        self._drops += bool(undelivered)
+        self._losses.add(undelivered, "exit", quietly=True)
+        return undelivered
+
+    def close(self, deadline: float) -> int:
+        """As `park`, and then let go of the thread, files and connections."""
+        if self._closed:
+            return 0
+        undelivered = self.park(deadline)
+        self._closed = True
+        if self._spooler:
+            self._spooler.close()
+        if self._threaded:
+            self._bell.ring()
+            self._stopped.wait(deadline - time.monotonic())
+        else:
+            self._close_exporter()
+        return undelivered
+
+    def _settle(self, deadline: float) -> bool:
+        if self._closed:
+            return not self._backlog.head()
+        waiter = Waiter(self._backlog.last_number)
+        self._courier.waiters.append(waiter)
+        try:
+            self.hurry()
+            while not waiter.answered and (left_s := deadline - time.monotonic()) > 0:
+                waiter.bell.wait(left_s if self._threaded else min(left_s, self._step_here(deadline)))
+        finally:
+            self._courier.waiters.remove(waiter)
+        return waiter.answered
+
+    def _step_here(self, deadline: float) -> float:
+        if not self._stepping.acquire(blocking=False):
+            return 0.01
+        try:
+            return self._step(deadline)
+        finally:
+            self._stepping.release()
+
+    def _step(self, deadline: float = float("inf")) -> float:
+        try:
+            return self._courier.step(deadline)
+        except Exception:
+            background.report_fault()
+            return 1.0
+
+    def _work(self) -> None:
+        while not self._closed:
+            if (idle_s := self._step()) > 0:
+                self._bell.wait(idle_s)
+        self._close_exporter()
+        self._stopped.ring()
+
+    def _close_exporter(self) -> None:
+        with contextlib.suppress(Exception):
+            self._exporter.close()
