@@ -1,0 +1,84 @@
+"""`gputrace report`: explain a recording."""
+
+from pathlib import Path
+
+import click
+
+from gputrace.analysis.blame import Blame
+from gputrace.analysis.building import build_table
+from gputrace.analysis.report import analyse
+from gputrace.analysis.requests import find_trace, slowest_requests, waterfall
+from gputrace.analysis.selection import Selection
+from gputrace.readers.recording import ReadOptions
+
+from .filters import filter_flags
+from .reading import open_recording, read_flags
+from .report_json import print_json, report_json, requests_json
+from .report_text import print_details
+from .summary import MOST_ROWS, as_argument, print_explanation, print_overview
+from .terminal import Terminal, printable
+from .waterfall import print_slowest, print_waterfall
+
+_MOST_SPANS, _MOST_SPANS_IN_JSON = 50, 10_000
+
+
+@click.command("report")
+@click.argument("paths", metavar="[PATH]...", nargs=-1)
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON")
+@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write a page that works offline")
+@filter_flags
+@click.option("--slowest", type=click.IntRange(1, 10_000), metavar="N", help="List the N slowest tasks")
+@click.option("--trace-id", metavar="ID", help="Draw one request, with what it waited behind")
+@click.option("--rows", type=click.IntRange(1), metavar="N", help=f"The most rows in a table [{MOST_ROWS}]")
+@read_flags
+def command(
+    paths: tuple[str, ...],
+    as_json: bool,
+    html: Path | None,
+    selection: Selection,
+    by: str | None,
+    slowest: int | None,
+    trace_id: str | None,
+    rows: int | None,
+    read_options: ReadOptions,
+) -> None:
+    """Explain a recording: where the time went, and what the slow requests waited behind.
+
+    PATH is a file or a directory of gputrace, Triton or PyTorch profiler traces. With none, it is the latest run.
+    """
+    if html and html.exists() and any(Path(path).exists() and html.samefile(path) for path in paths):
+        raise click.UsageError(f"--html {html} would overwrite the recording. Name another file.")
+    with open_recording(paths, read_options) as recording:
+        table = build_table(recording, by)
+    terminal = Terminal()
+    trace = None if trace_id is None else find_trace(table, trace_id)
+    if trace is not None and not (as_json or html or slowest):
+        print_waterfall(terminal, waterfall(Blame(table), trace, rows or _MOST_SPANS), len(trace))
+        return
+
+    report = analyse(table, selection, skipped=recording.skipped, notes=recording.notes)
+    requests = slowest_requests(report.blame, report.rows, slowest) if slowest else []
+    if html:
+        from .html import write_html
+
+        write_html(html, report, table)
+    if as_json:
+        result = report_json(report)
+        if slowest:
+            result["slowest"] = requests_json(requests)
+        if trace is not None:
+            result["trace"] = requests_json(waterfall(report.blame, trace, rows or _MOST_SPANS_IN_JSON))
+        print_json(result)
+    else:
+        print_overview(terminal, report, rows or MOST_ROWS)
+        print_details(terminal, report, rows or MOST_ROWS)
+        print_slowest(terminal, requests)
+        print_explanation(terminal, report, rows or MOST_ROWS)
+        if trace is not None:
+            terminal.line()
+            print_waterfall(terminal, waterfall(report.blame, trace, rows or _MOST_SPANS), len(trace))
+        elif report.groups and not html and "-" not in paths:
+            step = ("--trace-id", requests[0].trace_id) if requests else ("--slowest", "10")
+            terminal.next_step("gputrace", "report", *map(as_argument, paths), *step)
+    if html:
+        click.echo(f"Wrote {printable(str(html))}", err=as_json)

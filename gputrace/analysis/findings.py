@@ -1,0 +1,155 @@
+"""Causes that the data proves. Each rule stays silent when the recording cannot support it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gputrace.analysis.blame import Blame
+from gputrace.analysis.groups import Group
+from gputrace.analysis.intervals import run_starts, split_by, union_ns
+from gputrace.analysis.table import ABSENT, BATCH, TASK, Ints, Table, shorten
+from gputrace.analysis.wording import duration, percent
+
+_FEWEST = 10  # tasks or execs, before a pattern is more than chance
+_SATURATED = 0.9
+_IDLE_WITH_WORK = 0.25
+_OUTLIER = 5  # times the median
+_NOTICEABLE_NS = 1_000_000
+_CORRELATED = 0.8
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    kind: str
+    text: str
+
+
+def _saturated(blame: Blame, rows: Ints, period: tuple[int, int]) -> Iterator[Finding]:
+    table, holders = blame.table, blame.on_executors
+    held = (holders.end_ns.clip(*period) - holders.start_ns.clip(*period)) * holders.part
+    held = np.bincount(holders.lane, held, len(table.executors))
+    rows = rows[table.phase_ns["queue"][rows] > 0]
+    for code, at in split_by(blame.queues(rows)):
+        if code == ABSENT or len(at) < _FEWEST:
+            continue
+        pool = code - len(table.executors)
+        lanes = blame.pool_executors.get(pool, at[:0]) if pool >= 0 else np.array([code])
+        workers = int(blame.workers[lanes].sum())
+        busy = float(held[lanes].sum()) / max(1, workers * (period[1] - period[0]))
+        queued = float(table.phase_ns["queue"][rows[at]].mean())
+        # A busy worker is a problem only if tasks wait for it.
+        if busy >= _SATURATED and queued >= table.spent_ns("exec", rows[at]).mean() / 2:
+            name = shorten(table.pools[pool] if pool >= 0 else table.executors[code].name)
+            who = f"its {workers:,} workers were" if workers > 1 else "it was"
+            text = f"{name} is saturated: {who} busy {percent(busy)} of the time, and tasks queued {duration(queued)}"
+            yield Finding("saturated_executor", f"{text} on average. Add workers, or shed load.")
+
+
+def _idle_streams(blame: Blame, rows: Ints, period: tuple[int, int]) -> Iterator[Finding]:
+    table, holders, lanes = blame.table, blame.on_streams, len(blame.table.streams)
+    rows = rows[(table.stream[rows] != ABSENT) & (table.phase_ns["gpu"][rows] >= 0)]
+    # While a task is in gpu_wait its stream is busy, even if with work that nobody traced.
+    waiting = np.flatnonzero((table.phase_ns["gpu_wait"] > 0) & (table.stream != ABSENT) & (table.kind == TASK))
+    busy = [(holders.lane, holders.start_ns, holders.end_ns)]
+    busy.append((table.stream[waiting], *table.interval_ns("gpu_wait", waiting)))
+
+    def covered(parts: Sequence[tuple[Ints, Ints, Ints]]) -> Ints:
+        lane, start, end = (np.concatenate(column) for column in zip(*parts, strict=True))
+        return union_ns(lane, start.clip(*period, out=start), end.clip(*period, out=end), lanes)
+
+    idle = covered([*busy, (table.stream[rows], *table.interval_ns("queue", rows))]) - covered(busy)
+    shares = idle / max(1, period[1] - period[0])
+    enough = np.bincount(table.stream[rows], minlength=lanes) >= _FEWEST
+    for code in np.flatnonzero((shares >= _IDLE_WITH_WORK) & enough).tolist():
+        text = f"{table.streams[code]} had no traced work for {percent(shares[code])} of the time"
+        yield Finding("idle_stream", f"{text}, while tasks for it were queued. The host is not feeding it.")
+
+
+def _execs(blame: Blame, group: Group, sizes: Ints) -> tuple[Ints, Ints, Ints]:
+    """A row for each of the group's execs, how long its work took, and its size."""
+    table, exec_of = blame.table, blame.on_executors.exec_of
+    rows = group.rows[exec_of[group.rows] != ABSENT]
+    rows = rows[np.argsort(exec_of[rows], kind="stable")]
+    rows = rows[run_starts(exec_of[rows])]
+    return rows, np.maximum(table.phase_ns["exec"][rows], table.phase_ns["gpu"][rows]), sizes[exec_of[rows]]
+
+
+def _exec_sizes(blame: Blame) -> Ints:
+    """By exec: the batch's size, or else the sum of its members'. 0 if unknown."""
+    table, exec_of = blame.table, blame.on_executors.exec_of
+    sizes = np.zeros(len(table), np.int64)
+    sized = (table.size > 0) & (exec_of != ABSENT)
+    np.add.at(sizes, exec_of[sized & (table.kind == TASK)], table.size[sized & (table.kind == TASK)])
+    sizes[exec_of[sized & (table.kind == BATCH)]] = table.size[sized & (table.kind == BATCH)]
+    return sizes
+
+
+def _slow_first_call(table: Table, group: Group, rows: Ints, work: Ints, sizes: Ints) -> Iterator[Finding]:
+    starts = table.interval_ns("exec", rows)[0]
+    first = int(starts.argmin())
+    others = np.delete(work, first)
+    usual = float(np.median(others))
+    slow = work[first] >= max(_OUTLIER * usual, usual + _NOTICEABLE_NS, 2 * np.quantile(others, 0.99))
+    if slow and sizes[first] <= 2 * np.median(sizes):
+        text = f"The first call of {group.name} took {duration(int(work[first]))}, against {duration(usual)} later."
+        yield Finding("slow_first_call", f"{text} Warm it up before it takes traffic.")
+
+
+def _large_sizes(group: Group, work: Ints, sizes: Ints) -> Iterator[Finding]:
+    work, sizes = work[sizes > 0], sizes[sizes > 0]
+    if len(work) < _FEWEST:
+        return
+    usual, usual_size = float(np.median(work)), float(np.median(sizes))
+    slow = work >= max(_OUTLIER * usual, usual + _NOTICEABLE_NS)
+    if not slow.any() or np.median(sizes[slow]) < 3 * usual_size:
+        return
+    if np.corrcoef(work, sizes)[0, 1] >= _CORRELATED:
+        yield Finding(
+            "large_size",
+            f"The slow execs of {group.name} are the large ones: {duration(float(np.median(work[slow])))} at size "
+            f"{np.median(sizes[slow]):,.0f}, against {duration(usual)} at the usual {usual_size:,.0f}. "
+            "Split them, or cap the size.",
+        )
+
+
+def _batches_of_one(blame: Blame, group: Group, execs: int) -> Iterator[Finding]:
+    table = blame.table
+    rows = group.rows[table.phase_ns["queue"][group.rows] >= 0]
+    if (table.batch_size[rows] == 1).sum() < max(_FEWEST, execs / 2):
+        return
+    missed = 0
+    for _, at in split_by(blame.queues(rows)):
+        enqueued, dequeued = table.interval_ns("queue", rows[at])
+        taken = dequeued[table.batch_size[rows[at]] == 1]
+        left = np.searchsorted(np.sort(enqueued), taken) - np.searchsorted(np.sort(dequeued), taken, "right")
+        missed += int((left > 0).sum())
+    if missed >= max(_FEWEST, execs / 2):
+        text = f"{group.name} ran {missed:,} of its {execs:,} batches with one task while more were queued."
+        yield Finding("batches_of_one", f"{text} Check the limit on batch size.")
+
+
+def find_causes(blame: Blame, groups: Sequence[Group], rows: Ints, period: tuple[int, int]) -> tuple[Finding, ...]:
+    table = blame.table
+    whole = not table.estimated and not table.dropped  # what is missing could be the first call, or fill a gap
+    findings: list[Finding] = []
+    if not table.estimated:
+        findings += _saturated(blame, rows, period)
+    if whole and table.streams:
+        findings += _idle_streams(blame, rows, period)
+    exec_sizes = _exec_sizes(blame)
+    first_start = np.full(len(table.labels), np.iinfo(np.int64).max)
+    np.minimum.at(first_start, table.label[table.kind == TASK], table.start_ns[table.kind == TASK])
+    for group in sorted(groups, key=lambda group: -(group.total.sum if group.total else 0)):
+        if len(group.rows) < _FEWEST:
+            continue
+        execs, work, sizes = _execs(blame, group, exec_sizes)
+        if len(execs) < _FEWEST:
+            continue
+        # A filter may have left out the real first call.
+        if whole and table.start_ns[group.rows].min() == first_start[table.label[group.rows[0]]]:
+            findings += _slow_first_call(table, group, execs, work, sizes)
+        findings += _large_sizes(group, work, sizes)
+        if not table.estimated:
+            findings += _batches_of_one(blame, group, len(execs))
+    return tuple(findings)

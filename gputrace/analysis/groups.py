@@ -1,0 +1,82 @@
+"""The figures of each model and action."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gputrace.analysis.blame import Blame
+from gputrace.analysis.figures import Figures, figures
+from gputrace.analysis.marks import figures_by_group
+from gputrace.analysis.selection import split_groups
+from gputrace.analysis.table import ABSENT, PHASES, RESULTS, Ints, Label, shorten
+from gputrace.analysis.tail import Tail, explain_tail
+from gputrace.record import AttributeValue
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    label: Label
+    by_value: AttributeValue | None
+    name: str  # for sentences
+    count: int
+    results: Mapping[str, int]  # by the names in RESULTS
+    batches: int
+    total: Figures | None  # None if every task has weight 0
+    phases: Mapping[str, Figures | None]  # by the names in PHASES
+    tail: Tail
+    marks: Mapping[str, Figures]
+    timings: Mapping[str, Figures]
+    rows: Ints = field(repr=False, compare=False)
+
+    def share(self, phase: str) -> float | None:
+        """A phase's part of all the group's time."""
+        spent = self.phases[phase]
+        return spent.sum / self.total.sum if spent and self.total and self.total.sum else None
+
+
+def _count_batches(blame: Blame, rows: Ints) -> int:
+    """Execs: a task that ran alone is a batch of one."""
+    table = blame.table
+    rows = rows[table.phase_ns["exec"][rows] >= 0]
+    if table.estimated:
+        return round(float((table.weight[rows] / np.maximum(table.batch_size[rows], 1)).sum()))
+    return int(np.count_nonzero(np.diff(np.sort(blame.on_executors.exec_of[rows]), prepend=ABSENT)))
+
+
+def summarise_groups(blame: Blame, rows: Ints) -> tuple[Group, ...]:
+    """In the order of their names."""
+    table = blame.table
+    parts = sorted(split_groups(table, rows), key=lambda part: (part[0].order, _value_order(part[1])))
+    group_of = np.full(len(table), ABSENT, np.int32)
+    for number, (_, _, own) in enumerate(parts):
+        group_of[own] = number
+    marks, timings = figures_by_group(table, table.marks, group_of), figures_by_group(table, table.timings, group_of)
+    groups = []
+    for number, (label, value, own) in enumerate(parts):
+        if tail := explain_tail(blame, own):
+            weights = table.weight[own]
+            results = np.bincount(table.result[own], weights, len(RESULTS)).tolist()
+            split = f"no {table.by}" if value is None else f"{table.by}={shorten(str(value))}"
+            group = Group(
+                label=label,
+                by_value=value,
+                name=str(label) if table.by is None else f"{label} ({split})",
+                count=round(float(weights.sum())),
+                results={result: round(count) for result, count in zip(RESULTS, results, strict=True)},
+                batches=_count_batches(blame, own),
+                total=figures(table.total_ns[own], weights),
+                phases={phase: figures(table.phase_ns[phase][own], weights) for phase in PHASES},
+                tail=tail,
+                marks=dict(sorted(marks.get(number, {}).items(), key=lambda item: item[1].p50)),
+                timings=timings.get(number, {}),
+                rows=own,
+            )
+            groups.append(group)
+    return tuple(groups)
+
+
+def _value_order(value: AttributeValue | None) -> tuple[int, float, str]:
+    if isinstance(value, int | float):
+        return 0, value, str(value)
+    return 2 if value is None else 1, 0, str(value)

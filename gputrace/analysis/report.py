@@ -1,0 +1,96 @@
+"""Analyse a recording once. The terminal, JSON and HTML views only format the result."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from gputrace.analysis.blame import Blame
+from gputrace.analysis.building import build_table
+from gputrace.analysis.critical_path import CriticalPath, critical_paths
+from gputrace.analysis.findings import Finding, find_causes
+from gputrace.analysis.groups import Group, summarise_groups
+from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
+from gputrace.analysis.selection import EVERYTHING, Selection
+from gputrace.analysis.sentences import tail_sentence
+from gputrace.analysis.table import GROUP, RESULTS, Ints, Table, shorten
+from gputrace.analysis.wording import counted
+from gputrace.record import Record
+
+_MOST_SENTENCES = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    tasks: int
+    failed: int
+    dropped: int
+    skipped_records: int
+    estimated: bool
+    start_ns: int  # the period that is reported, since the Unix epoch
+    end_ns: int
+    by: str | None
+    groups: tuple[Group, ...]
+    executors: tuple[ExecutorUse, ...]
+    devices: tuple[DeviceUse, ...]
+    critical_paths: tuple[CriticalPath, ...]
+    warnings: tuple[str, ...]  # what is missing from the recording; shown first
+    notes: tuple[str, ...]  # what was assumed
+    sentences: tuple[str, ...]  # on the tails of the groups that took most time
+    findings: tuple[Finding, ...]
+    rows: Ints = field(repr=False, compare=False)  # the tasks that are reported
+    blame: Blame = field(repr=False, compare=False)
+
+
+def heaviest(groups: Sequence[Group], count: int) -> list[Group]:
+    """The groups whose tasks took most time in all, in their given order."""
+    ranked = sorted(range(len(groups)), key=lambda at: -(total.sum if (total := groups[at].total) else 0))
+    return [groups[at] for at in sorted(ranked[:count])]
+
+
+def loss_warnings(table: Table, skipped: int) -> Iterator[str]:
+    if table.dropped:
+        reasons = ", ".join(f"{shorten(reason)}: {count:,}" for reason, count in sorted(table.dropped.items()))
+        yield f"{counted(sum(table.dropped.values()), 'task')} dropped ({reasons}). The figures leave them out."
+    if skipped:
+        yield f"{counted(skipped, 'torn or corrupt record')} skipped."
+
+
+def _notes(table: Table, rows: Ints) -> Iterator[str]:
+    if table.estimated:
+        yield f"Sampled: counts and figures are estimated from {counted(len(rows), 'recorded task')}."
+    if inferred := int(table.queue_inferred[rows].sum()):
+        yield (
+            f"The queue time of {counted(inferred, 'task')} is inferred: the items that a consumer took from a queue "
+            "were assigned to the next traced work it did."
+        )
+
+
+def analyse(
+    source: Table | Iterable[Record], selection: Selection = EVERYTHING, *, skipped: int = 0, notes: Iterable[str] = ()
+) -> Report:
+    """`skipped` and `notes` are the reader's."""
+    table = source if isinstance(source, Table) else build_table(source)
+    selection.check(table)
+    rows, period = selection.rows(table), selection.period_ns(table)
+    blame = Blame(table)
+    groups = summarise_groups(blame, rows)
+    weights = table.weight[rows]
+    return Report(
+        tasks=round(float(weights.sum())),
+        failed=round(float(weights[table.result[rows] == RESULTS.index("failed")].sum())),
+        dropped=sum(table.dropped.values()),
+        skipped_records=skipped,
+        estimated=table.estimated,
+        start_ns=period[0],
+        end_ns=period[1],
+        by=table.by,
+        groups=groups,
+        executors=executor_use(blame, rows, period),
+        devices=device_use(blame, rows, replace(selection, models=(), actions=()).rows(table), period),
+        critical_paths=critical_paths(table, selection.rows(table, GROUP)),
+        warnings=tuple(loss_warnings(table, skipped)),
+        notes=(*notes, *_notes(table, rows)),
+        sentences=tuple(tail_sentence(table, group) for group in heaviest(groups, _MOST_SENTENCES)),
+        findings=find_causes(blame, groups, rows, period),
+        rows=rows,
+        blame=blame,
+    )

@@ -1,0 +1,70 @@
+"""Say in plain words what explains a group's tail, or why the recording cannot tell."""
+
+from gputrace.analysis.groups import Group
+from gputrace.analysis.table import ABSENT, Table
+from gputrace.analysis.tail import Cause, Tail
+from gputrace.analysis.wording import counted, duration, percent
+
+_FEWEST_FOR_A_PERCENTILE = 100
+_WORTH_NAMING = 0.1
+_PHASE_WORDS = {
+    "queue": "in queue",
+    "prepare": "in prepare, between dequeue and exec",
+    "exec": "in exec",
+    "gpu_wait": "waiting for the stream (gpu_wait)",
+    "gpu": "on the device (gpu)",
+    "async": "in async, after exec and any timed device work",
+}
+
+
+def _behind(cause: Cause, group: Group) -> str:
+    other = "other " if cause.label == group.label else ""
+    return f"behind {other}{cause.label}{' tasks' if other else ''}{f' on {cause.place}' if cause.place else ''}"
+
+
+def _unexplained(table: Table, tail: Tail) -> str:
+    """Why most of the wait has no blocker."""
+    rows, queued = tail.rows, tail.phase == "queue"
+    if not tail.complete:
+        noted = tail.noted_blocker
+        hint = (
+            f" Their own spans put at least {percent(noted.share)} of the wait behind {noted.label}." if noted else ""
+        )
+        return f"Sampling left out most of the work ahead of them: set keep_slow to keep it.{hint}"
+    if queued and ((table.executor[rows] == ABSENT) & (table.pool[rows] == ABSENT)).all():
+        return "No executor is recorded for that wait, so the recording cannot tell what caused it."
+    if queued and not table.holds_executor[rows].any():
+        return "They ran as coroutines or generators, which hold no executor, so the recording cannot tell why."
+    if table.dropped:
+        return "The work ahead of them may be among the dropped tasks, so the recording cannot tell what it was."
+    if (table.parent[rows] != ABSENT).any() and (table.phase_ns["exec"][table.parent[rows]] >= 0).any():
+        holder = "their own parent, by untraced work or by nothing"
+        return f"For most of that wait their {'executor' if queued else 'stream'} was held by {holder}."
+    if queued:
+        return "For most of that wait their executor was idle, or busy with work that is not traced."
+    return "For most of that wait their stream ran work that is not traced, or waited for another stream."
+
+
+def tail_sentence(table: Table, group: Group) -> str:
+    tail = group.tail
+    spent = f"{percent(tail.share)} of {{}} time {_PHASE_WORDS[tail.phase]}"
+    if group.count >= _FEWEST_FOR_A_PERCENTILE:
+        sentence = f"The slowest 1% of {group.name} spent {spent.format('their')}"
+    else:
+        took = duration(int(table.total_ns[tail.rows[0]]))
+        few = f"too few for a 1% tail; the slowest took {took} and" if group.count != 1 else f"which took {took} and"
+        sentence = f"{group.name} has {counted(group.count, 'task')}, {few} spent {spent.format('its')}"
+    if tail.phase not in ("queue", "gpu_wait") or not tail.share:
+        return f"{sentence}."
+    explained = sum(cause.share for cause in tail.phase_blocked_by)
+    named = [cause for cause in tail.phase_blocked_by[:2] if cause.share >= _WORTH_NAMING]
+    if not tail.complete and explained < 0.5:
+        named = []  # whichever blockers the sample happened to keep would mislead
+    elif not named and explained >= 0.5:
+        kinds, first = len(tail.phase_blocked_by), tail.phase_blocked_by[0]
+        most = f"most of all {first.label} ({percent(first.share)})"
+        return f"{sentence}, {percent(explained)} of that behind {kinds:,} kinds of work, {most}."
+    for number, cause in enumerate(named):
+        share = percent(cause.share)
+        sentence += f" and {share} {_behind(cause, group)}" if number else f", {share} of that {_behind(cause, group)}"
+    return f"{sentence}." if explained >= 0.5 else f"{sentence}. {_unexplained(table, tail)}"

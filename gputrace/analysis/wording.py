@@ -1,0 +1,23 @@
+"""Numbers as people read them."""
+
+
+def duration(time_ns: float | None) -> str:
+    """Three figures and a unit; `-` for what was not measured."""
+    if time_ns is None:
+        return "-"
+    for unit, size in (("ns", 1), ("µs", 1e3), ("ms", 1e6), ("s", 1e9)):
+        value = abs(time_ns) / size
+        if value < 999.5:
+            decimals = 0 if size == 1 or value >= 99.95 else 1 if value >= 9.995 else 2
+            return f"{time_ns / size:.{decimals}f} {unit}"
+    return f"{time_ns / 6e10:.1f} min" if abs(time_ns) < 6e12 else f"{time_ns / 3.6e12:,.1f} h"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return "-"
+    return "<1%" if 0 < share <= 0.005 else f"{share:.0%}"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
