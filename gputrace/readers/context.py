@@ -17,8 +17,10 @@ class ReadOptions:
 @dataclass
 class Context:
     options: ReadOptions = field(default_factory=ReadOptions)
+    found: int = 0  # records, or parts of them
     skipped: int = 0
     notes: list[str] = field(default_factory=list)
+    explained: set[str] = field(default_factory=set)  # formats whose limits are in the notes
     problem: str | None = None  # why the file being read may give no records, to follow "NAME: "
     resources: dict[object, Attributes] = field(default_factory=dict)
 

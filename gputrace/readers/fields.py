@@ -1,6 +1,7 @@
 """Check what a file says against what a `Record` promises."""
 
 import base64
+import hashlib
 import math
 import re
 import sys
@@ -30,12 +31,11 @@ class NewerFormat(InputError):
 
 
 def check_version(version: object) -> None:
-    if isinstance(version, int | float | str) and str(version).replace(".", "", 1).isdecimal():
-        if float(version) > FORMAT_VERSION:
-            raise NewerFormat(
-                f"it is in format version {str(version)[:20]}, and gputrace {VERSION} reads up to {FORMAT_VERSION}. "
-                "Upgrade gputrace."
-            )
+    if re.fullmatch(r"[0-9]+(\.[0-9]*)?", text := str(version)) and float(text) > FORMAT_VERSION:
+        raise NewerFormat(
+            f"it is in format version {text[:20]}, and gputrace {VERSION} reads up to {FORMAT_VERSION}. "
+            "Upgrade gputrace."
+        )
 
 
 def hex_id(text: str, digits: int) -> str:
@@ -45,6 +45,12 @@ def hex_id(text: str, digits: int) -> str:
     if len(text) != digits or not is_hex(text := text.lower()):
         raise ValueError("not an id")
     return text
+
+
+def derive_ids(*parts: object) -> tuple[str, str]:
+    """A trace id and a span id for an imported record, which a second import gives again."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=24).hexdigest()
+    return digest[:32], digest[32:]
 
 
 def link(trace_id: str, span_id: str, relation: Any) -> Link | None:

@@ -95,6 +95,8 @@ def detect(file: File) -> Format:
     head = ""
     for piece in file.text():
         head = (head + piece).lstrip("\ufeff \t\r\n")
+        if '"gputrace_timeline"' in head[:100]:
+            raise NotARecording(file.path, "it is a timeline for Perfetto, which gputrace writes but does not read")
         if head.startswith(("{", "[")) and (marker := _MARKERS.search(head)):
             return "spans" if marker["spans"] else "triton" if marker["triton"] else "kineto"
         if len(head) >= _HEAD:

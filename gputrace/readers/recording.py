@@ -1,5 +1,6 @@
 """A recording: any number of files and directories, in any format that we read, as one stream of records."""
 
+import functools
 import itertools
 import os
 import shutil
@@ -9,17 +10,24 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from gputrace.errors import InputError
+from gputrace.readers import kineto
 from gputrace.readers.context import Context, ReadOptions
 from gputrace.readers.duplicates import SeenSpans
 from gputrace.readers.fields import NewerFormat
 from gputrace.readers.files import File, Format, NotARecording, detect, files_under, in_natural_order
 from gputrace.readers.spans import SpanReader
+from gputrace.readers.triton import clock, run
+from gputrace.readers.triton.otel import TritonSpans
+from gputrace.readers.triton.records import Server
 from gputrace.record import Attributes, Record
 
 __all__ = ["NothingRecorded", "ReadOptions", "Recording"]
 
 _CHUNK = 1000
 _MOST_NAMED = 3
+_TRITON_SPANS_APART = 20_000  # how many others may come between the spans of one request
+
+_Reader = Callable[[Iterator[str]], Iterator[list[Record]]]
 
 
 class NothingRecorded(InputError):
@@ -118,21 +126,41 @@ class Recording:
             if self._progress:
                 self._progress(done, total)
 
-        spans = SpanReader(context)
-        for file in in_natural_order(self._files):
-            context.problem, found = None, False
-            try:
-                for records in spans.read(file.text(advance)):
-                    found = found or bool(records)
-                    yield records
-            except NewerFormat as error:
-                raise NewerFormat(f"{file.path}: {error}") from None
-            except FileNotFoundError:
-                context.problem = "it was deleted before it could be read"
-            except OSError as error:
-                raise InputError(f"{file.path}: {error.strerror}.") from None
-            if context.problem and not found:
-                problems.append(f"{file.path}: {context.problem}.")
+        def each(files: list[File], read: _Reader) -> Iterator[list[Record]]:
+            for file in files:
+                context.problem, found = None, context.found
+                try:
+                    yield from read(file.text(advance))
+                except NewerFormat as error:
+                    raise NewerFormat(f"{file.path}: {error}") from None
+                except FileNotFoundError:
+                    context.problem = "it was deleted before it could be read"
+                except OSError as error:
+                    raise InputError(f"{file.path}: {error.strerror}.") from None
+                if context.found == found:
+                    problems.append(f"{file.path}: {context.problem or 'it holds no records'}.")
+
+        triton_spans = TritonSpans(context)
+        spans, next_release = SpanReader(context, triton_spans), _TRITON_SPANS_APART
+        for records in each(self._in_format("spans"), spans.read):
+            yield records
+            triton_spans.now = context.found
+            if context.found >= next_release:
+                next_release = context.found + _TRITON_SPANS_APART
+                yield triton_spans.release(_TRITON_SPANS_APART, 5 * _TRITON_SPANS_APART)
+        yield triton_spans.release(everything=True)
+
+        runs = run.by_run(self._in_format("triton"))
+        for name, files in runs.items():
+            resource = run.resource(context, instance=name if len(runs) > 1 else None)
+            server = Server(resource, clock.anchor(files, context), context)
+            yield from each(files, functools.partial(run.read, server=server, context=context))
+            yield server.take(everything=True)
+
+        yield from each(self._in_format("kineto"), functools.partial(kineto.read, context=context))
+
+    def _in_format(self, wanted: Format) -> list[File]:
+        return in_natural_order(file for file, found in self._files.items() if found == wanted)
 
     def _nothing(self, problems: list[str]) -> NothingRecorded:
         if len(self.paths) == 1 and problems and not self.paths[0].is_dir():

@@ -48,14 +48,6 @@ class Scanner:
             self.text, self._dropped, self.at = "".join([self.text[self.at :], *more]), self.position, 0
         return have >= wanted
 
-    def grow(self, limit: int = LONGEST_VALUE) -> bool:
-        """Double what lies after the cursor, and return whether there was any more."""
-        have = len(self.text) - self.at
-        if have >= limit:
-            raise OverLimit(f"one record is longer than {limit >> 20} MiB")
-        self.fill(min(2 * have + 1, limit))
-        return len(self.text) - self.at > have
-
     def seek(self, position: int) -> None:
         """Move forward to a `position`, or to the end."""
         while self._dropped + len(self.text) < position:
@@ -75,9 +67,11 @@ class Scanner:
         return match
 
     def line_end(self) -> int:
-        """The index in `text` at which the cursor's line ends."""
+        """The index in `text` at which the cursor's line ends, or is cut off for its length."""
         while (end := self.text.find("\n", self.at)) < 0:
-            if not self.grow():
+            have = len(self.text) - self.at
+            self.fill(min(2 * have + 1, LONGEST_VALUE))
+            if len(self.text) - self.at == have:
                 return len(self.text)
         return end
 

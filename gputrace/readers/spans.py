@@ -13,6 +13,7 @@ from gputrace.readers.context import Context
 from gputrace.readers.document import Document, DocumentReader
 from gputrace.readers.otlp_json import Request, Span, attributes_of
 from gputrace.readers.scanner import Malformed, OverLimit, Scanner
+from gputrace.readers.triton import otel
 from gputrace.record import Record
 
 # Not strict, because OTLP writes 64-bit integers as strings.
@@ -28,45 +29,49 @@ _LINE_END_OR_OUR_START = re.compile(rf"[\r\n]|{_OUR_START.pattern}")
 _UNINDENTED_OR_OUR_START = re.compile(rf"(?<=[\r\n])\{{|{_OUR_START.pattern}")
 _OPENS_A_BLOCK = re.compile(r"\{[ \t]*[\r\n]")
 _SNAKE_CASE = re.compile(r"_([a-z])")
+_MOST_OVER_LIMIT = 100  # each is slow to refuse, so the rest of such a file is left
 _BAD = (ValueError, OverflowError, RecursionError)
 
 
 class SpanReader:
-    def __init__(self, context: Context) -> None:
+    """Triton's own spans are passed to `triton`, which joins them."""
+
+    def __init__(self, context: Context, triton: otel.TritonSpans) -> None:
         self._context = context
+        self._triton = triton
         self._documents = DocumentReader(context)
 
     def read(self, text: Iterable[str]) -> Iterator[list[Record]]:
-        scanner = Scanner(text)
-        while scanner.find(_CONTENT):
+        scanner, tried_to, over_limit = Scanner(text), 0, 0
+        while over_limit < _MOST_OVER_LIMIT and scanner.find(_CONTENT):
+            records = None
+            if scanner.position >= tried_to:
+                end = scanner.line_end()
+                tried_to = scanner.position + end - scanner.at
+                records = self._take_line(scanner, end)
             try:
-                records = self._take_line(scanner)
-            except OverLimit:
-                records = None
-            yield self._take_slowly(scanner) if records is None else records
+                yield self._take_slowly(scanner) if records is None else records
+            except Malformed as error:
+                self._context.skip(str(error))
+                over_limit += isinstance(error, OverLimit)
+                indented = _OPENS_A_BLOCK.match(scanner.text, scanner.at)
+                scanner.at += 1
+                scanner.find(_UNINDENTED_OR_OUR_START if indented else _LINE_END_OR_OUR_START)
 
-    def _take_line(self, scanner: Scanner) -> list[Record] | None:
-        """The usual case: the rest of the line is one object, as it was written."""
-        end = scanner.line_end()
+    def _take_line(self, scanner: Scanner, end: int) -> list[Record] | None:
+        """The usual case: the line is one object, as it was written."""
         line = scanner.text[scanner.at : end]
         try:
-            found = _decode_request(line) if line.startswith('{"resourceSpans"') else _decode_document(line)
+            found = _decode_request(line) if "resourceSpans" in line[:24] else _decode_document(line)
         except _BAD:
             return None
         scanner.at = end
         return self._from_document(found) if isinstance(found, Document) else self._from_request(found)
 
     def _take_slowly(self, scanner: Scanner) -> list[Record]:
-        try:
-            if scanner.text[scanner.at] != "{":
-                raise Malformed
-            value, source = scanner.value()
-        except Malformed as error:
-            self._context.skip(str(error))
-            indented = _OPENS_A_BLOCK.match(scanner.text, scanner.at)
-            scanner.at += 1
-            scanner.find(_UNINDENTED_OR_OUR_START if indented else _LINE_END_OR_OUR_START)
-            return []
+        if scanner.text[scanner.at] != "{":
+            raise Malformed
+        value, source = scanner.value()
         try:
             return self._from_object(value, source)
         except fields.NewerFormat:
@@ -110,11 +115,14 @@ class SpanReader:
         for group in request.resource_spans:
             resource = self._context.resource(attributes_of(group.resource.attributes) if group.resource else {})
             for scoped in group.scope_spans:
+                if scoped.scope and scoped.scope.name == otel.SCOPE_NAME:
+                    self._triton.add(scoped.spans, resource)
+                    continue
                 if scoped.scope:
                     fields.check_version(attributes_of(scoped.scope.attributes).get(FORMAT_KEY))
                 records += otlp.read_spans(scoped.spans, resource, self._context)
-        if not records and not self._context.problem:
-            self._context.problem = "it holds no gputrace spans"
+        self._context.found += len(records)
+        self._context.problem = self._context.problem or "it holds no gputrace spans"
         return records
 
     def _from_document(self, document: Document) -> list[Record]:
@@ -125,6 +133,7 @@ class SpanReader:
         except _BAD:
             self._context.skip()
             return []
+        self._context.found += bool(record)
         return [record] if record else []
 
 

@@ -1,0 +1,1 @@
+"""Triton Inference Server's trace files, and its OpenTelemetry spans."""

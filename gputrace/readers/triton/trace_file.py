@@ -1,0 +1,164 @@
+"""Join the fragments of one file into requests, and those into families: a request with all its steps."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gputrace.readers.context import Context
+from gputrace.readers.fields import derive_ids
+from gputrace.readers.scanner import OverLimit, Scanner
+from gputrace.readers.triton.fragments import Fragment, Sign, fragments
+from gputrace.readers.triton.request import Request
+
+# Fragments of one family may lie apart, so a family is given out only after this many other requests have begun.
+_QUIET_IF_WHOLE = 5_000
+_QUIET = 50_000
+
+_ONLY_TENSORS = "it holds tensors but no times; start Triton with --trace-config level=TIMESTAMPS as well"
+
+
+@dataclass(slots=True)
+class Entry:
+    """A request, and where it lies in its file."""
+
+    number: int | None
+    first_at: int
+    last_at: int = 0
+    last_turn: int = 0
+    parent: int | None = None
+    damaged: bool = False  # some of its fragments may be missing
+    request: Request = field(default_factory=Request)
+
+
+class TraceFile:
+    """With `growing`, families that the file does not yet hold whole are left in `unfinished`."""
+
+    def __init__(self, scanner: Scanner, context: Context, *, growing: bool = False, quiet: bool = False) -> None:
+        self.closed = False  # the last thing read was the array's `]`
+        self.unfinished: list[Entry] = []
+        self.read_to = scanner.position  # the end of the last whole fragment
+        self._scanner = scanner
+        self._context = context
+        self._growing = growing
+        self._quiet = quiet  # nothing has been added to the file lately
+        self._entries: dict[int, Entry] = {}
+        self._latest: Entry | None = None
+        self._turn = 0
+        self._interleaved = False  # as before 2.19: a request with no end may then still be running
+        self._after_damage = False
+
+    def families(self) -> Iterator[list[Entry]]:
+        next_release = _QUIET_IF_WHOLE
+        try:
+            for item in fragments(self._scanner):
+                if isinstance(item, Fragment):
+                    self._add(item)
+                elif item is Sign.DAMAGE:
+                    self._after_damage = True
+                    if self._latest:
+                        self._latest.damaged = True
+                    continue
+                elif item is Sign.TENSOR:
+                    self._context.problem = _ONLY_TENSORS
+                else:  # ids start again in each array, if several files were joined
+                    yield from self._finish(closed=item is Sign.CLOSE)
+                self.closed, self.read_to = item is Sign.CLOSE, self._scanner.position
+                if self._turn >= next_release:
+                    next_release = self._turn + _QUIET_IF_WHOLE
+                    yield from self._release_quiet()
+        except OverLimit as error:
+            self._context.skip(str(error))
+        self.closed = self.closed and not self._after_damage
+        yield from self._finish_for_now() if self._growing else self._finish(closed=False)
+
+    def _add(self, fragment: Fragment) -> None:
+        key = -1 if fragment.number is None else fragment.number
+        entry = self._entries.get(key)
+        if entry and fragment.model is not None and entry.request.model is not None:  # the id is used again
+            self._entries[-2 - self._turn] = self._entries.pop(key)
+            entry = None
+        if entry is None:
+            entry = self._entries[key] = Entry(fragment.number, self.read_to)
+            self._turn += 1
+        elif entry is not self._latest:
+            self._interleaved = True
+        if self._after_damage:
+            self._context.skip()
+            entry.damaged, self._after_damage = True, False
+        self._latest, entry.last_at, entry.last_turn = entry, self._scanner.position, self._turn
+        request = entry.request
+        request.add(fragment.stamps)
+        if fragment.model is not None:
+            request.model, request.version, request.request_id = fragment.model, fragment.version, fragment.request_id
+            entry.parent = fragment.parent or None
+
+    def _release_quiet(self) -> Iterator[list[Entry]]:
+        for family in self._group():
+            quiet = self._turn - max(entry.last_turn for entry in family.values())
+            if quiet >= _QUIET or (quiet >= _QUIET_IF_WHOLE and self._is_whole(family)):
+                yield self._take(family)
+
+    def _finish(self, *, closed: bool) -> Iterator[list[Entry]]:
+        skipped = self._context.skipped
+        if not closed:
+            for entry in self._entries.values():
+                if not entry.request.has_ended and (self._interleaved or entry is self._latest):
+                    entry.damaged = True
+        lost = 0
+        for family in self._group():
+            yield (kept := self._take(family))
+            lost += 0 if closed else len(family) - len(kept)
+        if self._context.skipped == skipped and (lost or self._after_damage):
+            self._context.skip(count=lost or 1)
+        self._latest, self._after_damage = None, False
+
+    def _finish_for_now(self) -> Iterator[list[Entry]]:
+        for family in self._group():
+            at_the_end = any(entry is self._latest for entry in family.values())
+            ended = all(entry.request.has_ended for entry in family.values())
+            # More stamps, or more steps, may follow the end of a request.
+            if self._is_whole(family) and (not at_the_end or (ended and self._quiet and not self._after_damage)):
+                yield self._take(family)
+            else:
+                self.unfinished += family.values()
+
+    def _is_whole(self, family: dict[int, Entry]) -> bool:
+        entries = list(family.values())
+        return entries[0].parent is None and not (self._interleaved and not all(e.request.has_ended for e in entries))
+
+    def _group(self) -> list[dict[int, Entry]]:
+        """Each family by key, with parents before their children."""
+        steps, roots = defaultdict(list), []
+        for key, entry in self._entries.items():
+            (steps[entry.parent] if entry.parent in self._entries else roots).append(key)
+        families, left = [], dict(self._entries)
+        for root in (*roots, *self._entries):  # what is left after the roots is its own ancestor
+            if root in left:
+                family, keys = {}, [root]
+                for key in keys:
+                    if key in left:
+                        family[key] = left.pop(key)
+                        keys += steps.get(key, ())
+                families.append(family)
+        return families
+
+    def _take(self, family: dict[int, Entry]) -> list[Entry]:
+        """Give the family its ids, and leave out what cannot be a task."""
+        kept: dict[int | None, Entry] = {}
+        for key, entry in family.items():
+            del self._entries[key]
+            request = entry.request
+            first_ns = request.stamps.get("REQUEST_START", request.stamps.get("QUEUE_START"))
+            first_ns = request.stamps.get("COMPUTE_START") if first_ns is None else first_ns
+            if entry.damaged and "COMPUTE_END" not in request.stamps and not request.has_ended:
+                continue  # it would pass for a request that was refused
+            if request.model is None or first_ns is None:
+                if not entry.damaged:
+                    self._context.skip()
+                continue
+            request.trace_id, request.span_id = derive_ids(entry.number, first_ns, request.model)
+            if entry.parent is not None and (parent := kept.get(entry.parent)):
+                parent.request.has_steps = True
+                request.trace_id, request.parent_span_id = parent.request.trace_id, parent.request.span_id
+            kept[key] = entry
+        return list(kept.values())
