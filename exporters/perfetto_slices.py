@@ -16,9 +16,11 @@ _FIELDS = ("trace_id", "span_id", "parent_span_id", *(attribute.field for attrib
 _SHOWN_ELSEWHERE = ("kind", "holds_executor", "thread_id")
 _ARGUMENTS = tuple(field for field in _FIELDS if field not in _SHOWN_ELSEWHERE)
 
-SHARED_QUEUES = ("Shared queues", None, None)
+_PROCESS_KEYS = ("service.name", "host.name", "process.pid", "service.instance.id")
 
-Process: TypeAlias = tuple[object, object, object]  # service, host and pid
+SHARED_QUEUES = ("Shared queues", None, None, None)
+
+Process: TypeAlias = tuple[object, ...]  # the values of _PROCESS_KEYS
 # In the order in which they are listed.
 Role: TypeAlias = Literal["span", "executor", "stream", "queue", "loss"]
 
@@ -109,8 +111,7 @@ class Slicer:
 
     def draw(self, record: Record) -> Drawing:
         drawing = Drawing([], [], [])
-        resource = record.resource
-        process = (resource.get("service.name"), resource.get("host.name"), resource.get("process.pid"))
+        process = tuple(map(record.resource.get, _PROCESS_KEYS))
         if record.kind == "loss":
             fields = _fields("loss", f"{record.dropped} tasks lost") + _arguments(record)
             drawing.slices.append(self._span(Track(process, "loss", ""), record, fields))

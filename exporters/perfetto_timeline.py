@@ -34,8 +34,9 @@ def _micros(ns: int) -> str:
 
 
 def _process_name(process: Process) -> str:
-    service, host, _ = process
-    return " on ".join(str(part) for part in (service, host) if part) or "process"
+    service, host, pid, instance = process
+    name = " on ".join(str(part) for part in (service, host) if part) or "process"
+    return f"{name} ({instance})" if instance and pid is None else name
 
 
 def _process_ids(processes: Sequence[Process]) -> dict[Process, int]:

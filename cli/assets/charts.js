@@ -1,0 +1,100 @@
+// Latency and queue depth, drawn by uPlot.
+
+const CHART_HEIGHT = 210;
+
+function axis(options) {
+  const rule = { stroke: () => theme.colour("line"), width: 1 };
+  return { font: theme.font, stroke: () => theme.colour("muted"), grid: rule, ticks: { show: false }, ...options };
+}
+
+const timeAxis = () =>
+  axis({ size: 28, space: 80, values: (_plot, ticks, _axis, _space, step) => ticks.map((ns) => instant(ns, step)) });
+
+const timeSeries = (step) => ({ label: "At", value: (_plot, ns) => (ns == null ? "–" : instant(ns, step)) });
+
+// Ticks at 1, 2 and 5 times a power of ten, thinned as the range grows.
+function durationAxis(size) {
+  const splits = (_plot, _axis, low, high) => {
+    const decades = Math.log10(high / low);
+    const steps = decades < 0.7 ? [1, 1.5, 2, 3, 5, 7] : decades < 2.2 ? [1, 2, 5] : [1];
+    const ticks = Array.from({ length: 16 }, (_, power) => steps.map((step) => step * 10 ** power)).flat();
+    return ticks.filter((ns) => ns >= low && ns <= high);
+  };
+  return axis({ size, splits, filter: (_plot, ticks) => ticks, values: (_plot, ticks) => ticks.map(duration) });
+}
+
+const countAxis = () => axis({ size: 58, incrs: [...Array(13).keys()].flatMap((p) => [1, 2, 5].map((n) => n * 10 ** p)) });
+const fromZero = { range: (_plot, _low, high) => [0, (high || 1) * 1.08] };
+const logarithmic = { distr: 3, range: (_plot, low, high) => [(low || 1) / 1.3, (high || 1) * 1.3] };
+
+function line(label, colour, value, options = {}) {
+  const stroke = () => theme.colour(colour);
+  return { label, stroke, width: 1.5, value: (_plot, number) => value(number), points: { show: false }, ...options };
+}
+
+function chart(id, options, columns) {
+  const frame = byId(id);
+  const size = () => ({ width: frame.clientWidth, height: CHART_HEIGHT });
+  const markers = { width: 0, fill: (plot, series) => plot.series[series].stroke(plot, series) };
+  const plot = new uPlot({ ...size(), cursor: { y: false }, legend: { markers }, ...options }, columns, frame);
+  new ResizeObserver(() => plot.setSize(size())).observe(frame);
+  theme.painters.push(() => {
+    plot.redraw(false);
+    // uPlot colours its legend only once.
+    frame.querySelectorAll(".u-marker").forEach((marker, at) => (marker.style.background = markers.fill(plot, at + 1)));
+  });
+  return plot;
+}
+
+function latencyCharts({ bin_ns, middles, choices }) {
+  const times = choices[0].max.map((_, bin) => (bin + 0.5) * bin_ns);
+  const dots = (colour) => ({ show: true, size: 4, width: 0, fill: () => theme.colour(colour) });
+  const percentile = (label, colour) =>
+    line(label, colour, duration, { spanGaps: true, ...(times.length < 30 && { points: dots(colour) }) });
+  const overTime = ({ p50, p99, max }) => [times, p50, p99, max];
+  const course = chart(
+    "latency",
+    {
+      scales: { x: { time: false }, y: logarithmic },
+      axes: [timeAxis(), durationAxis(58)],
+      series: [
+        timeSeries(bin_ns),
+        percentile("p50", "exec"),
+        percentile("p99", "queue"),
+        line("max", "gpu_wait", duration, { paths: () => null, points: dots("gpu_wait") }),
+      ],
+    },
+    overTime(choices[0]),
+  );
+  const bars = { width: 0, fill: () => theme.colour("exec"), paths: uPlot.paths.bars({ size: [0.85, 24] }) };
+  const spread = chart(
+    "distribution",
+    {
+      scales: { x: { time: false, ...logarithmic }, y: fromZero },
+      axes: [durationAxis(28), countAxis()],
+      series: [{ label: "About", value: (_plot, ns) => duration(ns) }, line("Tasks", "exec", amount, bars)],
+    },
+    [middles, choices[0].counts],
+  );
+  byId("latency-of")?.addEventListener("change", ({ target }) => {
+    const choice = choices[target.selectedIndex];
+    course.setData(overTime(choice));
+    spread.setData([middles, choice.counts]);
+  });
+}
+
+function depthChart({ bin_ns, queues }) {
+  const times = queues[0].peaks.map((_, bin) => bin * bin_ns);
+  const area = ({ name }, at) => {
+    const fill = () => theme.colour(`series-${at}`, 0.14);
+    return line(name, `series-${at}`, amount, { fill, width: 1.25, paths: uPlot.paths.stepped({ align: 1 }) });
+  };
+  chart(
+    "depth",
+    { scales: { x: { time: false }, y: fromZero }, axes: [timeAxis(), countAxis()], series: [timeSeries(bin_ns), ...queues.map(area)] },
+    [times, ...queues.map(({ peaks }) => peaks)],
+  );
+}
+
+if (data.latency) latencyCharts(data.latency);
+if (data.depth) depthChart(data.depth);
