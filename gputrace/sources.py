@@ -3,7 +3,7 @@
 import codecs
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from gputrace import units
@@ -22,11 +22,11 @@ def disabled() -> bool:
     return os.environ.get("GPUTRACE_DISABLED", "").strip().lower() in ("1", "true", "yes", "on")
 
 
-def from_environment() -> dict[str, Any]:
-    """The `OTEL_*` variables, overridden by the `GPUTRACE_*` ones."""
-    values = _from_otel_sampler()
+def from_environment(unless: Container[str] = ()) -> dict[str, Any]:
+    """The `OTEL_*` variables, overridden by the `GPUTRACE_*` ones. Those of the settings in `unless` are not read."""
+    values = {} if "sample_rate" in unless else _from_otel_sampler()
     for name, row in TABLE.items():
-        if text := os.environ.get(row.variable, "").strip():
+        if name not in unless and (text := os.environ.get(row.variable, "").strip()):
             try:
                 values |= parse({name: text})
             except ConfigError as error:
@@ -111,8 +111,9 @@ def _decode(data: bytes) -> str:
 
 def resolve(configured: Mapping[str, Any], flags: Mapping[str, Any] | None = None) -> Settings:
     """The settings in force, given the parsed keywords of `configure()` and the parsed flags of a command."""
-    values = from_environment() | dict(configured) | run_flags() | dict(flags or {})
-    if values.get("settings_file"):
+    values = dict(configured) | run_flags() | dict(flags or {})
+    values = from_environment(unless=values) | values
+    if values.get("settings_file") and os.path.exists(values["settings_file"]):  # it may be written later
         values |= from_file(values["settings_file"])
     recordings = [f"file:{directory}" for directory in run_directories()]
     values["export"] = (*values.get("export", ()), *(r for r in recordings if r not in values.get("export", ())))

@@ -29,8 +29,7 @@ for name in [name for name in os.environ if name.startswith(("GPUTRACE_", "OTEL_
 @pytest.fixture(autouse=True)
 def tracing_is_off_afterwards():
     yield
-    if hasattr(gputrace, "shutdown"):
-        gputrace.shutdown()
+    gputrace.shutdown()
 
 
 @pytest.fixture

@@ -1,0 +1,71 @@
+"""Keep a task open until a future is done or arrays are ready."""
+
+from collections.abc import Iterator, Mapping
+from time import monotonic_ns
+from typing import Any
+
+from gputrace.background import warn
+from gputrace.capture import device
+from gputrace.capture.state import State
+
+_DEEPEST = 16
+
+
+def complete_when(state: State, awaited: object) -> None:
+    # One reason for each thing awaited, and one held meanwhile, so that a future that is done already ends nothing.
+    meanwhile = object()
+    state.keep_open(meanwhile)
+    try:
+        leaves = list(_leaves(awaited, _DEEPEST))
+        futures = [leaf for leaf in leaves if hasattr(leaf, "add_done_callback")]
+        arrays = [leaf for leaf in leaves if hasattr(leaf, "is_ready")]
+        for future in futures:
+            future.add_done_callback(_Wait(state).future_done)
+        if arrays:
+            device.when_ready(lambda: all(_is_ready(array) for array in arrays), _Wait(state).done)
+        if leaves and not futures and not arrays:
+            raise TypeError
+    except Exception:
+        warn("complete_when", f"complete_when takes futures or JAX arrays, not a {type(awaited).__name__}")
+        state.release(meanwhile, None)
+    else:
+        _release(state, meanwhile, None)
+
+
+def _release(state: State, reason: object, at_ns: int | None) -> None:
+    state.release(reason, at_ns)
+    if not state.waits:
+        state.end_unstarted()
+
+
+def _leaves(value: object, depth: int) -> Iterator[Any]:
+    if depth and isinstance(value, Mapping | list | tuple | set):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item, depth - 1)
+    else:
+        yield value
+
+
+def _is_ready(array: Any) -> bool:
+    # A donated array is deleted, and asking whether it is ready raises.
+    return bool((hasattr(array, "is_deleted") and array.is_deleted()) or array.is_ready())
+
+
+class _Wait:
+    def __init__(self, state: State) -> None:
+        self._state, self._reason = state, object()
+        state.keep_open(self._reason)
+
+    def future_done(self, future: Any) -> None:
+        if future.cancelled():
+            self._state.note_result("cancelled", None)
+            self._state.stop_holding()
+            self.done(None)
+        else:
+            # asyncio's `exception()` would stop it from logging an error that the program never looks at.
+            self.done(future._exception if hasattr(future, "_exception") else future.exception())
+
+    def done(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._state.note_error(error)
+        _release(self._state, self._reason, monotonic_ns())

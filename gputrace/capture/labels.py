@@ -1,0 +1,75 @@
+"""The labels of a decorator, each of which may be a function of the call."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from gputrace.background import warn
+from gputrace.capture.creation import add_details, create
+from gputrace.capture.sites import site_for
+from gputrace.capture.state import State
+
+Text: TypeAlias = str | int | Callable[..., object] | None
+Size: TypeAlias = int | Callable[..., object] | None
+AttributeMap: TypeAlias = Mapping[str, object] | Callable[..., Mapping[str, object]] | None
+
+
+class Labels(NamedTuple):
+    model: Any = None
+    action: Any = None
+    model_version: Any = None
+    executor: Any = None
+    pool: Any = None
+    action_id: Any = None
+    size: Any = None
+    attributes: Any = None
+    after: Any = None
+    parent: Any = None
+    stream: Any = None
+
+
+def new_state(labels: Labels | tuple[Any, ...], function: str | None, action: str | None = None) -> State:
+    """A task with labels that are all values. `action` is the default for its label."""
+    model, given_action, version, executor, pool, action_id, size, attributes, after, parent, _ = labels
+    site = site_for(model, action if given_action is None else given_action, version, function, executor, pool)
+    state = create(State, site, parent)
+    if action_id is not None or size is not None or attributes is not None or after is not None:
+        add_details(state, action_id, size, attributes, after)
+    return state
+
+
+class Evaluator:
+    """Calls the labels that are functions. One that raises is left out, and a stream's makes the task host only."""
+
+    def __init__(self, labels: Labels, function: Callable[..., Any] | None = None) -> None:
+        self._labels, self._function = labels, function
+        self.computed = [(at, label) for at, label in enumerate(labels) if callable(label)]
+
+    def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        if not self.computed:
+            return self._labels
+        labels = list(self._labels)
+        for at, compute in self.computed:
+            try:
+                labels[at] = compute(*args, **kwargs)
+            except Exception as error:
+                labels[at] = self._recover(Labels._fields[at], compute, error, args, kwargs)
+        return tuple(labels)
+
+    def _recover(
+        self, name: str, compute: Callable[..., Any], error: Exception, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> object:
+        # The label may name its parameters differently, or expect one that the call left to its default.
+        if self._function is not None and isinstance(error, TypeError) and error.__traceback__.tb_next is None:  # type: ignore[union-attr]
+            with contextlib.suppress(Exception):
+                bound = inspect.signature(self._function).bind(*args, **kwargs)
+                bound.apply_defaults()
+                return compute(*bound.args, **bound.kwargs)
+        warn(
+            ("label", name, getattr(compute, "__code__", None)),
+            f"the function for {name} raised {type(error).__name__}, so {name} is left out",
+        )
+        return False if name == "stream" else None

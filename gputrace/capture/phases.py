@@ -1,0 +1,227 @@
+"""One decorator a phase, joined by a key, for code whose data structures cannot carry a task."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from time import monotonic_ns
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+from gputrace.background import warn
+from gputrace.capture.batches import begin_batch
+from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, new_state
+from gputrace.capture.sites import completed
+from gputrace.capture.state import INHERITED, QUEUED, SENT, State
+from gputrace.capture.task import Task, begin_exec, end_hold
+from gputrace.capture.tracing import queued
+from gputrace.capture.wrapping import Activity, Begin, Function, full_name_of, name_of, wrap
+from gputrace.pipeline.buffer import buffer
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Request = str | Callable[..., object] | None
+Finder = Callable[[tuple[Any, ...], dict[str, Any]], object]
+Keyed = list[tuple[Hashable, Task]]
+
+
+class _Decorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Callable[P, R]: ...
+
+
+class _Phase:
+    """A decorator that works bare, or called with `request=`."""
+
+    def __init__(self, prepare: Callable[..., Begin]) -> None:
+        self._prepare = prepare
+
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Callable[P, R]: ...
+    @overload
+    def __call__(self, *, request: Request = None, stream: object = None) -> _Decorator: ...
+    def __call__(self, function: Any = None, /, *, request: Request = None, stream: object = None) -> Any:
+        options = {} if stream is None else {"stream": stream}  # only `exec` takes one
+
+        def decorate(function: Any) -> Any:
+            return wrap(function, lambda inner: self._prepare(inner, request, **options))
+
+        return decorate if function is None else decorate(function)
+
+
+class _Then:
+    """An activity made of a callback."""
+
+    __slots__ = ("leave", "produced")
+
+    def __init__(self, leave: Callable[..., None], produced: Callable[[object], None] | None = None) -> None:
+        self.leave, self.produced = leave, produced
+
+
+def _finder(function: Function, request: Request) -> Finder:
+    """How to get the request from a call's arguments."""
+    if callable(request):
+        return lambda args, kwargs: request(*args, **kwargs)
+    parameters = list(inspect.signature(function).parameters.values())
+    names = [parameter.name for parameter in parameters]
+    name = request or next(iter(names[1:] if names[:1] in (["self"], ["cls"]) else names), None)
+    if name is None or name not in names:
+        wanted = f"no parameter named {name}" if name else "no parameter for the request"
+        raise TypeError(f"{name_of(function)} has {wanted}. Give request= a parameter's name or a function.")
+    at = names.index(name)
+    positional = parameters[at].kind is not inspect.Parameter.KEYWORD_ONLY
+    default = None if parameters[at].default is inspect.Parameter.empty else parameters[at].default
+    return lambda args, kwargs: args[at] if positional and at < len(args) else kwargs.get(name, default)
+
+
+class Phases:
+    """What `phases(...)` returns: the decorators `enqueue`, `dequeue`, `exec` and `async_complete`."""
+
+    def __init__(self, labels: Labels, key: Callable[[Any], Hashable], hold: bool) -> None:
+        self._evaluate, self._stream = Evaluator(labels._replace(stream=None)), Evaluator(Labels(stream=labels.stream))
+        self._key, self._hold = key, hold
+        self._tasks: OrderedDict[Hashable, Task] = OrderedDict()
+        self.enqueue = _Phase(self._prepare_enqueue)
+        self.dequeue = _Phase(self._prepare_dequeue)
+        self.exec = _Phase(self._prepare_exec)
+        self.async_complete = _Phase(self._prepare_async_complete)
+
+    def _requests(self, find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], bool]:
+        """The requests with their keys, and whether they came as a list."""
+        try:
+            found = find(args, kwargs)
+        except Exception as error:
+            warn(("request", id(self)), f"the function for request raised {type(error).__name__}; the call is untraced")
+            return [], False
+        requests = []
+        for request in found if isinstance(found, list) else [found]:
+            try:
+                if request is not None:
+                    hash(key := self._key(request))
+                    requests.append((key, request))
+            except Exception as error:
+                message = f"key raised {type(error).__name__} for a {type(request).__name__}, which is left untraced"
+                warn(("key", id(self)), message)
+        return requests, isinstance(found, list)
+
+    def _start(self, key: Hashable, request: object, enqueued_ns: int | None) -> Task:
+        task = queued(new_state(self._evaluate((request,), {}), None), enqueued_ns)
+        if (older := self._tasks.pop(key, None)) is not None:
+            older.__del__()  # nothing can reach it any more
+        self._tasks[key] = task
+        if len(self._tasks) > buffer.limit:
+            with contextlib.suppress(KeyError):
+                self._tasks.popitem(last=False)
+        return task
+
+    def _waiting(self, key: Hashable, request: object) -> Task:
+        """The task that waits under this key, or else a new one."""
+        task = self._tasks.get(key)
+        state = task and task._state
+        return task if task and state and state.stage == QUEUED else self._start(key, request, None)
+
+    def _forget(self, key: Hashable, task: Task) -> None:
+        if self._tasks.get(key) is task:
+            self._tasks.pop(key, None)
+
+    def _prepare_enqueue(self, function: Function, request: Request = None) -> Begin:
+        find = _finder(function, request)
+
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], *_: bool) -> Activity:
+            now = monotonic_ns()
+            started = [(key, self._start(key, item, now)) for key, item in self._requests(find, args, kwargs)[0]]
+            return _Then(lambda error, result=None: self._put(started, error))
+
+        return begin
+
+    def _put(self, started: Keyed, error: BaseException | None) -> None:
+        for key, task in started if error is not None else ():
+            task.__exit__(None, error, None)
+            if task._state and task._state.stage >= SENT:
+                self._forget(key, task)
+
+    def _prepare_dequeue(self, function: Function, request: Request = None) -> Begin:
+        def take(find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            for key, item in self._requests(find, args, kwargs)[0]:
+                self._waiting(key, item).dequeue()
+
+        if isinstance(request, str):
+            find = _finder(function, request)
+            return lambda args, kwargs, *_: take(find, args, kwargs)
+
+        def taken(result: object) -> None:
+            if result is not None:
+                take(lambda *_: request(result) if request else result, (), {})
+
+        activity = _Then(lambda error, result=None: taken(result), taken)
+        return lambda *_: activity
+
+    def _prepare_exec(self, function: Function, request: Request = None, stream: object = None) -> Begin:
+        find, name, full_name = _finder(function, request), name_of(function), full_name_of(function)
+        own_stream = Evaluator(Labels(stream=stream), function)
+
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds: bool, in_coroutine: bool) -> State | None:
+            requests, several = self._requests(find, args, kwargs)
+            if not requests:
+                return None
+            tasks = {key: self._waiting(key, item) for key, item in requests}
+            states = [task._state for task in tasks.values() if task._state]
+            sites = {site: completed(site, action=name, function=full_name) for site in {s.site for s in states}}
+            for state in states:
+                state.site = sites[state.site]
+            if not self._hold:
+                for key, task in tasks.items():
+                    self._forget(key, task)
+            chosen = (self._stream((requests[0][1],), {}) if stream is None else own_stream(args, kwargs))[-1]
+            if several:
+                return begin_batch(states, Labels(stream=chosen), full_name, self._hold, holds, in_coroutine)
+            return begin_exec(tasks[requests[0][0]], chosen, self._hold, holds, in_coroutine)
+
+        return begin
+
+    def _prepare_async_complete(self, function: Function, request: Request = None) -> Begin:
+        find = _finder(function, request)
+
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], *_: bool) -> Activity | None:
+            if not self._hold:
+                return None
+            ending: Keyed = []
+            for key, item in self._requests(find, args, kwargs)[0]:
+                task = self._tasks.get(key)
+                known = task is not None and task._state is not None and task._state.stage != INHERITED
+                ending.append((key, task if task and known else self._start_unseen(key, item)))
+            return _Then(lambda error, result=None: self._replied(ending, error))
+
+        return begin
+
+    def _start_unseen(self, key: Hashable, request: object) -> Task:
+        """A task first met at its last phase, which is then its only one."""
+        task = self._start(key, request, None)
+        if task._state is not None:
+            task._state.completed_ns = monotonic_ns()
+        return task
+
+    def _replied(self, ending: Keyed, error: BaseException | None) -> None:
+        for key, task in ending:
+            end_hold(task, error)
+            self._forget(key, task)
+
+
+def phases(
+    *,
+    key: Callable[[Any], Hashable] = id,
+    model: Text = None,
+    action: Text = None,
+    model_version: Text = None,
+    action_id: Text = None,
+    executor: Text = None,
+    pool: Text = None,
+    size: Size = None,
+    attributes: AttributeMap = None,
+    parent: object = None,
+    stream: object = None,
+    hold: bool = False,
+) -> Phases:
+    """Decorators for the phases of existing code. `key`, and any label, may be a function of the request."""
+    labels = Labels(model, action, model_version, executor, pool, action_id, size, attributes, None, parent, stream)
+    return Phases(labels, key, hold)

@@ -1,0 +1,213 @@
+"""The handle that a program holds on a task."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from sys import _getframe
+from time import monotonic_ns
+from typing import Any, Self
+
+from gputrace.background import warn
+from gputrace.capture import completion, handover, identity, values
+from gputrace.capture.frames import compiling, style_of
+from gputrace.capture.state import ENDED, HOLD, QUEUED, RUNNING, SENT, State, innermost
+
+_MOST_MARKS = 128
+
+
+class Task:
+    """One request's way through a service. Get it from `enqueue`, `trace` or `current_task`.
+
+    It is small, and can be pickled: the process that executes it exports it. While tracing is off it does nothing.
+    """
+
+    __slots__ = ("__weakref__", "_state")
+
+    def __init__(self, _state: State | None = None) -> None:
+        self._state = _state
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """An exception in the `enqueue` block fails the task, unless somebody has dequeued it."""
+        state = self._state
+        if error is not None and state is not None and state.stage == QUEUED and state.dequeued_ns is None:
+            self.fail(error)
+
+    def dequeue(self) -> None:
+        """End the queue phase. Entering the exec implies it."""
+        state = self._state
+        if state is None:
+            return
+        if state.stage != QUEUED and state.stage != SENT:
+            state.misuse("dequeue")
+        elif state.dequeued_ns is None:
+            state.dequeued_ns = monotonic_ns()
+
+    def exec(self, *, stream: object = None, hold: bool = False) -> AbstractContextManager[Task, None]:
+        """The block that submits the work. With `hold`, the task stays open until its `async_complete` block ends."""
+        return self if self._state is None else Exec(self, stream, hold)
+
+    def async_complete(self) -> AbstractContextManager[Task, None]:
+        """The block in which the program waits for the result of an `exec(hold=True)`. The task ends with it."""
+        return self if self._state is None else _AsyncComplete(self)
+
+    def complete_when(self, awaited: object) -> None:
+        """Keep the task open until a future is done, or JAX arrays are ready."""
+        if (state := self._open("complete_when")) is not None:
+            completion.complete_when(state, awaited)
+
+    def set(self, /, **attributes: object) -> None:
+        """Add attributes to the span."""
+        if (state := self._open("set")) is not None:
+            state.add_attributes(attributes)
+
+    def mark(self, name: str) -> None:
+        """Note an instant, such as a first token, as a span event."""
+        if (state := self._open("mark")) is None:
+            return
+        now = monotonic_ns()
+        if state.marks is None:
+            state.marks, state.detailed = [], True
+        if len(state.marks) < _MOST_MARKS:
+            state.marks.append((values.label(name) or "mark", now))
+        else:
+            warn("marks", f"a task keeps its first {_MOST_MARKS} marks; later ones are left out")
+
+    def fail(self, error: BaseException | str) -> None:
+        """Fail the task. It ends now, or as soon as its exec and its device work have."""
+        if (state := self._open("fail")) is not None:
+            state.note_error(error)
+            state.end_unstarted()
+
+    def cancel(self) -> None:
+        """Cancel the task. It ends now, or as soon as its exec and its device work have."""
+        if (state := self._open("cancel")) is not None:
+            state.note_result("cancelled", None)
+            state.stop_holding()
+            state.end_unstarted()
+
+    def as_current(self) -> AbstractContextManager[None, None]:
+        """A block in which this task is the current OpenTelemetry span, so that other spans nest under it."""
+        return nullcontext() if self._state is None else identity.as_current_span(self._state)  # type: ignore[return-value]
+
+    @property
+    def traceparent(self) -> str:
+        """The W3C header that makes this task a parent in another service. Empty while tracing is off."""
+        return "" if self._state is None else identity.published(self._state).traceparent
+
+    def _open(self, what: str) -> State | None:
+        state = None if compiling() else self._state
+        if state is None or state.stage < SENT:
+            return state
+        # One that we gave up on, or that is another process's, is no fault of the program's.
+        if state.stage == ENDED and state.result != "abandoned":
+            state.misuse(what)
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (Task, ()) if self._state is None else (_unpickle, (handover.send(self._state),))
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        site = self._state and self._state.site
+        return f"<Task model={site.model!r} action={site.action!r}>" if site else "<Task that records nothing>"
+
+    def __del__(self) -> None:
+        state = self._state
+        if state is None or state.stage >= SENT:
+            return
+        if state.stage == QUEUED and not state.waits:
+            state.abandon()
+        elif state.waits and HOLD in state.waits:
+            state.note_result("abandoned", None)
+            state.release(HOLD, monotonic_ns())
+
+
+NO_TASK = Task()
+
+
+def _unpickle(parcel: tuple[Any, ...]) -> Task:
+    return Task(handover.receive(parcel))
+
+
+def handle_of(state: State) -> Task:
+    """The one handle of a state whose exec is open."""
+    task: Task | None = state.handle
+    if task is None:
+        task = state.handle = Task(state)
+    return task
+
+
+def current_task() -> Task:
+    """The task, or the batch, whose exec is innermost here. Outside any exec, a task that does nothing."""
+    if compiling():
+        return NO_TASK
+    scope = innermost.get()
+    while scope is not None and (scope.stage != RUNNING or scope.kind == "group"):
+        scope = scope.outer
+    return NO_TASK if scope is None else handle_of(scope)
+
+
+def begin_exec(task: Task, stream: object, hold: bool, holds_executor: bool, in_coroutine: bool) -> State | None:
+    """Enter the exec of a task that was enqueued. The caller must `leave` the state that it gets."""
+    state = task._state
+    if state is None or not state.start_exec():
+        return None
+    state.handle = task
+    if hold and state.result == "ok":
+        state.keep_open(HOLD)
+    state.note_surroundings()
+    state.enter(stream, holds_executor, in_coroutine)
+    return state
+
+
+class Exec:
+    __slots__ = ("_entered", "_hold", "_stream", "_task")
+
+    def __init__(self, task: Task, stream: object, hold: bool) -> None:
+        self._task, self._stream, self._hold = task, stream, hold
+        self._entered: State | None = None
+
+    def __enter__(self) -> Task:
+        holds_executor, in_coroutine = style_of(_getframe(1))
+        self._entered = begin_exec(self._task, self._stream, self._hold, holds_executor, in_coroutine) or self._entered
+        return self._task
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._entered is not None:
+            state, self._entered = self._entered, None
+            state.leave(error)
+
+
+def end_hold(task: Task, error: BaseException | None) -> None:
+    """The program has finished waiting for the task's result."""
+    state = task._state
+    if state is None or state.stage >= SENT:
+        return
+    if error is not None:
+        state.note_error(error)
+    state.release(HOLD, monotonic_ns())
+    state.end_unstarted()
+
+
+class _AsyncComplete:
+    __slots__ = ("_task",)
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def __enter__(self) -> Task:
+        state = self._task._state
+        if state is not None and state.result == "ok":  # a held task that failed has ended early, and rightly
+            self._task._open("async_complete")
+        return self._task
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        end_hold(self._task, error)

@@ -1,0 +1,64 @@
+"""Where the program's threads meet the pipeline: the switch, the bounded buffer, and the settings they need."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from gputrace.pipeline.entry import Entry
+
+OTHER = "(other)"  # the label that stands for all those beyond a cap
+
+_WAKE_AT = 2048
+_MOST_OVERFLOW_LABELS = 1000
+
+Overflow = dict[tuple[str | None, str | None, str], int]  # tasks by model, action and result
+
+
+class Buffer:
+    """No method blocks or takes a lock: they run in signal handlers and finalisers too."""
+
+    __slots__ = ("entries", "gpu_timing", "limit", "on", "overflow", "roomy", "thresholds", "wake")
+
+    def __init__(self) -> None:
+        self.on = False
+        self.gpu_timing = "all"
+        self.thresholds: Mapping[str | None, int] = {"*": 0}
+        self.reset(lambda: None)
+
+    def reset(self, wake: Callable[[], None]) -> None:
+        # A tuple is a notice that the exec or the device work of a task that is still open has ended.
+        self.entries: deque[Entry | tuple[Entry]] = deque()
+        self.overflow: Overflow = {}
+        self.wake = wake
+        self.resize(0)
+
+    def resize(self, limit: int) -> None:
+        self.limit = limit
+        self.roomy = min(limit // 4, _WAKE_AT)
+
+    def threshold(self, model: str | None) -> int:
+        return self.thresholds.get(model, self.thresholds["*"])
+
+    def put(self, entry: Entry) -> None:
+        entries = self.entries
+        held = len(entries)
+        if held < self.limit:
+            entries.append(entry)
+            if held == self.roomy:
+                self.wake()
+        elif entry.kind == "task":
+            self._count_overflow(entry)
+
+    def notice(self, entry: Entry) -> None:
+        """Tell blame of an exec whose task stays open. Notices give way to finished tasks."""
+        if len(self.entries) < self.roomy:
+            self.entries.append((entry,))
+
+    def _count_overflow(self, entry: Entry) -> None:
+        overflow, key = self.overflow, (*entry.site.label, entry.result)
+        if key not in overflow and len(overflow) >= _MOST_OVERFLOW_LABELS:
+            key = (OTHER, OTHER, entry.result)
+        overflow.setdefault(key, 0)
+        overflow[key] += 1  # no call between the read and the write, so no other thread runs
+
+
+buffer = Buffer()

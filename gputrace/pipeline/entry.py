@@ -1,0 +1,130 @@
+"""A span as the program's threads leave it: raw stamps and shared labels, with nothing worked out yet."""
+
+from __future__ import annotations
+
+import os
+from random import Random
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from gputrace.record import AttributeValue, Kind, Result
+    from gputrace.tracecontext import Identity
+
+Label = tuple[str | None, str | None]  # a model and an action
+RawLink = tuple[int, int, Literal["batch", "member", "after"]]
+
+_TRACE_BITS = (1 << 128) - 1
+_ids = Random()  # our own, so that the program's seed neither repeats ids nor is advanced by them
+draw_bits = _ids.getrandbits
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ids.seed)
+
+
+class Site:
+    """The labels that recur from task to task."""
+
+    __slots__ = ("action", "executor", "function", "label", "model", "model_version", "pool")
+
+    def __init__(
+        self,
+        model: str | None,
+        action: str | None,
+        model_version: str | None,
+        function: str | None,
+        executor: str | None,
+        pool: str | None,
+    ) -> None:
+        self.model, self.action, self.model_version, self.function = model, action, model_version, function
+        self.executor, self.pool = executor, pool
+        self.label: Label = (model, action)
+
+
+class Seat:
+    """One thread's place as a worker."""
+
+    __slots__ = ("counted_in", "holder", "pool", "thread_id")
+
+    def __init__(self, thread_id: int, pool: str | None) -> None:
+        self.thread_id, self.pool = thread_id, pool
+        self.holder: Entry | None = None  # the outermost exec that is open on it
+        self.counted_in: object = None  # the statistics that have seen this worker
+
+
+class Failure(NamedTuple):
+    """An exception as text, which keeps none of its frames alive."""
+
+    type: str
+    message: str
+    stack: str
+
+
+class StreamTime(Protocol):
+    """When a stream ran an exec's work, on the host's clock."""
+
+    @property
+    def start_ns(self) -> int: ...
+    @property
+    def end_ns(self) -> int: ...
+    @property
+    def gpu_ns(self) -> int: ...
+    @property
+    def share_ns(self) -> int: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def device_uuid(self) -> str: ...
+    @property
+    def stream(self) -> str: ...
+
+
+class Entry:
+    """A task, a batch or a group. Stamps are from `time.monotonic_ns`.
+
+    Every field has a default on the class, so making one sets only the few that a plain call needs.
+    """
+
+    site: Site
+    bits: int  # random: the span's id, and below it the trace's id if there is no parent
+    kind: Kind = "task"
+    parent: Identity | None = None
+    identity: Identity | None = None  # worked out only if something refers to this span
+
+    enqueued_ns: int | None = None
+    dequeued_ns: int | None = None
+    started_ns: int | None = None
+    completed_ns: int | None = None
+    ended_ns: int | None = None  # where the end is not the end of the exec
+
+    seat: Seat | None = None
+    executor: str | None = None
+    holds_executor: bool | None = None
+    outermost = False  # it held its executor, inside no other exec
+    device: StreamTime | None = None
+
+    # False as long as all the fields below have their defaults, which lets the pipeline skip them.
+    detailed = False
+    result: Result = "ok"
+    failure: Failure | None = None
+    attributes: dict[str, AttributeValue] | None = None
+    action_id: str | None = None
+    size: int | None = None
+    marks: list[tuple[str, int]] | None = None
+    links: tuple[RawLink, ...] = ()
+    batch: Entry | None = None
+    batch_size: int | None = None
+    queue_inferred: bool | None = None
+
+    # The pipeline's own notes.
+    exported: bool | None = None  # None until it is decided
+    wanted = False  # a slow task waited behind it
+    members: list[Entry] | None = None  # of a batch: those that were skipped
+    indexed = 0
+
+    def ids(self) -> tuple[int, int]:
+        """The trace's id and the span's."""
+        return self.parent.trace_id if self.parent else self.bits & _TRACE_BITS, self.bits >> 128
+
+    def pool(self) -> str | None:
+        """The pool that was named, or the thread's unless another executor was named."""
+        site = self.site
+        return site.pool or (self.seat.pool if self.seat and not site.executor else None)

@@ -1,0 +1,151 @@
+"""Take finished entries from the buffer: count them, sample them, and offer their records to each destination."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from gputrace import background
+from gputrace.pipeline.buffer import Overflow, buffer
+from gputrace.pipeline.entry import Entry
+from gputrace.pipeline.recording import Recorder
+from gputrace.pipeline.sampling import Choice, Sampler
+from gputrace.pipeline.statistics import Statistics, busy_ns
+from gputrace.pipeline.window import Window
+from gputrace.record import Attributes, Record
+
+if TYPE_CHECKING:
+    from gputrace.pipeline.delivery import Destination
+    from gputrace.pipeline.metrics import Metrics
+
+_ROUND = 2048  # entries that go into the window together, so that a task can be blamed on one that ended after it
+_SLICE_S = 0.0004  # well under a millisecond, as the cost of an entry varies
+_STEP = 32
+
+
+@dataclass(slots=True, eq=False)
+class Route:
+    """A destination, and the totals when it was added, from which its own are counted."""
+
+    target: object
+    destination: Destination
+    processed_before: int = 0
+    sampled_out_before: int = 0
+
+
+class Processor:
+    """Used by one thread at a time."""
+
+    def __init__(self, resource: Attributes) -> None:
+        self.statistics = Statistics()
+        self.sampler = Sampler(Window())
+        self.routes: list[Route] = []
+        self.metrics: Metrics | None = None
+        self.listeners: list[Callable[[list[Record]], object]] = []
+        self._recorder = Recorder(resource, self.sampler.window)
+        self._entries, self._overflow = buffer.entries, buffer.overflow
+        self._overflow_counted: Overflow = {}
+        self._slice_ends = 0.0
+
+    def reroute(self, routes: list[Route]) -> None:
+        for route in routes:
+            if route not in self.routes:
+                route.processed_before, route.sampled_out_before = self.statistics.processed, self.sampler.sampled_out
+                # What was skipped before it came is not its to be given.
+                self.sampler.window = self._recorder.window = Window()
+        self.routes = routes
+
+    def drain(self, *, politely: bool, deadline: float = float("inf")) -> bool:
+        """Process what is in the buffer now, and return whether that was done by the deadline."""
+        self._recorder.follow_wall_clock()
+        entries, left = self._entries, len(self._entries)
+        while left > 0 and time.monotonic() < deadline:
+            taken = [entries.popleft() for _ in range(min(left, _ROUND))]
+            left -= len(taken)
+            self._process_round(taken, politely and len(entries) < 2 * buffer.roomy)
+        self._count_overflow()
+        return left <= 0
+
+    def _process_round(self, taken: list[Any], politely: bool) -> None:
+        finished: list[Entry] = [entry for entry in taken if type(entry) is not tuple]
+        window = self.sampler.window
+        window.add(finished if len(finished) == len(taken) else [e[0] if type(e) is tuple else e for e in taken])
+        if not politely:
+            self._offer(self._process(finished))
+            return
+        self._slice_ends = 0.0
+        if self._recorder.blamed:  # so a question is likely, which would otherwise index them all in one go
+            self._recorder.blamed = False
+            while window.index(4 * _STEP):
+                self._share_gil()
+        records: list[Record] = []
+        for at in range(0, len(finished), _STEP):
+            self._share_gil()
+            records += self._process(finished[at : at + _STEP])
+        self._offer(records)
+
+    def _share_gil(self) -> None:
+        if time.perf_counter() > self._slice_ends:
+            background.pause()
+            self._slice_ends = time.perf_counter() + _SLICE_S
+
+    def _process(self, entries: list[Entry]) -> list[Record]:
+        self.statistics.count(entries)
+        choices = self.sampler.choose(entries)
+        records = self._recorder.records(choices)
+        if self.metrics is not None or self.listeners:
+            self._show_all(entries, choices, records)
+        return records
+
+    def _show_all(self, entries: list[Entry], choices: list[Choice], records: list[Record]) -> None:
+        """Metrics and `testing.capture` see what sampling skipped too, with a weight of 0."""
+        by_entry = {choice[0]: record for choice, record in zip(choices, records, strict=True)}
+        skipped = [entry for entry in entries if entry not in by_entry]
+        unweighted = self._recorder.records((e, 0.0 if e.kind == "task" else None, "", None) for e in skipped)
+        by_entry.update(zip(skipped, unweighted, strict=True))
+        for listener in self.listeners:
+            listener([by_entry[entry] for entry in entries])
+        if self.metrics is not None:
+            self.metrics.observe([(by_entry[entry], busy_ns(entry)) for entry in entries if entry.kind == "task"])
+
+    def _offer(self, records: list[Record]) -> None:
+        if records:
+            tasks = [record.kind for record in records].count("task")
+            for route in self.routes:
+                route.destination.offer(records, tasks)
+
+    def _count_overflow(self) -> None:
+        lost = 0
+        for key, total in self._overflow.copy().items():
+            if tasks := total - self._overflow_counted.get(key, 0):
+                self._overflow_counted[key] = total
+                lost += tasks
+                self.statistics.count_unrecorded(key[0], key[2], tasks)
+                if self.metrics is not None:
+                    self.metrics.count(*key, tasks)
+        for route in self.routes if lost else ():
+            route.destination.count_loss(lost, "overflow")
+
+    def figures(self) -> dict[str, Any]:
+        """Everything in `stats()` that the pipeline knows."""
+        statistics, sampled_out = self.statistics, self.sampler.sampled_out
+        destinations: dict[str, dict[str, int]] = {}
+        for route in self.routes:
+            name = route.destination.name
+            destinations[f"{name} ({len(destinations) + 1})" if name in destinations else name] = {
+                "processed": statistics.processed - route.processed_before,
+                "sampled_out": sampled_out - route.sampled_out_before,
+                **route.destination.counts()._asdict(),
+            }
+        none = {"exported": 0, "dropped": sum(self._overflow_counted.values()), "waiting": 0}
+        worst = max(destinations.values(), key=lambda counts: (counts["dropped"], counts["waiting"]), default=none)
+        return {
+            "processed": statistics.processed,
+            **{result: statistics.total(result) for result in ("failed", "cancelled", "abandoned")},
+            "sampled_out": sampled_out,
+            **{name: worst[name] for name in none},
+            "models": statistics.by_model(),
+            "destinations": destinations,
+        }

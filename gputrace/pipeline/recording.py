@@ -1,0 +1,129 @@
+"""Turn raw entries into records: stamps into phases, and the monotonic clock into wall time."""
+
+import time
+from collections.abc import Iterable
+
+from gputrace.pipeline.entry import Entry
+from gputrace.pipeline.sampling import Choice
+from gputrace.pipeline.window import Window
+from gputrace.record import Attributes, Link, Mark, Record
+
+_BLAME_FROM_NS = 1_000_000
+_CLOCK_STEP_NS = 1_000_000
+_NO_ATTRIBUTES: Attributes = {}
+
+
+class Recorder:
+    def __init__(self, resource: Attributes, window: Window) -> None:
+        self.window = window
+        self.blamed = False  # whether a task has waited since this was last cleared
+        self._resource = resource
+        self._wall_offset_ns = _wall_offset_ns()
+
+    def follow_wall_clock(self) -> None:
+        """Follow a step or a drift, but not the noise of reading: spans that touch must stay touching."""
+        offset_ns = _wall_offset_ns()
+        if abs(offset_ns - self._wall_offset_ns) > _CLOCK_STEP_NS:
+            self._wall_offset_ns = offset_ns
+
+    def records(self, choices: Iterable[Choice]) -> list[Record]:
+        records = []
+        resource, offset_ns = self._resource, self._wall_offset_ns
+        for entry, weight, trace_state, kept in choices:
+            site, seat, executor = entry.site, entry.seat, entry.executor
+            enqueued, dequeued, started = entry.enqueued_ns, entry.dequeued_ns, entry.started_ns
+            queue = prepare = run = wait = None
+            if started is not None:
+                start, end = enqueued or dequeued or started, entry.completed_ns or started
+                run = end - started
+                if enqueued is not None:
+                    queue = (dequeued or started) - enqueued
+                if dequeued is not None:
+                    prepare = started - dequeued
+                if entry.ended_ns is not None:
+                    wait = max(0, entry.ended_ns - end)
+                    end += wait
+            else:
+                start, end, queue, prepare, wait = _without_exec(entry)
+            if executor is None or not executor.isascii():  # a thread's name is whatever the program made it
+                executor = executor.encode("utf-8", "backslashreplace").decode() if executor else site.executor
+            digits = entry.bits.to_bytes(24).hex()
+            # By position, as keywords would cost as much as all the rest.
+            record = Record(
+                digits[16:],
+                digits[:16],
+                start + offset_ns,
+                end + offset_ns,
+                resource,
+                entry.kind,
+                site.model,
+                site.action,
+                site.model_version,
+                site.function,
+                executor,
+                site.pool or (seat.pool if seat and not site.executor else None),
+                seat.thread_id if seat else None,
+                entry.holds_executor,
+                entry.result,
+                weight,
+                trace_state,
+                queue,
+                prepare,
+                run,
+                wait,
+                entry.attributes or _NO_ATTRIBUTES,
+            )
+            if (parent := entry.parent) is not None:
+                record.trace_id, record.parent_span_id = f"{parent.trace_id:032x}", f"{parent.span_id:016x}"
+            if kept is not None:
+                record.kept = kept
+            if entry.detailed:
+                _add_details(record, entry, offset_ns)
+                queue = (queue or 0) + (record.gpu_wait_ns or 0)
+            if queue is not None and queue >= _BLAME_FROM_NS and entry.kind == "task":
+                self._add_blocker(record, entry)
+            records.append(record)
+        return records
+
+    def _add_blocker(self, record: Record, entry: Entry) -> None:
+        self.blamed = True
+        if (blocker := self.window.longest_blocker(entry)) is not None:
+            (record.blocker_model, record.blocker_action), record.blocker_ns = blocker
+
+
+def _wall_offset_ns() -> int:
+    """The best of a few readings, as this thread may lose the GIL in the middle of one."""
+    readings = [(time.monotonic_ns(), time.time_ns(), time.monotonic_ns()) for _ in range(3)]
+    before, wall, after = min(readings, key=lambda reading: reading[2] - reading[0])
+    return wall - (before + after) // 2
+
+
+def _without_exec(entry: Entry) -> tuple[int, int, int | None, int | None, int | None]:
+    """The start, end, queue, prepare and async of something that never ran: it has one phase at most."""
+    end = entry.ended_ns or 0
+    start = min(entry.enqueued_ns or entry.dequeued_ns or entry.completed_ns or end, end)
+    total = end - start
+    if entry.kind != "task":
+        return start, end, None, None, None
+    if entry.enqueued_ns is not None:
+        return start, end, total, None, None
+    if entry.dequeued_ns is not None:
+        return start, end, None, total, None
+    return start, end, None, None, None if entry.completed_ns is None else total
+
+
+def _add_details(record: Record, entry: Entry, offset_ns: int) -> None:
+    record.action_id, record.size = entry.action_id, entry.size
+    record.batch_size, record.queue_inferred = entry.batch_size, entry.queue_inferred
+    if entry.failure is not None:
+        record.error_type, message, stack = entry.failure
+        record.error_message, record.error_stack = message or None, stack or None
+    if entry.marks:
+        record.marks = tuple([Mark(name, at_ns + offset_ns) for name, at_ns in entry.marks])
+    if entry.links:
+        record.links = tuple([Link(f"{trace:032x}", f"{span:016x}", how) for trace, span, how in entry.links])
+    if (device := entry.device) is not None and entry.started_ns is not None:
+        record.gpu_wait_ns, record.gpu_ns = max(0, device.start_ns - entry.started_ns), device.gpu_ns
+        record.device, record.device_uuid, record.stream = device.device, device.device_uuid, device.stream
+        if entry.kind == "task":
+            record.gpu_share_ns = device.share_ns

@@ -1,0 +1,102 @@
+"""Totals over every task, whatever the sample rate."""
+
+import time
+from collections.abc import Sequence
+
+from gputrace.pipeline.buffer import OTHER
+from gputrace.pipeline.entry import Entry, StreamTime
+from gputrace.pipeline.status import Status
+
+_MOST_MODELS = 1000
+_NO_MODEL = ""
+
+
+class Tally:
+    __slots__ = ("abandoned", "busy_ns", "cancelled", "failed", "gpu_ns", "processed")
+
+    def __init__(self) -> None:
+        self.processed = self.failed = self.cancelled = self.abandoned = self.busy_ns = self.gpu_ns = 0
+
+    def count_result(self, result: str, tasks: int) -> None:
+        if result != "ok":
+            setattr(self, result, getattr(self, result) + tasks)
+
+    def as_dict(self) -> dict[str, int]:
+        names = ("processed", "failed", "cancelled", "abandoned", "busy_ns", "gpu_ns")
+        return {name: getattr(self, name) for name in names}
+
+
+def busy_ns(entry: Entry) -> int:
+    """How long the task kept an executor busy: nothing if it was nested, and an even share of its batch's exec."""
+    if not entry.outermost or entry.started_ns is None or entry.completed_ns is None:
+        return 0
+    return (entry.completed_ns - entry.started_ns) // (entry.batch_size or 1)
+
+
+class Statistics:
+    def __init__(self) -> None:
+        self.processed = 0
+        self._models: dict[str | None, Tally] = {}
+        self._since_ns = time.monotonic_ns()
+        self._workers = 0
+        self._device_busy_ns = 0
+        self._device_ends: dict[str, int] = {}
+
+    def _tally(self, model: str | None) -> Tally:
+        if model not in self._models and len(self._models) >= _MOST_MODELS:
+            model = OTHER
+        return self._models.get(model) or self._models.setdefault(model, Tally())
+
+    def count(self, entries: Sequence[Entry]) -> None:
+        models, tasks = self._models, 0
+        for entry in entries:
+            if entry.kind != "task":
+                continue
+            tasks += 1
+            tally = models.get(entry.site.model) or self._tally(entry.site.model)
+            tally.processed += 1
+            if entry.outermost and (seat := entry.seat) is not None:
+                tally.busy_ns += busy_ns(entry)
+                if seat.counted_in is not self:
+                    seat.counted_in = self
+                    self._workers += 1
+            if entry.detailed:
+                tally.count_result(entry.result, 1)
+                if entry.device is not None:
+                    tally.gpu_ns += entry.device.share_ns
+                    self._count_device(entry.device)
+        self.processed += tasks
+
+    def _count_device(self, device: StreamTime) -> None:
+        # Streams overlap, so only time beyond the latest end counts. Work that is reported out of order is missed.
+        latest_ns = self._device_ends.get(device.device_uuid, 0)
+        if device.end_ns > latest_ns:
+            self._device_busy_ns += device.end_ns - max(device.start_ns, latest_ns)
+            self._device_ends[device.device_uuid] = device.end_ns
+
+    def count_unrecorded(self, model: str | None, result: str, tasks: int) -> None:
+        """Tasks that found the buffer full."""
+        tally = self._tally(model)
+        tally.processed += tasks
+        tally.count_result(result, tasks)
+        self.processed += tasks
+
+    def by_model(self) -> dict[str, dict[str, int]]:
+        return {model or _NO_MODEL: tally.as_dict() for model, tally in self._models.items()}
+
+    def total(self, name: str) -> int:
+        return sum(getattr(tally, name) for tally in self._models.values())
+
+    def status(self, pending: int, capacity: int | None) -> Status:
+        return Status(
+            processed=self.processed,
+            failed=self.total("failed"),
+            succeeded=self.processed - sum(map(self.total, ("failed", "cancelled", "abandoned"))),
+            pending=pending,
+            elapsed_ns=time.monotonic_ns() - self._since_ns,
+            workers=self._workers,
+            executor_busy_ns=self.total("busy_ns"),
+            devices=len(self._device_ends),
+            device_busy_ns=self._device_busy_ns,
+            capacity=capacity,
+        )

@@ -1,0 +1,55 @@
+"""The one background thread that owns the processor. Other threads ask it to do things, and so share no lock."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from gputrace import background
+from gputrace.pipeline.bell import Bell
+
+
+class Writer:
+    def __init__(self, tick: Callable[[], float]) -> None:
+        """`tick` does the regular work, and returns the seconds until it is due again."""
+        self._tick = tick
+        self._requests: deque[tuple[Callable[[], object], Bell]] = deque()
+        self._bell = Bell()
+        self._stopped = False
+        self._threaded = False
+        self.wake = self._bell.ring
+
+    def start(self) -> None:
+        self._threaded = background.spawn(self._work)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.wake()
+
+    def call(self, request: Callable[[], object], deadline: float) -> bool:
+        """Have `request` run, and return whether it had by the deadline."""
+        if not self._threaded:
+            _guarded(request)
+            return True
+        done = Bell()
+        self._requests.append((request, done))
+        self.wake()
+        return not self._stopped and done.wait(deadline - time.monotonic())
+
+    def _work(self) -> None:
+        while self._requests or not self._stopped:
+            while self._requests:
+                request, done = self._requests.popleft()
+                _guarded(request)
+                done.ring()
+                del request
+            if not self._stopped:
+                idle_s = _guarded(self._tick)
+                self._bell.wait(idle_s if isinstance(idle_s, float) else 1.0)
+
+
+def _guarded(work: Callable[[], object]) -> object:
+    try:
+        return work()
+    except Exception:
+        background.report_fault()
+        return None

@@ -1,0 +1,243 @@
+"""Turn tracing on and off in this process, and see it through forks and exit. It joins capture to the pipeline."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import logging
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from gputrace import background, sources
+from gputrace.capture import census, device
+from gputrace.capture.identity import otel
+from gputrace.errors import ConfigError
+from gputrace.pipeline import exits, forks, resource
+from gputrace.pipeline.buffer import buffer
+from gputrace.pipeline.service import Pipeline
+from gputrace.pipeline.watching import FileWatcher
+from gputrace.settings import Settings, parse
+
+if TYPE_CHECKING:
+    from gputrace.pipeline.sigterm import StandIn
+    from gputrace.record import Attributes
+
+_SHORTEST_EXIT_S = 0.1  # enough for local files, whatever exit_timeout is
+_OPENED_BY = {"export", "settings_file", "metrics", "spool_dir", "elasticsearch_ca_file"}
+
+_get_ident, _new_lock = _thread.get_ident, _thread.RLock
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self.pipeline: Pipeline | None = None
+        self.borrowed = False  # it is on only for `testing.capture`
+        self._configured: dict[str, Any] | None = None  # the keywords so far, a parent's first
+        self._lock = _new_lock()
+        self._detected: Attributes = {}
+        self._last: Pipeline | None = None
+        self._watcher: FileWatcher | None = None
+        self._stand_in: StandIn | None = None
+        self._hooked = False
+        self._closer: int | None = None
+        self._closed_by = self._exit_spent_s = 0.0
+        self._last_error = ""
+
+    def configure(self, keywords: dict[str, Any]) -> None:
+        given = parse(keywords)
+        if sources.disabled():
+            return
+        with self._lock:
+            try:
+                configured = (sources.inherited() if self._configured is None else self._configured) | given
+                sources.from_environment(unless=configured | sources.run_flags())
+            except ConfigError as error:
+                self._complain(error)
+                return
+            try:
+                self._apply(sources.resolve(configured))
+            except ConfigError as error:
+                if not _OPENED_BY.isdisjoint(given):
+                    raise
+                self._complain(error)
+                return
+            self._configured, self.borrowed = configured, False
+            os.environ[sources.INHERITED] = sources.to_json(configured)
+            self._guard_sigterm()
+
+    def start_from_environment(self) -> None:
+        try:
+            self.configure({})
+        except Exception:
+            background.report_fault()
+
+    def borrow(self) -> Pipeline:
+        """The pipeline; if tracing is off, one with no destination."""
+        with self._lock:
+            if self.pipeline is None:
+                self._apply(Settings())
+                self.borrowed = True
+            assert self.pipeline is not None
+            return self.pipeline
+
+    def _complain(self, error: ConfigError) -> None:
+        outcome = "Tracing is off." if self.pipeline is None else "The last good settings stay."
+        if str(error) != self._last_error:
+            self._last_error = str(error)
+            background.log(logging.ERROR, f"{error} {outcome}")
+
+    def _apply(self, settings: Settings) -> None:
+        if self.pipeline is None:
+            otel.load()
+            self._detected = resource.detect()
+            background.forget_warnings()
+            self._start(settings)
+            self._hook()
+        else:
+            self.pipeline.retune(settings)
+        self._watch_file(settings.settings_file)
+
+    def _start(self, settings: Settings) -> None:
+        self.pipeline = Pipeline(settings, resource.for_this_process(self._detected), census)
+        self._closer, self._exit_spent_s = None, 0.0
+        buffer.on = True
+
+    def _hook(self) -> None:
+        if not self._hooked:
+            self._hooked = True
+            exits.watch_atexit(self._begin_exit, self._finish_exit)
+            exits.watch_os(self._finish_exit, self._resume)
+            forks.watch(self._after_fork)
+
+    def _guard_sigterm(self) -> None:
+        if self.pipeline is None or not self.pipeline.settings.flush_on_sigterm or os.name != "posix":
+            if self._stand_in is not None:
+                self._stand_in.remove()
+            return
+        if self._stand_in is None:
+            from gputrace.pipeline.sigterm import StandIn
+
+            self._stand_in = StandIn(self.close)
+        if not self._stand_in.wanted and not self._stand_in.install():
+            message = "tracing was turned on outside the main thread, so SIGTERM will not flush"
+            background.warn("sigterm", f"{message}; configure it there, or set flush_on_sigterm=false")
+
+    def _watch_file(self, path: str | None) -> None:
+        if self._watcher is not None and self._watcher.path != path:
+            self._watcher.stop()
+            self._watcher = None
+        if path is not None and self._watcher is None:
+            self._watcher = FileWatcher(path, self._reload)
+
+    def _reload(self) -> None:
+        with self._lock:
+            if self.pipeline is None or (path := self.pipeline.settings.settings_file) is None:
+                return
+            if not os.path.exists(path):
+                background.warn(("missing", path), f"settings_file {path} does not exist; it is read once it does")
+                return
+            try:
+                settings = sources.resolve(self._configured or {})
+                if settings != self.pipeline.settings:
+                    self.pipeline.retune(settings)
+                self._last_error = ""
+            except ConfigError as error:
+                self._complain(error)
+
+    def flush(self, timeout: float) -> bool:
+        if (pipeline := self.pipeline) is None:
+            return True
+        started = time.monotonic()
+        # What is finished must not wait for a hung kernel.
+        settled = device.settle(started) or (pipeline.hurry(started + timeout) and device.settle(started + timeout))
+        return pipeline.flush(started + max(timeout, 0.01)) and settled
+
+    def stats(self) -> dict[str, Any]:
+        if (pipeline := self.pipeline) is not None:
+            figures = pipeline.figures()
+        elif self._last is not None:
+            figures = self._last.processor.figures()
+        else:
+            names = ("processed", "failed", "cancelled", "abandoned", "sampled_out", "exported", "dropped", "waiting")
+            figures = {**dict.fromkeys(names, 0), "models": {}, "destinations": {}}
+        return {"pending": census.pending(), "untimed": device.untimed(), **figures}
+
+    def shutdown(self) -> None:
+        """Turn tracing off, and forget the keywords."""
+        with self._lock:
+            self.close()
+            if self._configured is not None:
+                os.environ.pop(sources.INHERITED, None)
+            self._configured, self.borrowed, self._last_error = None, False, ""
+            self._guard_sigterm()
+
+    def close(self) -> bool:
+        """End every task and deliver, within what is left of `exit_timeout`. A second caller waits for the first.
+
+        Returns false to a signal handler that interrupted it: then it is the interrupted call that ends the process.
+        """
+        pipeline, me = self.pipeline, _get_ident()
+        if pipeline is None:
+            return True
+        budget_s = max(0.9 * pipeline.settings.exit_timeout - self._exit_spent_s, _SHORTEST_EXIT_S)
+        deadline = time.monotonic() + budget_s
+        if self._closer is not None:
+            while self._closer != me and self.pipeline is pipeline and time.monotonic() < self._closed_by:
+                background.pause(0.002)
+            return self._closer != me
+        self._closer, self._closed_by = me, deadline + 0.1
+        buffer.on = False
+        try:
+            if not device.settle(0):
+                pipeline.hurry(deadline)
+                device.settle(deadline - budget_s / 3)
+            census.abandon_all()
+            device.give_up()
+            pipeline.close(deadline)
+        except Exception:
+            background.report_fault()
+        finally:
+            self._watch_file(None)
+            self.pipeline, self._last = None, pipeline
+            if self._stand_in is not None and self._stand_in.received:
+                self._stand_in.die()
+        return True
+
+    def _begin_exit(self) -> None:
+        """Flush while the SDK's providers and the GPU frameworks still work: their hooks may be next."""
+        if self.pipeline is not None:
+            started = time.monotonic()
+            with contextlib.suppress(KeyboardInterrupt):
+                self.flush(0.6 * self.pipeline.settings.exit_timeout)
+            self._exit_spent_s = time.monotonic() - started
+
+    def _finish_exit(self) -> None:
+        with contextlib.suppress(KeyboardInterrupt):
+            self.close()
+
+    def _resume(self) -> None:
+        if self.pipeline is None and self._configured is not None:
+            self.start_from_environment()
+
+    def _after_fork(self) -> None:
+        parent, self.pipeline, self._last, self._watcher = self.pipeline, None, None, None
+        self._lock = _new_lock()
+        was_on, buffer.on = buffer.on, False
+        census.disown_all()
+        if self._stand_in is not None:
+            self._stand_in.after_fork()
+        if parent is None or not was_on:
+            return
+        if parent.processor.metrics is not None:
+            parent.processor.metrics.forget()
+        try:
+            self._start(parent.settings)
+            self._watch_file(parent.settings.settings_file)
+            if not self.borrowed:
+                self._guard_sigterm()
+        except ConfigError as error:
+            self._complain(error)
+
+
+runtime = Runtime()

@@ -1,0 +1,71 @@
+"""See the tasks that your code makes, in your own tests."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from gputrace.capture import device
+
+if TYPE_CHECKING:
+    from gputrace.pipeline.service import Pipeline
+    from gputrace.record import Record
+
+__all__ = ["capture"]
+
+_PATIENCE_S = 30.0
+
+
+class _Captured(Sequence["Record"]):
+    """Reading it first catches up with what has finished."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline: Pipeline | None = pipeline
+        self.records: list[Record] = []
+
+    def _current(self) -> list[Record]:
+        if self.pipeline is not None:
+            self.pipeline.drain(time.monotonic() + _PATIENCE_S)
+        return self.records
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._current()[index]
+
+    def __len__(self) -> int:
+        return len(self._current())
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self._current().copy())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self._current() == list(other)
+
+    def __repr__(self) -> str:
+        return repr(self._current())
+
+
+@contextmanager
+def capture() -> Iterator[Sequence[Record]]:
+    """Give the tasks, batches and groups that finish in the block, as they end, whatever the sample rate.
+
+    It turns tracing on for the block if it is off. Leaving the block waits for device work, up to `exit_timeout`.
+    """
+    from gputrace.runtime import runtime
+
+    was_off = runtime.pipeline is None
+    pipeline = runtime.borrow()
+    captured, listeners = _Captured(pipeline), pipeline.processor.listeners
+    pipeline.drain(time.monotonic() + _PATIENCE_S)
+    listener = captured.records.extend
+    pipeline.call(lambda: listeners.append(listener))
+    try:
+        yield captured
+    finally:
+        device.settle(time.monotonic() + pipeline.settings.exit_timeout)
+        pipeline.drain(time.monotonic() + _PATIENCE_S)
+        pipeline.call(lambda: listeners.remove(listener))
+        captured.pipeline = None
+        if was_off and runtime.borrowed:
+            runtime.shutdown()
