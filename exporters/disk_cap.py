@@ -13,7 +13,7 @@ OUR_NAME = re.compile(r"gputrace-\d{8}T\d{6}Z-\d+-[0-9a-f]{8}-\d{6,}\.(jsonl|ndj
 _SPAN_TASK = b'{"key":"gputrace.kind","value":{"stringValue":"task"}}'
 _SPAN_LOSS = re.compile(rb'\{"key":"gputrace\.dropped","value":\{"intValue":"(\d+)"')
 _DOCUMENT_TASK = b',"gputrace":{"kind":"task"'
-_DOCUMENT_LOSS = re.compile(rb',"gputrace":\{"kind":"loss",[^}]*?"dropped":(\d+)')
+_DOCUMENT_LOSS = re.compile(rb',"gputrace":\{"kind":"loss",.*?"dropped":(\d+),"total_ns"')
 _READ_BYTES = 1 << 17
 
 

@@ -20,6 +20,7 @@ _LABELS = (
     *("blocker_model", "blocker_action"),
 )
 _LABEL_ATTRIBUTES = [(row.key, row.type, attrgetter(row.field)) for row in ATTRIBUTES if row.field in _LABELS]
+MEASURES = tuple(row.field for row in ATTRIBUTES if row.type is int and row.field not in _LABELS)
 
 
 class Memo(dict[Key, Value]):

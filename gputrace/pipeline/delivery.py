@@ -88,30 +88,22 @@ class Destination:
         self._mishaps_told = self._drops + self._courier.refusals + (self._spooler.evictions if self._spooler else 0)
         return settled and self._mishaps_told == told
 
-    def park(self, deadline: float) -> int:
+    def close(self, deadline: float) -> int:
         """Deliver what can be, spool the rest, and return how many tasks that leaves, which are dropped."""
-        reserved_s = _SPOOLING_S if self._spooler else 0
-        self._settle(deadline - reserved_s)
+        if self._closed:
+            return 0
+        self._settle(deadline - (_SPOOLING_S if self._spooler else 0))
+        self._closed = True
+        self._bell.ring()
         if self._spooler:
             while losses := self._losses.take():
                 self._backlog.add(losses, 0)
             # Even with the time used up, a few milliseconds of local writing are better than a loss.
             self._spooler.save(deadline=max(deadline, time.monotonic() + _SPOOLING_S))
+            self._spooler.close()
         undelivered = sum(self._backlog.give_up(parcel) for parcel in self._backlog.in_memory())
         self._drops += bool(undelivered)
-        self._losses.add(undelivered, "exit", quietly=True)
-        return undelivered
-
-    def close(self, deadline: float) -> int:
-        """As `park`, and then let go of the thread, files and connections."""
-        if self._closed:
-            return 0
-        undelivered = self.park(deadline)
-        self._closed = True
-        if self._spooler:
-            self._spooler.close()
         if self._threaded:
-            self._bell.ring()
             self._stopped.wait(deadline - time.monotonic())
         else:
             self._close_exporter()

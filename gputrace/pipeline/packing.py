@@ -13,7 +13,7 @@ VERSION = 1
 
 _FIELDS = dataclasses.fields(Record)
 _NAMES = [field.name for field in _FIELDS]
-_DEFAULTS = {field.name: field.default for field in _FIELDS} | {"attributes": {}}
+_DEFAULTS: dict[str, Any] = {field.name: field.default for field in _FIELDS} | {"attributes": {}}
 _row = attrgetter(*_NAMES)
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=dict).encode
 

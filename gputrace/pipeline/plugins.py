@@ -25,10 +25,11 @@ def open_exporter(target: object, settings: Settings) -> Exporter[Any]:
 
 @functools.cache
 def _factory(scheme: str) -> Factory:
+    factory: Factory
     if scheme == "file":
         # Every process under `gputrace run` wants this one. Reading the entry points is slow, and a child in another
         # virtual environment does not have them.
-        factory: Factory = importlib.import_module(f"{_GROUP}.file").FileExporter
+        factory = importlib.import_module(f"{_GROUP}.file").FileExporter
         return factory
 
     from importlib.metadata import entry_points
