@@ -63,12 +63,12 @@ class DocumentReader:
         ours = document.gputrace
         if ours.get("format_version") != 1:
             fields.check_version(ours.get("format_version"))
-        values = {}
+        values: dict[str, Any] = {}
         for name, value in ours.items():
             if row := _OURS.get(name):
                 if type(value) is str is row.type:
                     values[name] = intern(value)
-                elif type(value) is row.type and 0 <= value <= LONGEST_NS:
+                elif type(value) is row.type and 0 <= value <= LONGEST_NS:  # type: ignore[operator]
                     values[name] = value
                 elif value is not None:
                     values[name] = fields.field_value(row, value)
@@ -90,7 +90,7 @@ class DocumentReader:
             resource=self._resource,
             trace_state=document.trace_state,
             attributes=_attributes(document.attributes) if document.attributes else {},
-            **values,  # type: ignore[arg-type]
+            **values,
         )
         _add_details(record, document)
         return record

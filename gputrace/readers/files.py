@@ -61,6 +61,17 @@ class File:
         with self.open() as file:
             yield from text.decode(text.read_bytes(file, self.size, advance))
 
+    def utf8_from(self, offset: int) -> Iterator[bytes]:
+        """The text as UTF-8, less its first `offset` bytes."""
+        with self.open() as file:
+            if text.is_plain(file.read(4)):
+                file.seek(offset)
+                yield from text.read_bytes(file, self.size - offset)
+                return
+        for piece in map(str.encode, self.text()):
+            yield piece[offset:].rstrip(b"\0")  # a gzip stream that is still being written is not damaged
+            offset = max(0, offset - len(piece))
+
 
 def files_under(directory: Path, leave_out: Collection[Path] = ()) -> Iterator[File]:
     """The regular files, with `trace.2` before `trace.10`. Hidden names and links to directories are left alone."""

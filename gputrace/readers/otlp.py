@@ -18,6 +18,7 @@ _DEFAULTS: list[Any] = [None if f.default is dataclasses.MISSING else f.default 
 _TYPED_PLACE = {row.key: (row.type, _PLACE[row.field]) for row in ATTRIBUTES}
 _KIND, _RESOURCE, _ATTRIBUTES = _PLACE["kind"], _PLACE["resource"], _PLACE["attributes"]
 _USERS_OWN = (None, 0)
+_UNPREFIXED = {f"user.{key}": key for key in BY_KEY}
 
 
 def read_spans(spans: Iterable[Span], resource: Attributes, context: Context) -> list[Record]:
@@ -59,7 +60,7 @@ def _record(span: Span, row: list[Any]) -> Record | None:
                 continue
         else:
             if (value := pair.value.plain()) is not None:
-                attributes[intern(pair.key)] = fields.attribute_value(value)
+                attributes[_UNPREFIXED.get(pair.key) or intern(pair.key)] = fields.attribute_value(value)
             continue
         row[place] = fields.field_value(BY_KEY[pair.key], pair.value.plain())
     if row[_KIND] not in KINDS:

@@ -13,23 +13,23 @@ from gputrace.readers.triton.trace_file import TraceFile
 _STAMP = re.compile(r'"ns"\s*:\s*"?(\d{1,18})"?\s*[,}]', re.ASCII)
 
 
-def offset_by_file_times(files: Iterable[File]) -> int:
-    """A file is written after its last stamp, so the smallest difference is the nearest to the truth."""
-    offsets = [file.modified_ns - latest for file in files if (latest := latest_stamp(file)) is not None]
-    return max(0, min(offsets, default=0))
+BY_FILE_TIMES = (
+    "Triton records no wall clock, so its last request is assumed to have ended when its file was last modified. "
+    "Durations are exact. After a copy, give --triton-start or --triton-boot."
+)
 
 
-def latest_stamp(file: File) -> int | None:
-    """Requests are written as they end, so it is among the last ones."""
+def offset_by_file_time(file: File) -> int | None:
+    """Requests are written as they end, so the latest stamp is among the last ones."""
     try:
         last = deque((piece for piece in file.text() if '"ns"' in piece), maxlen=2)
     except FileNotFoundError:
         return None
-    return max(map(int, _STAMP.findall("".join(last))), default=None)
+    stamps = _STAMP.findall("".join(last))
+    return max(0, file.modified_ns - max(map(int, stamps))) if stamps else None
 
 
-def given_offset(files: Iterable[File], context: Context) -> int | None:
-    """The offset that the user's options give, if they give one."""
+def _given_offset(files: Iterable[File], context: Context) -> int | None:
     options = context.options
     if options.triton_start_ns is None:
         return options.triton_boot_ns
@@ -48,15 +48,13 @@ def _first_arrival(file: File) -> int | None:
 
 def anchor(files: list[File], context: Context) -> int:
     """The offset for the files of one run. It says which was used."""
-    if (offset_ns := given_offset(files, context)) is not None:
-        context.note(f"Triton's clock was anchored as given: its zero is {show(offset_ns)}.")
+    if (offset_ns := _given_offset(files, context)) is not None:
+        context.note(f"Triton's clock was anchored as given: its zero is {_show(offset_ns)}.")
         return offset_ns
-    context.note(
-        "Triton records no wall clock, so its last request is assumed to have ended when its file was last modified. "
-        "Durations are exact. After a copy, give --triton-start or --triton-boot."
-    )
-    return offset_by_file_times(files)
+    context.note(BY_FILE_TIMES)
+    # A file is written after its last stamp, so the smallest difference is the nearest to the truth.
+    return min((offset for offset in map(offset_by_file_time, files) if offset is not None), default=0)
 
 
-def show(time_ns: int) -> str:
+def _show(time_ns: int) -> str:
     return f"{datetime.fromtimestamp(time_ns // 10**9, UTC):%Y-%m-%dT%H:%M:%SZ}"

@@ -68,7 +68,8 @@ class TritonSpans:
 
     def release(self, quiet_if_whole: float = 0, quiet: float = 0, *, everything: bool = False) -> list[Record]:
         """The requests to which nothing was added for so long. `everything` closes their batches too."""
-        children, roots = defaultdict(list), []
+        children: dict[str | None, list[Piece]] = defaultdict(list)
+        roots: list[Piece] = []
         for piece in self.waiting.values():
             (children[piece.parent_span_id] if piece.parent_span_id in self.waiting else roots).append(piece)
         for root in roots:
@@ -78,7 +79,10 @@ class TritonSpans:
             whole = root.model is None and len(tree) > 1 and tree[1].model is not None
             if self.now - max(piece.arrived for piece in tree) >= (quiet_if_whole if whole else quiet):
                 self._convert(tree)
-        return [record for server in self._servers.values() for record in server.take(everything=everything)]
+        records = [record for server in self._servers.values() for record in server.take(everything=everything)]
+        if everything:
+            self._servers.clear()
+        return records
 
     def _convert(self, tree: list[Piece]) -> None:
         root, requests = tree[0], []

@@ -11,6 +11,7 @@ from gputrace.record import Attributes, AttributeValue, Link, Mark, Record
 # A batch's members are written when their own top-level requests end, so it stays open for this many later batches.
 _OPEN_BATCHES = 10_000
 _OPEN_TASKS = 60_000
+_RECENT_BATCHES = 500
 
 _ENDINGS = ("COMPUTE_END", "INFER_RESPONSE_COMPLETE", "REQUEST_END", "SEND_START", "SEND_END")
 _PARTS = (
@@ -57,6 +58,9 @@ class Server:
             count = len(self._batches) if everything else len(self._batches) // 10 + 1
             for key in list(itertools.islice(self._batches, count)):
                 self._close_batch(list(self._batches.pop(key).values()))
+        if self._sent is not None and len(self._sent) > _RECENT_BATCHES:
+            for span_id in list(self._sent)[:-_RECENT_BATCHES]:
+                del self._sent[span_id]
         ready, self._ready = self._ready, []
         if ready:
             _state_limits(self._context)

@@ -1,8 +1,11 @@
 """Join the fragments of one file into requests, and those into families: a request with all its steps."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from gputrace.readers.context import Context
 from gputrace.readers.fields import derive_ids
@@ -23,53 +26,99 @@ class Entry:
 
     number: int | None
     first_at: int
-    last_at: int = 0
     last_turn: int = 0
     parent: int | None = None
     damaged: bool = False  # some of its fragments may be missing
     request: Request = field(default_factory=Request)
 
 
-class TraceFile:
-    """With `growing`, families that the file does not yet hold whole are left in `unfinished`."""
+class Bookmark(Struct, omit_defaults=True):
+    """How far a growing file has been read, in characters."""
 
-    def __init__(self, scanner: Scanner, context: Context, *, growing: bool = False, quiet: bool = False) -> None:
-        self.closed = False  # the last thing read was the array's `]`
-        self.unfinished: list[Entry] = []
-        self.read_to = scanner.position  # the end of the last whole fragment
+    read_to: int = 0  # the end of the last whole fragment
+    unfinished: list[int | None] = []  # the requests before that which have not been given out
+    unfinished_from: int = 0
+    interleaved: bool = False
+    closed: bool = False
+
+
+class TraceFile:
+    """With a `bookmark` the file may still grow: reading resumes there, and leaves what is not yet whole.
+
+    It then stops after about `most` requests. `quiet` says that nothing has been added to the file lately.
+    """
+
+    def __init__(
+        self, scanner: Scanner, context: Context, bookmark: Bookmark | None = None, most: int = 0, quiet: bool = False
+    ) -> None:
+        self.has_more = False
         self._scanner = scanner
         self._context = context
-        self._growing = growing
-        self._quiet = quiet  # nothing has been added to the file lately
+        self._growing = bookmark is not None
+        self._start = start = bookmark or Bookmark()
+        self._most = most
+        self._quiet = quiet
+        self.closed = start.closed  # the last thing read was the array's `]`
+        self._read_to = start.unfinished_from if start.unfinished else start.read_to
         self._entries: dict[int, Entry] = {}
         self._latest: Entry | None = None
-        self._turn = 0
-        self._interleaved = False  # as before 2.19: a request with no end may then still be running
+        self._turn = 0  # how many requests have begun
+        self._interleaved = start.interleaved  # as before 2.19: a request with no end may then still be running
         self._after_damage = False
 
+    @property
+    def bookmark(self) -> Bookmark:
+        left, read_to = self._entries.values(), max(self._read_to, self._start.read_to)
+        first_at = min((entry.first_at for entry in left), default=0)
+        return Bookmark(read_to, [entry.number for entry in left], first_at, self._interleaved, self.closed)
+
     def families(self) -> Iterator[list[Entry]]:
-        next_release = _QUIET_IF_WHOLE
+        self._scanner.seek(self._read_to)
         try:
-            for item in fragments(self._scanner):
-                if isinstance(item, Fragment):
-                    self._add(item)
-                elif item is Sign.DAMAGE:
-                    self._after_damage = True
-                    if self._latest:
-                        self._latest.damaged = True
-                    continue
-                elif item is Sign.TENSOR:
-                    self._context.problem = _ONLY_TENSORS
-                else:  # ids start again in each array, if several files were joined
-                    yield from self._finish(closed=item is Sign.CLOSE)
-                self.closed, self.read_to = item is Sign.CLOSE, self._scanner.position
-                if self._turn >= next_release:
-                    next_release = self._turn + _QUIET_IF_WHOLE
-                    yield from self._release_quiet()
+            yield from self._read(self._after_bookmark(fragments(self._scanner)))
         except OverLimit as error:
             self._context.skip(str(error))
         self.closed = self.closed and not self._after_damage
         yield from self._finish_for_now() if self._growing else self._finish(closed=False)
+
+    def _after_bookmark(self, items: Iterator[Fragment | Sign]) -> Iterator[Fragment | Sign]:
+        """Pick the unfinished requests out of what was read before."""
+        unfinished = set(self._start.unfinished)
+        numbers: set[int | None] = set()
+        for item in items:
+            if self._scanner.position > self._start.read_to:
+                self._turn += len(numbers)
+                self._most += self._turn if self._most else 0
+                return itertools.chain([item], items)
+            if isinstance(item, Fragment) and item.number in unfinished:
+                self._add(item)
+            elif isinstance(item, Fragment):
+                numbers.add(item.number)
+                self._latest = None
+            self._read_to = self._scanner.position
+        return items
+
+    def _read(self, items: Iterator[Fragment | Sign]) -> Iterator[list[Entry]]:
+        next_release = _QUIET_IF_WHOLE
+        for item in items:
+            if isinstance(item, Fragment):
+                self._add(item)
+            elif item is Sign.DAMAGE:
+                self._after_damage = True
+                if self._latest:
+                    self._latest.damaged = True
+                continue
+            elif item is Sign.TENSOR:
+                self._context.problem = _ONLY_TENSORS
+            else:  # ids start again in each array, if several files were joined
+                yield from self._finish(closed=item is Sign.CLOSE)
+            self.closed, self._read_to = item is Sign.CLOSE, self._scanner.position
+            if 0 < self._most < self._turn:
+                self.has_more, self._quiet = True, False
+                return
+            if self._turn >= next_release:
+                next_release = self._turn + _QUIET_IF_WHOLE
+                yield from self._release_quiet()
 
     def _add(self, fragment: Fragment) -> None:
         key = -1 if fragment.number is None else fragment.number
@@ -78,14 +127,14 @@ class TraceFile:
             self._entries[-2 - self._turn] = self._entries.pop(key)
             entry = None
         if entry is None:
-            entry = self._entries[key] = Entry(fragment.number, self.read_to)
+            entry = self._entries[key] = Entry(fragment.number, self._read_to)
             self._turn += 1
         elif entry is not self._latest:
             self._interleaved = True
         if self._after_damage:
             self._context.skip()
             entry.damaged, self._after_damage = True, False
-        self._latest, entry.last_at, entry.last_turn = entry, self._scanner.position, self._turn
+        self._latest, entry.last_turn = entry, self._turn
         request = entry.request
         request.add(fragment.stamps)
         if fragment.model is not None:
@@ -113,14 +162,13 @@ class TraceFile:
         self._latest, self._after_damage = None, False
 
     def _finish_for_now(self) -> Iterator[list[Entry]]:
+        yield from self._release_quiet()
         for family in self._group():
             at_the_end = any(entry is self._latest for entry in family.values())
             ended = all(entry.request.has_ended for entry in family.values())
             # More stamps, or more steps, may follow the end of a request.
             if self._is_whole(family) and (not at_the_end or (ended and self._quiet and not self._after_damage)):
                 yield self._take(family)
-            else:
-                self.unfinished += family.values()
 
     def _is_whole(self, family: dict[int, Entry]) -> bool:
         entries = list(family.values())
@@ -128,7 +176,8 @@ class TraceFile:
 
     def _group(self) -> list[dict[int, Entry]]:
         """Each family by key, with parents before their children."""
-        steps, roots = defaultdict(list), []
+        steps: dict[int | None, list[int]] = defaultdict(list)
+        roots: list[int] = []
         for key, entry in self._entries.items():
             (steps[entry.parent] if entry.parent in self._entries else roots).append(key)
         families, left = [], dict(self._entries)

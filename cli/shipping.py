@@ -1,0 +1,126 @@
+"""Send records to the destinations of `gputrace export`, and keep count of what each accepted."""
+
+import contextlib
+import math
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from gputrace.exporting import Exporter
+from gputrace.pipeline.sender import Sender, count_tasks
+from gputrace.record import Record
+
+_REQUEST_RECORDS = 2000
+_GRACE_S = 2.0  # after a signal, how long a destination may go without accepting anything
+
+
+def say(message: str) -> None:
+    """One line on stderr. A file's name, or a server's answer, must not drive the terminal."""
+    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
+    click.echo(f"gputrace: {line}", err=True)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def say_notes(notes: Sequence[str], skipped: int) -> None:
+    for note in notes:
+        say(note)
+    if skipped:
+        say(f"Skipped {plural(skipped, 'torn or corrupt record')}.")
+
+
+class Stop:
+    """Set by SIGTERM or Ctrl-C. A second signal has its usual effect."""
+
+    def __init__(self) -> None:
+        self.signal = 0
+        self.at = math.inf
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        def note(number: int, _: object) -> None:
+            self.signal, self.at = number, time.monotonic()
+            signal.signal(number, signal.SIG_DFL)
+
+        previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+class Destination:
+    """It is given up once it has accepted nothing for `patience_s`. The counts are of tasks."""
+
+    def __init__(self, exporter: Exporter[Any], patience_s: float, stop: Stop) -> None:
+        self.exporter = exporter
+        self.accepted = 0
+        self.rejected = 0
+        self.undelivered = 0
+        self.refusals = 0  # records of any kind
+        self.given_up = False
+        self.reason = ""
+        self._sender = Sender(exporter)
+        self._patience_s = patience_s
+        self._stop = stop
+        self._in_outage = False
+
+    @property
+    def has_all(self) -> bool:
+        return not (self.refusals or self.given_up)
+
+    def send(self, records: Sequence[Record]) -> None:
+        for at in range(0, len(records), _REQUEST_RECORDS):
+            part, settled = records[at : at + _REQUEST_RECORDS], self.accepted + self.rejected
+            if not self.given_up:
+                self._send(part)
+            self.undelivered += count_tasks(part) - (self.accepted + self.rejected - settled)
+
+    def _send(self, records: Sequence[Record]) -> None:
+        sender, progress_at = self._sender, time.monotonic()
+        pieces = sender.prepare(records, polite=lambda: False)
+        while pieces:
+            deadline = min(progress_at + self._patience_s, max(progress_at, self._stop.at) + _GRACE_S)
+            if (now := time.monotonic()) >= deadline:
+                self.given_up = True
+                return
+            if (due := max(sender.retry_at, sender.allowed_at)) > now:
+                time.sleep(min(due - now, 0.1))
+                continue
+            attempt = sender.attempt(pieces, deadline)
+            outcome = attempt.outcome
+            self.accepted += attempt.accepted
+            self.rejected += attempt.rejected
+            if attempt.refused:
+                if not self.refusals:
+                    say(f"{self.exporter.name} rejected records: {outcome.reason or 'it gave no reason'}")
+                self.refusals += len(outcome.rejected) + outcome.rejected_count
+            if attempt.refused or attempt.stalled:
+                self.reason = outcome.reason
+            if attempt.stalled and not self._in_outage:
+                say(f"{self.exporter.name} is not accepting records: {outcome.reason}. Retrying.")
+            elif self._in_outage and not attempt.stalled:
+                say(f"{self.exporter.name} is answering again.")
+            self._in_outage = attempt.stalled
+            if not attempt.stalled:
+                progress_at = time.monotonic()
+
+    def close(self) -> None:
+        try:
+            self.exporter.close()
+        except OSError as error:  # a timeline is written only now
+            self.given_up, self.reason = True, error.strerror or type(error).__name__
+            self.accepted, self.undelivered = 0, self.undelivered + self.accepted
+
+    def summary(self) -> str:
+        line = f"{self.exporter.name} accepted {plural(self.accepted, 'task')}"
+        if self.has_all:
+            return f"{line}."
+        reason = self.reason.rstrip(".") or "it did not answer in time"
+        return f"{line}; {self.rejected:,} rejected, {self.undelivered:,} not delivered: {reason}."

@@ -1,0 +1,121 @@
+"""Read what is new in the files of a Triton server that may still be running."""
+
+import itertools
+import socket
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gputrace.readers.context import Context
+from gputrace.readers.files import File
+from gputrace.readers.positions import Position, State
+from gputrace.readers.scanner import Scanner
+from gputrace.readers.triton import clock, run
+from gputrace.readers.triton.records import Server
+from gputrace.readers.triton.trace_file import Bookmark, TraceFile
+from gputrace.record import Record
+
+_STEP_REQUESTS = 10_000
+_PREVIEW_REQUESTS = 2_000
+
+_SECOND = 10**9
+
+
+class Change(NamedTuple):
+    file: File
+    position: Position
+    quiet: bool  # it is not in the middle of a write
+
+
+class Step(NamedTuple):
+    """Records to send, and the files that they came from."""
+
+    records: list[Record]
+    positions: list[Position]
+
+
+def steps(name: str, changes: list[Change], state: State, context: Context, *, named: bool) -> Iterator[Step]:
+    """Several small files make one step. A batch may go on in the next file, which is previewed for its size."""
+    _set_clocks(name, changes, state, context)
+    # The newest file waits a moment for its successor.
+    due = len(changes) - (not changes[-1].quiet and run.is_rolled(changes[-1].file.path))
+    at = 0
+    while at < due:
+        clock_ns = changes[at].position.clock_ns or 0
+        host = socket.gethostname() if abs(clock_ns - _this_hosts_offset()) < _SECOND else None
+        resource = run.resource(context, instance=name if named else None, host=host)
+        server, positions, room = Server(resource, clock_ns, context, state.batches), [], _STEP_REQUESTS
+        while at < due and room > 0 and (changes[at].position.clock_ns or 0) == clock_ns:
+            positions.append(changes[at].position)
+            count, more = _read(changes[at], server, context, room)
+            room, at = 0 if more else room - count, at + (not more)
+        if at < len(changes):
+            _preview(changes[at], server)
+        yield Step(server.take(everything=True), positions)
+
+
+def _read(change: Change, server: Server, context: Context, most: int) -> tuple[int, bool]:
+    """How many requests were read, and whether the file has more."""
+    file, position, quiet = change
+    skipped, count, context.problem = context.skipped, 0, None
+    trace = TraceFile(Scanner(file.text()), context, position.bookmark or Bookmark(), most=most, quiet=quiet)
+    try:
+        for entry in itertools.chain.from_iterable(trace.families()):
+            server.add(entry.request)
+            count += 1
+    except FileNotFoundError:
+        return 0, False
+    if trace.closed and not count and not position.bookmark and context.problem:
+        context.note(f"Passed over a file of {run.run_name(file.path)}: {context.problem}.")
+        position.flawed = True
+    position.bookmark, position.size, position.modified_ns = trace.bookmark, file.size, file.modified_ns
+    position.whole = trace.closed and not trace.has_more
+    position.done = position.whole or (quiet and not trace.has_more)
+    position.flawed |= context.skipped > skipped
+    return count, trace.has_more
+
+
+def _preview(change: Change, server: Server) -> None:
+    bookmark = change.position.bookmark or Bookmark()
+    trace = TraceFile(Scanner(change.file.text()), Context(), bookmark, most=_PREVIEW_REQUESTS)
+    try:
+        for entry in itertools.chain.from_iterable(trace.families()):
+            server.add(entry.request, preview=True)
+    except FileNotFoundError:
+        pass
+
+
+def _set_clocks(name: str, changes: list[Change], state: State, context: Context) -> None:
+    """Give each new file an offset: the run's own, unless the host has plainly booted again."""
+    if not (new := [change for change in changes if change.position.clock_ns is None]):
+        return
+    options = context.options
+    if options.triton_start_ns is not None or options.triton_boot_ns is not None:
+        # The first request's file may be gone by the next start.
+        key = f"{name} {options.triton_start_ns} {options.triton_boot_ns}"
+        if key not in state.clocks_ns:
+            state.clocks_ns[key] = clock.anchor([change.file for change in changes], context)
+        for change in new:
+            change.position.clock_ns = state.clocks_ns[key]
+        return
+
+    here = _this_hosts_offset()
+    estimates = [clock.offset_by_file_time(change.file) for change in new]
+    smallest = min((estimate for estimate in estimates if estimate is not None), default=None)
+    for change, estimate in zip(new, estimates, strict=True):
+        if estimate is None:  # it has no stamps yet
+            continue
+        kept = state.clocks_ns.get(name)
+        was_here = kept is not None and abs(kept - here) < _SECOND
+        # A file is written after its last stamp: at once if it is rolled, and any time later at a shutdown.
+        if estimate > here - _SECOND and (was_here or estimate < here + 60 * _SECOND):
+            context.note("Triton's files match this host's monotonic clock, which is used to give them wall time.")
+            kept = kept if was_here else here
+        elif kept is None or not -60 * _SECOND < min(estimate, smallest or estimate) - kept < 3600 * _SECOND:
+            context.note(clock.BY_FILE_TIMES)
+            kept = smallest
+        change.position.clock_ns = state.clocks_ns[name] = kept or 0
+
+
+def _this_hosts_offset() -> int:
+    return time.time_ns() - time.monotonic_ns()
