@@ -1,0 +1,141 @@
+"""The program behind `gputrace demo`: one worker that batches requests for two models, and its clients.
+
+`embed` is quick and busy. `rerank` is rare and long, and shares the worker: that is the cause of embed's tail.
+"""
+
+import random
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import Queue
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import gputrace
+
+LARGEST_BATCH = 16
+EMBEDS_PER_S = 250
+RERANK_ROUNDS, RERANKS_PER_ROUND, RERANK_PAUSE_S = 4, 4, 0.5
+RERANK_ROWS, RERANK_BATCH_S = 64, 0.15
+
+
+class Request(NamedTuple):
+    model: str
+    rows: Any
+    task: gputrace.Task
+    reply: Future[Any]
+
+
+class Network:
+    """A stack of identical layers, on NumPy or CuPy."""
+
+    def __init__(self, xp: Any, width: int, depth: int) -> None:
+        self.xp, self.width, self.depth = xp, width, depth
+        self.weights = xp.asarray(np.random.default_rng(0).normal(0, width**-0.5, (width, width)), dtype="float32")
+
+    def __call__(self, rows: Any) -> Any:
+        x = self.xp.asarray(rows)
+        for _ in range(self.depth):
+            x = self.xp.tanh(x @ self.weights)
+        return x if self.xp is np else x.get()
+
+    def sample(self, rows: int) -> Any:
+        return np.ones((rows, self.width), dtype="float32")
+
+    def deepen(self, rows: int, seconds: float) -> None:
+        """Add layers until a batch takes about this long, so that the story is the same on any machine."""
+        timings = []
+        for _ in range(8):
+            started = time.perf_counter()
+            self(self.sample(rows))
+            timings.append(time.perf_counter() - started)
+        self.depth = max(self.depth, round(self.depth * seconds / min(timings)))
+
+
+def load_models(xp: Any, width: int) -> dict[str, Network]:
+    models = {"embed": Network(xp, 256, 6), "rerank": Network(xp, width, 4)}
+    models["embed"](models["embed"].sample(1))
+    models["rerank"].deepen(RERANK_ROWS * RERANKS_PER_ROUND, RERANK_BATCH_S)
+    return models
+
+
+def load_on_best_device() -> tuple[dict[str, Network], str]:
+    try:
+        import cupy
+
+        name = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
+        return load_models(cupy, 4096), f"CuPy on {name}"
+    except Exception as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        why = "CuPy is not installed" if absent else "CuPy found no GPU that it can use"
+        return load_models(np, 256), f"NumPy on the CPU ({why}), so there are no device times"
+
+
+class Server:
+    def __init__(self, models: dict[str, Network]) -> None:
+        self.models = models
+        self.inbox: Queue[Request | None] = Queue()
+
+    def submit(self, model: str, rows: int) -> Future[Any]:
+        reply: Future[Any] = Future()
+        with gputrace.enqueue(model=model, action="infer", size=rows) as task:
+            self.inbox.put(Request(model, self.models[model].sample(rows), task, reply))
+        return reply
+
+    def serve(self) -> None:
+        """Run the oldest request, together with those for the same model that are waiting."""
+        waiting: list[Request] = []
+        while True:
+            while not waiting or not self.inbox.empty():
+                if (request := self.inbox.get()) is None:
+                    return
+                waiting.append(request)
+            batch = [request for request in waiting if request.model == waiting[0].model][:LARGEST_BATCH]
+            waiting = [request for request in waiting if all(request is not taken for taken in batch)]
+            try:
+                answers = self.run(batch)
+            except Exception as error:
+                for request in batch:
+                    request.reply.set_exception(error)
+            else:
+                for request, answer in zip(batch, answers, strict=True):
+                    request.reply.set_result(answer)
+
+    def run(self, batch: list[Request]) -> list[Any]:
+        for request in batch:
+            request.task.dequeue()
+        rows = np.concatenate([request.rows for request in batch])
+        with gputrace.batch([request.task for request in batch]):
+            output = self.models[batch[0].model](rows)
+        return np.split(output, np.cumsum([len(request.rows) for request in batch])[:-1])
+
+
+def rerank_now_and_then(server: Server) -> None:
+    for _ in range(RERANK_ROUNDS):
+        time.sleep(RERANK_PAUSE_S)
+        for reply in [server.submit("rerank", RERANK_ROWS) for _ in range(RERANKS_PER_ROUND)]:
+            reply.result()
+    time.sleep(RERANK_PAUSE_S / 2)
+
+
+def main() -> None:
+    models, device = load_on_best_device()
+    print(f"Serving two models with {device}.")
+    print("One worker batches both: embed is quick and busy, rerank is rare and long.\n", flush=True)
+    server, chance, replies = Server(models), random.Random(0), []
+    worker = threading.Thread(target=server.serve, name="worker", daemon=True)
+    worker.start()
+    with ThreadPoolExecutor(1) as client:
+        reranking = client.submit(rerank_now_and_then, server)
+        while not reranking.done():
+            replies.append(server.submit("embed", chance.randint(1, 8)))
+            time.sleep(chance.expovariate(EMBEDS_PER_S))
+    for reply in [reranking, *replies]:
+        reply.result()
+    server.inbox.put(None)
+    worker.join()
+
+
+if __name__ == "__main__":
+    main()
