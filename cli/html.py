@@ -51,7 +51,7 @@ def write_html(path: str | os.PathLike[str], report: Report, table: Table) -> No
     charts = {"latency": latency(report, table), "depth": queue_depth(report, table, names)}
     # Each sentence is about one group, and leads to that group's slowest task.
     subjects = [int(group.tail.rows[0]) for group in heaviest(report.groups, len(report.sentences))]
-    groups = heaviest(report.groups, _MOST_GROUPS)
+    groups = sorted(report.groups, key=lambda group: -(group.total.sum if group.total else 0))[:_MOST_GROUPS]
     context = {
         "report": report,
         "names": names,

@@ -11,7 +11,7 @@ from gputrace.analysis.report import Report, heaviest
 from gputrace.analysis.table import Floats, Ints, Table
 from gputrace.analysis.tail import exclusive_ns
 
-from .html_names import Names
+from .html_names import COLOURS, Names
 
 _LATENCY_BINS = (24, 160)
 _TASKS_PER_BIN = 40
@@ -90,11 +90,15 @@ def queue_depth(report: Report, table: Table, names: Names) -> dict[str, Any] | 
     waited = np.bincount(codes + 1, table.phase_ns["queue"][rows] * table.weight[rows])
     chosen = (np.argsort(-waited, kind="stable")[: min(_MOST_QUEUES, np.count_nonzero(waited))] - 1).tolist()
     bin_ns = max(1, report.end_ns - report.start_ns) / _DEPTH_BINS
-    queues = []
+    queues: list[dict[str, Any]] = []
     for code, name in zip(chosen, names.queues(chosen), strict=True):
         own = rows[codes == code]
         enqueued, dequeued = (time - report.start_ns for time in table.interval_ns("queue", own))
-        queues.append({"name": name, "peaks": _peaks(enqueued, dequeued, table.weight[own], bin_ns).tolist()})
+        peaks = _peaks(enqueued, dequeued, table.weight[own], bin_ns)
+        # A queue has the colour of the work that fills it, unless a busier queue took that.
+        usual = names.colour(table.labels[np.bincount(table.label[own]).argmax()])
+        colour = next(each for each in (usual, *COLOURS[::-1]) if all(each != queue["colour"] for queue in queues))
+        queues.append({"name": name, "colour": colour, "peaks": peaks.tolist()})
     return {"bin_ns": bin_ns, "queues": queues, "left_out": int(np.count_nonzero(waited)) - len(chosen)}
 
 

@@ -12,7 +12,9 @@ from gputrace.analysis.table import GROUP, Ints, Mask, Table
 from gputrace.analysis.tail import slowest_first
 
 _SLOWEST = 60
-_SLOWEST_OF_EACH = 5
+_FEWEST_SLOW = 10
+_SLOWEST_OF_EACH = 3
+_PERIODS = 120
 _MOST_GROUPS = 12
 _MOST_EXPLAINED = 1000
 _MOST_EXAMINED = 5_000_000  # blockers: in a long backlog each task has as many as there were tasks
@@ -27,11 +29,14 @@ class Choice:
 
 
 def _slowest(report: Report, table: Table, wanted: Sequence[int]) -> list[int]:
-    """By priority. Each group has its turn, or a slow model would hide the tail of a fast one."""
+    """By priority. Each group and each period has its turn, or one slow model or one incident would hide the rest."""
     tails = [slowest_first(table, group.rows, _SLOWEST_OF_EACH) for group in heaviest(report.groups, _MOST_GROUPS)]
     in_turn = [row for rank in itertools.zip_longest(*(tail.tolist() for tail in tails)) for row in rank]
-    overall = slowest_first(table, report.rows, _SLOWEST).tolist()
-    return [row for row in dict.fromkeys((*wanted, *in_turn, *overall)) if row is not None]
+    tail = slowest_first(table, report.rows, max(_FEWEST_SLOW, len(report.rows) // 100))
+    period = (table.start_ns[tail] - report.start_ns) // ((report.end_ns - report.start_ns) // _PERIODS + 1)
+    peaks = tail[np.sort(np.unique(period, return_index=True)[1])]
+    chosen = dict.fromkeys((*wanted, *in_turn, *tail[:_SLOWEST].tolist(), *peaks.tolist()))
+    return [row for row in chosen if row is not None]
 
 
 def _explain(report: Report, rows: Sequence[int], waits: dict[int, list[Charges]]) -> None:
@@ -54,16 +59,20 @@ def _keep_blockers(kept: Mask, waits: dict[int, list[Charges]], budget: int) -> 
 
 def _keep_context(table: Table, kept: Mask, work: Ints, slowest: Sequence[int], budget: int) -> list[tuple[int, int]]:
     began, ended = table.interval_ns("exec", work)[0], table.end_ns(work)
+    # At the recording's average pace, these margins use up half of the budget.
+    margin_ns = (int(ended.max()) - int(began.min())) * budget // (4 * len(work) * len(slowest))
     periods = []
     for row in slowest:
         start, total = int(table.start_ns[row]), int(table.total_ns[row])
-        since, until = start - total // 2, start + total + total // 2
-        new = work[(began < until) & (ended > since)]
-        new = new[~kept[new]]
-        if len(new) <= budget // 2:
-            kept[new] = True
-            budget -= len(new)
-            periods.append((since, until))
+        for margin in (max(margin_ns, total // 2), total // 4):
+            since, until = start - margin, start + total + margin
+            new = work[(began < until) & (ended > since)]
+            new = new[~kept[new]]
+            if len(new) <= budget // 2:
+                kept[new] = True
+                budget -= len(new)
+                periods.append((since, until))
+                break
     return sorted(periods)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from gputrace.analysis.report import Report
 from gputrace.analysis.table import ABSENT, Label, Table, shorten
 
-_COLOURS = 8  # and one more, grey, for the rest
+COLOURS = tuple(f"series-{number}" for number in range(8))  # CSS variables
+_GREY = "series-other"
 
 
 def _told_apart(names: Sequence[str], places: Sequence[tuple[object, object]]) -> list[str]:
@@ -33,11 +34,10 @@ class Names:
         )
         tasks = table.tasks
         time = np.bincount(table.label[tasks], table.total_ns[tasks] * table.weight[tasks], len(table.labels))
-        self.leading = [table.labels[code] for code in np.argsort(-time, kind="stable")[:_COLOURS] if time[code]]
+        self.leading = [table.labels[code] for code in np.argsort(-time, kind="stable")[: len(COLOURS)] if time[code]]
 
     def colour(self, label: Label) -> str:
-        """A CSS variable's name."""
-        return f"series-{self.leading.index(label) if label in self.leading else _COLOURS}"
+        return COLOURS[self.leading.index(label)] if label in self.leading else _GREY
 
     def model_colour(self, model: str | None) -> str:
         return self.colour(next((label for label in self.leading if label.model == model), Label(model, "")))

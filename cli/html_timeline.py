@@ -101,7 +101,9 @@ def timeline(report: Report, table: Table, names: Names, wanted: Sequence[int], 
     labels = {*table.label[rows].tolist(), *exec_labels.tolist(), *(c[0] for w in waits.values() for c in w["causes"])}
     drawn = {table.labels[code] for code in exec_labels.tolist()}
     tracks = _tracks(table, execs, "exec", names.executors, report.start_ns)
-    streams = _tracks(table, execs, "gpu", names.streams, report.start_ns)
+    # In a profiler's trace the executors are the streams.
+    taken = {track["name"] for track in tracks}
+    streams = [t for t in _tracks(table, execs, "gpu", names.streams, report.start_ns) if t["name"] not in taken]
 
     def blocked_share(row: int) -> float:
         return float(waits[row]["explained_ns"] / max(1, table.total_ns[row])) if row in waits else 0.0
@@ -124,7 +126,7 @@ def timeline(report: Report, table: Table, names: Names, wanted: Sequence[int], 
         "execs": {"row": execs.tolist(), "label": exec_labels.tolist()},
         "tracks": tracks + streams,
         "slowest": choice.slowest,
-        "opening": max(wanted, key=blocked_share, default=choice.slowest[0]),
+        "opening": max(filter(blocked_share, wanted), key=blocked_share, default=None),
         "waits": waits,
         "whole": choice.whole and [(a - report.start_ns, b - report.start_ns) for a, b in choice.whole],
         "execs_in_all": int(exec_of.max()) + 1,

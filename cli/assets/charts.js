@@ -13,36 +13,35 @@ const timeAxis = () =>
 const timeSeries = (step) => ({ label: "At", value: (_plot, ns) => (ns == null ? "–" : instant(ns, step)) });
 
 // Ticks at 1, 2 and 5 times a power of ten, thinned as the range grows.
-function durationAxis(size) {
+function logAxis(size, format) {
   const splits = (_plot, _axis, low, high) => {
     const decades = Math.log10(high / low);
-    const steps = decades < 0.7 ? [1, 1.5, 2, 3, 5, 7] : decades < 2.2 ? [1, 2, 5] : [1];
+    const steps = decades < 0.6 ? [1, 2, 3, 4, 6, 8] : decades < 2.2 ? [1, 2, 5] : [1];
     const ticks = Array.from({ length: 16 }, (_, power) => steps.map((step) => step * 10 ** power)).flat();
-    return ticks.filter((ns) => ns >= low && ns <= high);
+    return ticks.filter((tick) => tick >= low && tick <= high);
   };
-  return axis({ size, splits, filter: (_plot, ticks) => ticks, values: (_plot, ticks) => ticks.map(duration) });
+  return axis({ size, splits, filter: (_plot, ticks) => ticks, values: (_plot, ticks) => ticks.map(format) });
 }
 
-const countAxis = () => axis({ size: 58, incrs: [...Array(13).keys()].flatMap((p) => [1, 2, 5].map((n) => n * 10 ** p)) });
+const durationAxis = (size) => logAxis(size, (ns) => duration(ns).replace(/\.0+ /, " "));
+const compact = (count) => count.toLocaleString("en", { notation: "compact" });
+const WHOLE_STEPS = [...Array(13).keys()].flatMap((power) => [1, 2, 5].map((step) => step * 10 ** power));
+const countAxis = () => axis({ size: 44, incrs: WHOLE_STEPS, values: (_plot, ticks) => ticks.map(compact) });
 const fromZero = { range: (_plot, _low, high) => [0, (high || 1) * 1.08] };
-const logarithmic = { distr: 3, range: (_plot, low, high) => [(low || 1) / 1.3, (high || 1) * 1.3] };
+const logarithmic = { distr: 3, range: (_plot, low, high) => [(low || 1) / 1.45, (high || 1) * 1.45] };
 
 function line(label, colour, value, options = {}) {
   const stroke = () => theme.colour(colour);
-  return { label, stroke, width: 1.5, value: (_plot, number) => value(number), points: { show: false }, ...options };
+  return { label, colour, stroke, width: 1.5, value: (_plot, number) => value(number), points: { show: false }, ...options };
 }
 
 function chart(id, options, columns) {
   const frame = byId(id);
   const size = () => ({ width: frame.clientWidth, height: CHART_HEIGHT });
-  const markers = { width: 0, fill: (plot, series) => plot.series[series].stroke(plot, series) };
+  const markers = { width: 0, fill: (plot, at) => plot.series[at].colour && `var(--${plot.series[at].colour})` };
   const plot = new uPlot({ ...size(), cursor: { y: false }, legend: { markers }, ...options }, columns, frame);
   new ResizeObserver(() => plot.setSize(size())).observe(frame);
-  theme.painters.push(() => {
-    plot.redraw(false);
-    // uPlot colours its legend only once.
-    frame.querySelectorAll(".u-marker").forEach((marker, at) => (marker.style.background = markers.fill(plot, at + 1)));
-  });
+  theme.painters.push(() => plot.redraw(false));
   return plot;
 }
 
@@ -67,27 +66,30 @@ function latencyCharts({ bin_ns, middles, choices }) {
     overTime(choices[0]),
   );
   const bars = { width: 0, fill: () => theme.colour("exec"), paths: uPlot.paths.bars({ size: [0.85, 24] }) };
+  // On a linear scale the few tasks of the tail would not show.
+  const fromOne = { distr: 3, range: (_plot, _low, high) => [0.6, Math.max(2, high * 1.3)] };
+  const histogram = ({ counts }) => [middles, counts.map((count) => count || null)];
   const spread = chart(
     "distribution",
     {
-      scales: { x: { time: false, ...logarithmic }, y: fromZero },
-      axes: [durationAxis(28), countAxis()],
-      series: [{ label: "About", value: (_plot, ns) => duration(ns) }, line("Tasks", "exec", amount, bars)],
+      scales: { x: { time: false, ...logarithmic }, y: fromOne },
+      axes: [durationAxis(28), logAxis(44, compact)],
+      series: [{ label: "Latency", value: (_plot, ns) => duration(ns) }, line("Tasks", "exec", amount, bars)],
     },
-    [middles, choices[0].counts],
+    histogram(choices[0]),
   );
   byId("latency-of")?.addEventListener("change", ({ target }) => {
     const choice = choices[target.selectedIndex];
     course.setData(overTime(choice));
-    spread.setData([middles, choice.counts]);
+    spread.setData(histogram(choice));
   });
 }
 
 function depthChart({ bin_ns, queues }) {
   const times = queues[0].peaks.map((_, bin) => bin * bin_ns);
-  const area = ({ name }, at) => {
-    const fill = () => theme.colour(`series-${at}`, 0.14);
-    return line(name, `series-${at}`, amount, { fill, width: 1.25, paths: uPlot.paths.stepped({ align: 1 }) });
+  const area = ({ name, colour }) => {
+    const fill = () => theme.colour(colour, 0.14);
+    return line(name, colour, amount, { fill, width: 1.25, paths: uPlot.paths.stepped({ align: 1 }) });
   };
   chart(
     "depth",

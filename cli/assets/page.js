@@ -17,21 +17,24 @@ function tinted(node, name) {
 
 const swatch = (name) => tinted(element("span", { className: "swatch" }), name);
 
-const UNITS = [[60e9 * 60, "h"], [60e9 * 2, "min", 60e9], [1e9, "s"], [1e6, "ms"], [1e3, "µs"], [0, "ns", 1]];
+// Where each unit takes over, its name, and its size if that differs.
+const UNITS = [[6e12, "h", 3.6e12], [1e12, "min", 6e10], [1e9, "s"], [1e6, "ms"], [1e3, "µs"], [0, "ns", 1]];
 
 function unitOf(ns) {
   const [least, name, size = least] = UNITS.find(([least]) => Math.abs(ns) >= least);
   return [size, name];
 }
 
+// Three figures, as in the tables.
 function duration(ns) {
   if (ns == null) return "–";
-  const [size, name] = unitOf(ns);
-  return `${Number((ns / size).toPrecision(3))} ${name}`;
+  const [size, name] = unitOf(ns / 0.9995);
+  return `${size === 1 || ns / size >= 99.95 ? Math.round(ns / size) : (ns / size).toPrecision(3)} ${name}`;
 }
 
 // An instant, with just enough digits to tell it from one `step` later.
 function instant(ns, step) {
+  if (ns === 0) return "0";
   const [size, name] = unitOf(Math.min(Math.max(Math.abs(ns), step), 1e9));
   return `${(ns / size).toFixed(Math.max(0, Math.ceil(Math.log10(size / step) - 1e-9)))} ${name}`;
 }

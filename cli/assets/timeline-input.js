@@ -30,7 +30,10 @@ function visit(task) {
   if (offset < 0 || offset > list.clientHeight - button.offsetHeight) list.scrollTop += offset - list.clientHeight / 2;
 }
 
-const step = (by) => visit(slowest.at((slowest.indexOf(view.selected) + by) % slowest.length));
+function step(by) {
+  const at = slowest.indexOf(view.selected);
+  visit(at < 0 ? slowest[0] : slowest.at((at + by) % slowest.length));
+}
 
 const ACTIONS = {
   ArrowLeft: () => view.pan(-view.length / 5),
@@ -62,10 +65,11 @@ for (const [id, key] of [["zoom-in", "+"], ["zoom-out", "-"], ["zoom-all", "0"]]
   byId(id).addEventListener("click", () => act(key));
 }
 
-for (const button of document.querySelectorAll("button[data-row]")) {
+slowButtons.forEach((button, task) => button.addEventListener("click", () => visit(task)));
+
+for (const button of byId("findings").querySelectorAll("button")) {
   button.addEventListener("click", () => {
     visit(tasks.get(Number(button.dataset.row)));
-    if (byId("timeline").contains(button)) return;
     byId("timeline").scrollIntoView();
     frame.focus({ preventScroll: true });
   });
@@ -119,4 +123,5 @@ canvas.addEventListener("pointerleave", () => (tooltip.hidden = true));
 frame.addEventListener("scroll", repaint);
 new ResizeObserver(repaint).observe(frame);
 theme.painters.push(repaint);
-visit(tasks.get(data.timeline.opening));
+if (data.timeline.opening === null) select(null);
+else visit(tasks.get(data.timeline.opening));

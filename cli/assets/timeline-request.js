@@ -1,6 +1,6 @@
 // The list of slow requests, and the panel that explains the selected one.
 
-const WAIT_WORDS = { queue: "in queue", gpu_wait: "on the stream" };
+const WAIT_WORDS = { queue: "on the executor", gpu_wait: "on the stream" };
 
 const note = (...children) => element("p", { className: "muted" }, ...children);
 
@@ -14,7 +14,6 @@ const slowButtons = new Map(
       element("span", { className: "muted" }, `at ${instant(task.start, data.span_ns / 1000)}`),
       element("span", {}, duration(task.total)),
     );
-    button.dataset.row = task.row;
     byId("slowest").append(element("li", {}, button));
     return [task, button];
   }),
@@ -26,7 +25,7 @@ function meter(text, colour, ns, waited) {
   return element(
     "li",
     {},
-    element("span", { className: "clip", title: text }, text),
+    element("span", { className: "two-lines", title: text }, text),
     element("div", { className: "stack" }, bar),
     element("b", {}, ns < waited / 200 ? "<1%" : `${Math.round((100 * ns) / waited)}%`),
     element("span", { className: "muted" }, duration(ns)),
@@ -70,6 +69,6 @@ function describe(task) {
     element("h3", {}, swatch(task.colour), [`${task.name} took ${duration(task.total)}`, ...facts.filter(Boolean)].join(", ")),
     element("ul", { className: "key" }, ...phases.map((phase) => element("li", {}, swatch(phase), `${phase} ${duration(task[phase])}`))),
     ...explainWait(task),
-    note(element("code", {}, `gputrace report --trace-id ${task.trace}`)),
+    note(element("code", {}, `gputrace report PATH --trace-id ${task.trace}`)),
   );
 }

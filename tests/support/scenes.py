@@ -1,5 +1,6 @@
 """Recordings made by hand or by a small simulation, for the timeline and the HTML report."""
 
+import dataclasses
 import itertools
 import random
 
@@ -83,3 +84,18 @@ def gpu_server(tasks, seed=1):
         else:
             failure = {"result": "failed", "error_type": "ValueError"} if chance.random() < 0.004 else {}
             yield span(now, start - now, run, **fields | failure)
+
+
+MARKUP = '</script><!--<img src=x onerror=alert(1)>"{{7*7}}'
+
+
+def stuck_behind(model):
+    """Thirty tasks queue behind one 300 ms exec of `model`, which follows a short one."""
+    waiting = [span((110 + n) * MS, 290 * MS, MS) for n in range(30)]
+    return [span(0, run=60 * MS, model="early"), span(100 * MS, run=300 * MS, model=model), *waiting]
+
+
+def markup_everywhere():
+    names = {"executor": MARKUP, "pool": MARKUP, "device": MARKUP, "stream": MARKUP, "gpu_wait_ns": 5, "gpu_ns": 9}
+    records = [dataclasses.replace(record, **names) for record in stuck_behind(MARKUP)]
+    return [*records, *batch([0, 1], 70 * MS, MS, action=MARKUP), span(0, kind="loss", dropped=2, action=MARKUP)]

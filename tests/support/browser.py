@@ -1,0 +1,57 @@
+"""Headless Chromium, for pages that must work with no network."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+
+import pytest
+
+_QUIET = (
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+)
+
+
+def _executable():
+    if not shutil.which("chromium") and os.geteuid() == 0 and shutil.which("apt-get"):
+        install = ("apt-get", "-qq", "-y", "-o", "DPkg::Lock::Timeout=120", "--no-install-recommends", "install")
+        for command in (("apt-get", "-qq", "update"), (*install, "chromium", "fonts-liberation")):
+            done = subprocess.run(
+                command, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"}, capture_output=True, text=True
+            )
+        assert done.returncode == 0, f"Chromium could not be installed:\n{done.stderr}"
+    return shutil.which("chromium") or pytest.skip("chromium is not on PATH, and only root can install it")
+
+
+@contextlib.contextmanager
+def chromium():
+    sync_api = pytest.importorskip("playwright.sync_api")
+    executable = _executable()
+    with sync_api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=executable, args=_QUIET)
+
+
+@contextlib.contextmanager
+def offline_page(browser, path, **options):
+    """Open a file. A console error, an exception, a dialog or a request for anything else fails the test."""
+    faults = []
+    with browser.new_context(offline=True, **{"viewport": {"width": 1280, "height": 900}} | options) as context:
+        page = context.new_page()
+        page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("dialog", lambda dialog: (faults.append(f"dialog: {dialog.message}"), dialog.dismiss()))
+        page.on("request", lambda request: request.url == path.as_uri() or faults.append(f"request: {request.url}"))
+        page.goto(path.as_uri())
+        yield page
+        settle(page)
+    assert not faults, "\n".join(faults)
+
+
+def settle(page):
+    """Wait until what is pending has been drawn."""
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")

@@ -1,0 +1,93 @@
+"""What the HTML report holds, read without a browser."""
+
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+from gputrace.analysis.selection import Selection
+
+from support.saving import save
+from support.scenes import MARKUP, MS, US, batch, gpu_server, markup_everywhere, span, stuck_behind
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        source = path.read_text(encoding="utf-8")
+        self.feed(source)
+        self.data = json.loads(re.search(r'id="data">(.*?)</script>', source)[1])
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        if self.lasttag not in ("script", "style") and data.strip():
+            self.text += " ".join(data.split()) + " "
+
+    def lit_names(self, row):
+        timeline = self.data["timeline"]
+        bars = [bar for bars in timeline["waits"][str(row)]["lit"].values() for bar in bars]
+        return [timeline["labels"][str(timeline["execs"]["label"][bar])][0] for bar in bars]
+
+
+def test_the_command_writes_one_file_with_losses_then_findings_first(cli, tmp_path):
+    recording = save(tmp_path / "traces", [*stuck_behind("rerank"), span(0, kind="loss", dropped=7, action="buffer")])
+    cli("report", recording, "--html", "out/report.html")
+    page = Page(tmp_path / "out/report.html")
+    assert re.search(r"7 tasks dropped.*Findings.*behind rerank/infer on worker.*Time by phase", page.text)
+    assert [value for _, found in page.tags for key, value in found.items() if key in ("src", "href")] == ["data:,"]
+
+
+def test_names_stay_text(html_of):
+    page = Page(html_of(markup_everywhere()))
+    tags = [tag for tag, _ in page.tags]
+    assert (tags.count("script"), tags.count("img")) == (3, 0)
+    assert f"{MARKUP}/infer" in page.text
+    assert page.lit_names(page.data["timeline"]["opening"])[0] == f"{MARKUP}/infer"
+
+
+def test_charts_are_weighted_and_kept_tasks_count_only_towards_the_maximum(html_of):
+    records = [*batch([0, 0], MS, MS, weight=50.0), span(0, MS, 4 * MS), span(0, MS, 90 * MS, weight=0.0, kept="slow")]
+    page = Page(html_of(records))
+    (latency,), (queue,) = page.data["latency"]["choices"], page.data["depth"]["queues"]
+    assert (latency["p50"][0], latency["p99"][0], latency["max"][0]) == (2 * MS, 2 * MS, 91 * MS)
+    assert [count for count in latency["counts"] if count] == [100, 1]
+    assert max(queue["peaks"]) == 101
+    assert "51 batches, mean size 2.0" in page.text
+    assert "Sampled" in page.text
+
+
+def test_queue_depth_keeps_a_brief_peak_and_carries_a_long_wait(html_of):
+    records = [span(0, 120 * MS, 120 * MS), *(span(10 * MS + 1, US, 1) for _ in range(5))]
+    (queue,) = Page(html_of(records)).data["depth"]["queues"]
+    assert queue["peaks"] == [1] * 10 + [6] + [1] * 109 + [0] * 120
+
+
+def test_a_filter_still_shows_the_blockers_that_it_leaves_out(html_of):
+    page = Page(html_of(stuck_behind("rerank"), Selection(models=("embed",))))
+    assert page.lit_names(page.data["timeline"]["opening"]) == ["rerank/infer"]
+
+
+def test_a_large_recording_keeps_each_slow_task_with_its_blockers_and_says_what_is_left_out(html_of):
+    page = Page(html_of(gpu_server(25_000)))
+    timeline = page.data["timeline"]
+    for row in timeline["slowest"]:
+        assert len(page.lit_names(row)) == timeline["waits"][str(row)]["blockers"]
+    assert max(timeline["tasks"]["total"]) == max(filter(None, page.data["latency"]["choices"][0]["max"]))
+    assert f"draws {len(timeline['execs']['row']):,} of {timeline['execs_in_all']:,} execs" in page.text
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "scene",
+    [
+        lambda: (span(n * 10, n * 990, 1000) for n in range(1_000_000)),
+        lambda: (span(n * MS, 1, 9, model=f"{n % 3000}{'<' * 99}", executor=f"{n}{'<' * 99}") for n in range(20_000)),
+    ],
+    ids=["a backlog of a million", "thousands of long names"],
+)
+def test_the_page_stays_under_5_mb(html_of, scene):
+    assert html_of(scene()).stat().st_size < 5_000_000
