@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Hashable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gputrace import background
-from gputrace.capture.polling import BATCH, Conditions, Poller
+from gputrace.capture.polling import BATCH, Poller
 
 if TYPE_CHECKING:
     from gputrace.cuda.streams import Located
@@ -41,7 +42,6 @@ _modules: dict[str, Any] = sys.modules
 _timer: Timer | None = None
 _next_search = 0.0
 _untimed = 0
-_is_fork_safe = False
 
 
 def begin(stream: object, in_coroutine: bool) -> Timing | None:
@@ -88,7 +88,10 @@ def end(timing: Timing, done: Done, prompt: bool = False) -> None:
                     return
                 if _poller.withdraw(interval) is None:
                     return
-        timing.drop()
+            timing.drop()
+            if interval.start is not None:  # its event goes back to the pool when the stream is next read
+                timer.ask_to_read(timing)
+                _poller.poll_soon()
         done(None)
     except Exception:
         background.report_fault()
@@ -97,15 +100,13 @@ def end(timing: Timing, done: Done, prompt: bool = False) -> None:
 def when_ready(is_ready: Callable[[], bool], done: Callable[[BaseException | None], None]) -> None:
     """Call `done` once `is_ready()` is true, or with what it raises. Beyond a cap, call it at once."""
     try:
-        if len(_conditions) >= Conditions.MOST:
-            _count_untimed(f"over {Conditions.MOST} results are pending")
-            done(None)
-            return
-        _watch_forks()
         ticket = object()
-        _poller.expect(ticket, done, prompt=True)  # the time of the answer is the only time there is
-        _conditions.add(ticket, is_ready)
-        _poller.attend(at_once=True)
+        _poller.expect(ticket, done, prompt=False)
+        if _poller.watch(ticket, is_ready):
+            _poller.attend(at_once=True)
+        elif _poller.withdraw(ticket):
+            _count_untimed("too many results are pending")
+            done(None)
     except Exception:
         background.report_fault()
 
@@ -138,10 +139,12 @@ def settle(deadline: float) -> bool:
 
 
 def give_up() -> None:
-    """Call every pending `done` with None. Nothing is pending then, so the polling thread leaves the driver alone."""
+    """Call every pending `done` with None, after which the polling thread leaves the driver alone.
+
+    Until the program exits, `prompt` work is spared: those who wait for it would take its results to be ready.
+    """
     global _untimed
-    _conditions.clear()
-    abandoned = _poller.give_up()
+    abandoned = _poller.give_up(spare_prompt=threading.main_thread().is_alive())
     _untimed += abandoned
 
 
@@ -167,8 +170,9 @@ def _find_driver() -> bool:
         timer = Timer(Driver())
     except (OSError, ImportError, AttributeError):  # not loaded yet, or a platform without it
         return False
-    _watch_forks()
-    _timer = _timer or timer
+    if _timer is None:
+        _timer = timer
+        os.register_at_fork(after_in_child=_forget_parent)
     return True
 
 
@@ -179,7 +183,7 @@ def _record_end(timer: Timer, timing: Timing, prompt: bool) -> bool:
         if (recorded := timer.end(timing)) is None:
             return False
         if recorded:
-            context.busy[timing.timeline] = timer.busy[context] = None
+            timer.ask_to_read(timing)
             return True
         _count_untimed(_AT_CAP)
     except Exception as error:
@@ -189,14 +193,12 @@ def _record_end(timer: Timer, timing: Timing, prompt: bool) -> bool:
             context.note(error)
             if error.sticky:
                 timing.timeline.end_without_event(timing.interval)
-                context.busy[timing.timeline] = timer.busy[context] = None
+                timer.ask_to_read(timing)
                 return True
             prompt = False
         _count_failure(error)
-    if prompt:
-        timing.drop()
-        _conditions.add(timing.interval, lambda: _is_idle(timer, timing))
-    return prompt
+    timing.drop()
+    return prompt and _poller.watch(timing.interval, lambda: _is_idle(timer, timing))
 
 
 def _is_idle(timer: Timer, timing: Timing) -> bool:
@@ -264,20 +266,11 @@ def _count_failure(error: Exception) -> None:
         _count_untimed(str(error))
 
 
-def _watch_forks() -> None:
-    global _is_fork_safe
-    if not _is_fork_safe:
-        _is_fork_safe = True
-        os.register_at_fork(after_in_child=_forget_parent)
-
-
 def _forget_parent() -> None:
     global _timer, _next_search, _untimed
     if _timer is not None and _timer.has_seen_cuda:
         _next_search = float("inf")  # CUDA is unusable in the child of a process that had started it
     _timer, _untimed = None, 0
-    _conditions.clear()
 
 
-_conditions = Conditions()
-_poller = Poller(_read_devices, _conditions.poll)
+_poller = Poller(_read_devices)

@@ -3,8 +3,7 @@
 import _thread
 import contextlib
 import os
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -18,32 +17,42 @@ _PROMPT_S, _LAZY_S = 0.0004, 0.01
 _LINGER_S = 0.1  # between the tasks of a steady load, ticking on is cheaper than being woken for each
 _SLICE_S = 0.0005
 _FALLING_BEHIND = 512
+_MOST_CONDITIONS = 8192
 
 # Taken at import, before gevent can replace them.
 _allocate_lock, _get_ident = _thread.allocate_lock, _thread.get_ident
 
 
 class Poller:
-    def __init__(self, *sources: Source) -> None:
-        self._sources = sources
+    def __init__(self, source: Source) -> None:
+        self._source = source
         self._is_fork_safe = False
         self._reset()
 
     def _reset(self) -> None:
         self._callbacks: dict[Hashable, Callable[[Any], None]] = {}
         self._prompt: set[Hashable] = set()
+        self._conditions = Conditions()
         self._delivering: Hashable = None
         self._alarm = _allocate_lock()  # released to wake the thread
         self._started = _allocate_lock()  # held from when the thread starts
         self._turn = _allocate_lock()  # held while polling, which keeps callbacks in order; never waited for
         self._turn_holder: int | None = None
         self._is_asleep = True
+        self._is_asked = False
 
     def expect(self, ticket: Hashable, callback: Callable[[Any], None], prompt: bool) -> None:
         """Call `callback` once, when a source returns `ticket`. Give the source the ticket next, then `attend`."""
         self._callbacks[ticket] = callback
         if prompt:
             self._prompt.add(ticket)
+
+    def watch(self, ticket: Hashable, is_ready: Callable[[], bool]) -> bool:
+        """Deliver None for an expected ticket once `is_ready()`, or what that raises. False means too many wait."""
+        if len(self._conditions) >= _MOST_CONDITIONS:
+            return False
+        self._conditions.add(ticket, is_ready)
+        return True
 
     def withdraw(self, ticket: Hashable) -> Callable[[Any], None] | None:
         """Take a callback back, unless another thread has taken it first."""
@@ -66,6 +75,11 @@ class Poller:
                 self._alarm.release()
         return True
 
+    def poll_soon(self) -> None:
+        """Have the sources polled once, though no callback waits: they have tidying to do."""
+        self._is_asked = True
+        self.attend(at_once=False)
+
     def settle(self, deadline: float) -> bool:
         """Wait for the callbacks that are due now. Later ones are left out, or a busy service would never settle."""
         tickets = set(self._callbacks)
@@ -82,25 +96,28 @@ class Poller:
                 break
         return not tickets
 
-    def give_up(self) -> int:
-        """Call every callback with None, and return how many there were."""
-        return sum(self._deliver(ticket, None) for ticket in list(self._callbacks))
+    def give_up(self, spare_prompt: bool) -> int:
+        """Call the callbacks with None, and return how many there were."""
+        spared = self._prompt if spare_prompt else ()
+        count = sum(self._deliver(ticket, None) for ticket in list(self._callbacks) if ticket not in spared)
+        self._conditions.keep_only(self._callbacks)
+        return count
 
     def _run(self) -> None:
         last_busy = monotonic()
         while True:
-            if self._callbacks:
-                self._is_asleep = False
+            if self._callbacks or self._is_asked:
+                self._is_asleep = self._is_asked = False
                 self._poll()
                 last_busy = monotonic()
             elif monotonic() - last_busy > _LINGER_S:
                 self._is_asleep = True
-                if not self._callbacks:  # whoever adds one from here on sees the flag
+                if not (self._callbacks or self._is_asked):  # whoever adds one from here on sees the flag
                     self._alarm.acquire()
                 last_busy = monotonic()
                 self._is_asleep = False
                 continue
-            self._alarm.acquire(timeout=_PROMPT_S if self._prompt else _LAZY_S)
+            self._alarm.acquire(timeout=_PROMPT_S if self._prompt or self._conditions else _LAZY_S)
 
     def _poll(self) -> None:
         turn = self._turn
@@ -109,7 +126,7 @@ class Poller:
         self._turn_holder = _get_ident()
         try:
             slice_end = monotonic() + _SLICE_S
-            while max(map(self._poll_source, self._sources)) >= BATCH:
+            while max(self._poll_source(self._source), self._poll_source(self._conditions.poll)) >= BATCH:
                 if monotonic() > slice_end and len(self._callbacks) < _FALLING_BEHIND:
                     background.pause()
                     slice_end = monotonic() + _SLICE_S
@@ -142,37 +159,38 @@ class Poller:
 class Conditions:
     """A source for work that can only be asked whether it is ready."""
 
-    MOST = 8192
-
     def __init__(self) -> None:
-        self._waiting: deque[tuple[Hashable, Callable[[], bool]]] = deque()
+        self._waiting: dict[Hashable, Callable[[], bool]] = {}
+        self._round: list[Hashable] = []  # those yet to be asked before any is asked again, the oldest last
         self._rest_until = 0.0
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def add(self, ticket: Hashable, is_ready: Callable[[], bool]) -> None:
-        self._waiting.append((ticket, is_ready))
+        self._waiting[ticket] = is_ready
 
-    def clear(self) -> None:
-        self._waiting = deque()
+    def keep_only(self, tickets: Container[Hashable]) -> None:
+        for ticket in list(self._waiting):
+            if ticket not in tickets:
+                self._waiting.pop(ticket, None)
 
     def poll(self) -> list[tuple[Hashable, BaseException | None]]:
         finished: list[tuple[Hashable, BaseException | None]] = []
-        waiting = self._waiting
-        if not waiting or (started := monotonic()) < self._rest_until:
+        if not self._waiting or (started := monotonic()) < self._rest_until:
             return finished
-        for _ in range(len(waiting)):
-            ticket, is_ready = entry = waiting.popleft()
+        self._round = self._round or list(self._waiting)[::-1]
+        while self._round and len(finished) < BATCH:
+            ticket = self._round.pop()
             try:
-                if is_ready():
+                if (is_ready := self._waiting.get(ticket)) and is_ready():
                     finished.append((ticket, None))
-                else:
-                    waiting.append(entry)
             except BaseException as error:
                 finished.append((ticket, error))
             if monotonic() - started > _SLICE_S:
                 break
+        for ticket, _ in finished:
+            self._waiting.pop(ticket, None)
         if not finished:  # asking in vain gets a tenth of the GIL at most
             now = monotonic()
             self._rest_until = now + min(9 * (now - started), _LAZY_S)

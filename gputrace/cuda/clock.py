@@ -35,8 +35,7 @@ class Clock:
         now = monotonic_ns()
         if self._anchor is not None and now - self._anchor_ns < _RENEW_NS:
             return True
-        if self._wanted_ns is None:
-            self._wanted_ns = now
+        wanted_ns = self._wanted_ns = self._wanted_ns or now
         try:
             if not self._probes:
                 self._send_probes()
@@ -49,7 +48,7 @@ class Clock:
             if error.ends_context:
                 raise
         is_fresh = self._anchor is not None and now - self._anchor_ns < _FRESH_NS
-        return is_fresh or now - self._wanted_ns > _PATIENCE_NS
+        return is_fresh or now - wanted_ns > _PATIENCE_NS
 
     def host_time_ns(self, event: int, recorded_ns: int) -> int | None:
         """When an event ran, given the host time before its record. None if there is no anchor."""

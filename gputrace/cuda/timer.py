@@ -91,6 +91,10 @@ class Timer:
         finally:
             driver.pop()
 
+    def ask_to_read(self, timing: Timing) -> None:
+        timing.context.busy[timing.timeline] = None
+        self.busy[timing.context] = None
+
     def is_idle(self, timing: Timing) -> bool:
         """Whether the stream has finished all its work: for an exec that could get no event. Any thread may ask."""
         if timing.context.error is not None or timing.handle == PER_THREAD_STREAM:

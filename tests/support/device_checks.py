@@ -1,0 +1,77 @@
+"""What the programs of the device tests share."""
+
+import contextlib
+import statistics
+import sys
+import time
+import types
+
+import gputrace
+import gputrace.testing
+
+from support.simulated_cuda import total_calls
+
+
+@contextlib.contextmanager
+def timed_tasks():
+    """A list that holds the block's records once it has ended and the device has finished."""
+    records = []
+    with gputrace.testing.capture() as captured:
+        yield records
+        assert gputrace.flush(30)
+        records += captured
+
+
+def run_task(stream, seconds=0.001, *, model="m"):
+    """Trace one kernel on `stream`. Return the host time inside the exec, and the kernel's true start and end."""
+    with gputrace.trace(model=model, stream=stream):
+        return time.monotonic_ns(), *stream.launch(seconds)
+
+
+def run_task_by_default(stream, seconds=0.001, *, model="m"):
+    """The same, but gputrace is not told the stream."""
+    with gputrace.trace(model=model):
+        stream.launch(seconds)
+
+
+def calls_for_one_task(simulator, stream):
+    """The driver calls made by the time a task's exec is over. The polling thread may add some of its own."""
+    assert gputrace.flush(30)
+    before = total_calls(simulator)
+    with gputrace.trace(model="m", stream=stream):
+        pass
+    return total_calls(simulator) - before
+
+
+def close(measured, truths):
+    """Whether nanosecond values are within 0.2 ms or 2% of the truth, at the median."""
+    pairs = list(zip(measured, truths, strict=True))
+    if statistics.median(abs(value - truth) / max(200_000, 0.02 * truth) for value, truth in pairs) > 1:
+        print("measured and true:", pairs, file=sys.stderr)
+        return False
+    return True
+
+
+def fake_torch(stream):
+    """PyTorch's public way to its current stream, which is the module's `stream`."""
+    torch = sys.modules["torch"] = types.ModuleType("torch")
+    torch.stream = stream
+    torch.compiler = types.SimpleNamespace(is_dynamo_compiling=lambda: False)
+    torch.cuda = types.SimpleNamespace(
+        is_initialized=lambda: torch.stream is not None,
+        current_stream=lambda: types.SimpleNamespace(cuda_stream=torch.stream.ptr, device_index=torch.stream.device),
+    )
+    return torch
+
+
+def fake_cupy(stream):
+    """The same for CuPy. The module's `asked` counts the look-ups, each of which would start the driver."""
+    cupy = sys.modules["cupy"] = types.ModuleType("cupy")
+    cupy.stream, cupy.asked = stream, 0
+
+    def get_current_stream():
+        cupy.asked += 1
+        return types.SimpleNamespace(ptr=cupy.stream.ptr)
+
+    cupy.cuda = types.SimpleNamespace(get_current_stream=get_current_stream)
+    return cupy
