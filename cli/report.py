@@ -1,5 +1,6 @@
 """`gputrace report`: explain a recording."""
 
+import sys
 from pathlib import Path
 
 import click
@@ -9,7 +10,8 @@ from gputrace.analysis.building import build_table
 from gputrace.analysis.report import analyse
 from gputrace.analysis.requests import find_trace, slowest_requests, waterfall
 from gputrace.analysis.selection import Selection
-from gputrace.readers.recording import ReadOptions
+from gputrace.errors import InputError
+from gputrace.readers.recording import ReadOptions, Recording
 
 from .filters import filter_flags
 from .reading import open_recording, read_flags
@@ -20,6 +22,14 @@ from .terminal import Terminal, printable
 from .waterfall import print_slowest, print_waterfall
 
 _MOST_SPANS, _MOST_SPANS_IN_JSON = 50, 10_000
+
+
+def _is_recording(path: Path) -> bool:
+    """`--html trace.json` is an easy slip for `--html page.html trace.json`."""
+    try:
+        return path.is_file() and any(Recording([path]))
+    except InputError:
+        return False
 
 
 @click.command("report")
@@ -46,8 +56,8 @@ def command(
 
     PATH is a file or a directory of gputrace, Triton or PyTorch profiler traces. With none, it is the latest run.
     """
-    if html and html.exists() and any(Path(path).exists() and html.samefile(path) for path in paths):
-        raise click.UsageError(f"--html {html} would overwrite the recording. Name another file.")
+    if html and _is_recording(html):
+        raise click.UsageError(f"--html {html} would overwrite the recording in that file. Name another one.")
     with open_recording(paths, read_options) as recording:
         table = build_table(recording, by)
     terminal = Terminal()
@@ -77,8 +87,9 @@ def command(
         if trace is not None:
             terminal.line()
             print_waterfall(terminal, waterfall(report.blame, trace, rows or _MOST_SPANS), len(trace))
-        elif report.groups and not html and "-" not in paths:
-            step = ("--trace-id", requests[0].trace_id) if requests else ("--slowest", "10")
-            terminal.next_step("gputrace", "report", *map(as_argument, paths), *step)
+        elif requests and "-" not in paths:
+            terminal.next_step("gputrace", "report", *map(as_argument, paths), "--trace-id", requests[0].trace_id)
+        elif report.groups and not html and not {"-", "--"} & set(sys.argv):
+            terminal.next_step("gputrace", *sys.argv[1:], "--slowest", "10")  # with the same filters
     if html:
         click.echo(f"Wrote {printable(str(html))}", err=as_json)

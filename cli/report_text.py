@@ -1,10 +1,10 @@
 """The sections of the terminal report that follow the table of models."""
 
+import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from gputrace.analysis.critical_path import CriticalPath
-from gputrace.analysis.figures import Figures
 from gputrace.analysis.groups import Group
 from gputrace.analysis.report import Report, heaviest
 from gputrace.analysis.table import PHASES, Device, Executor, Label, shorten
@@ -14,6 +14,7 @@ from .summary import group_columns
 from .terminal import Column, Terminal
 
 _MOST_PATHS, _MOST_STEPS = 3, 8
+_LONGEST_TITLE = 15
 
 
 def _say_hidden(terminal: Terminal, count: int, shown: int) -> None:
@@ -28,16 +29,14 @@ def _print_medians(terminal: Terminal, report: Report, groups: Sequence[Group]) 
         terminal.table(group_columns(report, groups), measured)
 
 
-def _print_named(
-    terminal: Terminal, report: Report, title: str, found: Sequence[tuple[Group, Mapping[str, Figures]]], most: int
-) -> None:
-    rows = [(group, name, figures) for group, named in found for name, figures in named.items()]
+def _print_marks(terminal: Terminal, report: Report, groups: Sequence[Group], most: int) -> None:
+    rows = [(group, name, figures) for group in groups for name, figures in group.marks.items()]
     if not rows:
         return
     groups, names, shown = zip(*rows[:most], strict=True)
-    terminal.heading("Time to each mark" if title == "mark" else "Timings in attributes")
+    terminal.heading("Time to each mark")
     terminal.table(
-        [*group_columns(report, groups), Column(title, [shorten(name) for name in names], left=True)],
+        [*group_columns(report, groups), Column("mark", [shorten(name) for name in names], left=True)],
         [
             Column("count", [f"{figures.count:,.0f}" for figures in shown]),
             Column("p50", [duration(figures.p50) for figures in shown]),
@@ -45,6 +44,24 @@ def _print_named(
         ],
     )
     _say_hidden(terminal, len(rows), most)
+
+
+def _print_timings(terminal: Terminal, report: Report, groups: Sequence[Group], most: int) -> None:
+    if not (groups := [group for group in groups if group.timings]):
+        return
+    names = sorted({name for group in groups for name in group.timings})
+    shared = os.path.commonprefix(names)
+    shared = shared[: shared.rfind(".") + 1]
+    columns = [
+        Column(
+            shorten(name.removeprefix(shared).removesuffix("_ns"), _LONGEST_TITLE),
+            [duration(group.timings[name].p50 if name in group.timings else None) for group in groups],
+        )
+        for name in names[:most]
+    ]
+    terminal.heading(f"Median of each attribute {shared}*_ns")
+    terminal.table(group_columns(report, groups), *(columns[at : at + 3] for at in range(0, len(columns), 3)))
+    _say_hidden(terminal, len(names), most)
 
 
 def _identity_columns(title: str, places: Sequence[Executor] | Sequence[Device]) -> list[Column]:
@@ -122,8 +139,8 @@ def _print_path(terminal: Terminal, path: CriticalPath) -> None:
 def print_details(terminal: Terminal, report: Report, most_rows: int) -> None:
     groups = heaviest(report.groups, most_rows)
     _print_medians(terminal, report, groups)
-    _print_named(terminal, report, "mark", [(group, group.marks) for group in groups], most_rows)
-    _print_named(terminal, report, "attribute", [(group, group.timings) for group in groups], most_rows)
+    _print_marks(terminal, report, groups, most_rows)
+    _print_timings(terminal, report, groups, most_rows)
     _print_executors(terminal, report, most_rows)
     _print_devices(terminal, report, most_rows)
     paths = [path for path in report.critical_paths if path.steps]

@@ -1,9 +1,9 @@
 """Text and tables that fit the terminal, in which nothing from a recording can act as markup or a control code."""
 
 import os
+import re
 import shlex
 import sys
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +16,8 @@ from gputrace.analysis.table import shorten
 _PIPE_WIDTH = 100
 _NARROWEST, _NARROWEST_NAME = 40, 12
 _GAP = "  "
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=[nµum]?s\b)")
+_GLUE = "\ue000"  # a space at which no line breaks; `printable` keeps it out of other text
 
 
 def printable(text: str) -> str:
@@ -65,17 +67,15 @@ class Terminal:
 
     @staticmethod
     def fit(name: str, width: int) -> str:
-        return set_cell_size(shorten(name, width), width)
+        return set_cell_size(shorten(name, width * len(name) // max(1, cell_len(name))), width)
 
     def line(self, text: str = "", style: str = "") -> None:
         self._console.print(Text(self.safe(text).rstrip(), "" if self._plain else style))
 
-    def sentence(self, text: str, style: str = "", bullet: str = "") -> None:
-        indent = " " * (len(bullet) or 2)
-        for line in textwrap.wrap(
-            self.safe(text), self.width, initial_indent=bullet, subsequent_indent=indent, break_on_hyphens=False
-        ):
-            self.line(line, style)
+    def sentence(self, text: str, style: str = "") -> None:
+        glued = Text(_BEFORE_UNIT.sub(_GLUE, self.safe(text)))
+        for number, line in enumerate(glued.wrap(self._console, self.width - len(_GAP))):
+            self.line(_GAP * bool(number) + line.plain.replace(_GLUE, " "), style)
 
     def heading(self, text: str) -> None:
         self.line()
@@ -109,7 +109,7 @@ class Terminal:
         over, offset = "", 0
         for at, (column, width) in enumerate(zip(columns, widths, strict=True)):
             if column.over and (not at or column.over != columns[at - 1].over):
-                over = (over and over + _GAP).ljust(offset) + column.over
+                over = (over and over + _GAP).ljust(min(offset, self.width - len(column.over))) + column.over
             offset += width + len(_GAP)
         if over:
             self.line(over[: self.width], "dim")

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 from numpy.typing import ArrayLike
+from rich.cells import cell_len
 
 from gputrace.analysis.requests import Request
 from gputrace.analysis.table import shorten
@@ -77,11 +78,11 @@ def print_waterfall(terminal: Terminal, requests: Sequence[Request], spans: int)
         for request in requests
         for name, time_ns, char, starts, ends in _rows(request)
     ]
-    names = min(max(len(row[0]) for row in rows if row[1] is not None), terminal.width * 2 // 5)
+    names = min(max(cell_len(row[0]) for row in rows if row[1] is not None), terminal.width * 2 // 5)
     cells = min(terminal.width - names - 13, 80)
     for name, time_ns, char, starts, ends in rows:
         if time_ns is None:
-            terminal.line(shorten(name, terminal.width), "dim")
+            terminal.line(terminal.fit(name, terminal.width), "dim")
             continue
         firsts, lasts = ((np.atleast_1d(times) - origin) / length * cells for times in (starts, ends))
         bar = [" "] * cells

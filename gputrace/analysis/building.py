@@ -203,8 +203,8 @@ class _Builder:
             found["executor"].append(executors.optional(Executor(executor, host, pid, instance), executor))
             found["pool"].append(pools.optional((pool,) if "@" in (pool or "") else (pool, process), pool))
             found["thread"].append(threads.optional(thread, thread))
-            found["stream"].append(streams.optional(Stream(device, stream, *process), device or uuid or stream))
-            found["device"].append(code := devices.optional((host or instance, uuid or device), uuid or device))
+            found["stream"].append(streams.optional(Stream(device, stream, *process), device or uuid or stream or None))
+            found["device"].append(code := devices.optional((host or instance, uuid or device), uuid or device or None))
             if code != ABSENT:
                 # Processes may number one device differently; the choice must not depend on the order of the files.
                 named = Device(device or uuid, uuid, host, None if host else instance)

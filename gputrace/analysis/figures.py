@@ -26,6 +26,8 @@ class Figures:
 
 def quantiles(values: Ints, weights: Floats, shares: Sequence[float]) -> list[float]:
     """As `numpy.quantile` would give if each value were repeated `weight` times."""
+    if (weights == 1).all():
+        return list(map(float, np.quantile(values, shares)))
     order = np.argsort(values)
     ranks = np.cumsum(weights[order])
     wanted = np.asarray(shares) * max(ranks[-1] - 1, 0)

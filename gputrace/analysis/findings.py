@@ -46,24 +46,28 @@ def _saturated(blame: Blame, rows: Ints, period: tuple[int, int]) -> Iterator[Fi
             yield Finding("saturated_executor", f"{text} on average. Add workers, or shed load.")
 
 
-def _idle_streams(blame: Blame, rows: Ints, period: tuple[int, int]) -> Iterator[Finding]:
-    table, holders, lanes = blame.table, blame.on_streams, len(blame.table.streams)
-    rows = rows[(table.stream[rows] != ABSENT) & (table.phase_ns["gpu"][rows] >= 0)]
-    # While a task is in gpu_wait its stream is busy, even if with work that nobody traced.
-    waiting = np.flatnonzero((table.phase_ns["gpu_wait"] > 0) & (table.stream != ABSENT) & (table.kind == TASK))
-    busy = [(holders.lane, holders.start_ns, holders.end_ns)]
-    busy.append((table.stream[waiting], *table.interval_ns("gpu_wait", waiting)))
-
-    def covered(parts: Sequence[tuple[Ints, Ints, Ints]]) -> Ints:
-        lane, start, end = (np.concatenate(column) for column in zip(*parts, strict=True))
-        return union_ns(lane, start.clip(*period, out=start), end.clip(*period, out=end), lanes)
-
-    idle = covered([*busy, (table.stream[rows], *table.interval_ns("queue", rows))]) - covered(busy)
-    shares = idle / max(1, period[1] - period[0])
-    enough = np.bincount(table.stream[rows], minlength=lanes) >= _FEWEST
-    for code in np.flatnonzero((shares >= _IDLE_WITH_WORK) & enough).tolist():
-        text = f"{table.streams[code]} had no traced work for {percent(shares[code])} of the time"
-        yield Finding("idle_stream", f"{text}, while tasks for it were queued. The host is not feeding it.")
+def _idle_streams(table: Table, rows: Ints, period: tuple[int, int]) -> Iterator[Finding]:
+    reported = np.zeros(len(table), bool)
+    reported[rows] = True
+    timed = np.flatnonzero((table.phase_ns["gpu"] >= 0) & (table.stream != ABSENT)).astype(np.int32)
+    for code, at in split_by(table.stream[timed]):
+        own = timed[at]
+        waiters = own[reported[own] & (table.phase_ns["queue"][own] > 0)]
+        if len(waiters) < _FEWEST:
+            continue
+        start, end = np.empty((2, len(own) + len(waiters)), np.int64)
+        # While a task is in gpu_wait its stream is busy, even if with work that nobody traced.
+        start[: len(own)], end[: len(own)] = table.interval_ns("gpu_wait", own)
+        end[: len(own)] += table.phase_ns["gpu"][own]
+        busy = union_ns(start[: len(own)].copy(), end[: len(own)].copy(), period)
+        start[len(own) :], end[len(own) :] = table.interval_ns("queue", waiters)
+        share = (union_ns(start, end, period) - busy) / max(1, period[1] - period[0])
+        if share >= _IDLE_WITH_WORK:
+            yield Finding(
+                "idle_stream",
+                f"{table.streams[code]} was idle, as far as it is traced, for {percent(share)} of the time while tasks "
+                "for it were queued. What holds them back is not this stream's own work.",
+            )
 
 
 def _execs(blame: Blame, group: Group, sizes: Ints) -> tuple[Ints, Ints, Ints]:
@@ -136,7 +140,7 @@ def find_causes(blame: Blame, groups: Sequence[Group], rows: Ints, period: tuple
     if not table.estimated:
         findings += _saturated(blame, rows, period)
     if whole and table.streams:
-        findings += _idle_streams(blame, rows, period)
+        findings += _idle_streams(table, rows, period)
     exec_sizes = _exec_sizes(blame)
     first_start = np.full(len(table.labels), np.iinfo(np.int64).max)
     np.minimum.at(first_start, table.label[table.kind == TASK], table.start_ns[table.kind == TASK])

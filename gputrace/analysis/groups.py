@@ -35,6 +35,12 @@ class Group:
         return spent.sum / self.total.sum if spent and self.total and self.total.sum else None
 
 
+def group_name(label: Label, by: str | None, value: AttributeValue | None) -> str:
+    if by is None:
+        return str(label)
+    return f"{label} (no {by})" if value is None else f"{label} ({by}={shorten(str(value))})"
+
+
 def _count_batches(blame: Blame, rows: Ints) -> int:
     """Execs: a task that ran alone is a batch of one."""
     table = blame.table
@@ -57,11 +63,10 @@ def summarise_groups(blame: Blame, rows: Ints) -> tuple[Group, ...]:
         if tail := explain_tail(blame, own):
             weights = table.weight[own]
             results = np.bincount(table.result[own], weights, len(RESULTS)).tolist()
-            split = f"no {table.by}" if value is None else f"{table.by}={shorten(str(value))}"
             group = Group(
                 label=label,
                 by_value=value,
-                name=str(label) if table.by is None else f"{label} ({split})",
+                name=group_name(label, table.by, value),
                 count=round(float(weights.sum())),
                 results={result: round(count) for result, count in zip(RESULTS, results, strict=True)},
                 batches=_count_batches(blame, own),

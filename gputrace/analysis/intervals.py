@@ -37,13 +37,13 @@ def earlier_reach(lane: Ints, end: Ints) -> Ints:
     return reach
 
 
-def union_ns(lane: Ints, start: Ints, end: Ints, lanes: int) -> Ints:
-    """For each lane, the time that at least one of its intervals covers."""
-    order = np.lexsort((start, lane))
-    lane, start, end = lane[order], start[order], end[order]
-    covered = np.zeros(lanes, np.int64)
-    np.add.at(covered, lane, np.maximum(end - np.maximum(start, earlier_reach(lane, end)), 0))
-    return covered
+def union_ns(start: Ints, end: Ints, period: tuple[int, int]) -> int:
+    """The time in `period` that at least one interval covers. To save memory, it overwrites both arrays."""
+    for times in (start, end):
+        times.clip(*period, out=times)
+        times.sort()  # how many are open at an instant does not depend on which start goes with which end
+    np.maximum(start[1:], end[:-1], out=start[1:])
+    return int((end - start).sum())
 
 
 def peak_overlap(start: Ints, end: Ints) -> int:

@@ -40,9 +40,8 @@ class DeviceUse:
 def _busy(table: Table, holders: Holders, lane: Ints, lanes: int, period: tuple[int, int]) -> list[int | None]:
     if table.estimated:
         return [None] * lanes
-    named = lane != ABSENT
-    start, end = holders.start_ns[named].clip(*period), holders.end_ns[named].clip(*period)
-    return list(union_ns(lane[named], start, end, lanes).tolist())
+    busy = {code: union_ns(holders.start_ns[at], holders.end_ns[at], period) for code, at in split_by(lane)}
+    return [busy.get(code, 0) for code in range(lanes)]
 
 
 def _share(busy_ns: int | None, period: tuple[int, int]) -> float | None:

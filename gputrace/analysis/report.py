@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from gputrace.analysis.blame import Blame
 from gputrace.analysis.building import build_table
 from gputrace.analysis.critical_path import CriticalPath, critical_paths
@@ -10,7 +12,7 @@ from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
 from gputrace.analysis.selection import EVERYTHING, Selection
-from gputrace.analysis.sentences import tail_sentence
+from gputrace.analysis.sentences import tail_sentences
 from gputrace.analysis.table import GROUP, RESULTS, Ints, Table, shorten
 from gputrace.analysis.wording import counted
 from gputrace.record import Record
@@ -41,9 +43,11 @@ class Report:
 
 
 def heaviest(groups: Sequence[Group], count: int) -> list[Group]:
-    """The groups whose tasks took most time in all, in their given order."""
-    ranked = sorted(range(len(groups)), key=lambda at: -(total.sum if (total := groups[at].total) else 0))
-    return [groups[at] for at in sorted(ranked[:count])]
+    """The groups with the largest share of either the tasks' time or the work, in their given order."""
+    measured = [(group.total, group.phases["exec"], group.phases["gpu"]) for group in groups]
+    times = np.array([[figures.sum if figures else 0 for figures in each] for each in measured]).reshape(-1, 3)
+    shares = (times / times.sum(axis=0).clip(min=1)).max(axis=1)
+    return [groups[at] for at in sorted(np.argsort(-shares, kind="stable")[:count])]
 
 
 def loss_warnings(table: Table, skipped: int) -> Iterator[str]:
@@ -89,7 +93,7 @@ def analyse(
         critical_paths=critical_paths(table, selection.rows(table, GROUP)),
         warnings=tuple(loss_warnings(table, skipped)),
         notes=(*notes, *_notes(table, rows)),
-        sentences=tuple(tail_sentence(table, group) for group in heaviest(groups, _MOST_SENTENCES)),
+        sentences=tail_sentences(table, heaviest(groups, _MOST_SENTENCES)),
         findings=find_causes(blame, groups, rows, period),
         rows=rows,
         blame=blame,

@@ -1,5 +1,8 @@
 """Say in plain words what explains a group's tail, or why the recording cannot tell."""
 
+from collections.abc import Sequence
+from itertools import zip_longest
+
 from gputrace.analysis.groups import Group
 from gputrace.analysis.table import ABSENT, Table
 from gputrace.analysis.tail import Cause, Tail
@@ -17,9 +20,17 @@ _PHASE_WORDS = {
 }
 
 
-def _behind(cause: Cause, group: Group) -> str:
-    other = "other " if cause.label == group.label else ""
-    return f"behind {other}{cause.label}{' tasks' if other else ''}{f' on {cause.place}' if cause.place else ''}"
+def _behind(causes: Sequence[Cause], group: Group) -> str:
+    """As `, 70% of that behind a and 20% behind b on worker`."""
+    text = ""
+    for cause, following in zip_longest(causes, causes[1:]):
+        work = "others of the same model and action" if cause.label == group.label else cause.label
+        text += (
+            f" and {percent(cause.share)} behind {work}" if text else f", {percent(cause.share)} of that behind {work}"
+        )
+        if cause.place and (following is None or following.place != cause.place):
+            text += f" on {cause.place}"
+    return text
 
 
 def _unexplained(table: Table, tail: Tail) -> str:
@@ -28,24 +39,26 @@ def _unexplained(table: Table, tail: Tail) -> str:
     if not tail.complete:
         noted = tail.noted_blocker
         hint = (
-            f" Their own spans put at least {percent(noted.share)} of the wait behind {noted.label}." if noted else ""
+            f" The slow tasks' own spans put at least {percent(noted.share)} of the wait behind {noted.label}."
+            if noted
+            else ""
         )
-        return f"Sampling left out most of the work ahead of them: set keep_slow to keep it.{hint}"
+        return f"Sampling left out most of the work ahead: set keep_slow to keep it.{hint}"
     if queued and ((table.executor[rows] == ABSENT) & (table.pool[rows] == ABSENT)).all():
         return "No executor is recorded for that wait, so the recording cannot tell what caused it."
     if queued and not table.holds_executor[rows].any():
-        return "They ran as coroutines or generators, which hold no executor, so the recording cannot tell why."
+        return "A coroutine or a generator holds no executor, so the recording cannot tell what caused that wait."
     if table.dropped:
-        return "The work ahead of them may be among the dropped tasks, so the recording cannot tell what it was."
+        return "The work ahead may be among the dropped tasks, so the recording cannot tell what it was."
     if (table.parent[rows] != ABSENT).any() and (table.phase_ns["exec"][table.parent[rows]] >= 0).any():
-        holder = "their own parent, by untraced work or by nothing"
-        return f"For most of that wait their {'executor' if queued else 'stream'} was held by {holder}."
+        holder = "the caller, by untraced work or by nothing"
+        return f"For most of that wait the {'executor' if queued else 'stream'} was held by {holder}."
     if queued:
-        return "For most of that wait their executor was idle, or busy with work that is not traced."
-    return "For most of that wait their stream ran work that is not traced, or waited for another stream."
+        return "For most of that wait the executor was idle, or busy with work that is not traced."
+    return "For most of that wait the stream ran work that is not traced, or waited for another stream."
 
 
-def tail_sentence(table: Table, group: Group) -> str:
+def _tail_sentence(table: Table, group: Group) -> str:
     tail = group.tail
     spent = f"{percent(tail.share)} of {{}} time {_PHASE_WORDS[tail.phase]}"
     if group.count >= _FEWEST_FOR_A_PERCENTILE:
@@ -64,7 +77,15 @@ def tail_sentence(table: Table, group: Group) -> str:
         kinds, first = len(tail.phase_blocked_by), tail.phase_blocked_by[0]
         most = f"most of all {first.label} ({percent(first.share)})"
         return f"{sentence}, {percent(explained)} of that behind {kinds:,} kinds of work, {most}."
-    for number, cause in enumerate(named):
-        share = percent(cause.share)
-        sentence += f" and {share} {_behind(cause, group)}" if number else f", {share} of that {_behind(cause, group)}"
+    sentence += _behind(named, group)
     return f"{sentence}." if explained >= 0.5 else f"{sentence}. {_unexplained(table, tail)}"
+
+
+def tail_sentences(table: Table, groups: Sequence[Group]) -> tuple[str, ...]:
+    """Those that say most come last, where a terminal leaves them in view."""
+
+    def says(group: Group) -> tuple[bool, bool]:
+        causes = group.tail.phase_blocked_by
+        return group.count >= _FEWEST_FOR_A_PERCENTILE, bool(causes) and causes[0].share >= 0.5
+
+    return tuple(_tail_sentence(table, group) for group in sorted(groups, key=says))

@@ -1,0 +1,52 @@
+"""Each finding appears where the data proves it, and stays away from a schedule that only looks alike."""
+
+import pytest
+
+from support.scenes import MS, US, batch, on_stream, span
+
+
+def backlog(**fields):
+    return [span(n * MS, n * MS, 2 * MS, **fields) for n in range(50)]
+
+
+def steady(work=lambda n: MS, size=lambda n: None):
+    return [span(n * 200 * MS, 0, work(n), size=size(n)) for n in range(50)]
+
+
+def starved(gpu):
+    return [span(0, n * 10 * MS, 5 * MS, **on_stream(0, gpu, 5 * MS)) for n in range(20)]
+
+
+def batches(size, queued):
+    starts = [n * 10 * MS for n in range(1, 30)]
+    return [record for at in starts for record in batch([0 if queued else at - US] * size, at, MS)]
+
+
+CASES = {
+    "a backlog on a busy worker": (backlog, {"saturated_executor"}),
+    "a busy worker that nobody waits for": (lambda: [span(n * MS, US, MS - US) for n in range(50)], set()),
+    "a sample of a backlog": (lambda: backlog(weight=2.0), set()),
+    "a slow first call": (lambda: steady(lambda n: MS if n else 90 * MS), {"slow_first_call"}),
+    "a slow later call": (lambda: steady(lambda n: 90 * MS if n == 5 else MS), set()),
+    "a first call among other slow ones": (lambda: steady(lambda n: MS if n % 10 else 90 * MS), set()),
+    "large sizes": (
+        lambda: steady(lambda n: MS if n % 10 else 90 * MS, lambda n: 9 if n % 10 else 900),
+        {"large_size"},
+    ),
+    "large sizes that are quick": (lambda: steady(lambda n: 90 * MS if n == 5 else MS, lambda n: 9 + n % 2), set()),
+    "a starved stream": (lambda: starved(MS), {"idle_stream"}),
+    "a fed stream": (lambda: starved(9 * MS), set()),
+    "batches of one under a backlog": (lambda: batches(1, queued=True), {"batches_of_one"}),
+    "batches of one with nothing queued": (lambda: batches(1, queued=False), set()),
+    "full batches": (lambda: batches(4, queued=True), set()),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_findings_need_proof(report, case):
+    make, expected = CASES[case]
+    assert {finding["kind"] for finding in report(make(), "--json")["findings"]} == expected
+
+
+def test_a_finding_gives_its_figures(says):
+    assert "worker is saturated: it was busy 100% of the time, and tasks queued 25.0 ms on average" in says(backlog())
