@@ -12,7 +12,6 @@ from gputrace.analysis.table import GROUP, Ints, Mask, Table
 from gputrace.analysis.tail import slowest_first
 
 _SLOWEST = 60
-_FEWEST_SLOW = 10
 _SLOWEST_OF_EACH = 3
 _PERIODS = 120
 _MOST_GROUPS = 12
@@ -32,7 +31,7 @@ def _slowest(report: Report, table: Table, wanted: Sequence[int]) -> list[int]:
     """By priority. Each group and each period has its turn, or one slow model or one incident would hide the rest."""
     tails = [slowest_first(table, group.rows, _SLOWEST_OF_EACH) for group in heaviest(report.groups, _MOST_GROUPS)]
     in_turn = [row for rank in itertools.zip_longest(*(tail.tolist() for tail in tails)) for row in rank]
-    tail = slowest_first(table, report.rows, max(_FEWEST_SLOW, len(report.rows) // 100))
+    tail = slowest_first(table, report.rows, max(min(_SLOWEST, len(report.rows) // 4 + 1), len(report.rows) // 100))
     period = (table.start_ns[tail] - report.start_ns) // ((report.end_ns - report.start_ns) // _PERIODS + 1)
     peaks = tail[np.sort(np.unique(period, return_index=True)[1])]
     chosen = dict.fromkeys((*wanted, *in_turn, *tail[:_SLOWEST].tolist(), *peaks.tolist()))

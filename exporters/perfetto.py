@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from gputrace.background import warn
 from gputrace.errors import ConfigError
 from gputrace.exporting import Exporter, Outcome
 from gputrace.record import Record
@@ -22,12 +21,11 @@ _EVENTS_PER_WRITE = 4096
 
 
 class PerfettoExporter(Exporter[Drawing]):
-    """A conversion replaces FILE. A traced program never does, as it may be one of several processes."""
+    """For `gputrace export`. FILE is replaced only once the new timeline is whole."""
 
     def __init__(self, address: str, settings: Settings) -> None:
         self.name = f"perfetto:{address}"
         self._path = Path(address)
-        self._live = self.name in settings.export
         try:
             if self._path.is_dir():
                 raise ConfigError(f"{self.name} is a directory. Name a file, as in perfetto:timeline.json.")
@@ -58,7 +56,7 @@ class PerfettoExporter(Exporter[Drawing]):
         try:
             if self._is_pipe():
                 self._write(timeline, self._path)
-            elif timeline.origin_ns is not None or not self._live:
+            else:
                 self._save(timeline)
         except sqlite3.Error as error:
             raise OSError(errno.EIO, f"the temporary file failed: {error}", str(self._path)) from None
@@ -73,28 +71,9 @@ class PerfettoExporter(Exporter[Drawing]):
         partial = target.with_name(f".gputrace-{os.urandom(8).hex()}.part")
         try:
             self._write(timeline, partial)
-            partial.replace(self._claim(target) if self._live else target)
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-
-    def _claim(self, wanted: Path) -> Path:
-        """Create the first free name of `a.json`, `a-2.json`, `a-3.json` and so on."""
-        stem, dot, suffixes = wanted.name.partition(".")
-        path, number = wanted, 1
-        while True:
-            try:
-                path.touch(exist_ok=False)
-                break
-            except FileExistsError:
-                number += 1
-                path = wanted.with_name(f"{stem}-{number}{dot}{suffixes}")
-        if path != wanted:
-            warn(
-                path,
-                f"{wanted} exists, so this process's timeline is {path}. For one timeline of several processes, "
-                "record to file:DIR and run `gputrace export DIR --to perfetto:FILE`.",
-            )
-        return path
 
     def _write(self, timeline: Timeline, path: Path) -> None:
         with gzip.open(path, "wb", compresslevel=3) if self._path.suffix == ".gz" else path.open("wb") as file:

@@ -55,10 +55,11 @@ class Timeline:
     """Records come in no order, and a track can be laid out only in order, so they wait in a temporary database."""
 
     def __init__(self) -> None:
-        self.origin_ns: int | None = None
+        self._origin_ns: int | None = None
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.executescript(_SCHEMA)
-        self._lane_ids = itertools.count(1 << 24)  # a thread must not have a process's id
+        self._span_lane_ids = itertools.count(1)
+        self._thread_ids: Iterator[int] = itertools.count(1)
 
     def add(self, drawings: Sequence[Drawing]) -> None:
         slices = [piece for drawing in drawings for piece in drawing.slices]
@@ -66,15 +67,15 @@ class Timeline:
             database.executemany(_ADD_SLICE, slices)
             database.executemany("insert into member values (?, ?)", (m for d in drawings for m in d.members))
             database.executemany("insert into step values (?, ?, ?)", (s for d in drawings for s in d.steps))
-        starts = [piece.start_ns for piece in slices] + ([] if self.origin_ns is None else [self.origin_ns])
-        self.origin_ns = min(starts, default=None)
+        starts = [piece.start_ns for piece in slices] + ([] if self._origin_ns is None else [self._origin_ns])
+        self._origin_ns = min(starts, default=None)
 
     def close(self) -> None:
         self._database.close()
 
     def json(self, tracks: Mapping[Track, int]) -> Iterator[str]:
         """The file, in pieces."""
-        about = f'"gputrace_timeline":{FORMAT_VERSION},"start_unix_ns":"{self.origin_ns or 0}"'
+        about = f'"gputrace_timeline":{FORMAT_VERSION},"start_unix_ns":"{self._origin_ns or 0}"'
         yield f'{{"otherData":{{{about}}},"displayTimeUnit":"ns","traceEvents":['
         separator = "\n"
         for event in self._events({number: track for track, number in tracks.items()}):
@@ -84,11 +85,13 @@ class Timeline:
 
     def _events(self, tracks: Mapping[int, Track]) -> Iterator[str]:
         pids = _process_ids(sorted({track.process for track in tracks.values()}, key=repr))
+        # Perfetto takes a thread that has a process's id for that process's main thread.
+        self._thread_ids = itertools.filterfalse(set(pids.values()).__contains__, self._thread_ids)
         for process, pid in pids.items():
             name = _process_name(process) + ("" if process[2] in (pid, None) else f" (pid {process[2]})")
             yield f'"ph":"M","name":"process_name","pid":{pid},"args":{{"name":{quoted(name)}}}'
         # Microseconds since 1970 do not fit a double, so times count from the recording's start.
-        origin = {"origin": self.origin_ns or 0}
+        origin = {"origin": self._origin_ns or 0}
         in_order = sorted(tracks, key=lambda number: (get_args(Role).index(tracks[number].role), tracks[number].name))
         ranks = {number: rank for rank, number in enumerate(in_order)}
         self._database.create_function("track_rank", 1, ranks.__getitem__, deterministic=True)
@@ -118,7 +121,7 @@ class Timeline:
         for _, start_ns, end_ns, family, batch, fields, _ in slices:
             lane, _ = lanes.place(start_ns, end_ns, family)
             if lane == len(places):
-                places.append(f'"pid":{pid},"tid":{next(self._lane_ids)}')
+                places.append(f'"pid":{pid},"tid":{next(self._thread_ids)}')
                 name = f"{track.name} ({lane + 1})" if lane else track.name
                 yield f'"ph":"M","name":"thread_name",{places[lane]},"args":{{"name":{quoted(name)}}}'
             head, duration_ns = f'"ph":"X",{places[lane]}', end_ns - start_ns
@@ -137,7 +140,7 @@ class Timeline:
         for _, start_ns, end_ns, _, _, fields, parts in slices:
             lane, _ = lanes.place(start_ns, end_ns + 1)
             if lane == len(places):
-                places.append(f'"pid":{pid},"id2":{{"local":"{next(self._lane_ids):#x}"}}')
+                places.append(f'"pid":{pid},"id2":{{"local":"{next(self._span_lane_ids):#x}"}}')
             place, category = places[lane], fields[: fields.index(",")]
             yield f'"ph":"b",{place},"ts":{_micros(start_ns)},{fields}'
             for name, offset_ns, duration_ns in _decode_parts(parts or "[]"):

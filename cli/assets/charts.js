@@ -1,6 +1,7 @@
 // Latency and queue depth, drawn by uPlot.
 
 const CHART_HEIGHT = 210;
+const WHOLE_STEPS = [...Array(19).keys()].flatMap((power) => [1, 2, 5].map((step) => step * 10 ** power));
 
 function axis(options) {
   const rule = { stroke: () => theme.colour("line"), width: 1 };
@@ -8,7 +9,12 @@ function axis(options) {
 }
 
 const timeAxis = () =>
-  axis({ size: 28, space: 80, values: (_plot, ticks, _axis, _space, step) => ticks.map((ns) => instant(ns, step)) });
+  axis({
+    size: 28,
+    space: 70,
+    incrs: WHOLE_STEPS,
+    values: (_plot, ticks, _axis, _space, step) => ticks.map((ns) => instant(ns, step)),
+  });
 
 const timeSeries = (step) => ({ label: "At", value: (_plot, ns) => (ns == null ? "–" : instant(ns, step)) });
 
@@ -25,7 +31,6 @@ function logAxis(size, format) {
 
 const durationAxis = (size) => logAxis(size, (ns) => duration(ns).replace(/\.0+ /, " "));
 const compact = (count) => count.toLocaleString("en", { notation: "compact" });
-const WHOLE_STEPS = [...Array(13).keys()].flatMap((power) => [1, 2, 5].map((step) => step * 10 ** power));
 const countAxis = () => axis({ size: 44, incrs: WHOLE_STEPS, values: (_plot, ticks) => ticks.map(compact) });
 const fromZero = { range: (_plot, _low, high) => [0, (high || 1) * 1.08] };
 const logarithmic = { distr: 3, range: (_plot, low, high) => [(low || 1) / 1.45, (high || 1) * 1.45] };
@@ -48,8 +53,7 @@ function chart(id, options, columns) {
 function latencyCharts({ bin_ns, middles, choices }) {
   const times = choices[0].max.map((_, bin) => (bin + 0.5) * bin_ns);
   const dots = (colour) => ({ show: true, size: 4, width: 0, fill: () => theme.colour(colour) });
-  const percentile = (label, colour) =>
-    line(label, colour, duration, { spanGaps: true, ...(times.length < 30 && { points: dots(colour) }) });
+  const percentile = (label, colour) => line(label, colour, duration, times.length < 30 ? { points: dots(colour) } : {});
   const overTime = ({ p50, p99, max }) => [times, p50, p99, max];
   const course = chart(
     "latency",

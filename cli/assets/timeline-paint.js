@@ -2,7 +2,8 @@
 
 const RULER = 24;
 const MARKERS = 22;
-const REQUEST = tracks.some(({ phase }) => phase === "gpu") ? 50 : 30;
+const HAS_STREAMS = tracks.some(({ phase }) => phase === "gpu");
+const REQUEST = HAS_STREAMS ? 50 : 30;
 const HEAD = RULER + MARKERS + REQUEST;
 const PADDING = 5;
 
@@ -31,7 +32,8 @@ function fill(colour, x, y, width, height) {
 function write(text, colour, x, y, room) {
   if (room < 24) return;
   let length = Math.min(text.length, Math.floor(room / 4));
-  const shown = () => (length < text.length ? `${text.slice(0, length)}…` : text);
+  // Long names often differ only at their end.
+  const shown = () => (length < text.length ? `${text.slice(0, length >> 1)}…${text.slice(text.length - ((length + 1) >> 1))}` : text);
   while (length > 0 && pen.measureText(shown()).width > room) length -= 1;
   pen.fillStyle = colour;
   pen.fillText(shown(), x, y);
@@ -70,7 +72,7 @@ function paintIncomplete(project, height) {
     pen.moveTo(x, height);
     pen.lineTo(x + height, 0);
   }
-  pen.strokeStyle = theme.colour("line");
+  pen.strokeStyle = theme.colour("muted", 0.3);
   pen.stroke();
   pen.restore();
 }
@@ -131,9 +133,10 @@ function paintRequest(task, project) {
   const top = RULER + MARKERS + 4;
   write(task ? "Selected request" : "Nothing selected", theme.colour(task ? "text" : "muted"), 10, top + 9, gutter() - 16);
   for (const phase of task ? PHASES : []) {
-    const place = task[phase] > 0 && project(...interval(task, phase));
+    const onStream = phase.startsWith("gpu");
+    const place = task[phase] > 0 && (HAS_STREAMS || !onStream) && project(...interval(task, phase));
     if (!place) continue;
-    const [[x, width], y, text] = [place, top + (phase.startsWith("gpu") ? 20 : 0), `${phase} ${duration(task[phase])}`];
+    const [[x, width], y, text] = [place, top + (onStream ? 20 : 0), `${phase} ${duration(task[phase])}`];
     fill(theme.colour(phase), x, y, width, 18);
     write(text, theme.colour({ exec: "card", async: "text" }[phase] ?? "ink"), x + 5, y + 9, width - 8);
     targets.push({ x, y, width, height: 18, task, text: () => text });

@@ -10,7 +10,7 @@ const slowButtons = new Map(
       "button",
       { type: "button", tabIndex: -1 },
       swatch(task.colour),
-      element("span", { className: "clip" }, task.name),
+      element("span", { className: "two-lines" }, task.name),
       element("span", { className: "muted" }, `at ${instant(task.start, data.span_ns / 1000)}`),
       element("span", {}, duration(task.total)),
     );

@@ -9,18 +9,20 @@ from collections import Counter
 
 import pytest
 
+import gputrace
 from gputrace.errors import ConfigError
 from gputrace.exporters.perfetto import PerfettoExporter
 from gputrace.record import Mark
 from gputrace.settings import Settings
 
+from support.saving import save
 from support.scenes import EPOCH_NS, MS, batch, gpu_server, on_stream, process, span
 
 ODD_NAMES = ["é 模型 🙂", 'say "hi"', "ends in \\", "two\nlines\x00", "</script>", "x" * 5000]
 
 
-def export(records, path, live=False):
-    exporter = PerfettoExporter(str(path), Settings(export=(f"perfetto:{path}",) if live else ()))
+def export(records, path):
+    exporter = PerfettoExporter(str(path), Settings())
     records = list(records)
     random.Random(0).shuffle(records)
     for at in range(0, len(records), 50):
@@ -87,13 +89,15 @@ def test_a_conversion_replaces_the_file_and_may_compress_it(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["t.json.gz"]
 
 
-def test_live_processes_never_replace_each_others_file(tmp_path, caplog):
-    export([], tmp_path / "t.json", live=True)
-    for model in ("first", "second"):
-        export([span(0, run=5, model=model)], tmp_path / "t.json", live=True)
-    found = {path.name: on_threads(path)[0][1] for path in tmp_path.iterdir()}
-    assert found == {"t.json": "infer first", "t-2.json": "infer second"}
-    assert "t-2.json" in caplog.text
+def test_a_program_cannot_export_to_it_as_its_processes_would_replace_each_others_file(tmp_path):
+    with pytest.raises(ConfigError, match="gputrace export"):
+        gputrace.configure(export=f"perfetto:{tmp_path / 't.json'}")
+
+
+def test_the_export_command_replaces_its_last_timeline(cli, tmp_path):
+    export([span(0, run=5, model="old")], tmp_path / "t.json")
+    cli("export", save(tmp_path / "traces", [span(0, run=7)]), "--to", "perfetto:t.json")
+    assert on_threads(tmp_path / "t.json") == [("worker", "infer embed", 0, 7)]
 
 
 def test_a_path_that_cannot_be_written_is_refused_at_the_start(tmp_path):
