@@ -7,15 +7,14 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 
 from gputrace.errors import ConfigError
-from gputrace.exporting import Exporter, Item, Outcome
+from gputrace.exporting import Deleted, Exporter, Item, Outcome
 from gputrace.held_file import HeldFile
 from gputrace.settings import Settings
 
-from .disk_cap import Deleted, DiskCap
+from .disk_cap import DiskCap, is_loss
 
 _WRITE_BYTES = 900_000
 _FILES_UNDER_CAP = 8  # only closed files can be deleted, so a small cap needs small files
-_LOSS_ONLY = ('{"key":"gputrace.kind","value":{"stringValue":"loss"}}', ',"gputrace":{"kind":"loss"')
 
 
 class DirectoryExporter(Exporter[Item]):
@@ -45,27 +44,24 @@ class DirectoryExporter(Exporter[Item]):
         """ASCII text in whole lines, each piece with how many items it holds, and within `longest` if it can be."""
 
     def send(self, items: Sequence[Item]) -> Outcome:
-        limit = self.settings.max_file_size
-        if self.settings.max_disk:
-            limit = min(limit, self.settings.max_disk // _FILES_UNDER_CAP)
+        limit, max_disk = self.settings.max_file_size, self.settings.max_disk
+        if max_disk:
+            limit = min(limit, max_disk // _FILES_UNDER_CAP)
         if self.file and not self.file.in_place():
             self.finish_file()
-        done = written = 0
-        reason = ""
+        done, reason = 0, ""
+        deleted: list[Deleted] = []
         try:
             for count, text in self._writes(items, limit):
                 (self.file or self._start_file()).append(text.encode())
                 done += count
-                written += len(text)
+                # Deleting to make room for a loss span could call for another loss span, without end.
+                if max_disk and not (count == 1 and is_loss(text)):
+                    deleted += self._cap.enforce(max_disk, len(text))
         except OSError as error:
             reason = error.strerror or type(error).__name__
             self.finish_file()
-        deleted = Deleted()
-        # Deleting to make room for a loss span would call for another loss span, without end.
-        if written and self.settings.max_disk and not (len(items) == 1 and any(m in text for m in _LOSS_ONLY)):
-            deleted = self._cap.enforce(self.settings.max_disk, written)
-        rejected = range(done, len(items))
-        return Outcome(rejected=rejected, reason=reason, deleted=deleted.tasks, deleted_own=deleted.own_tasks)
+        return Outcome(rejected=range(done, len(items)), reason=reason, deleted=deleted)
 
     def _writes(self, items: Sequence[Item], limit: int) -> Iterable[tuple[int, str]]:
         """Gather lines into large writes, and between two of them finish a file that is full."""

@@ -2,9 +2,8 @@
 
 import os
 import re
-from typing import NamedTuple
 
-from gputrace import background
+from gputrace.exporting import Deleted
 from gputrace.held_file import is_held
 
 OUR_NAME = re.compile(r"gputrace-\d{8}T\d{6}Z-\d+-[0-9a-f]{8}-\d{6,}\.(jsonl|ndjson|part)")
@@ -14,12 +13,7 @@ _SPAN_TASK = b'{"key":"gputrace.kind","value":{"stringValue":"task"}}'
 _SPAN_LOSS = re.compile(rb'\{"key":"gputrace\.dropped","value":\{"intValue":"(\d+)"')
 _DOCUMENT_TASK = b',"gputrace":{"kind":"task"'
 _DOCUMENT_LOSS = re.compile(rb',"gputrace":\{"kind":"loss",.*?"dropped":(\d+),"total_ns"')
-_READ_BYTES = 1 << 17
-
-
-class Deleted(NamedTuple):
-    tasks: int = 0  # with the losses that the files recorded
-    own_tasks: int = 0
+_READ_BYTES = 1 << 19
 
 
 class DiskCap:
@@ -31,15 +25,15 @@ class DiskCap:
         self._measured: int | None = None
         self._written = 0
 
-    def enforce(self, max_disk: int, written: int) -> Deleted:
+    def enforce(self, max_disk: int, written: int) -> list[Deleted]:
         """Delete closed files, oldest first, if the bytes just written have passed the cap."""
         self._written += written
         # Some is left free for the span that will record the loss, and for what other processes write meanwhile.
         allowed = max_disk - max_disk // 32
         if self._measured is not None and self._written <= min(max_disk // 32, allowed - self._measured):
-            return Deleted()
+            return []
         files = self._files()
-        total, tasks, own_tasks = sum(size for _, _, size in files), 0, 0
+        total, deleted = sum(size for _, _, size in files), []
         for _, name, size in sorted(files):
             if total <= allowed:
                 break
@@ -47,17 +41,16 @@ class DiskCap:
             if name.endswith(".part") or is_held(path):
                 continue
             try:
-                held, recorded_losses = _contents(path)
-                os.unlink(path)  # only the process that succeeds here counts the loss
+                tasks, recorded_losses = _contents(path)
+                os.unlink(path)
+                deleted.append(Deleted(tasks, recorded_losses, own=self._own in name))
             except FileNotFoundError:
-                held = recorded_losses = 0
+                pass  # a shipper took it, or another process deleted it and counts the loss
             except OSError:
                 continue
             total -= size
-            tasks += held + recorded_losses
-            own_tasks += held if self._own in name else 0
         self._measured, self._written = total, 0
-        return Deleted(tasks, own_tasks)
+        return deleted
 
     def _files(self) -> list[tuple[int, str, int]]:
         files = []
@@ -77,6 +70,10 @@ def our_files(directory: str) -> list[str]:
         return []
 
 
+def is_loss(line: str) -> bool:
+    return any(pattern.search(line.encode()) for pattern in (_SPAN_LOSS, _DOCUMENT_LOSS))
+
+
 def _contents(path: str) -> tuple[int, int]:
     """The tasks in a file, and the sum of its `loss` spans."""
     task, loss = (_SPAN_TASK, _SPAN_LOSS) if path.endswith(".jsonl") else (_DOCUMENT_TASK, _DOCUMENT_LOSS)
@@ -86,5 +83,4 @@ def _contents(path: str) -> tuple[int, int]:
             tasks += block.count(task)
             if b'dropped"' in block:
                 lost += sum(map(int, loss.findall(block)))
-            background.pause()
     return tasks, lost

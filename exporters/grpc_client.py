@@ -24,6 +24,7 @@ from .http_client import Unanswered
 from .protobuf_wire import varint
 
 _LARGEST_ANSWER = 1 << 22
+_SETTINGS = b"\x04"  # the type of the frame with which a server begins
 _FRAME = struct.Struct(">?I")  # whether the message is compressed, and its length
 
 
@@ -103,6 +104,7 @@ class _Channel:
         self._http = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="latin-1"))
         self._http.encoder = _PlainHeaders()  # type: ignore[assignment]
         self._http.initiate_connection()
+        self._greeted = False
         self._stream = 0
         self._reply = Reply()
 
@@ -146,8 +148,9 @@ class _Channel:
     def _receive(self) -> None:
         if not (data := self._socket.recv(1 << 16)):
             raise ConnectionResetError
-        if data.startswith(b"HTTP/1"):
-            raise h2.exceptions.ProtocolError
+        if not self._greeted and data[3:4] not in (b"", _SETTINGS):
+            raise h2.exceptions.ProtocolError  # h2 would take the text for the length of a frame, and wait for it
+        self._greeted = True
         reply = self._reply
         for event in self._http.receive_data(data):
             if isinstance(event, h2.events.ConnectionTerminated) and not reply.ended:

@@ -54,8 +54,9 @@ class SdkExporter(Exporter[list[_Parts]]):
         self._resources = ByResource(lambda attributes: Resource(dict(attributes)))
         self._states: Memo[str, TraceState] = Memo(lambda text: TraceState.from_header([text]))
         self._limits = SpanLimits(max_span_attributes=SpanLimits.UNSET, max_links=SpanLimits.UNSET)
-        # A BatchSpanProcessor drops what does not fit its queue, and tells nobody how much.
-        queue_size = getattr(getattr(target, "_batch_processor", None), "_max_queue_size", None)
+        # A BatchSpanProcessor drops what does not fit its queue, or comes after its shutdown, and tells nobody.
+        self._batcher = getattr(target, "_batch_processor", None)
+        queue_size = getattr(self._batcher, "_max_queue_size", None)
         self._most_spans = min(_MOST_SPANS, queue_size // 2) if isinstance(queue_size, int) else _MOST_SPANS
 
     def encode(self, records: Sequence[Record]) -> list[list[_Parts]]:
@@ -90,6 +91,8 @@ class SdkExporter(Exporter[list[_Parts]]):
         return Outcome()
 
     def _process(self, items: Sequence[list[_Parts]]) -> Outcome:
+        if getattr(self._batcher, "_shutdown", False) is True:
+            return Outcome(rejected=range(len(items)), reason="the processor has been shut down")
         rejected, reason = [], ""
         for at, item in enumerate(items):
             try:

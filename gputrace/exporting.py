@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from gputrace.record import Record
 
@@ -12,6 +12,14 @@ if TYPE_CHECKING:
     from gputrace.settings import Settings
 
 Item = TypeVar("Item")
+
+
+class Deleted(NamedTuple):
+    """A file that was deleted to make room."""
+
+    tasks: int
+    recorded_losses: int  # the sum of its `loss` spans, which must be recorded again
+    own: bool  # whether this exporter wrote it
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +32,7 @@ class Outcome:
     retry_after_s: float | None = None
     reason: str = ""  # one line, with no credentials
     rejected_count: int = 0  # for a receiver that says how many it rejected, but not which
-    deleted: int = 0  # tasks that were deleted to make room, and losses whose only record went with them
-    deleted_own: int = 0  # of those, the tasks that this exporter had accepted
+    deleted: Sequence[Deleted] = ()
 
 
 class Exporter(ABC, Generic[Item]):

@@ -49,14 +49,14 @@ class Courier:
         if self._tuned_to is not self.settings:
             self._tuned_to = self.settings
             exporter.retune(self._tuned_to)
-        if self.hurried:
+        if hurried := self.hurried:
             self.hurried = False
             self._rush_to = self._backlog.last_number
             self._sender.retry_at = 0.0
         if self._parcel and self._parcel.gone:
             self._hold(None, [])
         if self._spooler and not self._parcel:
-            self._spooler.adopt()
+            self._spooler.adopt(at_once=hurried)
         self._finish_rush(deadline)
         if self._taking and self._losses.pending and time.monotonic() >= self._report_at:
             self._report_losses(deadline)
@@ -143,9 +143,11 @@ class Courier:
         left = [record for records, _ in self._pieces for record in records]
         if self._backlog.settle(parcel, attempt.accepted, attempt.rejected, left):
             self._losses.add(attempt.rejected, self._sender.exporter.rejection, attempt.outcome.reason)
-        if deleted_own := attempt.outcome.deleted_own:
-            self._backlog.count(exported=-deleted_own, dropped=deleted_own)
-        self._losses.add(attempt.outcome.deleted, "max_disk")
+        for file in attempt.outcome.deleted:
+            if file.own:
+                self._backlog.count(exported=-file.tasks, dropped=file.tasks)
+            self._losses.add(file.tasks, "max_disk")
+            self._losses.note(file.recorded_losses, "max_disk")
         if not left:
             self._hold(None, [])
 

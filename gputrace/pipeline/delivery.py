@@ -61,7 +61,8 @@ class Destination:
             already_due = self._losses.pending
             self._drops += 1
             self._backlog.count(dropped=tasks)
-            self._losses.add(tasks, reason, quietly=reason == "exit")
+            # What is lost at exit has a line of its own, for all destinations.
+            (self._losses.note if reason == "exit" else self._losses.add)(tasks, reason)
             if not already_due:
                 self._bell.ring()
 

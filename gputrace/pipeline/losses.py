@@ -32,14 +32,18 @@ class Losses:
     def pending(self) -> bool:
         return bool(self._unreported or self._returned)
 
-    def add(self, tasks: int, reason: str, detail: str = "", *, quietly: bool = False) -> None:
-        if not tasks:
-            return
-        with self._lock:
-            self._unreported[reason] += tasks
-            self._totals[reason] += tasks
-            total = self._totals[reason]
-        if not quietly:
+    def note(self, tasks: int, reason: str) -> None:
+        """Put the tasks in the next `loss` span."""
+        if tasks:
+            with self._lock:
+                self._unreported[reason] += tasks
+
+    def add(self, tasks: int, reason: str, detail: str = "") -> None:
+        """Put them in the log as well."""
+        if tasks:
+            with self._lock:
+                self.note(tasks, reason)
+                total = self._totals[reason] = self._totals[reason] + tasks
             lost = f"{total:,} task{'' if total == 1 else 's'}"
             message = f"{self._destination} has lost {lost} so far: {detail or _CAUSES.get(reason, reason)}"
             background.warn(("loss", self._destination, reason), message, every_s=_LOG_EVERY_S)

@@ -134,7 +134,7 @@ class Sender:
         self.exporter.deadline = deadline
         try:
             return self.exporter.send(items)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             # The exporter may be the program's own, and the error's text may hold its credentials.
             return Outcome(rejected=range(len(items)), reason=f"the exporter raised {type(error).__name__}")
 

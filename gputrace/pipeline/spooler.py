@@ -32,9 +32,9 @@ class Spooler:
         if self._pressed():
             self._bell.ring()
 
-    def adopt(self) -> None:
+    def adopt(self, *, at_once: bool) -> None:
         """Queue what dead processes left behind."""
-        if time.monotonic() >= self._adopt_at and not self._closed:
+        if (at_once or time.monotonic() >= self._adopt_at) and not self._closed:
             self._adopt_at = time.monotonic() + _ADOPT_EVERY_S
             self._backlog.adopt(self._spool.adopt())
 

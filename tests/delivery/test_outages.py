@@ -1,0 +1,191 @@
+"""Whatever a destination does, each task is exported, dropped or waiting."""
+
+import signal
+import stat
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gputrace
+from gputrace import background
+from gputrace.pipeline.delivery import Destination, Sender, open_exporter
+from gputrace.record import Record
+from gputrace.settings import Settings
+
+from support.delivering import counts, dropped_in, run_tasks
+from support.receivers import HANG, OtlpStub, Reply
+from support.waiting import wait_until
+
+
+def records(count, first=1, **fields):
+    return [Record(f"{n:032x}", f"{n:016x}", n, n + 1, exec_ns=1, **fields) for n in range(first, first + count)]
+
+
+def soon():
+    return time.monotonic() + 30
+
+
+def spool_files(directory):
+    return list(directory.rglob("*.spool"))
+
+
+steps = st.tuples(st.sampled_from(["tasks", "batches", "lost", "wait"]), st.integers(1, 30))
+faults = st.sampled_from([None, None, 400, 413, 503])
+
+
+@settings(max_examples=20)
+@given(st.lists(steps, max_size=12), st.lists(faults, max_size=3), st.integers(1, 80), st.booleans())
+def test_the_counts_add_up_at_every_moment(tmp_path_factory, steps, faults, buffer_size, spooled):
+    spool_dir = str(tmp_path_factory.mktemp("spool")) if spooled else None
+    with OtlpStub() as receiver:
+        receiver.faults.extend(faults)
+        tuning = Settings(buffer_size=buffer_size, flush_interval=0.002, spool_dir=spool_dir)
+        destination = Destination(f"otlp:{receiver.url}", tuning, {})
+        total = 0
+        for step, count in steps:
+            if step == "wait":
+                destination.wait(time.monotonic() + 0.005)
+            elif step == "lost":
+                destination.count_loss(count, "overflow")
+            else:
+                kind = "task" if step == "tasks" else "batch"
+                destination.offer(records(count, total + 1, kind=kind), count * (step == "tasks"))
+            total += count * (step in ("tasks", "lost"))
+            assert sum(destination.counts()) == total and min(destination.counts()) >= 0
+        receiver.faults.clear()
+        destination.wait(soon())
+        assert destination.close(soon()) == 0
+        assert destination.counts() == (len(receiver.tasks), dropped_in(receiver.spans), 0)
+        assert sum(destination.counts()) == total
+
+
+def test_a_deep_backlog_arrives_whole_after_a_stall(receiver):
+    receiver.always = 503
+    destination = Destination(f"otlp:{receiver.url}", Settings(), {})
+    destination.offer(records(10_500), 10_500)
+    wait_until(lambda: receiver.requests and receiver.requests[-1].time - receiver.requests[0].time > 0.5)
+    destination.offer(records(300, 20_000, attributes={"shape": (1, 2)}), 300)
+    receiver.always = None
+    assert destination.wait(soon()) and destination.close(soon()) == 0
+    tasks = receiver.tasks
+    assert len({span.span_id for span in tasks}) == 10_800 and tasks[-1].attributes["shape"] == (1, 2)
+
+
+def test_overflow_in_an_outage_is_told_to_the_destination_afterwards(receiver):
+    receiver.always = 503
+    gputrace.configure(export=f"otlp:{receiver.url}", buffer_size=100)
+    run_tasks(1000)
+    assert not gputrace.flush(0.05)
+    receiver.always = None
+    gputrace.flush()
+    assert counts() == (len(receiver.tasks), dropped_in(receiver.spans), 0) == (100, 900, 0)
+
+
+def test_exit_gives_up_on_dead_destinations_in_one_line(receiver, python):
+    receiver.always = HANG
+    with OtlpStub(listening=False) as refusing:
+        source = f"""
+            import sys, time, gputrace, support.delivering
+            gputrace.configure(export="otlp:{receiver.url},otlp-grpc:{refusing.url}", exit_timeout="0.3s")
+            support.delivering.run_tasks(7)
+            print(time.monotonic())
+            sys.exit(3)
+        """
+        done = python(source, status=3)
+    assert time.monotonic() - float(done.stdout) < 8  # a request's own timeout is 10 s
+    (line,) = [line for line in done.stderr.splitlines() if "not delivered" in line]
+    assert line.count("7 tasks") == 2 and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(("fault", "ending"), [(503, "exit"), (HANG, "exit"), (HANG, "kill")])
+def test_with_a_spool_an_outage_that_spans_a_restart_loses_nothing(receiver, python, tmp_path, fault, ending):
+    receiver.always = fault
+    source = f"""
+        import glob, os, gputrace
+        from support.delivering import run_tasks
+        from support.waiting import wait_until
+        gputrace.configure(export="otlp:{receiver.url}", spool_dir="spool", exit_timeout="0.5s")
+        run_tasks(30)
+        if {ending == "kill"}:
+            gputrace.configure(flush_interval="20ms")
+            wait_until(lambda: sum(int(name.split("-")[-2]) for name in glob.glob("spool/*/*.spool")) == 30)
+            os.kill(os.getpid(), 9)
+    """
+    done = python(source, status=-signal.SIGKILL if ending == "kill" else 0, env={"OTEL_SERVICE_NAME": "api"})
+    assert "not delivered" not in done.stderr
+    assert not any(path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for path in (tmp_path / "spool").rglob("*"))
+    receiver.always = None
+    tuning = Settings(spool_dir=str(tmp_path / "spool"))
+    for service, delivered in (("another", 0), ("api", 30), ("api", 30)):
+        destination = Destination(f"otlp:{receiver.url}", tuning, {"service.name": service})
+        assert destination.wait(soon()) and destination.close(soon()) == 0
+        assert len(receiver.tasks) == delivered and destination.counts() == (0, 0, 0)
+    assert not spool_files(tmp_path)
+
+
+def test_a_live_process_keeps_its_own_spool_files(receiver, tmp_path):
+    receiver.faults.append(Reply(503, headers={"Retry-After": "60"}))
+    tuning = Settings(spool_dir=str(tmp_path), flush_interval=0.02)
+    first, second = (Destination(f"otlp:{receiver.url}", tuning, {}) for _ in range(2))
+    first.offer(records(5), 5)
+    wait_until(lambda: receiver.requests and spool_files(tmp_path))
+    assert second.wait(soon()) and not receiver.tasks
+    assert first.close(time.monotonic()) == 0 and first.counts() == (0, 0, 5)
+    assert second.wait(soon()) and len(receiver.tasks) == 5
+    second.close(soon())
+
+
+def test_the_spool_stays_under_max_disk_and_the_loss_is_told(receiver, tmp_path):
+    receiver.always = 503
+    tuning = Settings(spool_dir=str(tmp_path), flush_interval=0.01, max_disk=30_000, buffer_size=100)
+    destination = Destination(f"otlp:{receiver.url}", tuning, {})
+    for number in range(12):
+        before = set(spool_files(tmp_path))
+        destination.offer(records(80, 1 + 80 * number), 80)
+        wait_until(lambda before=before: set(spool_files(tmp_path)) - before)
+    wait_until(lambda: len(spool_files(tmp_path)) * 5000 <= 30_000)
+    receiver.always = None
+    assert not destination.wait(soon()) and destination.close(soon()) == 0
+    exported, dropped, _ = destination.counts()
+    assert (exported, dropped) == (len(receiver.tasks), dropped_in(receiver.spans)) and 100 < exported < 500
+    assert exported + dropped == 960
+
+
+def test_a_damaged_spool_file_is_counted_and_stops_nothing(receiver, tmp_path):
+    receiver.always = 503
+    tuning = Settings(spool_dir=str(tmp_path))
+    first = Destination(f"otlp:{receiver.url}", tuning, {})
+    first.offer(records(5), 5)
+    wait_until(lambda: spool_files(tmp_path) and receiver.requests)
+    first.close(time.monotonic() + 0.2)
+    (path,) = spool_files(tmp_path)
+    path.write_bytes(path.read_bytes()[:50])
+    receiver.always = None
+    second = Destination(f"otlp:{receiver.url}", tuning, {})
+    second.offer(records(2, 10), 2)
+    assert not second.wait(soon()) and second.close(soon()) == 0
+    assert (len(receiver.tasks), dropped_in(receiver.spans)) == (2, 5)
+
+
+def test_with_no_thread_to_be_had_waiting_does_the_work(receiver, monkeypatch):
+    monkeypatch.setattr(background, "spawn", lambda work: False)
+    receiver.faults.append(503)
+    destination = Destination(f"otlp:{receiver.url}", Settings(), {})
+    destination.offer(records(3), 3)
+    assert destination.wait(soon()) and len(receiver.tasks) == 3
+    receiver.always = HANG
+    destination.offer(records(2, 10), 2)
+    assert destination.close(time.monotonic() + 0.1) == 2 and destination.counts() == (3, 2, 0)
+
+
+def test_a_sender_says_what_became_of_each_task(receiver):
+    sender = Sender(open_exporter(f"otlp:{receiver.url}", Settings()))
+    receiver.faults.append(503)
+    assert sender.deliver(records(4) + records(1, 9, kind="batch"), soon()) == (4, 0, 0, "")
+    before_1970 = Record("1" * 32, "1" * 16, -5, 0)
+    assert sender.deliver([*records(2), before_1970], soon()) == (2, 1, 0, "the span cannot be encoded")
+    receiver.always = Reply(503, headers={"Retry-After": "60"})
+    assert sender.deliver(records(4), soon()) == (0, 0, 4, "HTTP 503 Service Unavailable")
+    sender.exporter.close()
