@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import re
 import sys
@@ -72,6 +73,8 @@ def open_recording(
     leave_out: Collection[Path] = (),
 ) -> Iterator[Recording]:
     """The recording at `paths`, or the latest run. Print after the block: a terminal shows a progress bar in it."""
+    # Records form no cycles. With the usual threshold the collector looks at each, which is a tenth of the time.
+    gc.set_threshold(50_000)
     with _progress_bar(doing) as progress:
         yield Recording(paths or [latest_run()], read_options or ReadOptions(), progress, leave_out=leave_out)
 

@@ -11,7 +11,7 @@ class ReadOptions:
 
     triton_rate: int | None = None  # one request in this many was traced
     triton_boot_ns: int | None = None  # the wall time at which the server's monotonic clock read 0
-    triton_start_ns: int | None = None  # or the wall time of the first stamp
+    triton_start_ns: int | None = None  # or the wall time at which its first request was queued
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from sys import intern
 from typing import Any
@@ -89,7 +90,7 @@ class DocumentReader:
             end_ns=start_ns + total_ns,
             resource=self._resource,
             trace_state=document.trace_state,
-            attributes=_attributes(document.attributes) if document.attributes else {},
+            attributes=_attributes(document.attributes, fields.user_key) if document.attributes else {},
             **values,
         )
         _add_details(record, document)
@@ -116,8 +117,8 @@ def _add_details(record: Record, document: Document) -> None:
         record.links = tuple(filter(None, links))
 
 
-def _attributes(written: dict[str, Any]) -> dict[str, Any]:
-    return {intern(key): fields.attribute_value(value) for key, value in written.items() if value is not None}
+def _attributes(written: dict[str, Any], name: Callable[[str], str] = intern) -> dict[str, Any]:
+    return {name(key): fields.attribute_value(value) for key, value in written.items() if value is not None}
 
 
 def parse_time(text: str) -> int:

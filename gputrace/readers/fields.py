@@ -9,7 +9,7 @@ from typing import Annotated, Any, get_args
 
 import msgspec
 
-from gputrace.attributes import Attribute
+from gputrace.attributes import BY_KEY, Attribute
 from gputrace.errors import InputError
 from gputrace.record import AttributeValue, Kind, Link, Result
 from gputrace.version import FORMAT_VERSION, VERSION
@@ -23,7 +23,7 @@ Instant = Annotated[int, msgspec.Meta(ge=0, le=LATEST_NS)]
 KINDS = frozenset(get_args(Kind)) - {"phase"}
 RESULTS = frozenset(get_args(Result))
 
-is_hex = re.compile("[0-9a-f]*").fullmatch
+_UNPREFIXED = {f"user.{key}": key for key in BY_KEY}
 
 
 class NewerFormat(InputError):
@@ -36,6 +36,10 @@ def check_version(version: object) -> None:
             f"it is in format version {text[:20]}, and gputrace {VERSION} reads up to {FORMAT_VERSION}. "
             "Upgrade gputrace."
         )
+
+
+def is_hex(text: str) -> bool:
+    return not text.encode().translate(None, b"0123456789abcdef")
 
 
 def hex_id(text: str, digits: int) -> str:
@@ -77,6 +81,11 @@ def field_value(attribute: Attribute, value: object) -> object:
     if not lowest <= number <= highest:  # type: ignore[operator]
         raise ValueError(attribute.key)
     return number
+
+
+def user_key(key: str) -> str:
+    """A user's attribute gains a prefix in a span if it has the name of one of ours."""
+    return _UNPREFIXED.get(key) or sys.intern(key)
 
 
 def attribute_value(value: object) -> AttributeValue:

@@ -2,7 +2,7 @@
 
 from typing import Any, Generic, TypeVar
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field, json
 
 from gputrace.readers.fields import Instant, Integer, attribute_value
 from gputrace.record import AttributeValue
@@ -70,9 +70,9 @@ class Span(Message):
     end_time_unix_nano: Instant = 0
     parent_span_id: str | None = None
     trace_state: str = ""
-    attributes: tuple[Pair, ...] = ()
+    attributes: Raw = Raw(b"[]")
     events: tuple[Event, ...] = ()
-    links: tuple[SpanLink, ...] = ()
+    links: Raw = Raw()
     status: Status | None = None
 
 
@@ -95,6 +95,14 @@ class ResourceSpans(Message, Generic[SpanType]):
 
 class Request(Message, Generic[SpanType]):
     resource_spans: tuple[ResourceSpans[SpanType], ...]
+
+
+# Not strict, because OTLP writes 64-bit integers as strings.
+decode_request = json.Decoder(Request[Span], strict=False).decode
+decode_envelope = json.Decoder(Request[Raw], strict=False).decode
+decode_span = json.Decoder(Span, strict=False).decode
+decode_pairs = json.Decoder(tuple[Pair, ...], strict=False).decode
+decode_links = json.Decoder(tuple[SpanLink, ...] | None, strict=False).decode
 
 
 def attributes_of(pairs: tuple[Pair, ...]) -> dict[str, AttributeValue]:

@@ -11,15 +11,12 @@ from gputrace.attributes import FORMAT_KEY
 from gputrace.readers import fields, otlp
 from gputrace.readers.context import Context
 from gputrace.readers.document import Document, DocumentReader
-from gputrace.readers.otlp_json import Request, Span, attributes_of
+from gputrace.readers.otlp_attributes import AttributeReader
+from gputrace.readers.otlp_json import Request, Span, attributes_of, decode_envelope, decode_request, decode_span
 from gputrace.readers.scanner import Malformed, OverLimit, Scanner
 from gputrace.readers.triton import otel
 from gputrace.record import Record
 
-# Not strict, because OTLP writes 64-bit integers as strings.
-_decode_request = msgspec.json.Decoder(Request[Span], strict=False).decode
-_decode_envelope = msgspec.json.Decoder(Request[msgspec.Raw], strict=False).decode
-_decode_span = msgspec.json.Decoder(Span, strict=False).decode
 _decode_document = msgspec.json.Decoder(Document, strict=False).decode
 
 # Between two objects there may be the punctuation of an array, or the byte-order mark of a file that was appended.
@@ -39,6 +36,7 @@ class SpanReader:
     def __init__(self, context: Context, triton: otel.TritonSpans) -> None:
         self._context = context
         self._triton = triton
+        self._attributes = AttributeReader()
         self._documents = DocumentReader(context)
 
     def read(self, text: Iterable[str]) -> Iterator[list[Record]]:
@@ -62,7 +60,7 @@ class SpanReader:
         """The usual case: the line is one object, as it was written."""
         line = scanner.text[scanner.at : end]
         try:
-            found = _decode_request(line) if "resourceSpans" in line[:24] else _decode_document(line)
+            found = decode_request(line) if "resourceSpans" in line[:24] else _decode_document(line)
         except _BAD:
             return None
         scanner.at = end
@@ -85,7 +83,7 @@ class SpanReader:
             return self._from_spans_one_by_one(msgspec.json.encode(_camel_case(value)))
         if "resourceSpans" in value:
             try:
-                request = _decode_request(source)
+                request = decode_request(source)
             except _BAD:
                 return self._from_spans_one_by_one(msgspec.json.encode(value))
             return self._from_request(request)
@@ -98,13 +96,13 @@ class SpanReader:
 
     def _from_spans_one_by_one(self, source: bytes) -> list[Record]:
         """So that one bad span does not cost the others on its line."""
-        request: Any = _decode_envelope(source)
+        request: Any = decode_envelope(source)
         for resource in request.resource_spans:
             for scope in resource.scope_spans:
                 spans = []
                 for raw in scope.spans:
                     with contextlib.suppress(*_BAD):
-                        spans.append(_decode_span(raw))
+                        spans.append(decode_span(raw))
                 if len(spans) < len(scope.spans):
                     self._context.skip(count=len(scope.spans) - len(spans))
                 scope.spans = spans
@@ -120,7 +118,7 @@ class SpanReader:
                     continue
                 if scoped.scope:
                     fields.check_version(attributes_of(scoped.scope.attributes).get(FORMAT_KEY))
-                records += otlp.read_spans(scoped.spans, resource, self._context)
+                records += otlp.read_spans(scoped.spans, resource, self._attributes, self._context)
         self._context.found += len(records)
         self._context.problem = self._context.problem or "it holds no gputrace spans"
         return records

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
-PIECE_BYTES = 1 << 20
+PIECE_BYTES = 1 << 18
 
 _GZIP = b"\x1f\x8b"
 _BYTE_ORDER_MARKS = (

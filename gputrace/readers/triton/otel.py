@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gputrace.readers import fields
 from gputrace.readers.context import Context
-from gputrace.readers.otlp_json import Span, attributes_of
+from gputrace.readers.otlp_json import Span, attributes_of, decode_pairs
 from gputrace.readers.triton.records import Server
 from gputrace.readers.triton.request import Request
 from gputrace.record import Attributes, Record
@@ -47,8 +47,8 @@ class TritonSpans:
     def add(self, spans: Iterable[Span], resource: Attributes) -> None:
         scalars = {key: value for key, value in resource.items() if not isinstance(value, tuple)}
         for span in spans:
-            labels = {key: str(value) for key, value in attributes_of(span.attributes).items()}
             try:
+                labels = {key: str(value) for key, value in attributes_of(decode_pairs(span.attributes)).items()}
                 piece = Piece(
                     trace_id=fields.hex_id(span.trace_id, 32),
                     span_id=fields.hex_id(span.span_id, 16),
@@ -60,7 +60,7 @@ class TritonSpans:
                     version=labels.get("triton.model_version"),
                     request_id=labels.get("triton.request_id"),
                 )
-            except ValueError:
+            except (ValueError, RecursionError):
                 self._context.skip()
             else:
                 self.waiting[piece.span_id] = piece
