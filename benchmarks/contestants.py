@@ -1,0 +1,197 @@
+"""One measurement for overhead.py, in a process of its own: python contestants.py TRACER SHAPE DESTINATION RATE TASKS
+
+Prints the CPU time a task on the calling thread, and in the whole process up to the end of a flush, as JSON.
+"""
+
+import functools
+import json
+import sys
+import threading
+import time
+from collections import deque
+
+MODEL, ACTION = "resnet50", "infer"
+WARM_UP = 2000
+
+
+def body(x):
+    return x
+
+
+def gputrace_task(shape, destination, rate):
+    import gputrace
+
+    if destination != "off":
+        gputrace.configure(export=destination, sample_rate=rate, phase_spans=False)
+
+    def by_hand(x):
+        task = gputrace.enqueue(model=MODEL, action=ACTION)
+        task.dequeue()
+        with task.exec():
+            return body(x)
+
+    def block(x):
+        with gputrace.trace(model=MODEL, action=ACTION) as task:
+            task.set(rows=x, tenant="acme")
+            return body(x)
+
+    def finish():
+        assert gputrace.flush(120)
+        return gputrace.stats()
+
+    shapes = {"decorator": gputrace.trace(model=MODEL, action=ACTION)(body), "by hand": by_hand, "block": block}
+    return shapes[shape], finish
+
+
+def sdk_exporter(destination):
+    scheme, _, address = destination.partition(":")
+    if scheme == "otlp":
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+
+        return OTLPSpanExporter(f"{address}/v1/traces")
+    from opentelemetry.sdk.trace.export import ConsoleSpanExporter
+
+    out = open(f"{address}/spans.json", "w")  # noqa: SIM115 (the exporter keeps it)
+    return ConsoleSpanExporter(out=out, formatter=lambda span: span.to_json(indent=None) + "\n")
+
+
+def sdk_task(shape, destination, rate):
+    """One span a task, with the attributes that gputrace writes. The fixed ones are built once."""
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider, sampling
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider(sampler=sampling.ParentBasedTraceIdRatio(rate) if rate < 1 else None)
+    provider.add_span_processor(BatchSpanProcessor(sdk_exporter(destination), max_queue_size=1_000_000))
+    tracer, name, now = provider.get_tracer("bench"), f"{ACTION} {MODEL}", time.monotonic_ns
+    fixed = {
+        "gputrace.kind": "task",
+        "gputrace.model": MODEL,
+        "gputrace.action": ACTION,
+        "gputrace.executor": "MainThread",
+        "gputrace.result": "ok",
+        "gputrace.holds_executor": True,
+        "gputrace.weight": 1 / rate,
+        "thread.id": threading.get_native_id(),
+    }
+    with_function = fixed | {"code.function.name": "__main__.body"}
+
+    def decorated(x):
+        with tracer.start_as_current_span(name, attributes=with_function) as span:
+            started = now()
+            result = body(x)
+            span.set_attribute("gputrace.exec_ns", now() - started)
+            return result
+
+    def by_hand(x):
+        enqueued, span = now(), tracer.start_span(name, attributes=fixed)
+        dequeued = now()
+        with trace.use_span(span, end_on_exit=True):
+            started = now()
+            result = body(x)
+            queue, prepare, run = dequeued - enqueued, started - dequeued, now() - started
+            span.set_attributes({"gputrace.queue_ns": queue, "gputrace.prepare_ns": prepare, "gputrace.exec_ns": run})
+            return result
+
+    def block(x):
+        with tracer.start_as_current_span(name, attributes=fixed) as span:
+            started = now()
+            result = body(x)
+            span.set_attributes({"rows": x, "tenant": "acme", "gputrace.exec_ns": now() - started})
+            return result
+
+    return {"decorator": decorated, "by hand": by_hand, "block": block}[shape], provider.force_flush
+
+
+def wrapper_task(*_):
+    @functools.wraps(body)
+    def wrapper(*args, **kwargs):
+        return body(*args, **kwargs)
+
+    return wrapper, dict
+
+
+def floor_task(*_):
+    stamps, now = deque(maxlen=100_000), time.monotonic_ns
+
+    @functools.wraps(body)
+    def wrapper(*args, **kwargs):
+        started = now()
+        result = body(*args, **kwargs)
+        stamps.append((started, now()))
+        return result
+
+    return wrapper, dict
+
+
+def viztracer_task(shape, destination, rate):
+    from viztracer import VizTracer
+
+    tracer = VizTracer(log_sparse=True, verbose=0)
+    tracer.start()
+
+    def task(x):
+        with tracer.log_event(ACTION):
+            return body(x)
+
+    def finish():
+        tracer.stop()
+        tracer.save(f"{destination.partition(':')[2]}/events.json")
+
+    return task, finish
+
+
+def record_function_task(shape, destination, rate):
+    import torch
+
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    profiler.start()
+
+    def task(x):
+        with torch.profiler.record_function(ACTION):
+            return body(x)
+
+    def finish():
+        profiler.stop()
+        profiler.export_chrome_trace(f"{destination.partition(':')[2]}/events.json")
+
+    return task, finish
+
+
+TRACERS = {
+    "gputrace": gputrace_task,
+    "sdk": sdk_task,
+    "wrapper": wrapper_task,
+    "floor": floor_task,
+    "viztracer": viztracer_task,
+    "record_function": record_function_task,
+}
+
+
+def main(tracer, shape, destination, rate, tasks):
+    if shape == "decorator with torch":
+        import torch._dynamo  # noqa: F401 (the dearer case: a program that uses torch.compile)
+
+        shape = "decorator"
+    task, finish = TRACERS[tracer](shape, destination, float(rate))
+    for number in range(WARM_UP):
+        task(number)
+    if tracer in ("gputrace", "sdk"):  # the profilers can finish only once
+        finish()
+    numbers = range(int(tasks))
+    process_ns, thread_ns = time.process_time_ns(), time.thread_time_ns()
+    for number in numbers:
+        task(number)
+    thread_ns = time.thread_time_ns() - thread_ns
+    stats = finish()
+    process_ns = time.process_time_ns() - process_ns
+    counts = {name: stats[name] for name in ("processed", "exported")} if tracer == "gputrace" else {}
+    print(
+        json.dumps(
+            {"thread_us": thread_ns / 1e3 / len(numbers), "process_us": process_ns / 1e3 / len(numbers)} | counts
+        )
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
