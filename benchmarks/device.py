@@ -24,13 +24,13 @@ def report(name, figure, target, is_met):
     return is_met
 
 
-def accuracy(stream):
+def accuracy(stream, state, backlog_s):
     with timed_tasks() as records:
         truths = {}
-        for number in range(300):
-            stream.launch(0.002 * (number % 3))
+        for number in range(200):
+            stream.launch(backlog_s)
             truths[str(number)] = run_task(stream, 0.002, model=str(number))
-            time.sleep(0.004)
+            stream.synchronize()
     errors = {"gpu": [], "gpu_wait": [], "the span's end": []}
     for task in records:
         entered, start, end = truths[task.model]
@@ -38,7 +38,9 @@ def accuracy(stream):
         errors["gpu_wait"].append(task.gpu_wait_ns - (start - entered))
         errors["the span's end"].append(task.total_ns - (end - entered))
     medians = {name: statistics.median(map(abs, values)) / 1e3 for name, values in errors.items()}
-    return [report(f"median error of {name}", f"{us:.1f} µs", "200 µs", us <= 200) for name, us in medians.items()]
+    return [
+        report(f"{state}: median error of {name}", f"{us:.1f} µs", "200 µs", us <= 200) for name, us in medians.items()
+    ]
 
 
 def one_ms_loop(simulator, stream):
@@ -77,7 +79,7 @@ def main():
     print(f"On the {kind} simulator, whose calls cost less than a real driver's")
     simulator = simulated_cuda.load(kind)
     stream = simulator.stream()
-    met = accuracy(stream)
+    met = accuracy(stream, "idle", 0) + accuracy(stream, "backlogged", 0.003)
     with tempfile.TemporaryDirectory() as directory:
         gputrace.configure(export=f"file:{directory}")
         calls = min(calls_for_one_task(simulator, stream) for _ in range(20))

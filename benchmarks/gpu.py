@@ -89,7 +89,7 @@ def main():
         return
     spin = cupy.RawKernel(SPIN, "spin")
     print(f"{name}; µs a task, the median of {ROUNDS} rounds")
-    print("   kernel   untraced   gputrace         event+sync          gputrace's gpu  event+sync's")
+    print(f"{'kernel':>9} {'untraced':>10} {'gputrace':>18} {'event+sync':>18} {'our gpu':>12} {'their gpu':>12}")
     with cupy.cuda.Stream(non_blocking=True), tempfile.TemporaryDirectory() as directory:
         spin((1,), (1,), (cupy.int64(0),))
         for kernel_ns in KERNEL_NS:

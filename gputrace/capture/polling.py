@@ -11,11 +11,14 @@ from gputrace import background
 
 # A source returns at most about BATCH tickets whose work is over, each with the value for its callback.
 Source = Callable[[], Sequence[tuple[Hashable, Any]]]
-BATCH = 32
+BATCH = 16
 
-_PROMPT_S, _LAZY_S = 0.0004, 0.01
+# Taking the GIL costs the program as much as reading ten tasks does, so polls are rare unless somebody is waiting.
+_PROMPT_S, _LAZY_S = 0.0004, 0.025
+_WORTH_WAKING_FOR = 48
 _LINGER_S = 0.1  # between the tasks of a steady load, ticking on is cheaper than being woken for each
-_SLICE_S = 0.0005
+_SLICE_S = 0.0006
+_STARVED_S, _HANDOVER_S = 0.015, 0.00002
 _FALLING_BEHIND = 512
 _MOST_CONDITIONS = 8192
 
@@ -39,7 +42,9 @@ class Poller:
         self._turn = _allocate_lock()  # held while polling, which keeps callbacks in order; never waited for
         self._turn_holder: int | None = None
         self._is_asleep = True
+        self._due = 0.0  # when the thread wants the GIL next
         self._is_asked = False
+        self._wake_at = _WORTH_WAKING_FOR
 
     def expect(self, ticket: Hashable, callback: Callable[[Any], None], prompt: bool) -> None:
         """Call `callback` once, when a source returns `ticket`. Give the source the ticket next, then `attend`."""
@@ -61,7 +66,11 @@ class Poller:
 
     def attend(self, at_once: bool) -> bool:
         """See that the thread is polling, and return False if none can be started."""
-        if not (at_once or self._is_asleep):
+        if not (at_once or self._is_asleep or len(self._callbacks) == self._wake_at):
+            if (now := monotonic()) > self._due + _STARVED_S:
+                # A thread that lets go of the GIL often, for a moment each time, is never made to hand it over.
+                self._due = now
+                background.pause(_HANDOVER_S)
             return True
         if self._started.acquire(blocking=False):
             if not self._is_fork_safe:
@@ -70,6 +79,8 @@ class Poller:
             if not background.spawn(self._run):
                 self._started.release()
                 return False
+        if self._is_asleep:  # from now on it is late, not asleep
+            self._is_asleep, self._due = False, monotonic()
         if self._alarm.locked():
             with contextlib.suppress(RuntimeError):  # another thread was quicker
                 self._alarm.release()
@@ -109,6 +120,7 @@ class Poller:
             if self._callbacks or self._is_asked:
                 self._is_asleep = self._is_asked = False
                 self._poll()
+                self._wake_at = len(self._callbacks) + _WORTH_WAKING_FOR
                 last_busy = monotonic()
             elif monotonic() - last_busy > _LINGER_S:
                 self._is_asleep = True
@@ -117,7 +129,9 @@ class Poller:
                 last_busy = monotonic()
                 self._is_asleep = False
                 continue
-            self._alarm.acquire(timeout=_PROMPT_S if self._prompt or self._conditions else _LAZY_S)
+            interval_s = _PROMPT_S if self._prompt or self._conditions else _LAZY_S
+            self._due = monotonic() + interval_s
+            self._alarm.acquire(timeout=interval_s)
 
     def _poll(self) -> None:
         turn = self._turn
@@ -128,6 +142,7 @@ class Poller:
             slice_end = monotonic() + _SLICE_S
             while max(self._poll_source(self._source), self._poll_source(self._conditions.poll)) >= BATCH:
                 if monotonic() > slice_end and len(self._callbacks) < _FALLING_BEHIND:
+                    self._due = monotonic()
                     background.pause()
                     slice_end = monotonic() + _SLICE_S
         finally:

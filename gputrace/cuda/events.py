@@ -3,7 +3,7 @@
 from gputrace.cuda.driver import Driver, DriverError
 
 MOST_EVENTS = 32_768
-_SMALLEST_STEP, _LARGEST_STEP = 128, 512
+_SMALLEST_STEP, _LARGEST_STEP = 256, 512
 
 
 class EventPool:

@@ -1,4 +1,4 @@
-"""Record the two events around an exec. This is all that runs on the program's own threads: eight driver calls."""
+"""Record the two events around an exec. This is all that runs on the program's own threads: seven driver calls."""
 
 import _thread
 from collections.abc import Hashable
@@ -113,7 +113,7 @@ class Timer:
         driver = self.driver
         if driver.is_capturing(handle):  # first: a capturing stream may refuse even to give its id
             return None
-        key = driver.stream_id(handle) if driver.has_ids else self._key_without_ids(handle)
+        key = self._key(handle)
         context, timeline = self._timelines.get(key) or self._add_timeline(key, handle)
         if context.error is not None:
             if context.error.code == CONTEXT_IS_DESTROYED:  # the stream answers, so its handle has a new life
@@ -143,14 +143,16 @@ class Timer:
         driver, context, handle = self.driver, timing.context, timing.handle
         if (timing.is_default and context.has_blocking_stream) or driver.is_capturing(handle):
             return None
-        if (driver.stream_id(handle) if driver.has_ids else self._key_without_ids(handle)) != timing.key:
-            return None  # another thread's per-thread stream, or a handle that was destroyed and given out again
+        if handle == PER_THREAD_STREAM and self._key(handle) != timing.key:  # it has moved to another thread
+            return None
         if not timing.timeline.record_end(timing.interval, handle):
             return False
         timing.is_open = False
         return True
 
-    def _key_without_ids(self, handle: int) -> Hashable:
+    def _key(self, handle: int) -> Hashable:
+        if self.driver.has_ids:
+            return self.driver.stream_id(handle)
         thread = _thread.get_native_id() if handle == PER_THREAD_STREAM else 0
         return self.driver.stream_context(handle), handle or LEGACY_STREAM, thread
 

@@ -104,14 +104,14 @@ def test_threads_that_share_a_stream_are_all_timed_and_keep_their_context(simula
     """)
 
 
-def test_a_warm_task_makes_eight_driver_calls_and_no_event(simulated):
+def test_a_warm_task_makes_seven_driver_calls_and_no_event(simulated):
     simulated("""
         stream = sim.stream()
         with timed_tasks() as records:
             run_task(stream)
             assert gputrace.flush(30)
             events = sim.counter("live_events")
-            assert min(calls_for_one_task(sim, stream) for _ in range(10)) == 8
+            assert min(calls_for_one_task(sim, stream) for _ in range(10)) == 7
         assert all(task.gpu_ns is not None for task in records)
         assert sim.counter("live_events") == events
     """)
