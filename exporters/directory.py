@@ -13,7 +13,8 @@ from gputrace.settings import Settings
 
 from .disk_cap import DiskCap, is_loss
 
-_WRITE_BYTES = 900_000
+_PIECE_BYTES = 100_000  # malloc maps fresh pages for anything much larger, which costs more than filling them
+_WRITE_BYTES, _MOST_PIECES = 1_000_000, 500
 _FILES_UNDER_CAP = 8  # only closed files can be deleted, so a small cap needs small files
 
 
@@ -40,8 +41,8 @@ class DirectoryExporter(Exporter[Item]):
             raise ConfigError(f"{self.name} cannot be used: {cause}.") from None
 
     @abstractmethod
-    def lines(self, items: Sequence[Item], longest: int) -> Iterable[tuple[int, str]]:
-        """ASCII text in whole lines, each piece with how many items it holds, and within `longest` if it can be."""
+    def lines(self, items: Sequence[Item], longest: int) -> Iterable[tuple[int, bytes]]:
+        """Pieces of whole lines, each with how many items it holds, and within `longest` if it can be."""
 
     def send(self, items: Sequence[Item]) -> Outcome:
         limit, max_disk = self.settings.max_file_size, self.settings.max_disk
@@ -52,33 +53,33 @@ class DirectoryExporter(Exporter[Item]):
         done, reason = 0, ""
         deleted: list[Deleted] = []
         try:
-            for count, text in self._writes(items, limit):
-                (self.file or self._start_file()).append(text.encode())
+            for count, pieces in self._writes(items, limit):
+                (self.file or self._start_file()).append(pieces)
                 done += count
                 # Deleting to make room for a loss span could call for another loss span, without end.
-                if max_disk and not (count == 1 and is_loss(text)):
-                    deleted += self._cap.enforce(max_disk, len(text))
+                if max_disk and not (count == 1 and is_loss(pieces[0])):
+                    deleted += self._cap.enforce(max_disk, sum(map(len, pieces)))
         except OSError as error:
             reason = error.strerror or type(error).__name__
             self.finish_file()
         return Outcome(rejected=range(done, len(items)), reason=reason, deleted=deleted)
 
-    def _writes(self, items: Sequence[Item], limit: int) -> Iterable[tuple[int, str]]:
+    def _writes(self, items: Sequence[Item], limit: int) -> Iterable[tuple[int, list[bytes]]]:
         """Gather lines into large writes, and between two of them finish a file that is full."""
-        texts: list[str] = []
+        pieces: list[bytes] = []
         count = size = 0
-        for more, text in self.lines(items, limit):
-            full = (self.file.size if self.file else 0) + size + len(text) > limit
-            if texts and (full or size > _WRITE_BYTES):
-                yield count, "".join(texts)
-                texts, count, size = [], 0, 0
+        for more, piece in self.lines(items, min(limit, _PIECE_BYTES)):
+            full = (self.file.size if self.file else 0) + size + len(piece) > limit
+            if pieces and (full or size > _WRITE_BYTES or len(pieces) == _MOST_PIECES):
+                yield count, pieces
+                pieces, count, size = [], 0, 0
             if full:
                 self.finish_file()
-            texts.append(text)
+            pieces.append(piece)
             count += more
-            size += len(text)
-        if texts:
-            yield count, "".join(texts)
+            size += len(piece)
+        if pieces:
+            yield count, pieces
 
     def _start_file(self) -> HeldFile:
         os.makedirs(self.directory, exist_ok=True)
@@ -109,7 +110,7 @@ class DirectoryExporter(Exporter[Item]):
         try:
             with contextlib.closing(HeldFile(path)) as file:
                 os.unlink(path)
-                file.append(bytes(4096))
+                file.append([bytes(4096)])
         except OSError as error:
             return Outcome(rejected=(0,), reason=error.strerror or type(error).__name__)
         return Outcome()

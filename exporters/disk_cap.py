@@ -70,8 +70,8 @@ def our_files(directory: str) -> list[str]:
         return []
 
 
-def is_loss(line: str) -> bool:
-    return any(pattern.search(line.encode()) for pattern in (_SPAN_LOSS, _DOCUMENT_LOSS))
+def is_loss(line: bytes) -> bool:
+    return any(pattern.search(line) for pattern in (_SPAN_LOSS, _DOCUMENT_LOSS))
 
 
 def _contents(path: str) -> tuple[int, int]:

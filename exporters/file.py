@@ -6,8 +6,8 @@ from gputrace.record import Record
 from gputrace.settings import Settings
 
 from .directory import DirectoryExporter
+from .grouping import by_resource
 from .otlp_json import JsonSpans, lines
-from .templates import grouped
 
 
 class FileExporter(DirectoryExporter[tuple[str, str]]):
@@ -22,6 +22,6 @@ class FileExporter(DirectoryExporter[tuple[str, str]]):
         self._spans.phase_spans = bool(self.settings.phase_spans)
         return self._spans.encode(records)
 
-    def lines(self, items: Sequence[tuple[str, str]], longest: int) -> Iterable[tuple[int, str]]:
-        for closing, spans in grouped(items):
+    def lines(self, items: Sequence[tuple[str, str]], longest: int) -> Iterable[tuple[int, bytes]]:
+        for closing, spans in by_resource(items):
             yield from lines(closing, spans, longest)

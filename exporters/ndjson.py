@@ -13,6 +13,7 @@ from gputrace.settings import Settings
 from .directory import DirectoryExporter
 from .disk_cap import our_files
 from .documents import Documents
+from .grouping import runs
 
 _RESCUE_EVERY_S = 30.0
 _READ_BYTES = 1 << 16
@@ -31,8 +32,8 @@ class NdjsonExporter(DirectoryExporter[str]):
         self._documents.phase_spans = bool(self.settings.phase_spans)
         return self._documents.encode(records)
 
-    def lines(self, items: Sequence[str], longest: int) -> Iterable[tuple[int, str]]:
-        return ((1, item) for item in items)
+    def lines(self, items: Sequence[str], longest: int) -> Iterable[tuple[int, bytes]]:
+        return ((len(run), "".join(run).encode()) for run in runs(items, longest))
 
     def publish(self, path: str) -> None:
         os.rename(path, path.removesuffix(self.suffix) + ".ndjson")

@@ -1,14 +1,13 @@
 """Spans as OTLP/JSON, in lines short enough for the Collector. The text is ASCII, so its length is its size."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from json.encoder import encode_basestring_ascii as quoted
 
 from gputrace.attributes import FORMAT_KEY, RELATION_KEY, SCOPE_NAME
 from gputrace.record import Attributes, AttributeValue, Record
 from gputrace.version import FORMAT_VERSION, VERSION
 
+from .grouping import runs
 from .shrinking import shrunk, shrunk_attributes
 from .span_parts import events, phase_attributes, phases, user_key
 from .templates import ByResource, Memo, Templates, label_attributes
@@ -153,15 +152,9 @@ class JsonSpans:
         return spans
 
 
-def lines(closing: str, spans: Sequence[str], longest: int) -> Iterator[tuple[int, str]]:
-    """Lines of spans that share a resource, each with the number of items in it. It has at least one."""
-    ends = list(accumulate(map(len, spans), initial=0))
-    room = min(longest, LONGEST_LINE) - len(_OPENING) - len(closing)
-    start = 0
-    while start < len(spans):
-        stop = bisect_right(ends, ends[start] + room) - 1
-        while stop > start and ends[stop] - ends[start] + stop - start > room:  # the commas
-            stop -= 1
-        stop = max(stop, start + 1)
-        yield stop - start, f"{_OPENING}{','.join(spans[start:stop])}{closing}"
-        start = stop
+def lines(closing: str, spans: list[str], longest: int) -> Iterator[tuple[int, bytes]]:
+    """Lines of spans that share a resource, each with the number of items in it."""
+    for run in runs(spans, min(longest, LONGEST_LINE) - len(_OPENING) - len(closing)):
+        run[0] = _OPENING + run[0]
+        run[-1] += closing
+        yield len(run), ",".join(run).encode()

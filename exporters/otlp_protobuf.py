@@ -1,17 +1,20 @@
 """Spans as an `ExportTraceServiceRequest`. The field numbers are those of opentelemetry-proto's trace.proto."""
 
 import struct
+from binascii import unhexlify
 from collections.abc import Callable, Sequence
 
 from gputrace.attributes import BY_FIELD, FORMAT_KEY, RELATION_KEY, SCOPE_NAME
 from gputrace.record import HOST_PHASES, STREAM_PHASES, Attributes, AttributeValue, Record
 from gputrace.version import FORMAT_VERSION, VERSION
 
+from .grouping import by_resource
 from .protobuf_wire import delimited, double, fixed64, heading, integer, text
 from .span_parts import events, phase_attributes, phases, user_key
-from .templates import ByResource, Memo, Templates, grouped, label_attributes
+from .templates import ByResource, Memo, Templates, label_attributes
 
 _SPAN_ATTRIBUTE = 9
+_LONGEST_REMEMBERED = 32  # longer text is usually an id or a prompt, which does not recur
 _INTERNAL = integer(6, 1)
 _times = struct.Struct("<BQBQ").pack  # fields 7 and 8, whose tags are 0x39 and 0x41
 
@@ -76,7 +79,7 @@ def _after_attributes(record: Record) -> bytes:
         for name, time_ns, attributes in events(record)
     ]
     parts += [
-        delimited(13, bytes.fromhex(f"0a10{trace_id}1208{span_id}") + _RELATIONS[relation])
+        delimited(13, unhexlify(f"0a10{trace_id}1208{span_id}") + _RELATIONS[relation])
         for trace_id, span_id, relation in record.links
     ]
     if record.result == "failed":
@@ -94,12 +97,16 @@ class ProtobufSpans:
         self._headings: Memo[int, bytes] = Memo(lambda length: heading(2, length))
         self._integers: Memo[str, Callable[[int], bytes]] = Memo(lambda key: _integer_attribute(user_key(key)))
         self._keys: Memo[str, bytes] = Memo(lambda key: text(1, user_key(key)))
+        self._texts: Memo[tuple[str, str], bytes] = Memo(lambda pair: self._user_attribute(*pair))
+
+    def _user_attribute(self, key: str, value: AttributeValue) -> bytes:
+        return delimited(_SPAN_ATTRIBUTE, self._keys[key] + delimited(2, _value(value)))
 
     def encode(self, records: Sequence[Record]) -> list[tuple[bytes, bytes]]:
         """For each record, its resource and its spans."""
         # This loop is most of what a task costs in the background, so each field is spelled out.
         items = []
-        from_hex, headings, phase_spans = bytes.fromhex, self._headings, self.phase_spans
+        headings, phase_spans = self._headings, self.phase_spans
         resource, encoded_resource = None, b""
         for r, (body, phase_bodies) in zip(records, self._templates.of(records), strict=True):
             own = _times(0x39, r.start_ns, 0x41, r.end_ns)
@@ -131,18 +138,20 @@ class ProtobufSpans:
                 for key, value in r.attributes.items():
                     if type(value) is int:
                         own += self._integers[key](value)
+                    elif type(value) is str and len(value) < _LONGEST_REMEMBERED:
+                        own += self._texts[key, value]
                     else:
-                        own += delimited(_SPAN_ATTRIBUTE, self._keys[key] + delimited(2, _value(value)))
+                        own += self._user_attribute(key, value)
             if r.links or r.marks or r.result == "failed" or r.error_type or r.error_message or r.error_stack:
                 own += _after_attributes(r)
             if r.parent_span_id:
-                ids = from_hex(f"0a10{r.trace_id}1208{r.span_id}2208{r.parent_span_id}")
+                ids = unhexlify(f"0a10{r.trace_id}1208{r.span_id}2208{r.parent_span_id}")
             else:
-                ids = from_hex(f"0a10{r.trace_id}1208{r.span_id}")
+                ids = unhexlify(f"0a10{r.trace_id}1208{r.span_id}")
             spans = b"".join((headings[len(ids) + len(body) + len(own)], ids, body, own))
             if phase_spans:
                 for name, span_id, start_ns, end_ns in phases(r):
-                    span = from_hex(f"0a10{r.trace_id}1208{span_id}2208{r.span_id}")
+                    span = unhexlify(f"0a10{r.trace_id}1208{span_id}2208{r.span_id}")
                     span += _times(0x39, start_ns, 0x41, end_ns) + phase_bodies[name]
                     spans += headings[len(span)] + span
             if r.resource is not resource:
@@ -153,7 +162,7 @@ class ProtobufSpans:
 
 def request(items: Sequence[tuple[bytes, bytes]]) -> bytes:
     parts: list[bytes] = []
-    for resource, spans in grouped(items):
+    for resource, spans in by_resource(items):
         length = len(_SCOPE) + sum(map(len, spans))
         opening = resource + heading(2, length)
         parts += [heading(1, len(opening) + length), opening, _SCOPE, *spans]

@@ -29,16 +29,16 @@ def events(record: Record) -> list[Event]:
 
 def phases(record: Record) -> list[tuple[str, str, int, int]]:
     """The name, span id, start and end of each of a task's phase spans. A task with one phase has none."""
-    if record.kind != "task":
+    host = record.queue_ns, record.prepare_ns, record.exec_ns, record.async_ns
+    on_device = record.gpu_wait_ns is not None or record.gpu_ns is not None
+    if record.kind != "task" or (host.count(None) > 2 and not on_device):
         return []
     found = []
     at = record.start_ns
-    for name, length in zip(
-        HOST_PHASES, (record.queue_ns, record.prepare_ns, record.exec_ns, record.async_ns), strict=True
-    ):
+    for name, length in zip(HOST_PHASES, host, strict=True):
         if length is not None:
             found.append((name, at, at := at + length))
-    if record.gpu_wait_ns is not None or record.gpu_ns is not None:
+    if on_device:
         at = record.exec_start_ns
         for name, length in zip(STREAM_PHASES, (record.gpu_wait_ns, record.gpu_ns), strict=True):
             if length is not None:

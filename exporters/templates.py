@@ -1,8 +1,7 @@
 """Encode once what many records share. Nearly all of a span's bytes are the same as those of an earlier span."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import groupby
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from gputrace.attributes import ATTRIBUTES
@@ -76,13 +75,3 @@ def label_attributes(record: Record) -> Iterator[tuple[str, AttributeValue]]:
     for key, kind, read in _LABEL_ATTRIBUTES:
         if (value := read(record)) is not None:
             yield key, kind(value)
-
-
-def grouped(items: Sequence[tuple[Key, Value]]) -> Iterator[tuple[Key, list[Value]]]:
-    """The runs of items that have the same key, which is their encoded resource."""
-    keys = [key for key, _ in items]
-    if keys and keys.count(keys[0]) == len(keys):
-        yield keys[0], [value for _, value in items]
-        return
-    for key, run in groupby(items, itemgetter(0)):
-        yield key, [value for _, value in run]

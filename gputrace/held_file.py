@@ -26,17 +26,18 @@ class HeldFile:
         except OSError:
             return False
 
-    def append(self, data: bytes) -> None:
-        """Write all of `data` or, raising `OSError`, none."""
-        rest = memoryview(data)
+    def append(self, pieces: list[bytes]) -> None:
+        """Write all of the pieces or, raising `OSError`, none."""
+        size = sum(map(len, pieces))
         try:
-            while rest:
-                rest = rest[os.write(self._descriptor, rest) :]
+            written = os.writev(self._descriptor, pieces)
+            while written < size:
+                written += os.write(self._descriptor, b"".join(pieces)[written:])
         except OSError:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._descriptor, self.size)
             raise
-        self.size += len(data)
+        self.size += size
 
     def close(self) -> None:
         if self in _held and self._still_open():

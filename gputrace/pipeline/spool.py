@@ -45,7 +45,7 @@ class Spool:
         stem = os.path.join(self.directory, f"{time.time_ns()}-{tasks}-{self._owner}")
         file = HeldFile(f"{stem}.part", 0o600)
         try:
-            file.append(b"".join(lines))
+            file.append([b"".join(lines)])
             os.rename(file.path, f"{stem}.spool")
         except OSError:
             remove(file.path)

@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from gputrace.attributes import ATTRIBUTES, BY_KEY
 from gputrace.exporters import otlp_json, otlp_protobuf
 from gputrace.exporters.documents import Documents
-from gputrace.exporters.templates import grouped
+from gputrace.exporters.grouping import by_resource
 from gputrace.pipeline import packing, spool
 from gputrace.pipeline.delivery import Sender, open_exporter
 from gputrace.record import Link, Mark, Record
@@ -61,7 +61,7 @@ def through_protobuf(records, phase_spans):
 
 def through_json(records, phase_spans):
     items = otlp_json.JsonSpans(phase_spans=phase_spans).encode(records)
-    lines = [line for closing, spans in grouped(items) for _, line in otlp_json.lines(closing, spans, 10**6)]
+    lines = [line for closing, spans in by_resource(items) for _, line in otlp_json.lines(closing, spans, 10**6)]
     return [span for line in lines for span in spans_in_line(line)]
 
 
