@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import atexit
 import contextlib
 import logging
 import os
@@ -65,6 +66,8 @@ class Runtime:
             self._configured, self.borrowed = configured, False
             os.environ[sources.INHERITED] = sources.to_json(configured)
             self._guard_sigterm()
+            if not all(isinstance(target, str) for target in given.get("export", ())):
+                atexit.register(self._begin_exit)  # ahead of the hook of the provider that the SDK object belongs to
 
     def start_from_environment(self) -> None:
         try:
@@ -209,8 +212,8 @@ class Runtime:
         if self.pipeline is not None:
             started = time.monotonic()
             with contextlib.suppress(KeyboardInterrupt):
-                self.flush(0.6 * self.pipeline.settings.exit_timeout)
-            self._exit_spent_s = time.monotonic() - started
+                self.flush(0.6 * self.pipeline.settings.exit_timeout - self._exit_spent_s)
+            self._exit_spent_s += time.monotonic() - started
 
     def _finish_exit(self) -> None:
         with contextlib.suppress(KeyboardInterrupt):
@@ -227,10 +230,10 @@ class Runtime:
         census.disown_all()
         if self._stand_in is not None:
             self._stand_in.after_fork()
+        if parent is not None:
+            parent.forget()
         if parent is None or not was_on:
             return
-        if parent.processor.metrics is not None:
-            parent.processor.metrics.forget()
         try:
             self._start(parent.settings)
             self._watch_file(parent.settings.settings_file)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from sys import _getframe
 from typing import Any
 
+from gputrace.capture import steps
 from gputrace.capture.creation import add_details, create, states_of
 from gputrace.capture.frames import compiling, style_of
 from gputrace.capture.identity import identity_of
@@ -15,7 +16,7 @@ from gputrace.capture.sites import completed, site_for
 from gputrace.capture.state import HOLD, RUNNING, SENT, State, running
 from gputrace.capture.task import NO_TASK, Task, handle_of
 from gputrace.pipeline.buffer import buffer
-from gputrace.pipeline.entry import RawLink
+from gputrace.pipeline.entry import RawLink, Site
 
 _BATCH = "batch"
 
@@ -23,9 +24,10 @@ _BATCH = "batch"
 class BatchState(State):
     """Its members wait for it to end, and then take over its timings, its result and what was set on it."""
 
-    kind = "batch"
-    detailed = True
-    riders: list[State]
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.kind = "batch"
+        self.riders: list[State] = []
 
     def wants_timing(self) -> bool:
         return buffer.gpu_timing == "sampled" and any(identity_of(rider).sampled for rider in self.riders)
@@ -107,6 +109,8 @@ class _Batch:
     def __enter__(self) -> Task:
         if compiling():
             return NO_TASK
+        if steps.running:
+            steps.note_stream(self._labels.stream)
         states = states_of(self._tasks, "batch")
         self._entered = begin_batch(states, self._labels, None, self._hold, *style_of(_getframe(1)))
         return NO_TASK if self._entered is None else handle_of(self._entered)

@@ -10,7 +10,7 @@ from gputrace.capture import identity, values
 from gputrace.capture.identity import identity_of, otel
 from gputrace.capture.state import SENT, State, first_open, innermost
 from gputrace.capture.task import Task
-from gputrace.pipeline.entry import Site, draw_bits
+from gputrace.pipeline.entry import Site
 
 S = TypeVar("S", bound=State)
 
@@ -19,9 +19,7 @@ _MOST_LINKS = 128
 
 def create(kind: type[S], site: Site, parent: object = None) -> S:
     """A state whose parent is `parent`, or else the innermost open task, group or OpenTelemetry span."""
-    state = kind()
-    state.site = site
-    state.bits = draw_bits(192)
+    state = kind(site)
     state.otel_context = context = otel.current()
     outer = innermost.get()
     if outer is not None or context or parent is not None:

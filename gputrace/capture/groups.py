@@ -13,6 +13,7 @@ from gputrace.capture.sites import site_for
 from gputrace.capture.state import RUNNING, State, innermost, running
 from gputrace.capture.task import NO_TASK, Task
 from gputrace.pipeline.buffer import buffer
+from gputrace.pipeline.entry import Site
 
 _BLOCK = "block"
 
@@ -20,7 +21,9 @@ _BLOCK = "block"
 class GroupState(State):
     """It is RUNNING inside its block. Each of its open tasks is a reason for it to stay open afterwards."""
 
-    kind = "group"
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.kind = "group"
 
     def leave(self, error: BaseException | None, result: object = None) -> None:
         now = monotonic_ns()

@@ -54,8 +54,8 @@ def receive(parcel: tuple[Any, ...]) -> State | None:
     if not buffer.on:
         return None
     labels, (bits, identity, parent), (executable, pid, clock, enqueued_ns, dequeued_ns, marks), details = parcel
-    state = State()
-    state.site, state.bits, state.detailed = site_for(*labels), bits, True
+    state = State(site_for(*labels))
+    state.bits, state.detailed = bits, True
     state.identity, state.parent = Identity(*identity), parent and Identity(*parent)
     state.attributes, state.action_id, state.size, state.links = details
     same_clock = clock == _clock_name() and (enqueued_ns or 0) <= monotonic_ns()

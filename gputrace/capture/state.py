@@ -13,11 +13,11 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 from gputrace.background import report_fault, warn
-from gputrace.capture import device, failures, values
-from gputrace.capture.identity import identity_of, otel
+from gputrace.capture import device, failures, steps, values
+from gputrace.capture.identity import identity_of
 from gputrace.capture.seats import this_thread
 from gputrace.pipeline.buffer import buffer
-from gputrace.pipeline.entry import Entry, Failure
+from gputrace.pipeline.entry import Entry, Failure, Site, draw_bits
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -37,14 +37,25 @@ idle: OrderedDict[State, None] = OrderedDict()  # open, but not in an exec; olde
 class State(Entry):
     """An entry, and what only matters while it is open."""
 
-    stage = QUEUED
-    waits: set[object] | None = None  # what keeps it open after its exec
-    group: State | None = None
-    outer: State | None = None  # what was innermost when its exec began
-    otel_context: object = None  # and OpenTelemetry's context then
-    timing: Any = None
-    handle: Any = None  # its `Task`, during the exec only: for longer, the two would form a cycle
+    __slots__ = ("group", "handle", "otel_context", "outer", "stage", "timing", "waits")
+
     automatic = False  # made by an integration, not by the program
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.bits = draw_bits(192)
+        self.kind = "task"
+        self.parent = self.identity = self.seat = self.executor = self.holds_executor = None
+        self.enqueued_ns = self.dequeued_ns = self.started_ns = self.completed_ns = self.ended_ns = None
+        self.attributes = self.exported = None
+        self.outermost = self.detailed = False
+        self.stage = QUEUED
+        self.waits: set[object] | None = None  # what keeps it open after its exec
+        self.group: State | None = None
+        self.outer: State | None = None  # what was innermost when its exec began
+        self.otel_context: object = None  # and OpenTelemetry's context then
+        self.timing: Any = None
+        self.handle: Any = None  # its `Task`, during the exec only: for longer, the two would form a cycle
 
     def wait_in_queue(self) -> None:
         idle[self] = None
@@ -69,6 +80,8 @@ class State(Entry):
         self.started_ns = monotonic_ns()
         if stream is None and "torch" not in modules and "cupy" not in modules:
             return
+        if steps.running:
+            steps.note_stream(stream)
         if stream is not False and (buffer.gpu_timing == "all" or self.wants_timing()):
             self.timing = device.begin(stream, in_coroutine)
 
@@ -90,14 +103,17 @@ class State(Entry):
             if error is None and self.waits is None and self.timing is None:
                 self.stage = ENDED
                 del running[self]
-                self.deliver()
+                if self.outer is None and self.group is None and not self.detailed:  # `deliver` with nothing to do
+                    self.otel_context = None
+                    buffer.put(self)
+                else:
+                    self.deliver()
             else:
                 self._await_completion(error)
         elif self.timing is not None and self.stage == ENDED:  # abandoned meanwhile, but its events must go back
             timing, self.timing = self.timing, None
             device.end(timing, lambda _: None)
-        if self.handle is not None:
-            self.handle = None
+        self.handle = None
 
     def leave_scope(self) -> None:
         """Stop being innermost, also where a suspended generator has left a block of its own open inside."""
@@ -232,7 +248,6 @@ class State(Entry):
     def add_attributes(self, attributes: Mapping[Any, Any]) -> None:
         if self.attributes is None:
             self.attributes = {}
-            self.detailed = True
         try:
             values.add_attributes(self.attributes, attributes)
         except Exception:
@@ -250,12 +265,6 @@ class State(Entry):
             return True
         self.misuse("exec")
         return False
-
-    def note_surroundings(self) -> None:
-        outer = innermost.get()
-        if outer is not None:
-            self.outer = first_open(outer)
-        self.otel_context = otel.current()
 
     def misuse(self, what: str) -> None:
         if self.stage == INHERITED:

@@ -8,9 +8,10 @@ from time import monotonic_ns
 from typing import Any, Self
 
 from gputrace.background import warn
-from gputrace.capture import completion, handover, identity, values
+from gputrace.capture import completion, handover, identity, steps, values
 from gputrace.capture.frames import compiling, style_of
-from gputrace.capture.state import ENDED, HOLD, QUEUED, RUNNING, SENT, State, innermost
+from gputrace.capture.identity import otel
+from gputrace.capture.state import ENDED, HOLD, QUEUED, RUNNING, SENT, State, first_open, innermost
 
 _MOST_MARKS = 128
 
@@ -47,7 +48,11 @@ class Task:
 
     def exec(self, *, stream: object = None, hold: bool = False) -> AbstractContextManager[Task, None]:
         """The block that submits the work. With `hold`, the task stays open until its `async_complete` block ends."""
-        return self if self._state is None else Exec(self, stream, hold)
+        if self._state is not None:
+            return Exec(self, stream, hold)
+        if not compiling() and steps.running:
+            steps.note_stream(stream)
+        return self
 
     def async_complete(self) -> AbstractContextManager[Task, None]:
         """The block in which the program waits for the result of an `exec(hold=True)`. The task ends with it."""
@@ -55,6 +60,8 @@ class Task:
 
     def complete_when(self, awaited: object) -> None:
         """Keep the task open until a future is done, or JAX arrays are ready."""
+        if not compiling() and steps.running:
+            steps.note_awaited(awaited)
         if (state := self._open("complete_when")) is not None:
             completion.complete_when(state, awaited)
 
@@ -161,9 +168,11 @@ def begin_exec(task: Task, stream: object, hold: bool, holds_executor: bool, in_
     if state is None or not state.start_exec():
         return None
     state.handle = task
-    if hold and state.result == "ok":
+    if hold:
         state.keep_open(HOLD)
-    state.note_surroundings()
+    if (outer := innermost.get()) is not None:
+        state.outer = first_open(outer)
+    state.otel_context = otel.current()
     state.enter(stream, holds_executor, in_coroutine)
     return state
 
@@ -173,16 +182,15 @@ class Exec:
 
     def __init__(self, task: Task, stream: object, hold: bool) -> None:
         self._task, self._stream, self._hold = task, stream, hold
-        self._entered: State | None = None
+        self._entered: list[State | None] = []  # entering it twice is a misuse, whose exit must change nothing
 
     def __enter__(self) -> Task:
         holds_executor, in_coroutine = style_of(_getframe(1))
-        self._entered = begin_exec(self._task, self._stream, self._hold, holds_executor, in_coroutine) or self._entered
+        self._entered.append(begin_exec(self._task, self._stream, self._hold, holds_executor, in_coroutine))
         return self._task
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._entered is not None:
-            state, self._entered = self._entered, None
+        if (state := self._entered.pop()) is not None:
             state.leave(error)
 
 

@@ -80,32 +80,36 @@ class StreamTime(Protocol):
 class Entry:
     """A task, a batch or a group. Stamps are from `time.monotonic_ns`.
 
-    Every field has a default on the class, so making one sets only the few that a plain call needs.
+    What a plain call needs is in slots, which are three times as fast to use. The rest has its default on the class,
+    and costs nothing until it is set. `capture.state.State` gives the slots their first values.
     """
+
+    __slots__ = (
+        *("site", "bits", "kind", "parent", "identity", "seat", "executor", "holds_executor", "outermost"),
+        *("enqueued_ns", "dequeued_ns", "started_ns", "completed_ns", "ended_ns"),
+        *("attributes", "detailed", "exported", "__dict__"),
+    )
 
     site: Site
     bits: int  # random: the span's id, and below it the trace's id if there is no parent
-    kind: Kind = "task"
-    parent: Identity | None = None
-    identity: Identity | None = None  # worked out only if something refers to this span
+    kind: Kind
+    parent: Identity | None
+    identity: Identity | None  # worked out only if something refers to this span
+    seat: Seat | None
+    executor: str | None
+    holds_executor: bool | None
+    outermost: bool  # it held its executor, inside no other exec
+    enqueued_ns: int | None
+    dequeued_ns: int | None
+    started_ns: int | None
+    completed_ns: int | None
+    ended_ns: int | None  # where the end is not the end of the exec
+    attributes: dict[str, AttributeValue] | None
 
-    enqueued_ns: int | None = None
-    dequeued_ns: int | None = None
-    started_ns: int | None = None
-    completed_ns: int | None = None
-    ended_ns: int | None = None  # where the end is not the end of the exec
-
-    seat: Seat | None = None
-    executor: str | None = None
-    holds_executor: bool | None = None
-    outermost = False  # it held its executor, inside no other exec
-    device: StreamTime | None = None
-
-    # False as long as all the fields below have their defaults, which lets the pipeline skip them.
-    detailed = False
+    detailed: bool  # false while all of the next fields have their defaults, which lets the pipeline skip them
     result: Result = "ok"
     failure: Failure | None = None
-    attributes: dict[str, AttributeValue] | None = None
+    device: StreamTime | None = None
     action_id: str | None = None
     size: int | None = None
     marks: list[tuple[str, int]] | None = None
@@ -115,7 +119,7 @@ class Entry:
     queue_inferred: bool | None = None
 
     # The pipeline's own notes.
-    exported: bool | None = None  # None until it is decided
+    exported: bool | None  # None until it is decided
     wanted = False  # a slow task waited behind it
     members: list[Entry] | None = None  # of a batch: those that were skipped
     indexed = 0

@@ -64,7 +64,7 @@ class Recorder:
                 site.pool or (seat.pool if seat and not site.executor else None),
                 seat.thread_id if seat else None,
                 entry.holds_executor,
-                entry.result,
+                entry.result if entry.detailed else "ok",
                 weight,
                 trace_state,
                 queue,

@@ -18,15 +18,7 @@ from gputrace.settings import Settings
 _LONGEST_TICK_S = 0.1
 _PATIENCE_S = 30.0  # for the writer, which only computes
 # A destination is opened with these, and so is opened again when one changes.
-_OPENING_SETTINGS = (
-    "phase_spans",
-    "max_file_size",
-    "max_file_age",
-    "max_disk",
-    "spool_dir",
-    "elasticsearch_api_key",
-    "elasticsearch_ca_file",
-)
+_OPENING_SETTINGS = ("spool_dir", "elasticsearch_api_key", "elasticsearch_ca_file")
 
 
 class Census(Protocol):
@@ -130,6 +122,13 @@ class Pipeline:
 
         self.call(read)
         return found[0] if found else self.processor.figures()
+
+    def forget(self) -> None:
+        """In a forked child, where its threads are gone and its destinations are the parent's."""
+        self._writer.stop()
+        if self.processor.metrics is not None:
+            self.processor.metrics.forget()
+        self.processor.routes, self.processor.metrics = [], None
 
     def close(self, deadline: float) -> None:
         """Deliver what can be by the deadline, and say how much could not."""

@@ -56,11 +56,13 @@ class Statistics:
             tally = models.get(entry.site.model) or self._tally(entry.site.model)
             tally.processed += 1
             if entry.outermost and (seat := entry.seat) is not None:
-                tally.busy_ns += busy_ns(entry)
+                if not entry.detailed:
+                    tally.busy_ns += entry.completed_ns - entry.started_ns  # type: ignore[operator]
                 if seat.counted_in is not self:
                     seat.counted_in = self
                     self._workers += 1
             if entry.detailed:
+                tally.busy_ns += busy_ns(entry)
                 tally.count_result(entry.result, 1)
                 if entry.device is not None:
                     tally.gpu_ns += entry.device.share_ns

@@ -139,11 +139,11 @@ def test_outside_an_exec_the_current_task_does_nothing(records, warnings_logged)
 
 
 def test_with_tracing_off_every_block_still_runs_and_raises():
-    with pytest.raises(ValueError), gputrace.group(model="g"), gputrace.enqueue(model="m") as task:
-        with gputrace.batch([task]), gputrace.trace(model="m") as inner:
-            inner.set(a=1)
-            pickle.loads(pickle.dumps(task)).dequeue()
-            raise ValueError
+    task = gputrace.enqueue(model="m")
+    with pytest.raises(ValueError), gputrace.group(), task, gputrace.batch([task]), gputrace.trace() as inner:
+        inner.set(a=1)
+        pickle.loads(pickle.dumps(task)).dequeue()
+        raise ValueError
     assert gputrace.flush()
     assert gputrace.stats()["pending"] == 0
 
