@@ -106,8 +106,10 @@ class Server:
         for request in batch:
             request.task.dequeue()
         rows = np.concatenate([request.rows for request in batch])
-        with gputrace.batch([request.task for request in batch]):
-            output = self.models[batch[0].model](rows)
+        network = self.models[batch[0].model]
+        # On CuPy, the default is to time the current stream.
+        with gputrace.batch([request.task for request in batch], stream=False if network.xp is np else None):
+            output = network(rows)
         return np.split(output, np.cumsum([len(request.rows) for request in batch])[:-1])
 
 

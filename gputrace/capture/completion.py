@@ -1,6 +1,6 @@
 """Keep a task open until a future is done or arrays are ready."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from time import monotonic_ns
 from typing import Any
 
@@ -16,20 +16,33 @@ def complete_when(state: State, awaited: object) -> None:
     meanwhile = object()
     state.keep_open(meanwhile)
     try:
-        leaves = list(_leaves(awaited, _DEEPEST))
-        futures = [leaf for leaf in leaves if hasattr(leaf, "add_done_callback")]
-        arrays = [leaf for leaf in leaves if hasattr(leaf, "is_ready")]
+        futures, are_ready = parts_of(awaited)
         for future in futures:
             future.add_done_callback(_Wait(state).future_done)
-        if arrays:
-            device.when_ready(lambda: all(_is_ready(array) for array in arrays), _Wait(state).done)
-        if leaves and not futures and not arrays:
-            raise TypeError
+        if are_ready is not None:
+            device.when_ready(are_ready, _Wait(state).done)
     except Exception:
         warn("complete_when", f"complete_when takes futures or JAX arrays, not a {type(awaited).__name__}")
         state.release(meanwhile, None)
     else:
         _release(state, meanwhile, None)
+
+
+def parts_of(awaited: object) -> tuple[list[Any], Callable[[], bool] | None]:
+    """Its futures, and a test of whether its arrays are ready. Raises `TypeError` if it holds only other things."""
+    leaves = list(_leaves(awaited, _DEEPEST))
+    futures = [leaf for leaf in leaves if hasattr(leaf, "add_done_callback")]
+    arrays = [leaf for leaf in leaves if hasattr(leaf, "is_ready")]
+    if leaves and not futures and not arrays:
+        raise TypeError
+    return futures, (lambda: all(_is_ready(array) for array in arrays)) if arrays else None
+
+
+def error_of(future: Any) -> BaseException | None:
+    """The exception of a future that is done and was not cancelled."""
+    # asyncio's `exception()` would stop it from logging an error that the program never looks at.
+    error: BaseException | None = future._exception if hasattr(future, "_log_traceback") else future.exception()
+    return error
 
 
 def _release(state: State, reason: object, at_ns: int | None) -> None:
@@ -62,8 +75,7 @@ class _Wait:
             self._state.stop_holding()
             self.done(None)
         else:
-            # asyncio's `exception()` would stop it from logging an error that the program never looks at.
-            self.done(future._exception if hasattr(future, "_exception") else future.exception())
+            self.done(error_of(future))
 
     def done(self, error: BaseException | None) -> None:
         if error is not None:

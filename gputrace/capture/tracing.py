@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable
 from sys import _getframe
 from time import monotonic_ns
 from typing import Any, ParamSpec, TypeVar, overload
+from weakref import WeakKeyDictionary
 
+from gputrace.capture import steps
 from gputrace.capture.creation import add_details, create
 from gputrace.capture.frames import compiling, style_of
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, new_state
@@ -19,6 +21,9 @@ from gputrace.pipeline.buffer import buffer
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# So that `gputrace.flow` can make one task, with these labels and a queue phase, of a function that is submitted to it.
+labels_of_wrapper: WeakKeyDictionary[Function, tuple[Any, ...]] = WeakKeyDictionary()
+
 
 class Trace:
     """What `trace(...)` returns: a decorator, and a context manager that gives the task."""
@@ -30,7 +35,9 @@ class Trace:
         self._open: list[State | None] = []  # one object may be entered by several threads
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        traced: Callable[P, R] = wrap(function, self._prepare)
+        traced: Callable[P, R] = wrap(function, self._prepare, self._labels[-1])
+        if not self._hold:
+            labels_of_wrapper[getattr(traced, "__func__", traced)] = self._labels
         return traced
 
     def _prepare(self, function: Function) -> Begin:
@@ -61,6 +68,8 @@ class Trace:
 
     def __enter__(self) -> Task:
         if compiling() or not buffer.on:
+            if not compiling() and steps.running:
+                steps.note_stream(self._labels[-1])
             self._open.append(None)
             return NO_TASK
         frame = _getframe(1)

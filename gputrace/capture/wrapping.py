@@ -9,6 +9,8 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from sys import modules
 from typing import Any, Protocol, cast
 
+from gputrace.capture import steps
+from gputrace.capture.labels import Evaluator, Labels
 from gputrace.capture.state import State, innermost
 from gputrace.pipeline.buffer import buffer
 
@@ -24,22 +26,25 @@ class Activity(Protocol):
 Begin = Callable[[tuple[Any, ...], dict[str, Any], bool, bool], Activity | None]
 
 
-def wrap(function: Any, prepare: Callable[[Function], Begin]) -> Any:
-    """`prepare` is called once, with the function. What it returns is called at each call while tracing is on."""
+def wrap(function: Any, prepare: Callable[[Function], Begin], stream: object = False) -> Any:
+    """`prepare` is called once, with the function. What it returns is called at each call while tracing is on.
+
+    `stream` is the label of that name, which a step of `gputrace.flow` needs even while tracing is off.
+    """
     if isinstance(function, staticmethod | classmethod):
-        return type(function)(wrap(function.__func__, prepare))
+        return type(function)(wrap(function.__func__, prepare, stream))
     if not callable(function):
         raise TypeError(f"gputrace decorates functions, not a {type(function).__name__}. Give labels by keyword.")
     routine = inspect.isroutine(function) or isinstance(function, functools.partial)
     body = function if routine else type(function).__call__
-    make = (
+    make: Callable[[Function, Begin], Function] = (
         _coroutine
         if inspect.iscoroutinefunction(body)
         else _async_generator
         if inspect.isasyncgenfunction(body)
         else _generator
         if inspect.isgeneratorfunction(body)
-        else _plain
+        else functools.partial(_plain, stream=stream)
     )
     wrapper = make(function, prepare(function))
     # Dynamo and the interpreter both cache by code object, so wrappers that shared one would evict each other.
@@ -58,10 +63,16 @@ def full_name_of(function: Function) -> str:
     return f"{module}.{name}" if module else name
 
 
-def _plain(function: Function, begin: Begin) -> Function:
+def _plain(function: Function, begin: Begin, stream: object) -> Function:
+    find_stream = Evaluator(Labels(stream=stream), function)
+
     def traced(*args: Any, **kwargs: Any) -> Any:
         # `frames.compiling`, inlined. It comes first so that Dynamo does not recompile when tracing is turned on.
-        if ("torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()) or not buffer.on:
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        if not buffer.on:
+            if steps.running:
+                steps.note_stream(find_stream(args, kwargs)[-1])
             return function(*args, **kwargs)
         activity = begin(args, kwargs, True, False)
         if activity is None:

@@ -1,1 +1,7 @@
-"""Chains and graphs of device work."""
+"""Chains and graphs of GPU work, in which no thread waits for the device."""
+
+from gputrace.flow.executor import Executor
+from gputrace.flow.nodes import previous_result, push_next
+from gputrace.flow.runs import Run
+
+__all__ = ["Executor", "Run", "previous_result", "push_next"]

@@ -1,0 +1,25 @@
+import contextlib
+
+import pytest
+
+import gputrace.testing
+from gputrace.flow import Executor
+
+
+@pytest.fixture
+def executor():
+    executor = Executor(2)
+    yield executor
+    executor.shutdown(cancel_futures=True)
+
+
+@pytest.fixture
+def records():
+    with gputrace.testing.capture() as records:
+        yield records
+
+
+@pytest.fixture(params=["on", "off"])
+def on_or_off(request):
+    with gputrace.testing.capture() if request.param == "on" else contextlib.nullcontext():
+        yield
