@@ -11,7 +11,7 @@ from gputrace.attributes import BY_KEY
 from gputrace.record import Attributes, Record, Scalar
 from gputrace.version import FORMAT_VERSION
 
-from .span_parts import phases, user_key
+from .span_parts import phases_in_hex, user_key
 from .templates import MEASURES, ByResource, Memo, Templates, label_attributes
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
@@ -96,7 +96,7 @@ class Documents:
                 rest += _other_members(r)
             lines = self._lines(r, r.span_id, r.start_ns, r.end_ns, labels, rest)
             if self.phase_spans:
-                for name, span_id, start_ns, end_ns in phases(r):
+                for name, span_id, start_ns, end_ns in phases_in_hex(r):
                     parent = f',"parent_span_id":"{r.span_id}"'
                     lines += self._lines(r, span_id, start_ns, end_ns, _label_members(r, name), parent)
             items.append(lines)

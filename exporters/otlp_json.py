@@ -9,7 +9,7 @@ from gputrace.version import FORMAT_VERSION, VERSION
 
 from .grouping import runs
 from .shrinking import shrunk, shrunk_attributes
-from .span_parts import events, phase_attributes, phases, user_key
+from .span_parts import events, phase_attributes, phases_in_hex, user_key
 from .templates import ByResource, Memo, Templates, label_attributes
 
 LONGEST_LINE = 100_000
@@ -77,7 +77,7 @@ def _phase_spans(task: Record) -> str:
         f',{{"traceId":"{task.trace_id}","spanId":"{span_id}","parentSpanId":"{task.span_id}",'
         f'"startTimeUnixNano":"{start_ns}","endTimeUnixNano":"{end_ns}",'
         f"{_body(name, task.trace_state, phase_attributes(task))}]}}"
-        for name, span_id, start_ns, end_ns in phases(task)
+        for name, span_id, start_ns, end_ns in phases_in_hex(task)
     )
 
 

@@ -16,7 +16,10 @@ from .templates import ByResource, Memo, Templates, label_attributes
 _SPAN_ATTRIBUTE = 9
 _LONGEST_REMEMBERED = 32  # longer text is usually an id or a prompt, which does not recur
 _INTERNAL = integer(6, 1)
-_times = struct.Struct("<BQBQ").pack  # fields 7 and 8, whose tags are 0x39 and 0x41
+# In hex, 0a10, 1208 and 2208 go before the ids of the trace, the span and its parent; 39 and 41 before the two times.
+_times = struct.Struct("<BQBQ").pack
+_id_and_times = struct.Struct("<QBQBQ").pack
+_IDS_AND_TIMES_BYTES = 18 + 10 + 10 + 9 + 9
 
 
 def _value(value: AttributeValue) -> bytes:
@@ -69,8 +72,14 @@ def _body(name: str, trace_state: str, attributes: Attributes) -> bytes:
     return state + text(5, name) + _INTERNAL + _attributes(_SPAN_ATTRIBUTE, attributes)
 
 
-def _phase_bodies(task: Record) -> Memo[str, bytes]:
-    return Memo(lambda name: _body(name, task.trace_state, phase_attributes(task)))
+def _phase_openings(task: Record) -> Memo[str, bytes]:
+    """By name, all of a phase span but its ids and times, which follow."""
+
+    def opening(name: str) -> bytes:
+        body = _body(name, task.trace_state, phase_attributes(task))
+        return heading(2, len(body) + _IDS_AND_TIMES_BYTES) + body
+
+    return Memo(opening)
 
 
 def _after_attributes(record: Record) -> bytes:
@@ -91,7 +100,7 @@ class ProtobufSpans:
     def __init__(self, *, phase_spans: bool) -> None:
         self.phase_spans = phase_spans
         self._templates = Templates(
-            lambda r: (_body(r.name, r.trace_state, dict(label_attributes(r))), _phase_bodies(r))
+            lambda r: (_body(r.name, r.trace_state, dict(label_attributes(r))), _phase_openings(r))
         )
         self._resources = ByResource(lambda resource: delimited(1, _attributes(1, resource)))
         self._headings: Memo[int, bytes] = Memo(lambda length: heading(2, length))
@@ -108,7 +117,7 @@ class ProtobufSpans:
         items = []
         headings, phase_spans = self._headings, self.phase_spans
         resource, encoded_resource = None, b""
-        for r, (body, phase_bodies) in zip(records, self._templates.of(records), strict=True):
+        for r, (body, phase_openings) in zip(records, self._templates.of(records), strict=True):
             own = _times(0x39, r.start_ns, 0x41, r.end_ns)
             if r.queue_ns is not None:
                 own += _queue(r.queue_ns)
@@ -149,11 +158,12 @@ class ProtobufSpans:
             else:
                 ids = unhexlify(f"0a10{r.trace_id}1208{r.span_id}")
             spans = b"".join((headings[len(ids) + len(body) + len(own)], ids, body, own))
-            if phase_spans:
-                for name, span_id, start_ns, end_ns in phases(r):
-                    span = unhexlify(f"0a10{r.trace_id}1208{span_id}2208{r.span_id}")
-                    span += _times(0x39, start_ns, 0x41, end_ns) + phase_bodies[name]
-                    spans += headings[len(span)] + span
+            if phase_spans and (children := phases(r)):
+                ids = unhexlify(f"0a10{r.trace_id}2208{r.span_id}1208")
+                parts = [spans]
+                for name, span_id, start_ns, end_ns in children:
+                    parts += phase_openings[name], ids, _id_and_times(span_id, 0x39, start_ns, 0x41, end_ns)
+                spans = b"".join(parts)
             if r.resource is not resource:
                 encoded_resource = self._resources.of(resource := r.resource)
             items.append((encoded_resource, spans))

@@ -21,7 +21,7 @@ from gputrace.record import Attributes, Record
 from gputrace.settings import Settings
 from gputrace.version import FORMAT_VERSION, VERSION
 
-from .span_parts import events, phase_attributes, phases, user_key
+from .span_parts import events, phase_attributes, phases_in_hex, user_key
 from .templates import ByResource, Memo
 
 _MOST_SPANS = 512  # the SDK's own batch, and a quarter of its queue
@@ -125,7 +125,7 @@ class SdkExporter(Exporter[list[_Parts]]):
     def _phases(self, task: Record) -> list[_Parts]:
         return [
             _Parts(self._shared(task, name, span_id, task.span_id, phase_attributes(task)), _UNSET, start_ns, end_ns)
-            for name, span_id, start_ns, end_ns in phases(task)
+            for name, span_id, start_ns, end_ns in phases_in_hex(task)
         ]
 
     def _shared(

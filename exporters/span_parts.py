@@ -1,11 +1,13 @@
 """What a span has besides its record's fields, the same in every encoding."""
 
+from binascii import unhexlify
 from typing import NamedTuple
 
 from gputrace.attributes import BY_FIELD, BY_KEY
 from gputrace.record import HOST_PHASES, STREAM_PHASES, Attributes, Record
 
-_PHASE_IDS = {name: 0x9E3779B97F4A7C15 * at % 2**64 for at, name in enumerate(HOST_PHASES + STREAM_PHASES, 1)}
+_MASKS = {name: 0x9E3779B97F4A7C15 * at % 2**64 for at, name in enumerate(HOST_PHASES + STREAM_PHASES, 1)}
+_HOST, _STREAM = ([(at, name, _MASKS[name]) for at, name in enumerate(names)] for names in (HOST_PHASES, STREAM_PHASES))
 
 
 class Event(NamedTuple):
@@ -27,29 +29,33 @@ def events(record: Record) -> list[Event]:
     return found
 
 
-def phases(record: Record) -> list[tuple[str, str, int, int]]:
-    """The name, span id, start and end of each of a task's phase spans. A task with one phase has none."""
+def phases(record: Record) -> list[tuple[str, int, int, int]]:
+    """The name, id, start and end of each of a task's phase spans. A task with one phase has none.
+
+    An id is a number whose bytes are in little-endian order. It comes from the task's, so it is the same each time.
+    """
     host = record.queue_ns, record.prepare_ns, record.exec_ns, record.async_ns
-    on_device = record.gpu_wait_ns is not None or record.gpu_ns is not None
-    if record.kind != "task" or (host.count(None) > 2 and not on_device):
+    stream = record.gpu_wait_ns, record.gpu_ns
+    if record.kind != "task" or host.count(None) + stream.count(None) > 4:
         return []
+    task_id = int.from_bytes(unhexlify(record.span_id), "little")
     found = []
     at = record.start_ns
-    for name, length in zip(HOST_PHASES, host, strict=True):
-        if length is not None:
-            found.append((name, at, at := at + length))
-    if on_device:
+    for position, name, mask in _HOST:
+        if (length := host[position]) is not None:
+            found.append((name, task_id ^ mask or 1, at, at := at + length))
+    if stream != (None, None):
         at = record.exec_start_ns
-        for name, length in zip(STREAM_PHASES, (record.gpu_wait_ns, record.gpu_ns), strict=True):
-            if length is not None:
+        for position, name, mask in _STREAM:
+            if (length := stream[position]) is not None:
                 # The device has its own clock, which may put the end a little past the task's.
                 at = max(record.start_ns, min(at, record.end_ns - length))
-                found.append((name, at, at := at + length))
-    if len(found) < 2:
-        return []
-    # Derived from the task's id, so that a span that is sent twice is the same span.
-    task_id = int(record.span_id, 16)
-    return [(name, (task_id ^ _PHASE_IDS[name] or 1).to_bytes(8).hex(), start, end) for name, start, end in found]
+                found.append((name, task_id ^ mask or 1, at, at := at + length))
+    return found
+
+
+def phases_in_hex(record: Record) -> list[tuple[str, str, int, int]]:
+    return [(name, number.to_bytes(8, "little").hex(), start, end) for name, number, start, end in phases(record)]
 
 
 def phase_attributes(task: Record) -> Attributes:

@@ -46,7 +46,7 @@ class Parcel:
     gone: bool = False
 
 
-def packed(records: Sequence[Record], *, polite: bool = True) -> list[bytes]:
+def packed(records: Sequence[Record], *, polite: bool) -> list[bytes]:
     lines: list[bytes] = []
     for start in range(0, len(records), _PACK_SLICE):
         if lines and polite:
@@ -83,7 +83,7 @@ class Backlog:
             return True
         stalled = self.held > _PACK_IF_STALLED and time.monotonic() - self._moved_at > _STALL_S
         deep = stalled or self.held > _PACK_ALWAYS
-        parts: Sequence[Part] = packed(records, polite=stalled) if deep else [records]
+        parts: Sequence[Part] = packed(records, polite=False) if deep else [records]
         with self._lock:
             if was_empty := not self._parcels:
                 self._moved_at = time.monotonic()
