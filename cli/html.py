@@ -8,6 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from gputrace.analysis.report import Report, heaviest
+from gputrace.analysis.sentences import tail_sentences
 from gputrace.analysis.table import Table, shorten
 from gputrace.analysis.tail import TAIL_PHASES
 from gputrace.analysis.wording import counted, duration, percent
@@ -46,18 +47,25 @@ def _template() -> jinja2.Template:
     return environment.get_template("report.html.j2")
 
 
+def _sentences(report: Report, table: Table) -> list[tuple[str, int]]:
+    """Each with the slowest task of the group that it is about. The strongest, which a terminal ends on, is first."""
+    explained = heaviest(report.groups, len(report.sentences))
+    rows = {tail_sentences(table, [group])[0]: int(group.tail.rows[0]) for group in explained}
+    return [(sentence, rows[sentence]) for sentence in reversed(report.sentences)]
+
+
 def write_html(path: str | os.PathLike[str], report: Report, table: Table) -> None:
     names, template = Names(report, table), _template()
     charts = {"latency": latency(report, table), "depth": queue_depth(report, table, names)}
-    # Each sentence is about one group, and leads to that group's slowest task.
-    subjects = [int(group.tail.rows[0]) for group in heaviest(report.groups, len(report.sentences))]
+    sentences = _sentences(report, table)
+    subjects = [row for _, row in sentences]
     groups = sorted(report.groups, key=lambda group: -(group.total.sum if group.total else 0))[:_MOST_GROUPS]
     context = {
         "report": report,
         "names": names,
         "groups": groups,
         "shares": [phase_shares(table, group) for group in groups],
-        "sentences": list(zip(report.sentences, subjects, strict=False)),
+        "sentences": sentences,
         "batches": batch_sizes(report, table),
         "started": datetime.fromtimestamp(report.start_ns // 10**9, UTC),
         "span_ns": max(1, report.end_ns - report.start_ns),

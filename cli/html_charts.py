@@ -96,7 +96,7 @@ def queue_depth(report: Report, table: Table, names: Names) -> dict[str, Any] | 
         enqueued, dequeued = (time - report.start_ns for time in table.interval_ns("queue", own))
         peaks = _peaks(enqueued, dequeued, table.weight[own], bin_ns)
         # A queue has the colour of the work that fills it, unless a busier queue took that.
-        usual = names.colour(table.labels[np.bincount(table.label[own]).argmax()])
+        usual = names.colour(table.labels[int(np.bincount(table.label[own]).argmax())])
         colour = next(each for each in (usual, *COLOURS[::-1]) if all(each != queue["colour"] for queue in queues))
         queues.append({"name": name, "colour": colour, "peaks": peaks.tolist()})
     return {"bin_ns": bin_ns, "queues": queues, "left_out": int(np.count_nonzero(waited)) - len(chosen)}

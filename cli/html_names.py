@@ -33,7 +33,8 @@ class Names:
             [shorten(each.name) for each in table.devices], [(each.host, each.uuid) for each in table.devices]
         )
         tasks = table.tasks
-        time = np.bincount(table.label[tasks], table.total_ns[tasks] * table.weight[tasks], len(table.labels))
+        weights = np.maximum(table.weight[tasks], 1)  # a blocker that only `keep_slow` kept needs a colour too
+        time = np.bincount(table.label[tasks], table.total_ns[tasks] * weights, len(table.labels))
         self.leading = [table.labels[code] for code in np.argsort(-time, kind="stable")[: len(COLOURS)] if time[code]]
 
     def colour(self, label: Label) -> str:

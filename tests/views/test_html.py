@@ -41,6 +41,19 @@ def test_the_command_writes_one_file_with_losses_then_findings_first(cli, tmp_pa
     assert [value for _, found in page.tags for key, value in found.items() if key in ("src", "href")] == ["data:,"]
 
 
+def test_each_finding_leads_to_the_slowest_task_of_its_own_model(html_of):
+    path = html_of(gpu_server(2000))
+    timeline = Page(path).data["timeline"]
+    findings = re.findall(
+        r'<span>[^<]*?(\w+/infer)[^<]*</span><button type="button" data-row="(\d+)"', path.read_text()
+    )
+    assert len(findings) == 3
+    tasks = timeline["tasks"]
+    for name, row in findings:
+        own = [at for at, label in enumerate(tasks["label"]) if timeline["labels"][str(label)][0] == name]
+        assert tasks["row"][max(own, key=tasks["total"].__getitem__)] == int(row)
+
+
 def test_names_stay_text(html_of):
     page = Page(html_of(markup_everywhere()))
     tags = [tag for tag, _ in page.tags]
