@@ -44,8 +44,11 @@ _next_search = 0.0
 _untimed = 0
 
 
-def begin(stream: object, in_coroutine: bool) -> Timing | None:
-    """Start timing an exec on `stream`, or on its framework's current stream if that is None. None means host only."""
+def begin(stream: object, in_coroutine: bool, takes_share: bool = True) -> Timing | None:
+    """Start timing an exec on `stream`, or on its framework's current stream if that is None. None means host only.
+
+    A timing that is no task's passes `takes_share=False`, so that it takes no stream time from the tasks it overlaps.
+    """
     located = None
     try:
         if stream is None:
@@ -65,7 +68,7 @@ def begin(stream: object, in_coroutine: bool) -> Timing | None:
             return None
         if _timer is None and (monotonic() < _next_search or not _find_driver()):
             return None
-        return _timer.begin(located)  # type: ignore[union-attr]
+        return _timer.begin(located, takes_share)  # type: ignore[union-attr]
     except Exception as error:
         _count_failure(error)
         return None

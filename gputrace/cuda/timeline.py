@@ -20,10 +20,10 @@ Times = tuple[int, int, int, int]
 class Interval:
     """One exec's pair of events. Without a start event, it only tells when the work is done."""
 
-    __slots__ = ("end", "offset_ns", "recorded_ns", "share_ns", "start", "stream")
+    __slots__ = ("end", "offset_ns", "recorded_ns", "share_ns", "start", "stream", "takes_share")
 
-    def __init__(self, stream: str) -> None:
-        self.stream = stream
+    def __init__(self, stream: str, takes_share: bool) -> None:
+        self.stream, self.takes_share = stream, takes_share
         self.start: int | None = None
         self.end: int | None = None
         self.recorded_ns = self.offset_ns = self.share_ns = 0
@@ -67,7 +67,8 @@ class Timeline:
                 self._pool.give_back(event)
                 raise
             interval.start = event
-            self._marks.append((_START, interval))
+            if interval.takes_share:
+                self._marks.append((_START, interval))
 
     def record_end(self, interval: Interval, stream: int) -> bool:
         """Returns False at the cap on events."""
@@ -142,12 +143,13 @@ class Timeline:
         if not self._driver.has_run(interval.end):
             return False
         times = None
-        if interval.start and interval in self._open:
+        if interval.start and (interval in self._open or not interval.takes_share):
             gpu_ns = self._driver.elapsed_ns(interval.start, interval.end)
             start_ns = self._clock.host_time_ns(interval.start, interval.recorded_ns)
-            offset_ns = interval.offset_ns + gpu_ns
-            self._open[-1].share_ns += offset_ns - self._cursor_ns
-            self._cursor_ns = offset_ns
+            if interval.takes_share:
+                offset_ns = interval.offset_ns + gpu_ns
+                self._open[-1].share_ns += offset_ns - self._cursor_ns
+                self._cursor_ns = offset_ns
             if start_ns is not None:
                 end_ns = min(start_ns + gpu_ns, monotonic_ns())
                 start_ns = max(start_ns, interval.recorded_ns)

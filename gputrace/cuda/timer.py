@@ -16,10 +16,12 @@ class Timing:
 
     __slots__ = ("context", "handle", "interval", "is_default", "is_open", "key", "owner", "timeline")
 
-    def __init__(self, context: Context, timeline: Timeline, key: Hashable, handle: int, owner: object) -> None:
+    def __init__(
+        self, context: Context, timeline: Timeline, key: Hashable, handle: int, owner: object, takes_share: bool
+    ) -> None:
         self.is_open = True
         self.context, self.timeline, self.key, self.handle, self.owner = context, timeline, key, handle, owner
-        self.interval = Interval(timeline.name)
+        self.interval = Interval(timeline.name, takes_share)
         self.is_default = False  # the legacy stream, which nobody asked for by name
 
     def drop(self) -> None:
@@ -50,7 +52,7 @@ class Timer:
             self._has_seen_context = bool(current) or any(map(self.driver.primary_context, devices))
         return self._has_seen_context
 
-    def begin(self, located: streams.Located | None) -> Timing | None:
+    def begin(self, located: streams.Located | None, takes_share: bool) -> Timing | None:
         """Record the first event, on the framework's current stream by default. None means host only by the rules.
 
         At a cap, or when the record fails, the result's interval has no start.
@@ -70,10 +72,10 @@ class Timer:
         if not wanted:
             return None
         if wanted == current:
-            return self._begin_in(wanted, handle, owner, is_named)
+            return self._begin_in(wanted, handle, owner, is_named, takes_share)
         driver.push(wanted)
         try:
-            return self._begin_in(wanted, handle, owner, is_named)
+            return self._begin_in(wanted, handle, owner, is_named, takes_share)
         finally:
             driver.pop()
 
@@ -109,7 +111,7 @@ class Timer:
                 return current
         return self.driver.primary_context(device or 0)  # a new thread's first work goes to device 0
 
-    def _begin_in(self, current: int, handle: int, owner: object, is_named: bool) -> Timing | None:
+    def _begin_in(self, current: int, handle: int, owner: object, is_named: bool, takes_share: bool) -> Timing | None:
         driver = self.driver
         if driver.is_capturing(handle):  # first: a capturing stream may refuse even to give its id
             return None
@@ -119,7 +121,7 @@ class Timer:
             if context.error.code == CONTEXT_IS_DESTROYED:  # the stream answers, so its handle has a new life
                 self._timelines.pop(key, None)
             raise DriverError(context.error.code, str(context.error))
-        timing = Timing(context, timeline, key, handle, owner)
+        timing = Timing(context, timeline, key, handle, owner, takes_share)
         if handle <= LEGACY_STREAM and not is_named:
             if context.has_blocking_stream:  # an event here would make those streams wait for each other
                 return None

@@ -81,6 +81,21 @@ def test_each_instant_of_a_stream_belongs_to_the_latest_started_exec(simulated):
     """)
 
 
+def test_a_timing_that_only_watches_takes_no_share(simulated):
+    simulated("""
+        from gputrace.capture import device
+
+        stream, outcomes = sim.stream(), []
+        with timed_tasks() as records:
+            with gputrace.trace(model="m", stream=stream):
+                watching = device.begin(stream, False, takes_share=False)
+                stream.launch(0.02)
+            device.end(watching, outcomes.append)
+        assert records[0].gpu_share_ns == records[0].gpu_ns
+        assert outcomes[0].share_ns == 0 and outcomes[0].gpu_ns >= 19.99e6
+    """)
+
+
 def test_threads_that_share_a_stream_are_all_timed_and_keep_their_context(simulated):
     simulated("""
         import ctypes
