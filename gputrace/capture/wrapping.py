@@ -6,13 +6,15 @@ import functools
 import inspect
 import sys
 from collections.abc import AsyncGenerator, Callable, Generator
-from sys import modules
 from typing import Any, Protocol, cast
 
 from gputrace.capture import steps
 from gputrace.capture.labels import Evaluator, Labels
 from gputrace.capture.state import State, innermost
 from gputrace.pipeline.buffer import buffer
+
+# cloudpickle (Dask, Ray, joblib) sends a wrapper from `__main__` by value, with every global that its code names. So
+# wrappers name only modules, classes, functions and `buffer`, which all travel by reference.
 
 Function = Callable[..., Any]
 
@@ -68,7 +70,7 @@ def _plain(function: Function, begin: Begin, stream: object) -> Function:
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         # `frames.compiling`, inlined. It comes first so that Dynamo does not recompile when tracing is turned on.
-        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
         if not buffer.on:
             if steps.running:
@@ -169,7 +171,7 @@ class _Steps:
 def _generator(function: Function, begin: Begin) -> Function:
     def traced(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         generator = function(*args, **kwargs)
-        if ("torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()) or not buffer.on:
+        if ("torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()) or not buffer.on:
             del args, kwargs
             return (yield from generator)
         resumptions = _Resumptions(begin, args, kwargs, False)

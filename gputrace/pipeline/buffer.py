@@ -24,6 +24,10 @@ class Buffer:
         self.thresholds: Mapping[str | None, int] = {"*": 0}
         self.reset(lambda: None)
 
+    def __reduce__(self) -> str:
+        """In another process it is that process's own."""
+        return "buffer"
+
     def reset(self, wake: Callable[[], None]) -> None:
         # A tuple is a notice that the exec or the device work of a task that is still open has ended.
         self.entries: deque[Entry | tuple[Entry]] = deque()
