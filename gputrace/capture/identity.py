@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from gputrace import tracecontext
@@ -30,7 +30,10 @@ class _Otel:
         self.current: Callable[[], Any] = dict
 
     def load(self) -> None:
-        from opentelemetry import context
+        try:
+            from opentelemetry import context
+        except ImportError:  # `gputrace run` lends gputrace, and nothing else, to another environment
+            return
 
         # Reading the variable itself saves two Python calls a task.
         variable = getattr(getattr(context, "_RUNTIME_CONTEXT", None), "_current_context", None)
@@ -97,7 +100,10 @@ def from_span(span: Any, model: str | None) -> Identity:
 
 
 def as_current_span(entry: Entry) -> AbstractContextManager[None]:
-    from opentelemetry import context, trace
+    try:
+        from opentelemetry import context, trace
+    except ImportError:
+        return nullcontext()
 
     identity = published(entry)
     state = tracecontext.with_threshold(identity.state, identity.threshold if identity.sampled else None)

@@ -10,6 +10,7 @@ from time import monotonic_ns
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from gputrace.background import warn
+from gputrace.capture import arrivals
 from gputrace.capture.batches import begin_batch
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, new_state
 from gputrace.capture.sites import completed
@@ -164,6 +165,8 @@ class Phases:
             requests, several = self._requests(find, args, kwargs)
             if not requests:
                 return None
+            if arrivals.source is not None:
+                arrivals.source.forget()
             tasks = {key: self._waiting(key, item) for key, item in requests}
             states = [task._state for task in tasks.values() if task._state]
             sites = {site: completed(site, action=name, function=full_name) for site in {s.site for s in states}}

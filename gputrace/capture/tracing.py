@@ -8,7 +8,7 @@ from time import monotonic_ns
 from typing import Any, ParamSpec, TypeVar, overload
 from weakref import WeakKeyDictionary
 
-from gputrace.capture import steps
+from gputrace.capture import arrivals, steps
 from gputrace.capture.creation import add_details, create
 from gputrace.capture.frames import compiling, style_of
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, new_state
@@ -35,10 +35,14 @@ class Trace:
         self._open: list[State | None] = []  # one object may be entered by several threads
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        traced: Callable[P, R] = wrap(function, self._prepare, self._labels[-1])
+        traced: Callable[P, R] = wrap(function, self._prepare_joined, self._labels[-1])
         if not self._hold:
             labels_of_wrapper[getattr(traced, "__func__", traced)] = self._labels
         return traced
+
+    def _prepare_joined(self, function: Function) -> Begin:
+        begin, source = self._prepare(function), arrivals.source
+        return begin if source is None or self._hold else source.joined(begin, function, Labels(*self._labels))
 
     def _prepare(self, function: Function) -> Begin:
         labels, hold = Labels(*self._labels), self._hold
@@ -73,6 +77,11 @@ class Trace:
             self._open.append(None)
             return NO_TASK
         frame = _getframe(1)
+        if arrivals.source is not None and not self._hold:
+            joined = arrivals.source.begin_block(self._labels, frame)
+            if joined is not None:
+                self._open.append(joined)
+                return handle_of(joined)
         state = new_state(self._labels, None, frame.f_code.co_name)
         self._open.append(state)
         state.stage = RUNNING
