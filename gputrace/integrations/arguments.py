@@ -1,0 +1,55 @@
+"""What a call's arguments say about its work. Only types and shapes are read, never data."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+_MOST_SEARCHED = 8
+_MOST_ELEMENTS = 1024
+_LIBRARIES = ("torch", "numpy", "cupy", "jaxlib")
+
+_is_array: dict[type, bool] = {}
+
+
+def is_array(kind: type) -> bool:
+    if (known := _is_array.get(kind)) is None:
+        if len(_is_array) > 1024:
+            _is_array.clear()
+        ours = any(str(base.__module__).partition(".")[0] in _LIBRARIES for base in kind.__mro__)
+        known = _is_array[kind] = ours and hasattr(kind, "shape")
+    return known
+
+
+def subject_of(args: tuple[Any, ...], kwargs: Mapping[str, Any], *, lists: bool) -> Any:
+    """The first array among the arguments or in a container of theirs; with `lists`, a list counts as one."""
+    given = (*args, *kwargs.values()) if kwargs else args
+    for value in given:
+        kind = type(value)
+        if is_array(kind) or (lists and kind is list):
+            return value
+    for value in given:
+        if type(value).__name__ in ("BatchEncoding", "BatchFeature"):  # Hugging Face's wrappers of a dict
+            value = value.data
+        if type(value) is dict:
+            for part in islice(value.values(), _MOST_SEARCHED):
+                if is_array(type(part)):
+                    return part
+    return None
+
+
+def rows_of(subject: Any) -> int | None:
+    if subject is None:
+        return None
+    try:
+        rows = len(subject) if type(subject) is list else subject.shape[0]
+    except Exception:  # it has no dimensions, or ragged ones
+        return None
+    return rows if type(rows) is int else None
+
+
+def given_to(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Any]:
+    """Each argument, and each element of one that is a list or a tuple."""
+    for value in (*args, *kwargs.values()):
+        yield value
+        if type(value) is list or type(value) is tuple:
+            yield from value[:_MOST_ELEMENTS]

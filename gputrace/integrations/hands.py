@@ -1,0 +1,141 @@
+"""What each consumer has taken from queues, and has done no traced work for yet."""
+
+import os
+import threading
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from gputrace.capture.state import State
+from gputrace.integrations import matching
+from gputrace.integrations.arguments import rows_of, subject_of
+from gputrace.integrations.items import Taken, key_of
+from gputrace.integrations.lines import Line, Stamp
+
+_MOST_HELD = 1024  # the largest batch
+_MOST_LEFT_OVER = 256
+_FEW = 8
+
+
+class Arrival(NamedTuple):
+    """The wait of one task, before its work began."""
+
+    enqueued_ns: int | None
+    dequeued_ns: int | None
+    parent: object
+    pool: str | None
+    inferred: bool
+
+
+class Hand:
+    __slots__ = ("_fruitless", "_spent", "_surplus", "held", "owner", "work")
+
+    def __init__(self, owner: object = None) -> None:
+        self.owner = owner
+        self.held: list[Taken] = []
+        self.work: State | None = None  # the latest task that had one item to itself
+        self._spent: list[Taken] = []  # some of those that the latest work used up
+        self._surplus = 0  # how many more items than rows that work had
+        self._fruitless = False  # it takes and takes, and does no traced work
+
+    def take(self, taken: Taken) -> None:
+        held = self.held
+        if self._spent:
+            self._begin_round()
+        if taken.line.one_at_a_time:
+            held.clear()
+        elif len(held) >= (_FEW if self._fruitless else _MOST_HELD):
+            self._fruitless = True
+            del held[: -_FEW // 2]
+        held.append(taken)
+
+    def _begin_round(self) -> None:
+        for taken in self._spent:
+            taken.line.kept += 1
+        self._spent, self._surplus, self.work = [], 0, None
+        if self.held:
+            self.held[:] = [taken for taken in self.held[-_MOST_LEFT_OVER:] if not taken.is_finished]
+            for taken in self.held:
+                taken.left_over = True
+
+    def drop(self) -> None:
+        self.held.clear()
+
+    def acknowledge(self, line: Line) -> None:
+        for taken in reversed(self.held[-_FEW:]):
+            if taken.line is line and not taken.acknowledged:
+                taken.acknowledged = True
+                return
+
+    def give(self, item: object, line: Line) -> Stamp | None:
+        """The consumer puts an item in a queue. If it is just putting it back, return when it was first put there."""
+        address = id(item)
+        for among in (self.held, self._spent):
+            for taken in among[-_FEW:]:
+                if taken.address == address and not taken.is_gone and taken.key == key_of(item):
+                    among.remove(taken)
+                    if taken.line is not line:
+                        return None
+                    if among is self.held:
+                        return taken.stamp
+                    line.returned += 1
+                    self._take_back(taken)
+                    return None
+        return None
+
+    def _take_back(self, taken: Taken) -> None:
+        """How long a connection lay in its pool is no task's wait. The task may have been written out by now."""
+        work = self.work
+        if work is not None and work.queue_inferred and work.dequeued_ns == taken.dequeued_ns and taken.line.lends:
+            work.enqueued_ns = work.dequeued_ns = work.queue_inferred = None
+
+    def claim(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], name: str, rows: int | None) -> list[Arrival]:
+        """Give up the items that a call is the work for."""
+        held = self.held
+        if chosen := matching.by_identity(held, args, kwargs):
+            inferred, among = False, set(chosen)
+            later = [taken for taken in held if taken not in among and not taken.line.lends]
+        else:
+            inferred, subject = True, subject_of(args, kwargs, lists=True)
+            rows = rows_of(subject) if rows is None else rows
+            if self._fruitless:
+                del held[:-1]
+            chosen, later = matching.by_inference(held, subject, rows, name)
+            self._surplus = len(chosen) - rows if rows else 0
+        self._spent = [*held[-_FEW:]] if not later else [*self._spent[-_FEW:], *chosen[-_FEW:]]
+        self._fruitless = False
+        held[:] = later
+        return [Arrival(t.stamp.enqueued_ns, t.dequeued_ns, t.stamp.parent, t.line.pool, inferred) for t in chosen]
+
+    def note_further_work(self, rows: int | None) -> None:
+        """Calls whose rows add up to what was taken show that the consumer divides it."""
+        if self._surplus > 0 and rows and self._spent:
+            self._surplus -= rows
+            if not self._surplus:
+                self._spent[-1].line.splits = True
+
+
+class _ThreadHands(threading.local):
+    def __init__(self) -> None:
+        self.hand = Hand()  # not in a context variable: a worker may run each item in the context of its sender
+        self.offer: list[Arrival] | None = None  # from a pool, to the traced function that it is about to call
+
+
+of_thread = _ThreadHands()
+# An asyncio task's. Tasks that it starts see it too, so that `create_task(handle(item))` finds the item.
+of_task: ContextVar[Hand | None] = ContextVar("gputrace.hand", default=None)
+
+
+def full_hand() -> Hand | None:
+    hand = of_task.get()
+    if hand is None or not hand.held:
+        hand = of_thread.hand
+    return hand if hand.held else None
+
+
+def _forget_parent() -> None:
+    of_thread.__init__()  # type: ignore[misc]
+    of_task.set(None)
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,195 @@
+"""Make each call that a `concurrent.futures` pool runs a task."""
+
+import functools
+import itertools
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future
+from contextvars import Context
+from time import monotonic_ns
+from typing import Any
+
+from gputrace.background import on_own_thread, report_fault
+from gputrace.capture.batches import begin_batch
+from gputrace.capture.identity import identity_of
+from gputrace.capture.labels import Labels
+from gputrace.capture.state import QUEUED, RUNNING, SENT, State, innermost
+from gputrace.capture.task import Task, begin_exec
+from gputrace.capture.tracing import queued
+from gputrace.capture.wrapping import full_name_of, name_of
+from gputrace.integrations import plan, work
+from gputrace.integrations.hands import Arrival, of_thread
+from gputrace.pipeline.buffer import buffer
+from gputrace.tracecontext import Identity
+
+# Their own hooks or tasks say more, or the work is no part of serving.
+_IGNORED = ("dask.", "distributed.", "gputrace.", "opentelemetry.", "queue.", "transformers.core_model_loading.")
+
+_numbers = itertools.count()
+_process_pools: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+
+
+class _Call:
+    """What the pool is given to run. It holds the arguments, so that they are pickled before the tasks are sent."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.offer: list[Arrival] | None = None  # for a function that is a task already
+        self.parent: Identity | None = None  # for a call that is not recorded
+        self.tasks: list[Task] = []
+
+    def __call__(self) -> Any:
+        state, before = None, innermost.get()
+        try:
+            state = self._begin()
+        except Exception:
+            report_fault()
+        try:
+            result = self.function(*self.args, **self.kwargs)
+        except BaseException as error:
+            if state is not None:
+                state.leave(error)
+            raise
+        else:
+            if state is not None:
+                state.leave(None)
+            return result
+        finally:
+            of_thread.offer = None
+            of_thread.hand.drop()
+            innermost.set(before)
+
+    def _begin(self) -> State | None:
+        # `to_thread` brings along the context of its caller, whose exec this thread is not inside.
+        innermost.set(None if self.parent is None else _stand_in(self.parent))
+        of_thread.offer = self.offer
+        states = [task._state for task in self.tasks if task._state is not None]
+        if len(states) > 1:
+            state = begin_batch(states, Labels(), states[0].site.function, False, True, False)
+        else:
+            state = begin_exec(self.tasks[0], None, False, True, False) if states else None
+        if state is not None:
+            state.automatic = True
+        return state
+
+
+def _stand_in(parent: Identity) -> State:
+    """A scope that gives tasks their parent, whether or not that has ended, and is never exported."""
+    scope = State(work.site_of(None, "", None))
+    scope.kind, scope.stage, scope.identity = "group", RUNNING, parent
+    return scope
+
+
+def _inner(function: Any) -> tuple[Any, tuple[Any, ...], bool]:
+    """The program's own function, the arguments that were bound to it, and whether it is called for a whole chunk."""
+    chunked = False
+    bound: tuple[Any, ...] = ()
+    while isinstance(function, functools.partial):
+        function, bound = function.func, function.args + bound
+        if getattr(function, "__name__", None) == "_process_chunk" and bound:  # ProcessPoolExecutor.map
+            function, bound, chunked = bound[0], (), True
+    return function, bound, chunked
+
+
+def _is_task_already(function: Any) -> bool:
+    module = sys.modules.get("torch.nn.modules.module")
+    return work.is_traced(function) or isinstance(function, getattr(module, "Module", ()))
+
+
+def _prepare(call: _Call, pool: str, crosses_processes: bool) -> bool:
+    """Start the call's tasks, and return whether the pool must be given `call` in place of the function."""
+    now = monotonic_ns()
+    function, bound, chunked = _inner(call.function)
+    if f"{getattr(function, '__module__', None)}.".startswith(_IGNORED):
+        return False
+    is_task = _is_task_already(function)
+    if (is_task and chunked) or (not is_task and work.is_hushed()):
+        if (scope := innermost.get()) is not None:
+            call.parent = identity_of(scope)
+        return call.parent is not None
+    labels = Labels(action=name_of(function), pool=pool)
+    waits = work.claim(labels, bound + call.args, call.kwargs) or [Arrival(now, None, None, None, False)]
+    waits = [arrival._replace(enqueued_ns=arrival.enqueued_ns or now, dequeued_ns=None, pool=pool) for arrival in waits]
+    if is_task:
+        around = work.surrounding_parent()
+        parents = [arrival.parent or around for arrival in waits]
+        if crosses_processes:
+            parents = [parent and _traceparent(parent) for parent in parents]
+        call.offer = [arrival._replace(parent=parent) for arrival, parent in zip(waits, parents, strict=True)]
+    else:
+        name = full_name_of(function)
+        call.tasks = [queued(work.waiting_task(labels, name, arrival), arrival.enqueued_ns) for arrival in waits]
+    return True
+
+
+def _traceparent(parent: Any) -> str:
+    if isinstance(parent, State):
+        return identity_of(parent).traceparent
+    return f"00-{parent.trace_id:032x}-{parent.span_id:016x}-{parent.trace_flags & 1:02x}"
+
+
+def _ended(tasks: list[Task], future: Future[Any]) -> None:
+    """End the tasks that the pool never ran, or whose process died."""
+    error = None if future.cancelled() else future.exception()
+    for task in tasks:
+        if (state := task._state) is None:
+            continue
+        if state.stage == SENT and isinstance(error, BrokenExecutor):
+            state.stage = QUEUED
+        if state.stage == QUEUED:
+            task.cancel() if error is None else task.fail(error)
+    tasks.clear()
+
+
+def _traced_submit(submit: Any, name_pool: Callable[[Any], str | None], crosses_processes: bool) -> Any:
+    @functools.wraps(submit)
+    def traced(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        context, call = None, _Call(fn, args, kwargs)
+        if type(fn) is functools.partial and type(getattr(fn.func, "__self__", None)) is Context and fn.args:
+            context, call = fn.func, _Call(fn.args[0], fn.args[1:] + args, fn.keywords | kwargs)  # `to_thread`
+        elif type(fn) is type(len) and type(fn.__self__) is Context and args:
+            context, call = fn, _Call(args[0], args[1:], kwargs)
+        try:
+            pool = name_pool(self) if buffer.on and not on_own_thread() else None
+            wrapped = pool is not None and _prepare(call, pool, crosses_processes)
+        except Exception:
+            report_fault()
+            wrapped = False
+        if not wrapped:
+            return submit(self, fn, *args, **kwargs)
+        try:
+            future = submit(self, call) if context is None else submit(self, context, call)
+        except BaseException as error:
+            for task in call.tasks:
+                task.__exit__(None, error, None)
+            raise
+        if call.tasks:
+            future.add_done_callback(functools.partial(_ended, list(call.tasks)))
+        return future
+
+    return traced
+
+
+def _thread_pool_name(executor: Any) -> str | None:
+    # From Python 3.14 a subclass runs its calls in other interpreters.
+    return None if type(executor).__name__ == "InterpreterPoolExecutor" else str(executor._thread_name_prefix)
+
+
+def _process_pool_name(executor: Any) -> str | None:
+    if plan.BOOTSTRAP not in os.environ.get("PYTHONPATH", ""):  # a new worker might not be able to unpickle the call
+        return None
+    if executor not in _process_pools:
+        _process_pools[executor] = f"ProcessPoolExecutor-{next(_numbers)}@{os.getpid()}"
+    return _process_pools[executor]
+
+
+def attach_threads(module: Any) -> None:
+    kind = module.ThreadPoolExecutor
+    kind.submit = _traced_submit(kind.submit, _thread_pool_name, False)
+
+
+def attach_processes(module: Any) -> None:
+    kind = module.ProcessPoolExecutor
+    kind.submit = _traced_submit(kind.submit, _process_pool_name, True)

@@ -1,0 +1,82 @@
+"""Make each outermost call of a `torch.nn.Module` a task."""
+
+import functools
+from sys import modules
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from gputrace.background import report_fault
+from gputrace.capture.state import State
+from gputrace.integrations import work
+from gputrace.integrations.arguments import rows_of, subject_of
+from gputrace.integrations.imports import when_imported
+from gputrace.pipeline.buffer import buffer
+from gputrace.pipeline.entry import Site
+
+_WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}
+
+_sites: WeakKeyDictionary[type, Site] = WeakKeyDictionary()
+
+
+def attach(module: Any) -> None:
+    call = module.Module.__call__
+    torch = modules["torch"]
+    dynamo_loaded = False
+
+    @functools.wraps(call)
+    def traced(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # In this order: Dynamo must get no further, and most calls are of a layer inside a traced one.
+        if dynamo_loaded and (torch.compiler.is_dynamo_compiling() or frame_hook()):
+            return call(self, *args, **kwargs)
+        if work.is_hushed() or (state := _begin(self, args, kwargs)) is None:
+            return call(self, *args, **kwargs)
+        try:
+            result = call(self, *args, **kwargs)
+        except BaseException as error:
+            state.leave(error)
+            raise
+        state.leave(None)
+        return result
+
+    def frame_hook() -> object:
+        return None
+
+    def keep_out_of_dynamo(eval_frame: Any) -> None:
+        """Compiled as a frame of its own, the one wrapper of all modules would soon meet the limit on recompiling."""
+        nonlocal dynamo_loaded, frame_hook
+        dynamo_loaded = True
+        eval_frame.skip_code(traced.__code__)
+        frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+    module.Module.__call__ = traced
+    when_imported("torch._dynamo.eval_frame", keep_out_of_dynamo)
+
+
+def _begin(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> State | None:
+    try:
+        if not buffer.on or (site := _site_of(module)) is None:
+            return None
+        return work.begin(site, rows_of(subject_of(args, kwargs, lists=False)), args, kwargs)
+    except Exception:
+        report_fault()
+        return None
+
+
+def _site_of(module: Any) -> Site | None:
+    if "torch._dynamo" in modules and (modules["torch"].compiler.is_compiling() or _is_compiled_graph(module)):
+        return None
+    while (inside := _WRAPPERS.get(type(module).__name__)) is not None and inside in module._modules:
+        module = module._modules[inside]
+    kind = type(module)
+    if kind.__name__.endswith("ScriptModule") or kind.__name__.endswith("TracedModule"):
+        return work.site_of(getattr(module, "original_name", kind.__name__), "forward", None)
+    if work.is_traced(vars(module).get("forward") or kind.forward):
+        return None
+    if (site := _sites.get(kind)) is None:
+        site = _sites[kind] = work.site_of(kind.__name__, "forward", f"{kind.__module__}.{kind.__qualname__}.forward")
+    return site
+
+
+def _is_compiled_graph(module: Any) -> bool:
+    """A piece of a compiled function, which is no model of the program's."""
+    return "compile_subgraph_reason" in vars(module)
