@@ -1,20 +1,21 @@
 """Send records to the destinations of `gputrace export`, and keep count of what each accepted."""
 
 import contextlib
+import functools
 import math
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import click
 
 from gputrace.exporting import Exporter
-from gputrace.pipeline.sender import Sender, count_tasks
+from gputrace.pipeline.sender import Attempt, Sender, count_tasks
 from gputrace.record import Record
 
 _REQUEST_RECORDS = 2000
-_GRACE_S = 2.0  # after a signal, how long a destination may go without accepting anything
+_GRACE_S = 3.0  # after a signal, how long a destination may go without accepting anything
 
 
 def say(message: str) -> None:
@@ -34,25 +35,48 @@ def say_notes(notes: Sequence[str], skipped: int) -> None:
         say(f"Skipped {plural(skipped, 'torn or corrupt record')}.")
 
 
+class _Unanswered(BaseException):
+    """Not an `Exception`, which a client would take for a failure of its own."""
+
+
 class Stop:
     """Set by SIGTERM or Ctrl-C. A second signal has its usual effect."""
 
     def __init__(self) -> None:
         self.signal = 0
         self.at = math.inf
+        self._waiting_since = math.inf
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        def note(number: int, _: object) -> None:
-            self.signal, self.at = number, time.monotonic()
-            signal.signal(number, signal.SIG_DFL)
-
-        previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+        handlers = {signal.SIGINT: self._note, signal.SIGTERM: self._note, signal.SIGALRM: self._end_long_wait}
+        previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
         try:
             yield
         finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+    def wait_for(self, request: Callable[[], Attempt]) -> Attempt | None:
+        """None if a signal came, and the request then went unanswered for too long."""
+        try:
+            self._waiting_since = time.monotonic()
+            attempt = request()
+            self._waiting_since = math.inf
+        except _Unanswered:
+            return None
+        return attempt
+
+    def _note(self, number: int, _: object) -> None:
+        self.signal, self.at = number, time.monotonic()
+        signal.signal(number, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, _GRACE_S, 0.5)
+
+    def _end_long_wait(self, *_: object) -> None:
+        if time.monotonic() - self._waiting_since > _GRACE_S:
+            self._waiting_since = math.inf
+            raise _Unanswered
 
 
 class Destination:
@@ -93,7 +117,10 @@ class Destination:
             if (due := max(sender.retry_at, sender.allowed_at)) > now:
                 time.sleep(min(due - now, 0.1))
                 continue
-            attempt = sender.attempt(pieces, deadline)
+            request = functools.partial(sender.attempt, pieces, deadline)
+            if not (attempt := self._stop.wait_for(request) if self.exporter.remote else request()):
+                self.given_up = True
+                return
             outcome = attempt.outcome
             self.accepted += attempt.accepted
             self.rejected += attempt.rejected

@@ -23,6 +23,7 @@ _MARKERS = re.compile(
     r'|"cat"\s*:\s*"(?:cpu_op|user_annotation|cuda_runtime|cuda_driver|kernel|gpu_mem\w+|Kernel|Runtime|Operator|Trace)")'
 )
 _AFTER_TORN_LINES = re.compile(rf'(?:.*\n){{1,5}}?\{{(?:"@timestamp".*?)?{_SPANS}')
+_DEEP = re.compile(r"\A(?:[^\[\]{}]*+[\[{]){200}")
 _OTHER_PACKINGS = {b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
 
 
@@ -127,7 +128,7 @@ def _what_else(file: File, head: str) -> str:
             return f"it is compressed with {packing}; unpack it, or use gzip"
     if head[257:262] == "ustar":
         return "it is a tar archive; unpack it"
-    if head.count("[") + head.count("{") - head.count("]") - head.count("}") > 200:
+    if _DEEP.search(head):
         return "its JSON is nested too deeply to be a recording"
     if '"traceEvents"' in head:
         return "it is a timeline, but not one from the PyTorch profiler"

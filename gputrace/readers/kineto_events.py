@@ -60,7 +60,7 @@ class Events:
 
     base_ns: int = 0
     host: str | None = None
-    rank: int | None = None
+    rank: str | None = None
     names: Numbering[str] = field(default_factory=Numbering)
     threads: Numbering[tuple[str, str]] = field(default_factory=Numbering)  # pid, tid
     streams: Numbering[tuple[str, str]] = field(default_factory=Numbering)  # device, stream
@@ -106,28 +106,29 @@ def _nanoseconds(microseconds: Any) -> int:
 
 
 def _count(value: object) -> int:
-    if isinstance(value, str) and value.isdecimal():
+    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
         value = int(value)
     return value if isinstance(value, int) and 0 <= value < 2**63 else ABSENT
 
 
 def read_events(text: Iterable[str], context: Context) -> Events:
     scanner, events = Scanner(text), Events()
-    if (first := scanner.find(_CONTENT)) and first[0] == "[":  # the events alone, as trace viewers also take them
+    if have_events := bool((first := scanner.find(_CONTENT)) and first[0] == "["):  # as trace viewers also take them
         scanner.at += 1
         _read_array(scanner, events, context)
+    about: dict[str, str] = {}
     while match := scanner.find(_ARRAY):
         scanner.at = match.end()
-        if not match[1]:
-            _read_array(scanner, events, context)
-        elif match[1] == "host_name":
-            events.host = match[2].strip('"')
-        elif (number := _count(match[2].strip('"')[:30])) == ABSENT:
-            continue
-        elif match[1] == "rank":
-            events.rank = number
+        if match[1]:
+            about.setdefault(match[1], match[2].strip('"'))
+        elif have_events:
+            context.note("A file holds several profiler traces, and only its first was read.")
+            break
         else:
-            events.base_ns = number
+            _read_array(scanner, events, context)
+            have_events = True
+    events.base_ns = max(0, _count(about.get("baseTimeNanoseconds")))
+    events.host, events.rank = about.get("host_name"), about.get("rank")
     return events
 
 

@@ -16,6 +16,7 @@ from gputrace.readers.triton.request import Request
 # Fragments of one family may lie apart, so a family is given out only after this many other requests have begun.
 _QUIET_IF_WHOLE = 5_000
 _QUIET = 50_000
+_QUIET_IF_GROWING = 200
 
 _ONLY_TENSORS = "it holds tensors but no times; start Triton with --trace-config level=TIMESTAMPS as well"
 
@@ -167,7 +168,12 @@ class TraceFile:
             at_the_end = any(entry is self._latest for entry in family.values())
             ended = all(entry.request.has_ended for entry in family.values())
             # More stamps, or more steps, may follow the end of a request.
-            if self._is_whole(family) and (not at_the_end or (ended and self._quiet and not self._after_damage)):
+            if at_the_end:
+                settled = ended and self._quiet and not self._after_damage
+            else:
+                passed = self._turn - max(entry.last_turn for entry in family.values()) >= _QUIET_IF_GROWING
+                settled = self._quiet or passed or (ended and not self._interleaved)
+            if settled and self._is_whole(family):
                 yield self._take(family)
 
     def _is_whole(self, family: dict[int, Entry]) -> bool:

@@ -1,0 +1,56 @@
+"""The records in tests/fixtures/format-1/. Those files are what release 0.1.0 wrote, and must never be written again."""
+
+from gputrace.record import Link, Mark, Record
+
+RESOURCE = {"service.name": "search", "host.name": "gpu-1.example", "process.pid": 4242, "zones": ("a", "b")}
+START_NS = 1_790_000_000_123_456_789
+
+_TASK, _BATCH = ("a1" * 16, "a2" * 8), ("b1" * 16, "b2" * 8)
+_COMMON = {"resource": RESOURCE, "start_ns": START_NS, "end_ns": START_NS + 10_000}
+
+RECORDS = [
+    Record(
+        trace_id=_TASK[0],
+        span_id=_TASK[1],
+        parent_span_id="c2" * 8,
+        trace_state="ot=th:c",
+        model='embed "größe" 模型',
+        action="infer",
+        model_version="3",
+        action_id="request-17",
+        function="serve.Model.infer",
+        executor="worker-0",
+        pool="workers",
+        thread_id=140_000_000_000_001,
+        holds_executor=True,
+        result="failed",
+        weight=4.0,
+        kept="error",
+        queue_ns=4_000,
+        prepare_ns=1_000,
+        exec_ns=2_000,
+        async_ns=3_000,
+        queue_inferred=True,
+        gpu_wait_ns=500,
+        gpu_ns=4_400,
+        gpu_share_ns=2_200,
+        device="cuda:0",
+        device_uuid="GPU-00000000-1111-2222-3333-444444444444",
+        stream="7",
+        size=32,
+        batch_size=2,
+        blocker_model="rerank",
+        blocker_action="score",
+        blocker_ns=3_900,
+        error_type="ValueError",
+        error_message="a bad\nrow",
+        error_stack="Traceback (most recent call last):\nValueError: a bad\nrow\n",
+        attributes={"tenant": "acme", "rows": -3, "heat": 0.5, "hit": False, "shape": (1, 2), "thread.id": "mine"},
+        marks=(Mark("first_token", START_NS + 6_000),),
+        links=(Link(*_BATCH, "batch"), Link(_TASK[0], "d2" * 8, "after")),
+        **_COMMON,
+    ),
+    Record(*_BATCH, kind="batch", model="embed", exec_ns=10_000, links=(Link(*_TASK, "member"),), **_COMMON),
+    Record(_TASK[0], "c2" * 8, kind="group", model="embed", action="request", **_COMMON),
+    Record("e1" * 16, "e2" * 8, kind="loss", action="buffer_full", dropped=5, **_COMMON),
+]
