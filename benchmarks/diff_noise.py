@@ -58,8 +58,9 @@ def record(root: Path, seed: int, slowdown: float, cpu: bool) -> Path:
     return directory
 
 
-def fails(before: Path, after: Path) -> bool:
-    done = subprocess.run([sys.executable, "-m", "gputrace", "diff", before, after], capture_output=True, text=True)
+def fails(before: Path, after: Path, flags: list[str]) -> bool:
+    command = [sys.executable, "-m", "gputrace", "diff", before, after, *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode != ("Regression:" in done.stdout):
         sys.exit(done.stderr)
     return bool(done.returncode)
@@ -68,13 +69,15 @@ def fails(before: Path, after: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="compute in place of sleeping")
-    cpu = parser.parse_args().cpu
+    parser.add_argument("--gate", help="passed to gputrace diff")
+    arguments = parser.parse_args()
+    cpu, flags = arguments.cpu, ["--gate", arguments.gate] if arguments.gate else []
     false_alarms = caught = 0
     with tempfile.TemporaryDirectory() as root:
         for pair in range(PAIRS):
             base, same, slow = (record(Path(root), 3 * pair + n, x, cpu) for n, x in enumerate((1, 1, SLOWDOWN)))
-            false_alarms += fails(base, same)
-            caught += fails(base, slow)
+            false_alarms += fails(base, same, flags)
+            caught += fails(base, slow, flags)
     print(f"identical runs: {false_alarms} of {PAIRS} pairs failed (at most {MOST_FALSE_ALARMS} may)")
     print(f"30% slower: {caught} of {PAIRS} caught (all must be)")
     return int(false_alarms > MOST_FALSE_ALARMS or caught < PAIRS)

@@ -106,6 +106,15 @@ def print_diff(terminal: Terminal, diff: Diff, by: str | None, warnings: Sequenc
         for change in (change for change in group.changes if change.regression):
             times = f"from {duration(change.before_ns)} to {duration(change.after_ns)} ({_signed(change.change)})"
             terminal.sentence(f"Regression: {name(group.before)} {change.metric} went {times}.", "bold red")
+    doubts = [(c, g.before) for g in groups for c in g.changes if c.gated and c.verdict == "same"]
+    if not diff.regression and (doubts := [each for each in doubts if (each[0].high or 0) > 2 * diff.fail_over]):
+        change, profile = doubts[0]
+        terminal.sentence(
+            f"Noise could hide {_signed(change.high)} in {name(profile)} {change.metric}"
+            f"{f', and more than {limit} in {len(doubts) - 1:,} more' if doubts[1:] else ''}. "
+            "Record for longer, or on a busy machine use --gate exec.p10,gpu.p10.",
+            "yellow",
+        )
     if not any(judged):
         terminal.sentence(f"Nothing was judged: no group has enough of {gates} in both recordings.", "yellow")
     elif not diff.regression:

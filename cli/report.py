@@ -87,7 +87,7 @@ def command(
         if trace is not None:
             terminal.line()
             print_waterfall(terminal, waterfall(report.blame, trace, rows or _MOST_SPANS), len(trace))
-        elif requests and "-" not in paths:
+        elif requests and not html and "-" not in paths:
             terminal.next_step("gputrace", "report", *map(as_argument, paths), "--trace-id", requests[0].trace_id)
         elif report.groups and not html and not {"-", "--"} & set(sys.argv):
             terminal.next_step("gputrace", *sys.argv[1:], "--slowest", "10")  # with the same filters

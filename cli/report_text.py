@@ -1,6 +1,5 @@
 """The sections of the terminal report that follow the table of models."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 
@@ -50,8 +49,8 @@ def _print_timings(terminal: Terminal, report: Report, groups: Sequence[Group], 
     if not (groups := [group for group in groups if group.timings]):
         return
     names = sorted({name for group in groups for name in group.timings})
-    shared = os.path.commonprefix(names)
-    shared = shared[: shared.rfind(".") + 1]
+    prefixes = {name[: name.rfind(".") + 1] for name in names}
+    shared = prefixes.pop() if len(prefixes) == 1 else ""
     columns = [
         Column(
             shorten(name.removeprefix(shared).removesuffix("_ns"), _LONGEST_TITLE),

@@ -20,8 +20,13 @@ _WAITS = ("queue", "gpu_wait")
 def print_slowest(terminal: Terminal, requests: Sequence[Request]) -> None:
     if not requests:
         return
-    terminal.heading(f"The {counted(len(requests), 'slowest task')}")
+    terminal.heading(f"The {len(requests):,} slowest tasks" if requests[1:] else "The slowest task")
     behind = [f"{r.ahead[0].label} {duration(r.ahead[0].blocked_ns)}" if r.ahead else "-" for r in requests]
+    details = [
+        Column("waited behind", behind, left=True),
+        Column("action id", [shorten(request.action_id or "-") for request in requests], left=True),
+        Column("result", ["-" if r.result in ("ok", "unknown") else r.result for r in requests], left=True),
+    ]
     terminal.table(
         [Column("trace id", [request.trace_id for request in requests])],
         [
@@ -29,11 +34,7 @@ def print_slowest(terminal: Terminal, requests: Sequence[Request]) -> None:
             Column("total", [duration(request.total_ns) for request in requests]),
             Column("most in", [request.main_phase for request in requests], left=True),
         ],
-        [
-            Column("waited behind", behind, left=True),
-            Column("action id", [shorten(request.action_id or "-") for request in requests], left=True),
-            Column("result", ["-" if r.result in ("ok", "unknown") else r.result for r in requests], left=True),
-        ],
+        [column for column in details if not column.is_empty],
     )
 
 

@@ -1,5 +1,7 @@
 """Stream records into a `Table`, a chunk at a time, so that few `Record` objects are alive at once."""
 
+import gc
+import struct
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -33,6 +35,7 @@ from gputrace.record import AttributeValue, Record
 
 _INTEGERS = (*(f"{phase}_ns" for phase in PHASES), "gpu_share_ns", "size", "batch_size", "blocker_ns")
 _MOST_NAMES = 256  # of marks, and of timings: a name that holds a counter must not make a column a task
+_MOST_BY_VALUES = 10_000
 _HEAVIEST = 2.0**56  # the smallest share that a sampling threshold can express
 _NO_SPAN = "0" * 16
 
@@ -62,8 +65,11 @@ class _Column:
 
     def extend(self, values: Sequence[Any]) -> None:
         try:
-            self.extend_array(np.array(values, self._default.dtype))
-        except TypeError:
+            packed = struct.pack(f"{len(values)}{self._default.dtype.char}", *values)  # twice as quick as NumPy
+            self.extend_array(np.frombuffer(packed, self._default.dtype))
+        except struct.error:
+            if None not in values:
+                raise OverflowError from None
             if self._data or values.count(None) < len(values):
                 default = self._default.item()
                 self.extend([default if value is None else value for value in values])
@@ -128,7 +134,7 @@ class _Builder:
     def __init__(self, by: str | None) -> None:
         self.by = by
         self.rows = 0
-        self.integers = {name: _Column(np.int64) for name in ("start_ns", "total_ns", *_INTEGERS)}
+        self.integers = {name: _Column(np.int64) for name in ("start_ns", "end_ns", *_INTEGERS)}
         self.ids = {name: _Column(np.uint64, 0) for name in ("trace", "span", "parent")}
         self.weight = _Column(np.float64, 1)
         self.coded: dict[str, _Column] = defaultdict(lambda: _Column(np.int32))
@@ -169,12 +175,15 @@ class _Builder:
         if self.by is not None:
             values = self.codes["by"]  # the type keeps True apart from 1
             self.coded["by"].extend([values.optional((v, type(v)), v) for v in map(_getter(self.by), chunk)])
+            if len(values) > _MOST_BY_VALUES:
+                raise InputError(f"{self.by} has over {_MOST_BY_VALUES:,} values, too many to split a report by.")
 
     def _add_sparse(self, chunk: list[Record]) -> None:
         for row, record in enumerate(chunk, self.rows):
-            for key, value in record.attributes.items():
-                if type(value) is int and key.endswith("_ns"):
-                    self.timings.add(key, row, value)
+            if record.attributes:
+                for key, value in record.attributes.items():
+                    if type(value) is int and key.endswith("_ns"):
+                        self.timings.add(key, row, value)
             for name, time_ns in record.marks:
                 self.marks.add(name, row, time_ns - record.start_ns)
             for link in record.links:
@@ -246,6 +255,7 @@ class _Builder:
         if self.rows and not 0 <= weight.min() <= weight.max() <= _HEAVIEST:
             weight = weight.clip(0, _HEAVIEST)
         return Table(
+            total_ns=integers.pop("end_ns") - integers["start_ns"],
             phase_ns={phase: integers.pop(f"{phase}_ns") for phase in PHASES},
             **integers,
             **states,
@@ -272,9 +282,13 @@ def build_table(records: Iterable[Record], by: str | None = None) -> Table:
     """Read `records` once. `by` names an attribute that will split the groups of a report."""
     builder = _Builder(by)
     spans = builder.spans(records)
-    while chunk := list(islice(spans, CHUNK_ROWS)):
-        try:
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100 * CHUNK_ROWS)  # or the collector examines every chunk, to find nothing
+    try:
+        while chunk := list(islice(spans, CHUNK_ROWS)):
             builder.add(chunk)
-        except OverflowError:
-            raise InputError("The recording has a time or a size that does not fit 64 bits.") from None
+    except OverflowError:
+        raise InputError("The recording has a time or a size that does not fit 64 bits.") from None
+    finally:
+        gc.set_threshold(*thresholds)
     return builder.finish()

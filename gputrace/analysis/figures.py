@@ -26,13 +26,14 @@ class Figures:
 
 def quantiles(values: Ints, weights: Floats, shares: Sequence[float]) -> list[float]:
     """As `numpy.quantile` would give if each value were repeated `weight` times."""
-    if (weights == 1).all():
-        return list(map(float, np.quantile(values, shares)))
-    order = np.argsort(values)
-    ranks = np.cumsum(weights[order])
-    wanted = np.asarray(shares) * max(ranks[-1] - 1, 0)
+    wanted = np.asarray(shares) * max(weights.sum() - 1, 0)
     below = np.floor(wanted)
-    low, high = values[order[np.searchsorted(ranks, [below, below + 1], "right").clip(max=len(order) - 1)]]
+    if (weights == 1).all():  # far quicker
+        values, at = np.sort(values), np.array([below, below + 1], int)
+    else:
+        order = np.argsort(values)
+        values, at = values[order], np.searchsorted(np.cumsum(weights[order]), [below, below + 1], "right")
+    low, high = values[np.minimum(at, len(values) - 1)]
     return list(map(float, low + (high - low) * (wanted - below)))
 
 

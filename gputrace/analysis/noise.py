@@ -8,7 +8,7 @@ import numpy as np
 from gputrace.analysis.figures import quantiles
 from gputrace.analysis.table import Floats, Ints
 
-STATISTICS = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "mean": None}
+STATISTICS = {"p10": 0.1, "p50": 0.5, "p95": 0.95, "p99": 0.99, "mean": None}
 
 _Z = 2.576  # 99%, two-sided
 _FEWEST_BEYOND = 2.5  # independent values on each side of a percentile: 5 for a median, 250 for a p99
@@ -61,7 +61,7 @@ def estimate(values: Ints, weights: Floats, batch_sizes: Ints, statistic: str) -
     # The members of a batch repeat one measurement.
     repeats = 1 + (np.maximum(batch_sizes, 1) - 1) / np.maximum(weights, 1)
     independent = round(float(weights.sum() ** 2 / (weights**2 * repeats).sum()), 6)
-    fewest = round(_FEWEST_BEYOND / (1 - (share or 0.5)))
+    fewest = round(_FEWEST_BEYOND / (0.5 if share is None else min(share, 1 - share)))
     if independent < fewest:
         return Estimate(_statistic(values, weights, share))
     low, value, high = _sampling_bounds(values, weights, share, independent)

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from gputrace.analysis.groups import Group
 from gputrace.analysis.table import ABSENT, Table
 from gputrace.analysis.tail import Cause, Tail
-from gputrace.analysis.wording import counted, duration, percent
+from gputrace.analysis.wording import duration, percent
 
 _FEWEST_FOR_A_PERCENTILE = 100
 _WORTH_NAMING = 0.1
@@ -18,6 +18,10 @@ _PHASE_WORDS = {
     "gpu": "on the device (gpu)",
     "async": "in async, after exec and any timed device work",
 }
+
+
+def _has_a_percentile(group: Group) -> bool:
+    return (group.count if group.tail.complete else min(group.count, len(group.rows))) >= _FEWEST_FOR_A_PERCENTILE
 
 
 def _behind(causes: Sequence[Cause], group: Group) -> str:
@@ -43,7 +47,7 @@ def _unexplained(table: Table, tail: Tail) -> str:
             if noted
             else ""
         )
-        return f"Sampling left out most of the work ahead: set keep_slow to keep it.{hint}"
+        return f"The recording is sampled, so it cannot tell what was ahead: set keep_slow, or lower it.{hint}"
     if queued and ((table.executor[rows] == ABSENT) & (table.pool[rows] == ABSENT)).all():
         return "No executor is recorded for that wait, so the recording cannot tell what caused it."
     if queued and not table.holds_executor[rows].any():
@@ -60,13 +64,16 @@ def _unexplained(table: Table, tail: Tail) -> str:
 
 def _tail_sentence(table: Table, group: Group) -> str:
     tail = group.tail
-    spent = f"{percent(tail.share)} of {{}} time {_PHASE_WORDS[tail.phase]}"
-    if group.count >= _FEWEST_FOR_A_PERCENTILE:
-        sentence = f"The slowest 1% of {group.name} spent {spent.format('their')}"
+    took, share, where = duration(int(table.total_ns[tail.rows[0]])), percent(tail.share), _PHASE_WORDS[tail.phase]
+    if _has_a_percentile(group):
+        sentence = f"The slowest 1% of {group.name} spent {share} of their time {where}"
+    elif len(group.rows) == 1:
+        sentence = f"The only recorded task of {group.name} took {took} and spent {share} of its time {where}"
     else:
-        took = duration(int(table.total_ns[tail.rows[0]]))
-        few = f"too few for a 1% tail; the slowest took {took} and" if group.count != 1 else f"which took {took} and"
-        sentence = f"{group.name} has {counted(group.count, 'task')}, {few} spent {spent.format('its')}"
+        few = f"{group.name} has {len(group.rows):,} {'recorded ' * table.estimated}tasks, too few for a 1% tail"
+        slowest = "the slowest" if len(tail.rows) == 1 else f"the slowest {len(tail.rows):,}"
+        spent = f"took {took} and spent {share} of its" if len(tail.rows) == 1 else f"spent {share} of their"
+        sentence = f"{few}; {slowest} {spent} time {where}"
     if tail.phase not in ("queue", "gpu_wait") or not tail.share:
         return f"{sentence}."
     explained = sum(cause.share for cause in tail.phase_blocked_by)
@@ -86,6 +93,6 @@ def tail_sentences(table: Table, groups: Sequence[Group]) -> tuple[str, ...]:
 
     def says(group: Group) -> tuple[bool, bool]:
         causes = group.tail.phase_blocked_by
-        return group.count >= _FEWEST_FOR_A_PERCENTILE, bool(causes) and causes[0].share >= 0.5
+        return _has_a_percentile(group), bool(causes) and causes[0].share >= 0.5
 
     return tuple(_tail_sentence(table, group) for group in sorted(groups, key=says))

@@ -54,6 +54,15 @@ def test_a_warm_up_does_not_hide_a_slowdown():
     assert fires(before, after)
 
 
+def test_the_lowest_decile_sees_through_a_busy_neighbour(diff):
+    before, after = run_of(1, spread=0.01), run_of(2, 1.3, spread=0.01)
+    chance = random.Random(0)
+    for record in (*before, *after):
+        record.exec_ns += chance.choice((0, chance.randrange(40 * MS)))
+    assert "Noise could hide" in diff(before, after)
+    assert "exec.p10 went from" in diff(before, after, "--gate", "exec.p10", status=1)
+
+
 def test_the_members_of_a_batch_are_one_measurement():
     assert not fires(batch([0] * 200, 0, MS), batch([0] * 200, 0, 2 * MS))
 

@@ -1,5 +1,6 @@
 """`gputrace report`, as its user sees it."""
 
+import itertools
 import json
 import os
 import pty
@@ -16,6 +17,7 @@ from gputrace.analysis.diff import DEFAULT_GATES, compare, profile
 from gputrace.analysis.report import analyse
 from gputrace.cli.diff_views import diff_json
 from gputrace.cli.report_json import report_json
+from gputrace.errors import InputError
 from gputrace.record import Link, Mark
 
 from support.saving import save
@@ -111,6 +113,11 @@ def test_html_never_replaces_the_recording(gputrace_command, tmp_path):
 def test_by_splits_on_any_attribute(report, by, counts):
     records = [*(span(0, run=MS, attributes={"tenant": n}) for n in (10, 2, 10)), span(0, run=MS, model_version="3")]
     assert [(group["by"], group["count"]) for group in report(records, "--json", "--by", by)["groups"]] == counts
+
+
+def test_by_refuses_an_attribute_that_differs_on_every_task():
+    with pytest.raises(InputError, match="action_id has over 10,000 values"):
+        build_table((span(0, run=MS, action_id=str(n)) for n in itertools.count()), by="action_id")
 
 
 def test_marks_and_timings_have_figures(report, says):
