@@ -68,8 +68,8 @@ def test_the_pointer_zooms_around_itself_and_pans(browser, html_of):
 
 def test_the_keyboard_reaches_a_finding_and_steers_the_timeline(browser, html_of):
     with offline_page(browser, html_of(stuck_behind("rerank"))) as page:
-        findings = [text.split()[0] for text in page.locator("#findings li").all_inner_texts()]
-        for key in ("Tab", *["Tab"] * findings.index("early/infer"), "Tab", "Enter"):
+        findings = ["early/infer" in text for text in page.locator("#findings li").all_inner_texts()]
+        for key in ("Tab", *["Tab"] * findings.index(True), "Tab", "Enter"):
             page.keyboard.press(key)
         assert "early/infer took 60.0 ms" in page.inner_text("#request")
         start, end = in_view(page)
