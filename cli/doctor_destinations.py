@@ -6,7 +6,7 @@ import time
 import click
 
 from gputrace.errors import ConfigError
-from gputrace.pipeline.delivery import open_exporter
+from gputrace.pipeline.plugins import open_live_exporter
 from gputrace.settings import Settings
 
 _TIMEOUT_S = 5.0
@@ -27,7 +27,7 @@ def check_destinations(settings: Settings) -> bool:
 
 def _check(target: object, settings: Settings) -> tuple[bool, str]:
     try:
-        exporter = open_exporter(target, settings)
+        exporter = open_live_exporter(target, settings)
     except ConfigError as error:
         return False, str(error)
     with contextlib.closing(exporter):

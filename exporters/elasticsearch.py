@@ -103,7 +103,7 @@ class ElasticsearchExporter(Exporter[str]):
                 ("template", self.name),
                 f"cannot install the index template {TEMPLATE_NAME} at {self.name}: {self._failure(answer, 1).reason}."
                 " Writing anyway. Unless it is there already, have an administrator install it with"
-                " `gputrace dashboards`",
+                " `gputrace dashboards --elasticsearch URL`",
             )
         return None
 

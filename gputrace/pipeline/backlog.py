@@ -4,6 +4,7 @@ import _thread
 import itertools
 import math
 import time
+import zlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ _PACK_ALWAYS, _PACK_IF_STALLED = 80_000, 10_000
 _STALL_S = 0.5
 _PACK_SLICE = 200
 
-Part = Sequence[Record] | bytes  # as offered, or packed
+Part = Sequence[Record] | bytes  # as offered, or packed and compressed
 
 
 class Counts(NamedTuple):
@@ -79,11 +80,13 @@ class Backlog:
         """Queue the records, and return whether the sender has reason to wake."""
         if len(records) > _CROWDED_PARCEL:
             for start in range(0, len(records), _PARCEL):
-                self.add(part := records[start : start + _PARCEL], count_tasks(part))
+                self.add(some := records[start : start + _PARCEL], count_tasks(some))
             return True
         stalled = self.held > _PACK_IF_STALLED and time.monotonic() - self._moved_at > _STALL_S
-        deep = stalled or self.held > _PACK_ALWAYS
-        parts: Sequence[Part] = packed(records, polite=False) if deep else [records]
+        part: Part = records
+        if stalled or self.held > _PACK_ALWAYS:
+            # Records share their long texts, such as a stack, and packing alone would copy one for each.
+            part = zlib.compress(b"".join(packed(records, polite=False)), 1)
         with self._lock:
             if was_empty := not self._parcels:
                 self._moved_at = time.monotonic()
@@ -91,7 +94,7 @@ class Backlog:
                 self.last_number += 1
                 self._parcels.append(Parcel(self.last_number))
             tail = self._parcels[-1]
-            tail.parts += parts
+            tail.parts.append(part)
             tail.tasks += tasks
             tail.held += len(records)
             self.held += len(records)
@@ -122,9 +125,10 @@ class Backlog:
         records: list[Record] = []
         for part in parts:
             if isinstance(part, bytes):
-                records += packing.unpack(part)
-                if not self.crowded:
-                    background.pause()
+                for line in zlib.decompress(part).splitlines():
+                    records += packing.unpack(line)
+                    if not self.crowded:
+                        background.pause()
             else:
                 records += part
         return records

@@ -2,15 +2,17 @@
 
 import _thread
 import contextlib
+import math
+import os
+import signal
 import time
 
 from gputrace import background
-from gputrace.errors import ConfigError
 from gputrace.pipeline.backlog import Backlog, Counts
 from gputrace.pipeline.bell import Bell
 from gputrace.pipeline.courier import Courier, Waiter
 from gputrace.pipeline.losses import Losses
-from gputrace.pipeline.plugins import open_exporter
+from gputrace.pipeline.plugins import open_exporter, open_live_exporter
 from gputrace.pipeline.sender import Result, Sender, count_tasks
 from gputrace.pipeline.spool import Spool
 from gputrace.pipeline.spooler import Spooler
@@ -26,9 +28,7 @@ class Destination:
     """Delivers on a thread of its own, so that it delays no other. Deadlines are in `time.monotonic()`."""
 
     def __init__(self, target: object, settings: Settings, resource: Attributes) -> None:
-        if isinstance(target, str) and target.startswith("perfetto:"):
-            raise ConfigError("perfetto is written from a recording. Use file:DIR, then gputrace export DIR --to it.")
-        self._exporter = open_exporter(target, settings)
+        self._exporter = open_live_exporter(target, settings)
         self.name = self._exporter.name
         self._backlog = Backlog(settings.buffer_size)
         self._losses = Losses(self.name, resource)
@@ -131,7 +131,7 @@ class Destination:
         finally:
             self._stepping.release()
 
-    def _step(self, deadline: float = float("inf")) -> float:
+    def _step(self, deadline: float = math.inf) -> float:
         try:
             return self._courier.step(deadline)
         except Exception:
@@ -139,6 +139,9 @@ class Destination:
             return 1.0
 
     def _work(self) -> None:
+        # In a program that gave SIGPIPE its default action, a receiver that hangs up would end the process.
+        if _thread.get_native_id() != os.getpid():  # under gevent this may be the program's own thread
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         while not self._closed:
             if (idle_s := self._step()) > 0:
                 self._bell.wait(idle_s)

@@ -4,7 +4,7 @@ import functools
 import importlib
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from gputrace.errors import ConfigError
 from gputrace.exporting import Exporter
@@ -23,14 +23,19 @@ def open_exporter(target: object, settings: Settings) -> Exporter[Any]:
     return _factory(scheme)(address.strip(), settings)
 
 
+def open_live_exporter(target: object, settings: Settings) -> Exporter[Any]:
+    """The same, for a running program."""
+    if isinstance(target, str) and target.startswith("perfetto:"):
+        raise ConfigError("perfetto is written from a recording. Use file:DIR, then gputrace export DIR --to it.")
+    return open_exporter(target, settings)
+
+
 @functools.cache
 def _factory(scheme: str) -> Factory:
-    factory: Factory
     if scheme == "file":
         # Every process under `gputrace run` wants this one. Reading the entry points is slow, and a child in another
         # virtual environment does not have them.
-        factory = importlib.import_module(f"{_GROUP}.file").FileExporter
-        return factory
+        return cast(Factory, importlib.import_module(f"{_GROUP}.file").FileExporter)
 
     from importlib.metadata import entry_points
 
@@ -38,10 +43,9 @@ def _factory(scheme: str) -> Factory:
     if scheme not in known:
         raise ConfigError(_unknown(scheme, sorted({"file", *known} - {"sdk"})))
     try:
-        factory = known[scheme].load()
+        return cast(Factory, known[scheme].load())
     except ImportError as error:
         raise ConfigError(f"the destination {scheme} cannot be loaded: {error}.") from None
-    return factory
 
 
 def _unknown(scheme: str, known: list[str]) -> str:

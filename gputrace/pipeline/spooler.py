@@ -3,6 +3,7 @@
 import _thread
 import math
 import time
+import zlib
 
 from gputrace import background
 from gputrace.pipeline.backlog import Backlog, Parcel, packed
@@ -72,7 +73,7 @@ class Spooler:
         records: list[Record] = []
         for part in self._backlog.seal(parcel):
             if isinstance(part, bytes):
-                lines.append(part)
+                lines.append(zlib.decompress(part))
             else:
                 records.extend(part)
         if parcel.gone or parcel.path:

@@ -82,6 +82,7 @@ def test_credentials_go_over_tls_and_into_no_log_or_spool(certificate, tmp_path,
         assert gputrace.flush() and {request.headers["authorization"] for request in elastic.requests} == {header}
         elastic.always = lambda request: in_json({"error": {"reason": request.headers["authorization"]}}, 503)
         run_tasks(1)
+        assert counts() == (1, 0, 1)
         gputrace.shutdown()
     spooled = [f"{path}{path.read_text()}" for path in tmp_path.rglob("*.spool")]
     shown = caplog.text + repr(gputrace.stats()) + "".join(spooled)

@@ -88,6 +88,7 @@ def test_a_request_over_the_servers_limit_is_split():
         assert gputrace.flush() and len({span.span_id for span in receiver.tasks}) == 300
 
 
+@pytest.mark.full
 def test_a_connection_that_the_server_retired_is_replaced_in_silence(warnings):
     with GrpcStub(options=[("grpc.max_connection_idle_ms", 100)]) as receiver:
         gputrace.configure(export=f"otlp-grpc:{receiver.url}")

@@ -71,6 +71,20 @@ def test_tls_takes_an_authority_and_a_client_certificate(certificate, monkeypatc
         assert gputrace.flush() and len(receiver.tasks) == 2
 
 
+def test_a_proxy_is_used_except_for_loopback(receiver, monkeypatch):
+    with OtlpStub() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:pass@"))
+        monkeypatch.setenv("no_proxy", "")
+        # The resolver takes 127.1 for the loopback address, but it does not look like one.
+        for url in (receiver.url, disguised := receiver.url.replace("127.0.0.1", "127.1")):
+            gputrace.configure(export=f"otlp:{url}")
+            run_tasks(1)
+            assert gputrace.flush()
+    (request,) = proxy.requests
+    assert (request.path, request.headers["proxy-authorization"]) == (f"{disguised}/v1/traces", "Basic bWU6cGFzcw==")
+    assert len(receiver.requests) == 1
+
+
 def test_what_may_pass_is_retried_with_one_warning(receiver, warnings):
     receiver.faults.extend([429, 502, HANG_UP, 503, 504])
     random.seed(1)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import gputrace
 from gputrace import background
+from gputrace.pipeline import spool
 from gputrace.pipeline.delivery import Destination, Sender, open_exporter
 from gputrace.record import Record
 from gputrace.settings import Settings
@@ -61,6 +62,7 @@ def test_the_counts_add_up_at_every_moment(tmp_path_factory, steps, faults, buff
         assert sum(destination.counts()) == total
 
 
+@pytest.mark.full
 def test_a_deep_backlog_arrives_whole_after_a_stall(receiver):
     receiver.always = 503
     destination = Destination(f"otlp:{receiver.url}", Settings(), {})
@@ -77,7 +79,7 @@ def test_overflow_in_an_outage_is_told_to_the_destination_afterwards(receiver):
     receiver.always = 503
     gputrace.configure(export=f"otlp:{receiver.url}", buffer_size=100)
     run_tasks(1000)
-    assert not gputrace.flush(0.05)
+    assert counts() == (0, 900, 100) and not gputrace.flush(0.05)
     receiver.always = None
     gputrace.flush()
     assert counts() == (len(receiver.tasks), dropped_in(receiver.spans), 0) == (100, 900, 0)
@@ -99,24 +101,27 @@ def test_exit_gives_up_on_dead_destinations_in_one_line(receiver, python):
     assert line.count("7 tasks") == 2 and "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize(("fault", "ending"), [(503, "exit"), (HANG, "exit"), (HANG, "kill")])
+@pytest.mark.parametrize(
+    ("fault", "ending"), [pytest.param(503, "exit", marks=pytest.mark.full), (HANG, "exit"), (HANG, "kill")]
+)
 def test_with_a_spool_an_outage_that_spans_a_restart_loses_nothing(receiver, python, tmp_path, fault, ending):
-    receiver.always = fault
+    receiver.always = lambda request: fault if "x-before" in request.headers else None
     source = f"""
         import glob, os, gputrace
         from support.delivering import run_tasks
         from support.waiting import wait_until
         gputrace.configure(export="otlp:{receiver.url}", spool_dir="spool", exit_timeout="0.5s")
         run_tasks(30)
+        assert gputrace.stats()["waiting"] == 30
         if {ending == "kill"}:
             gputrace.configure(flush_interval="20ms")
             wait_until(lambda: sum(int(name.split("-")[-2]) for name in glob.glob("spool/*/*.spool")) == 30)
             os.kill(os.getpid(), 9)
     """
-    done = python(source, status=-signal.SIGKILL if ending == "kill" else 0, env={"OTEL_SERVICE_NAME": "api"})
+    variables = {"OTEL_SERVICE_NAME": "api", "OTEL_EXPORTER_OTLP_HEADERS": "x-before=the restart"}
+    done = python(source, status=-signal.SIGKILL if ending == "kill" else 0, env=variables)
     assert "not delivered" not in done.stderr
     assert not any(path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for path in (tmp_path / "spool").rglob("*"))
-    receiver.always = None
     tuning = Settings(spool_dir=str(tmp_path / "spool"))
     for service, delivered in (("another", 0), ("api", 30), ("api", 30)):
         destination = Destination(f"otlp:{receiver.url}", tuning, {"service.name": service})
@@ -145,28 +150,54 @@ def test_the_spool_stays_under_max_disk_and_the_loss_is_told(receiver, tmp_path)
         before = set(spool_files(tmp_path))
         destination.offer(records(80, 1 + 80 * number), 80)
         wait_until(lambda before=before: set(spool_files(tmp_path)) - before)
-    wait_until(lambda: len(spool_files(tmp_path)) * 5000 <= 30_000)
+    wait_until(lambda: sum(map(spool.size_of, spool_files(tmp_path))) <= 30_000)
     receiver.always = None
     assert not destination.wait(soon()) and destination.close(soon()) == 0
     exported, dropped, _ = destination.counts()
-    assert (exported, dropped) == (len(receiver.tasks), dropped_in(receiver.spans)) and 100 < exported < 500
+    assert (exported, dropped) == (len(receiver.tasks), dropped_in(receiver.spans)) and 100 < exported < 600
     assert exported + dropped == 960
 
 
 def test_a_damaged_spool_file_is_counted_and_stops_nothing(receiver, tmp_path):
-    receiver.always = 503
-    tuning = Settings(spool_dir=str(tmp_path))
+    receiver.faults.append(Reply(503, headers={"Retry-After": "60"}))
+    tuning = Settings(spool_dir=str(tmp_path), flush_interval=0.02)
     first = Destination(f"otlp:{receiver.url}", tuning, {})
     first.offer(records(5), 5)
     wait_until(lambda: spool_files(tmp_path) and receiver.requests)
-    first.close(time.monotonic() + 0.2)
+    first.close(time.monotonic())
     (path,) = spool_files(tmp_path)
     path.write_bytes(path.read_bytes()[:50])
-    receiver.always = None
     second = Destination(f"otlp:{receiver.url}", tuning, {})
     second.offer(records(2, 10), 2)
     assert not second.wait(soon()) and second.close(soon()) == 0
     assert (len(receiver.tasks), dropped_in(receiver.spans)) == (2, 5)
+
+
+@pytest.mark.full
+def test_a_receiver_that_hangs_up_does_not_kill_a_program_that_dies_by_sigpipe(python):
+    python("""
+        import signal, socket, gputrace, support.delivering
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        server = socket.create_server(("127.0.0.1", 0))
+        gputrace.configure(export=f"otlp:http://127.0.0.1:{server.getsockname()[1]}", exit_timeout=0)
+        support.delivering.run_tasks(600, attributes={"text": "x" * 4000})
+        for _ in range(4):
+            server.accept()[0].close()
+    """)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("patched", ["first", "after import", "after configure"])
+def test_delivery_goes_on_under_gevent(receiver, python, patched):
+    keywords = {"export": f"otlp:{receiver.url}", "flush_interval": "20ms", "flush_on_sigterm": False}
+    lines = ["import gputrace", f"gputrace.configure(**{keywords})"]
+    lines.insert(
+        ["first", "after import", "after configure"].index(patched), "import gevent.monkey as m; m.patch_all()"
+    )
+    lines += ["from support.delivering import *; from support.waiting import wait_until", "run_tasks(5)"]
+    lines += ["wait_until(lambda: counts() == (5, 0, 0))", "run_tasks(5)", "assert gputrace.flush()", "run_tasks(5)"]
+    receiver.faults.append(503)
+    assert "Traceback" not in python("\n".join(lines)).stderr and len(receiver.tasks) == 15
 
 
 def test_with_no_thread_to_be_had_waiting_does_the_work(receiver, monkeypatch):

@@ -64,8 +64,8 @@ class HttpStub:
         self.drop_connections()
 
     def answer(self, request):
-        self.requests.append(request)
         fault = self.faults.popleft() if self.faults else self.always
+        self.requests.append(request)
         fault = fault(request) if callable(fault) else fault
         if fault == HANG:
             self._closed.wait()
