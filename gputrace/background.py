@@ -3,12 +3,26 @@
 import _thread
 import contextlib
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
+from typing import Any
 
-# Taken at import, before gevent can replace them with greenlet versions.
-_start_thread, _get_ident, _sleep = _thread.start_new_thread, _thread.get_ident, time.sleep
+
+def unpatched(module: str, name: str) -> Any:
+    """A function of the standard library as it was before gevent replaced it. Call it at import.
+
+    Our threads are real ones: as greenlets they would run only when the program yields, and would stop it to wait.
+    """
+    if "gevent.monkey" in sys.modules:
+        return sys.modules["gevent.monkey"].get_original(module, name)
+    return getattr(sys.modules[module], name)
+
+
+get_ident: Callable[[], int] = unpatched("_thread", "get_ident")
+new_lock: Callable[[], _thread.LockType] = unpatched("_thread", "allocate_lock")
+_start_thread, _sleep = unpatched("_thread", "start_new_thread"), unpatched("time", "sleep")
 
 _MOST_TOPICS = 1000
 
@@ -24,13 +38,13 @@ def spawn(work: Callable[[], object]) -> bool:
     """
 
     def run() -> None:
-        own_threads.add(_get_ident())
+        own_threads.add(get_ident())
         try:
             work()
         except Exception:
             report_fault()
         finally:
-            own_threads.discard(_get_ident())
+            own_threads.discard(get_ident())
 
     try:
         _start_thread(run, ())
@@ -40,7 +54,7 @@ def spawn(work: Callable[[], object]) -> bool:
 
 
 def on_own_thread() -> bool:
-    return _get_ident() in own_threads
+    return get_ident() in own_threads
 
 
 def pause(seconds: float = 0) -> None:
@@ -55,7 +69,7 @@ def log(level: int, message: str, *, to: logging.Logger = logger, exc_info: bool
         to.log(level, "gputrace: %s", text, exc_info=exc_info)
         if on_own_thread():
             # `logging` asked for the current thread, which made `threading` list it.
-            threading._active.pop(_get_ident(), None)  # type: ignore[attr-defined]
+            threading._active.pop(get_ident(), None)  # type: ignore[attr-defined]
 
 
 def warn(topic: Hashable, message: str, *, every_s: float | None = None, exc_info: bool = False) -> None:

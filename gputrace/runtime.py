@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import atexit
 import contextlib
+import importlib
 import logging
 import os
 import time
@@ -27,15 +28,13 @@ if TYPE_CHECKING:
 _SHORTEST_EXIT_S = 0.1  # enough for local files, whatever exit_timeout is
 _OPENED_BY = {"export", "settings_file", "metrics", "spool_dir", "elasticsearch_ca_file"}
 
-_get_ident, _new_lock = _thread.get_ident, _thread.RLock
-
 
 class Runtime:
     def __init__(self) -> None:
         self.pipeline: Pipeline | None = None
         self.borrowed = False  # it is on only for `testing.capture`
         self._configured: dict[str, Any] | None = None  # the keywords so far, a parent's first
-        self._lock = _new_lock()
+        self._lock = _thread.RLock()
         self._detected: Attributes = {}
         self._last: Pipeline | None = None
         self._watcher: FileWatcher | None = None
@@ -93,6 +92,7 @@ class Runtime:
     def _apply(self, settings: Settings) -> None:
         if self.pipeline is None:
             otel.load()
+            importlib.import_module("gputrace.cuda.timer")  # or the first exec would be timed importing it
             self._detected = resource.detect()
             background.forget_warnings()
             self._start(settings)
@@ -180,7 +180,7 @@ class Runtime:
 
         Returns false to a signal handler that interrupted it: then it is the interrupted call that ends the process.
         """
-        pipeline, me = self.pipeline, _get_ident()
+        pipeline, me = self.pipeline, background.get_ident()
         if pipeline is None:
             return True
         budget_s = max(0.9 * pipeline.settings.exit_timeout - self._exit_spent_s, _SHORTEST_EXIT_S)
@@ -225,7 +225,7 @@ class Runtime:
 
     def _after_fork(self) -> None:
         parent, self.pipeline, self._last, self._watcher = self.pipeline, None, None, None
-        self._lock = _new_lock()
+        self._lock = _thread.RLock()
         was_on, buffer.on = buffer.on, False
         census.disown_all()
         if self._stand_in is not None:

@@ -1,6 +1,5 @@
 """One thread that asks whether work is done, and tells those who wait for it. It sleeps while nobody does."""
 
-import _thread
 import contextlib
 import os
 from collections.abc import Callable, Container, Hashable, Sequence
@@ -23,7 +22,6 @@ _FALLING_BEHIND = 512
 _MOST_CONDITIONS = 8192
 
 # Taken at import, before gevent can replace them.
-_allocate_lock, _get_ident = _thread.allocate_lock, _thread.get_ident
 
 
 class Poller:
@@ -37,9 +35,9 @@ class Poller:
         self._prompt: set[Hashable] = set()
         self._conditions = Conditions()
         self._delivering: Hashable = None
-        self._alarm = _allocate_lock()  # released to wake the thread
-        self._started = _allocate_lock()  # held from when the thread starts
-        self._turn = _allocate_lock()  # held while polling, which keeps callbacks in order; never waited for
+        self._alarm = background.new_lock()  # released to wake the thread
+        self._started = background.new_lock()  # held from when the thread starts
+        self._turn = background.new_lock()  # held while polling, which keeps callbacks in order; never waited for
         self._turn_holder: int | None = None
         self._is_asleep = True
         self._due = 0.0  # when the thread wants the GIL next
@@ -94,7 +92,7 @@ class Poller:
     def settle(self, deadline: float) -> bool:
         """Wait for the callbacks that are due now. Later ones are left out, or a busy service would never settle."""
         tickets = set(self._callbacks)
-        if self._turn_holder == _get_ident():  # called by a callback
+        if self._turn_holder == background.get_ident():  # called by a callback
             return not tickets
         if (delivering := self._delivering) is not None:
             tickets.add(delivering)
@@ -137,7 +135,7 @@ class Poller:
         turn = self._turn
         if not turn.acquire(blocking=False):
             return
-        self._turn_holder = _get_ident()
+        self._turn_holder = background.get_ident()
         try:
             slice_end = monotonic() + _SLICE_S
             while max(self._poll_source(self._source), self._poll_source(self._conditions.poll)) >= BATCH:

@@ -1,9 +1,9 @@
 """One thread wakes another."""
 
-import _thread
 import contextlib
 
-_new_lock = _thread.allocate_lock
+from gputrace.background import new_lock
+
 _LONGEST_WAIT_S = 3600.0
 
 
@@ -11,7 +11,7 @@ class Bell:
     """Unlike `threading.Event`, it takes no lock to ring, so a signal handler may ring it at any moment."""
 
     def __init__(self) -> None:
-        self._silent = _new_lock()
+        self._silent = new_lock()
         self._silent.acquire()
 
     def ring(self) -> None:

@@ -1,6 +1,5 @@
 """Make a fork beside our threads as safe, and as quiet, as one without them."""
 
-import _thread
 import contextlib
 import os
 import re
@@ -15,7 +14,6 @@ from gputrace import background
 _IGNORE_THREADS = ("ignore", re.compile(r"This process \(pid=\d+\) is multi-threaded"), DeprecationWarning, None, 0)
 
 _masks: dict[int, set[Any]] = {}
-_get_ident = _thread.get_ident
 
 
 def watch(in_child: Callable[[], object]) -> None:
@@ -32,13 +30,13 @@ def watch(in_child: Callable[[], object]) -> None:
 
 def _before() -> None:
     # Until the child has a wake-up pipe of its own, a SIGTERM for it would be taken for the parent's.
-    _masks[_get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    _masks[background.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     if sys.version_info >= (3, 12):
         _excuse_own_threads()
 
 
 def _restore_signals() -> None:
-    if (mask := _masks.pop(_get_ident(), None)) is not None:
+    if (mask := _masks.pop(background.get_ident(), None)) is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

@@ -105,6 +105,8 @@ class Pipeline:
         drained = self.drain(deadline)
         for route in self.processor.routes:
             route.destination.hurry()
+        if (metrics := self.processor.metrics) is not None:
+            metrics.flush(0)  # starts a push, which a hung destination then cannot hold up
         return drained
 
     def flush(self, deadline: float) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 from gputrace import background
 
 _set_handler, _get_handler, _set_wakeup_fd = _signal.signal, _signal.getsignal, _signal.set_wakeup_fd
-_read, _close = os.read, os.close  # before gevent replaces them
+_read, _close = background.unpatched("os", "read"), background.unpatched("os", "close")
 _TERM, _DEFAULT = int(signal.SIGTERM), _signal.SIG_DFL
 _HIGH_FD = 200  # a daemon that closes every descriptor is unlikely to get these numbers again for its own files
 

@@ -1,3 +1,4 @@
+import signal
 import socket
 import subprocess
 import sys
@@ -136,18 +137,20 @@ def test_gunicorn_workers_with_preload_deliver_every_request(script, delivered, 
 
 
 @pytest.mark.full
-def test_gevent_may_patch_the_standard_library_afterwards(program, delivered):
-    done = program("""
-        on()
-        from gevent import monkey; monkey.patch_all()
-        import gevent
+@pytest.mark.parametrize("order", [1, -1], ids=["patched first", "traced first"])
+def test_gevent_may_patch_the_standard_library(python, delivered, order):
+    steps = ["from gevent import monkey; monkey.patch_all()", "import gputrace; gputrace.configure(export='file:out')"]
+    source = f"""
+        {"; ".join(steps[::order])}
+        import gevent, os, signal
         @gputrace.trace
         def nap():
             gevent.sleep(0.01)
         gevent.joinall([gevent.spawn(nap) for _ in range(10)])
-        assert gputrace.flush()
-        os.waitpid(os.fork() or (tasks(3), os._exit(0)), 0)
-    """)
+        os.waitpid(os.fork() or (nap(), nap(), nap(), os._exit(0)), 0)
+        signal.raise_signal(signal.SIGTERM)
+    """
+    done = python(source, status=-signal.SIGTERM)
     assert by_process(delivered()) == [3, 10]
     assert {task.get("parentSpanId", "") for task in delivered()} == {""}
     assert done.stderr == ""
