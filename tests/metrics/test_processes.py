@@ -185,3 +185,20 @@ def test_gunicorn_is_counted_exactly_while_workers_are_replaced_and_killed(port,
                 wait_until(lambda: not os.path.exists(f"/proc/{pid}"))  # noqa: B023
     assert page_of(port).sum("tasks_total") == 60
     assert seen == sorted(seen)
+
+
+def test_a_program_that_closes_every_descriptor_keeps_its_own_files_unharmed(port, python, tmp_path):
+    program = f"""
+        import os, gputrace
+        gputrace.configure(metrics="prometheus:{port}", flush_on_sigterm=False)
+        gputrace.flush(30)
+        os.closerange(3, 100)
+        files = [open(f"{{number}}.txt", "w") for number in range(10)]
+        gputrace.trace(len)("")
+        gputrace.shutdown()
+        for file in files:
+            file.write("mine")
+            file.close()
+    """
+    assert "its files were closed" in python(program).stderr
+    assert [path.read_text() for path in tmp_path.glob("*.txt")] == ["mine"] * 10

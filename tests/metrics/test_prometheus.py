@@ -196,13 +196,16 @@ def test_the_page_passes_promtool_and_is_what_the_sdk_would_serve(run):
 
 
 @pytest.mark.full
-def test_a_gevent_program_can_be_scraped(port, start, script):
+@pytest.mark.parametrize("first", ["", "import gputrace.background"])
+def test_a_gevent_program_runs_on_and_can_be_scraped(port, start, script, first):
     program = f"""
+        {first}
         from gevent import monkey; monkey.patch_all()
         import time, gputrace
-        gputrace.configure(metrics="prometheus:{port}")
-        gputrace.trace(time.sleep)(0.001)
+        gputrace.configure(metrics="prometheus:{port}", flush_on_sigterm=False)
+        for _ in range(500):  # two minutes, if each sleep had to sit out a wait of ours
+            gputrace.trace(time.sleep)(0.001)
         time.sleep(600)
     """
     start(script(program))
-    wait_until(lambda: (page := scrape(port)) and page.sum("tasks_total") == 1)
+    wait_until(lambda: (page := scrape(port)) and page.sum("tasks_total") == 500)

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 
@@ -59,3 +60,25 @@ def program_from_debian(package, program):
             archive.unlink()
 
     return shutil.which(program) or str(_once(package, install) / "usr/bin" / program)
+
+
+def python_with(version, *packages):
+    """An interpreter of its own, with these packages from PyPI."""
+
+    def install(folder, lock):
+        _run(lock, from_conda_forge("python", version) / "bin/python", "-m", "venv", folder)
+        _run(lock, folder / "bin/python", "-m", "pip", "install", "-q", *packages)
+
+    return _once(re.sub(r"[^\w.-]+", "-", "-".join(packages)), install) / "bin/python"
+
+
+def from_npm(name, *packages):
+    """A node_modules folder with these packages."""
+    if not shutil.which("npm"):
+        pytest.skip(f"npm is needed to install {name}")
+
+    def install(folder, lock):
+        folder.mkdir()
+        _run(lock, "npm", "install", "--silent", "--no-audit", "--ignore-scripts", "--prefix", folder, *packages)
+
+    return _once(name, install) / "node_modules"

@@ -5,9 +5,12 @@ import contextlib
 import errno
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from gputrace import background
+from gputrace.pipeline.metrics.blocking import on_socket
+from gputrace.pipeline.metrics.descriptors import identity
 from gputrace.pipeline.metrics.exposition import CONTENT_TYPE
 
 _MOST_CONNECTIONS = 32
@@ -41,12 +44,18 @@ class Listener:
         except OSError:
             self._socket.close()
             raise
+        self._identity = identity(self._socket.fileno())
+
+    def _let_go_if_reused(self) -> None:
+        if identity(self._socket.fileno()) != self._identity:
+            self._socket.detach()
 
     def serve(self, seconds: float) -> None:
         """Wait this long at most for one connection."""
+        self._let_go_if_reused()
         try:
-            self._socket.settimeout(seconds)
-            connection = _socket.socket(fileno=self._socket._accept()[0])  # type: ignore[attr-defined]
+            accepted = on_socket(self._socket, time.monotonic() + seconds, self._socket._accept)  # type: ignore[attr-defined]
+            connection = _socket.socket(fileno=accepted[0])
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EBADF, errno.EINVAL):
                 background.pause(seconds)  # it would fail again at once
@@ -59,8 +68,7 @@ class Listener:
         try:
             with contextlib.suppress(OSError):
                 if request := _read_request(connection):
-                    connection.settimeout(_TIMEOUT_S)
-                    connection.sendall(self._response(request))
+                    _send(connection, memoryview(self._response(request)))
         finally:
             self._hang_up(connection)
 
@@ -81,9 +89,11 @@ class Listener:
         _end(connection)
 
     def close(self) -> None:
+        self._let_go_if_reused()
         _end(self._socket)
 
     def forget(self) -> None:
+        self._let_go_if_reused()
         for inherited in (self._socket, *self._connections):
             inherited.close()
 
@@ -97,8 +107,14 @@ def _end(socket: _socket.socket) -> None:
 def _read_request(connection: _socket.socket) -> bytes | None:
     request, deadline = b"", time.monotonic() + _TIMEOUT_S
     while b"\n\n" not in request.replace(b"\r", b""):
-        connection.settimeout(max(deadline - time.monotonic(), 0))
-        if len(request) > _LARGEST_REQUEST or not (more := connection.recv(4096)):
+        more = on_socket(connection, deadline, partial(connection.recv, 4096))
+        if not more or len(request) > _LARGEST_REQUEST:
             return None
         request += more
     return request
+
+
+def _send(connection: _socket.socket, unsent: memoryview) -> None:
+    deadline = time.monotonic() + _TIMEOUT_S
+    while unsent:
+        unsent = unsent[on_socket(connection, deadline, partial(connection.send, unsent)) :]

@@ -17,6 +17,7 @@ from typing import Any
 from gputrace import background
 from gputrace.instruments import INSTRUMENTS
 from gputrace.pipeline.metrics import ledger
+from gputrace.pipeline.metrics.descriptors import identity
 from gputrace.pipeline.metrics.lineage import program_and_is_worker
 from gputrace.pipeline.metrics.series import LabelLimit, Series, add_to
 
@@ -52,7 +53,7 @@ class SharedFigures:
 
     def __init__(self, address: object) -> None:
         self._path = _private_directory(address)
-        self._held: list[int] = []
+        self._held: dict[int, object] = {}
         try:
             self._join()
         except OSError:
@@ -81,8 +82,12 @@ class SharedFigures:
         self._ledger = ledger.Ledger(descriptor)
 
     def _open(self, name: str, flags: int) -> int:
-        self._held.append(os.open(os.path.join(self._path, name), flags, 0o600))
-        return self._held[-1]
+        descriptor = os.open(os.path.join(self._path, name), flags, 0o600)
+        self._held[descriptor] = identity(descriptor)
+        return descriptor
+
+    def is_intact(self) -> bool:
+        return all(identity(descriptor) == ours for descriptor, ours in self._held.items())
 
     def _empty(self) -> None:
         for name in os.listdir(self._path):
@@ -145,4 +150,6 @@ class SharedFigures:
 
     def forget(self) -> None:
         while self._held:
-            os.close(self._held.pop())
+            descriptor, ours = self._held.popitem()
+            if identity(descriptor) == ours:
+                os.close(descriptor)

@@ -1,0 +1,167 @@
+"""Grafana's dashboard on Prometheus. Metrics count every task, so nothing here is weighted."""
+
+from typing import Any
+
+from grafana_foundation_sdk.builders import prometheus
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+
+from gputrace import instruments
+from gputrace.instruments import Instrument, prometheus_label
+from gputrace.record import HOST_PHASES, STREAM_PHASES
+
+from . import grafana
+
+_WHO = ("model", "action")
+_RANGE = "$__range"
+
+
+def _select(instrument: Instrument, suffix: str = "", **patterns: str) -> str:
+    patterns = {name: f"${name}" for name in grafana.FILTERS if name in instrument.labels} | patterns
+    matchers = ", ".join(f'{prometheus_label(label)}=~"{pattern}"' for label, pattern in patterns.items())
+    return f"{instrument.prometheus_name}{suffix}{{{matchers}}}"
+
+
+def _sum(expression: str, by: tuple[str, ...]) -> str:
+    labels = ", ".join(label if label == "le" else prometheus_label(label) for label in by)
+    return f"sum by ({labels}) ({expression})" if by else f"sum({expression})"
+
+
+def _rate(selector: str, *by: str, window: str = "$__rate_interval") -> str:
+    return _sum(f"rate({selector}[{window}])", by)
+
+
+def _query(expression: str, *legend: str, suffix: str = "") -> Any:
+    words = [*(f"{{{{{prometheus_label(label)}}}}}" for label in legend), suffix]
+    return prometheus.Dataquery().expr(expression).legend_format(" ".join(words).strip()).range()
+
+
+def _per_second(instrument: Instrument, *by: str, **patterns: str) -> list[Any]:
+    return [_query(_rate(_select(instrument, **patterns), *by), *by)]
+
+
+def _percentiles(buckets: str, *ranks: int) -> list[Any]:
+    rate = _rate(buckets, "le", *_WHO)
+    return [_query(f"histogram_quantile({rank / 100}, {rate})", *_WHO, suffix=f"p{rank}") for rank in ranks]
+
+
+def _mean_phases(phases: tuple[str, ...], tasks: str) -> list[Any]:
+    # A query for each, so that they stack in the order in which they happen.
+    sums = {phase: _rate(_select(instruments.PHASE_DURATION, "_sum", phase=phase)) for phase in phases}
+    return [_query(f"{seconds} / {_rate(tasks)}", suffix=phase) for phase, seconds in sums.items()]
+
+
+def _ranking(title: str, description: str, expression: str, value: str) -> Any:
+    query = prometheus.Dataquery().expr(f"topk(20, {expression} > 0)").instant().format(PromQueryFormat.TABLE)
+    names = {"model": "Model", "action": "Action", "blocker_model": "Behind model", "blocker_action": "Behind action"}
+    columns = {prometheus_label(label): name for label, name in names.items()} | {"Value": value}
+    panel = grafana.ranking(title, description, "s", query, columns, value)
+    order = {"indexByName": {name: at for at, name in enumerate([*names.values(), value])}}
+    return panel.with_transformation(grafana.models.DataTransformerConfig(id_val="organize", options=order))
+
+
+def _panels() -> list[Any]:
+    latency = _select(instruments.TASK_DURATION, "_bucket")
+    blocked = f"increase({_select(instruments.BLOCKED_TIME)}[{_RANGE}])"
+    batched = [_rate(_select(instruments.BATCH_SIZE, suffix), *_WHO) for suffix in ("_sum", "_count")]
+    return [
+        grafana.chart(
+            "Throughput",
+            "Tasks that ended each second, whatever the sample rate.",
+            "reqps",
+            _per_second(instruments.TASKS, *_WHO),
+            stacked=True,
+        ),
+        grafana.chart(
+            "Failures",
+            "Tasks that failed each second.",
+            "reqps",
+            _per_second(instruments.TASKS, *_WHO, result="failed"),
+            stacked=True,
+        ),
+        grafana.chart(
+            "Latency",
+            "From enqueued to async-complete, interpolated within the histogram's buckets.",
+            "s",
+            _percentiles(latency, 50, 95, 99),
+            stacked=False,
+        ),
+        grafana.chart(
+            "Time by phase",
+            "Where the average task's time went on the host. The four phases add up to its latency.",
+            "s",
+            _mean_phases(HOST_PHASES, _select(instruments.TASK_DURATION, "_count")),
+            stacked=True,
+        ),
+        grafana.chart(
+            "Queue wait",
+            "From enqueued to dequeued, interpolated within the histogram's buckets.",
+            "s",
+            _percentiles(_select(instruments.PHASE_DURATION, "_bucket", phase="queue"), 50, 99),
+            stacked=False,
+        ),
+        _ranking(
+            "Who waited behind whom",
+            "Each task that waited 1 ms or more names what it waited behind longest. This adds up that time.",
+            _sum(blocked, (*_WHO, "blocker_model", "blocker_action")),
+            "Waited",
+        ),
+        grafana.chart(
+            "Device time by model",
+            "Stream time for each second that passes, with batches counted once. It includes the gaps between kernels.",
+            "s",
+            _per_second(instruments.DEVICE_TIME, "model"),
+            stacked=True,
+        ),
+        grafana.chart(
+            "Time on the stream",
+            "For the average task with device times: its wait behind earlier work on its stream, then its own work.",
+            "s",
+            _mean_phases(STREAM_PHASES, _select(instruments.PHASE_DURATION, "_count", phase="gpu")),
+            stacked=True,
+        ),
+        grafana.chart(
+            "Queue depth",
+            "Tasks that were enqueued and not yet dequeued, at each scrape.",
+            "short",
+            [_query(_sum(_select(instruments.QUEUE_DEPTH), _WHO), *_WHO)],
+            stacked=True,
+        ),
+        grafana.chart(
+            "Busy executors",
+            "How many executors the tasks kept busy, on average.",
+            "short",
+            _per_second(instruments.EXECUTOR_BUSY, *_WHO),
+            stacked=True,
+        ),
+        grafana.chart(
+            "Batch size",
+            "The size of the batch that the average batched task ran in.",
+            "short",
+            [_query(" / ".join(batched), *_WHO)],
+            stacked=False,
+        ),
+        grafana.chart(
+            "Telemetry lost",
+            "Tasks a second that a destination never got. The counts on this dashboard still include them.",
+            "reqps",
+            _per_second(instruments.DROPPED, "destination"),
+            stacked=False,
+        ),
+        _ranking(
+            "Slowest requests",
+            "The p99 over the whole time range. Metrics hold no single request: the dashboards of spans list those.",
+            f"histogram_quantile(0.99, {_rate(latency, 'le', *_WHO, window=_RANGE)})",
+            "p99",
+        ).span(24),
+    ]
+
+
+def _values_of(name: str) -> str:
+    earlier = grafana.FILTERS[: grafana.FILTERS.index(name)]
+    matchers = ", ".join(f'{prometheus_label(label)}=~"${label}"' for label in earlier)
+    return f"label_values({instruments.TASKS.prometheus_name}{{{matchers}}}, {prometheus_label(name)})"
+
+
+def build() -> str:
+    description = "Where each task's time went, from gputrace's metrics."
+    return grafana.build("prometheus", description, _values_of, ".*", _panels())
