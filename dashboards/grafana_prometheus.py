@@ -3,6 +3,7 @@
 from typing import Any
 
 from grafana_foundation_sdk.builders import prometheus
+from grafana_foundation_sdk.models.dashboard import DataTransformerConfig
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 from gputrace import instruments
@@ -56,7 +57,7 @@ def _ranking(title: str, description: str, expression: str, value: str) -> Any:
     columns = {prometheus_label(label): name for label, name in names.items()} | {"Value": value}
     panel = grafana.ranking(title, description, "s", query, columns, value)
     order = {"indexByName": {name: at for at, name in enumerate([*names.values(), value])}}
-    return panel.with_transformation(grafana.models.DataTransformerConfig(id_val="organize", options=order))
+    return panel.with_transformation(DataTransformerConfig(id_val="organize", options=order))
 
 
 def _panels() -> list[Any]:

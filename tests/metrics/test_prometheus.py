@@ -196,13 +196,13 @@ def test_the_page_passes_promtool_and_is_what_the_sdk_would_serve(run):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("first", ["", "import gputrace.background"])
+@pytest.mark.parametrize("first", ["", "import gputrace"])
 def test_a_gevent_program_runs_on_and_can_be_scraped(port, start, script, first):
     program = f"""
         {first}
         from gevent import monkey; monkey.patch_all()
         import time, gputrace
-        gputrace.configure(metrics="prometheus:{port}", flush_on_sigterm=False)
+        gputrace.configure(metrics="prometheus:{port}")
         for _ in range(500):  # two minutes, if each sleep had to sit out a wait of ours
             gputrace.trace(time.sleep)(0.001)
         time.sleep(600)

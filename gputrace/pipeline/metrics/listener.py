@@ -5,11 +5,9 @@ import contextlib
 import errno
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 from gputrace import background
-from gputrace.pipeline.metrics.blocking import on_socket
 from gputrace.pipeline.metrics.descriptors import identity
 from gputrace.pipeline.metrics.exposition import CONTENT_TYPE
 
@@ -54,8 +52,8 @@ class Listener:
         """Wait this long at most for one connection."""
         self._let_go_if_reused()
         try:
-            accepted = on_socket(self._socket, time.monotonic() + seconds, self._socket._accept)  # type: ignore[attr-defined]
-            connection = _socket.socket(fileno=accepted[0])
+            self._socket.settimeout(seconds)
+            connection = _socket.socket(fileno=self._socket._accept()[0])  # type: ignore[attr-defined]
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EBADF, errno.EINVAL):
                 background.pause(seconds)  # it would fail again at once
@@ -68,7 +66,8 @@ class Listener:
         try:
             with contextlib.suppress(OSError):
                 if request := _read_request(connection):
-                    _send(connection, memoryview(self._response(request)))
+                    connection.settimeout(_TIMEOUT_S)
+                    connection.sendall(self._response(request))
         finally:
             self._hang_up(connection)
 
@@ -107,14 +106,9 @@ def _end(socket: _socket.socket) -> None:
 def _read_request(connection: _socket.socket) -> bytes | None:
     request, deadline = b"", time.monotonic() + _TIMEOUT_S
     while b"\n\n" not in request.replace(b"\r", b""):
-        more = on_socket(connection, deadline, partial(connection.recv, 4096))
+        connection.settimeout(max(deadline - time.monotonic(), 0))
+        more = connection.recv(4096)
         if not more or len(request) > _LARGEST_REQUEST:
             return None
         request += more
     return request
-
-
-def _send(connection: _socket.socket, unsent: memoryview) -> None:
-    deadline = time.monotonic() + _TIMEOUT_S
-    while unsent:
-        unsent = unsent[on_socket(connection, deadline, partial(connection.send, unsent)) :]

@@ -1,13 +1,14 @@
 """One port for all of a program's processes: each shares its figures, and one of them at a time serves the sum."""
 
+import _thread
+import contextlib
 import errno
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from gputrace import background
 from gputrace.errors import ConfigError
 from gputrace.pipeline.metrics import exposition
-from gputrace.pipeline.metrics.blocking import Lock
 from gputrace.pipeline.metrics.lineage import program_and_is_worker
 from gputrace.pipeline.metrics.listener import Listener, resolve
 from gputrace.pipeline.metrics.series import Series
@@ -25,7 +26,7 @@ class Endpoint:
         self._listener: Listener | None = None
         self._shared: SharedFigures | None = None
         self._closed = False
-        self._publishing, self._adding = Lock(), Lock()
+        self._publishing, self._adding = _thread.RLock(), _thread.RLock()
         try:
             self._address = resolve(address)
         except (OSError, UnicodeError):
@@ -47,7 +48,7 @@ class Endpoint:
             self._stop_listening()
 
     def _listen(self) -> None:
-        with self._publishing.held(time.monotonic() + _PATIENCE_S) as in_time:
+        with _held(self._publishing, time.monotonic() + _PATIENCE_S) as in_time:
             if in_time and not self._closed and (not self._shared or self._shared.claim_port()):
                 self._listener = Listener(self._address, self._page)
 
@@ -78,7 +79,7 @@ class Endpoint:
             return self._snapshot()
         # Even our own figures are served from the ledger: what a scrape has shown must survive this process.
         self.flush(time.monotonic() + _PATIENCE_S)
-        with self._adding.held(time.monotonic() + _PATIENCE_S) as in_time:
+        with _held(self._adding, time.monotonic() + _PATIENCE_S) as in_time:
             if self._closed or not in_time:
                 raise OSError("this process is exiting, or busy with other scrapes")
             return shared.total()
@@ -87,7 +88,7 @@ class Endpoint:
         return exposition.render(self._total())
 
     def flush(self, deadline: float) -> None:
-        with self._publishing.held(deadline) as in_time:
+        with _held(self._publishing, deadline) as in_time:
             if not in_time or not self._shared or self._closed:
                 return
             if not self._shared.is_intact():
@@ -103,7 +104,7 @@ class Endpoint:
     def close(self, deadline: float) -> None:
         self.flush(deadline)
         was_closed, self._closed = self._closed, True
-        with self._publishing.held(deadline) as idle, self._adding.held(deadline) as not_adding:
+        with _held(self._publishing, deadline) as idle, _held(self._adding, deadline) as not_adding:
             self._stop_listening()
             if idle and not_adding and self._shared and not was_closed:
                 self._shared.leave()
@@ -119,3 +120,14 @@ class Endpoint:
         if self._shared:
             self._shared.forget()
         self._listener = self._shared = None
+
+
+@contextlib.contextmanager
+def _held(lock: _thread.RLock, deadline: float) -> Iterator[bool]:
+    """Gives whether the lock was had in time."""
+    acquired = lock.acquire(timeout=min(max(deadline - time.monotonic(), 0), _thread.TIMEOUT_MAX))
+    try:
+        yield acquired
+    finally:
+        if acquired:
+            lock.release()
