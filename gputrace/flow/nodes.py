@@ -48,14 +48,15 @@ class Node:
     def __init__(self, scheduler: Scheduler, call: Call, parents: Sequence[Any]) -> None:
         self._scheduler, self._parents = scheduler, parents
         self._context = copy_context()
-        self._steps = [Step(call, scheduler.name, _tasks_of(parents), continues=False)]  # the next one last
+        first = Step(call, scheduler.name, _tasks_of(parents), continues=False, may_wait=bool(parents))
+        self._steps = [first]  # the next one last
         self._step: Step | None = None
         self._result: Any = None
         self._lock = threading.Lock()
         self._parents_left = len(parents) + 1
         self._is_claimed = self._is_stopped = False
         self.future = NodeFuture()
-        self.future.last_task = self._steps[0].state
+        self.future.last_task = first.state
         self.future.add_done_callback(self._cancelled)
 
     def start(self) -> None:
@@ -181,7 +182,7 @@ class Node:
         assert self._step is not None
         if (stream := chosen_stream()) is not None:  # the step may have been launching work on it
             self._step.outstanding.uses(stream)
-        self._steps.append(Step(call, self._scheduler.name, _tasks_of([self.future]), continues=True))
+        self._steps.append(Step(call, self._scheduler.name, _tasks_of([self.future]), continues=True, may_wait=True))
 
 
 _GONE = NodeFuture()

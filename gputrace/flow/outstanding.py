@@ -1,5 +1,7 @@
 """The work that a step has set going and not waited for: on streams, and in what it gave to `complete_when`."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError
@@ -22,6 +24,10 @@ def error_of(future: Any) -> BaseException | None:
     return CancelledError() if future.cancelled() else completion.error_of(future)
 
 
+def _watch(stream: object) -> device.Timing | None:
+    return device.begin(stream, in_coroutine=False, takes_share=False)
+
+
 class Outstanding:
     """It has events of its own, as a task's depend on the settings and may be given up on."""
 
@@ -36,7 +42,7 @@ class Outstanding:
         self._left = 1  # the step itself
         self._when_over: Callable[[], object] | None = None
         if stream is None:
-            self._streams[None] = None, device.begin(None, False)
+            self._streams[None] = None, _watch(None)
         else:
             self.uses(stream)
 
@@ -46,7 +52,7 @@ class Outstanding:
         if (located := locate(stream)) is not None:
             self.last_stream = stream
             if located[:2] not in self._streams:
-                self._streams[located[:2]] = stream, device.begin(stream, False)
+                self._streams[located[:2]] = stream, _watch(stream)
 
     def awaits(self, awaited: object) -> None:
         self._awaited.append(awaited)
@@ -57,7 +63,7 @@ class Outstanding:
             self.uses(stream)
         for key, (stream, timing) in self._streams.items():
             if timing is None:  # the step may have been the one to start CUDA
-                self._streams[key] = stream, device.begin(stream, False)
+                self._streams[key] = stream, _watch(stream)
         return bool(self._awaited) or any(timing is not None for _, timing in self._streams.values())
 
     def watch(self, has_failed: bool) -> None:

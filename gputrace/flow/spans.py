@@ -19,14 +19,13 @@ _MOST_LINKS = 512  # more would not fit in a line of a recording
 class Span:
     """`earlier` holds the tasks that it follows. It goes beside the first if it `continues` it, or has no parent."""
 
-    def __init__(self, call: Call, pool: str, earlier: Sequence[State], *, continues: bool) -> None:
-        labels = call.labels._replace(stream=None)
-        # Functions of the arguments must wait for the exec: an argument may be a future that is not yet done.
-        self._is_labelled = not (earlier and any(map(callable, labels)))
-        if self._is_labelled:
-            labels = call.evaluate(labels)
-        else:
-            labels = Labels(*[None if callable(label) else label for label in labels])
+    def __init__(self, call: Call, pool: str, earlier: Sequence[State], *, continues: bool, may_wait: bool) -> None:
+        labels, self._is_labelled = call.labels, True
+        if any(map(callable, labels[:-1])):
+            if may_wait:  # an argument may be a future that is not yet done
+                labels, self._is_labelled = Labels(*[None if callable(label) else label for label in labels]), False
+            else:
+                labels = call.evaluate(labels._replace(stream=None))
         if continues and labels.parent is None:
             labels = labels._replace(parent=earlier[0])
         state = new_state(labels, full_name_of(call.function), name_of(call.function))

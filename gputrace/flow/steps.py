@@ -20,7 +20,7 @@ class Step:
 
     outstanding: Outstanding
 
-    def __init__(self, call: Call, pool: str, earlier: Sequence[State], *, continues: bool) -> None:
+    def __init__(self, call: Call, pool: str, earlier: Sequence[State], *, continues: bool, may_wait: bool) -> None:
         self.stream = chosen_stream()  # unless its labels name one
         self.result: Any = None
         self.error: BaseException | None = None
@@ -28,7 +28,7 @@ class Step:
         self._span: Span | None = None
         if buffer.on:
             try:
-                self._span = Span(call, pool, earlier, continues=continues and bool(earlier))
+                self._span = Span(call, pool, earlier, continues=continues and bool(earlier), may_wait=may_wait)
             except Exception:
                 background.report_fault()
 
@@ -47,7 +47,8 @@ class Step:
     def execute(self) -> None:
         """Call the function. Afterwards `stream` is the one to pass on."""
         call = self._call
-        named = call.evaluate(Labels(stream=call.labels.stream)).stream
+        if callable(named := call.labels.stream):
+            named = call.evaluate(Labels(stream=named)).stream
         stream = self.stream if named is None else named
         current = contextlib.ExitStack()
         try:  # a framework refuses to switch streams on a device that has faulted

@@ -91,12 +91,11 @@ def test_a_decorator_around_ours_still_runs(records, executor):
 
 def test_a_label_may_read_the_result_of_a_parent(records, executor):
     parent = Future()
-    first = executor.after(parent).submit(list, "abc")
-    second = executor.after(first).submit(gputrace.trace(size=lambda rows: len(rows.result()))(id), first)
-    parent.set_result(None)
-    second.result()
+    child = executor.after(parent).submit(gputrace.trace(size=lambda rows: len(rows.result(0)))(id), parent)
+    parent.set_result("abc")
+    child.result()
 
-    assert [task.size for task in records] == [None, 3]
+    assert [task.size for task in records] == [3]
 
 
 def test_the_future_waits_for_complete_when(on_or_off, executor):

@@ -3,6 +3,7 @@ import textwrap
 import pytest
 
 from support import simulated_cuda
+from support.paths import ROOT
 
 START = """
 import concurrent.futures, contextlib, threading, time
@@ -192,4 +193,21 @@ def test_cupys_current_stream_is_waited_for_and_carried(on_device, tracing):
         """,
         tracing,
         "strict",
+    )
+
+
+@pytest.mark.full
+def test_the_example_runs_every_graph_on_four_streams(on_device):
+    on_device(
+        f"""
+        import numpy, runpy
+
+        cupy = simulated_cuda.strict_module("cupy_on_sim").install(sim)
+        cupy.asarray, cupy.tanh = lambda x: x[:32, :32], numpy.tanh  # the simulator has no arrays
+        runpy.run_path({str(ROOT / "examples" / "flow_graph.py")!r})
+        assert [record.result for record in records if record.kind == "group"] == ["ok"] * 16
+        layers = [task for task in records if task.action == "layer"]
+        assert len(layers) == 16 * 8 and len({{task.stream for task in layers}} - {{None}}) == 4
+        """,
+        kind="strict",
     )
