@@ -20,7 +20,7 @@ def _boot_id() -> str:
     return ""
 
 
-def _clock_name() -> str:
+def clock_name() -> str:
     """Equal in two processes only if their monotonic clocks agree."""
     import socket
 
@@ -41,7 +41,7 @@ def send(state: State) -> tuple[Any, ...]:
         (
             state.stage == SENT,
             os.getpid(),
-            _clock_name(),
+            clock_name(),
             state.enqueued_ns,
             state.dequeued_ns,
             list(state.marks or ()),
@@ -58,7 +58,7 @@ def receive(parcel: tuple[Any, ...]) -> State | None:
     state.bits, state.detailed = bits, True
     state.identity, state.parent = Identity(*identity), parent and Identity(*parent)
     state.attributes, state.action_id, state.size, state.links = details
-    same_clock = clock == _clock_name() and (enqueued_ns or 0) <= monotonic_ns()
+    same_clock = clock == clock_name() and (enqueued_ns or 0) <= monotonic_ns()
     if same_clock:
         state.enqueued_ns, state.dequeued_ns, state.marks = enqueued_ns, dequeued_ns, marks
     if not executable:

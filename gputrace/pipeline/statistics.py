@@ -89,6 +89,10 @@ class Statistics:
     def total(self, name: str) -> int:
         return sum(getattr(tally, name) for tally in self._models.values())
 
+    def device_use(self) -> tuple[int, list[str]]:
+        """The devices' busy time, and their UUIDs. Any thread may ask."""
+        return self._device_busy_ns, list(self._device_ends)
+
     def status(self, pending: int, capacity: int | None) -> Status:
         return Status(
             processed=self.processed,

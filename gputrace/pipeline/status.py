@@ -18,9 +18,9 @@ class Status:
     succeeded: int
     pending: int
     elapsed_ns: int
-    workers: int
+    workers: float  # a mean, where they come and go
     executor_busy_ns: int
-    devices: int
+    devices: float
     device_busy_ns: int
     capacity: int | None
 
@@ -52,7 +52,7 @@ class Status:
                 sys.stderr.write(f"gputrace: {line}\n")
 
 
-def _percent(part: int, whole: int) -> str:
+def _percent(part: int, whole: float) -> str:
     if not whole:
         return "N/A"
     # Rounded down, so that 100% means all.
