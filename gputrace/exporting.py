@@ -11,6 +11,8 @@ from gputrace.record import Record
 if TYPE_CHECKING:
     from gputrace.settings import Settings
 
+__all__ = ["Exporter", "Outcome"]
+
 Item = TypeVar("Item")
 
 

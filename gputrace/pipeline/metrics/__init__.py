@@ -8,8 +8,6 @@ from gputrace.pipeline.metrics.totals import Totals
 from gputrace.record import Attributes, Record
 from gputrace.settings import Settings
 
-__all__ = ["Metrics"]
-
 
 class _Outlet(Protocol):
     def flush(self, deadline: float) -> None: ...
