@@ -130,6 +130,6 @@ def _what_else(file: File, head: str) -> str:
         return "it is a tar archive; unpack it"
     if _DEEP.search(head):
         return "its JSON is nested too deeply to be a recording"
-    if '"traceEvents"' in head:
+    if head.startswith("{") and '"traceEvents"' in head:
         return "it is a timeline, but not one from the PyTorch profiler"
     return "it is not a recording (gputrace's OTLP/JSON or ndjson, a Triton trace, or a PyTorch profiler trace)"

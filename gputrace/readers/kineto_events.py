@@ -76,7 +76,10 @@ class Events:
             return
         category, arguments = event.get("cat"), event.get("args") or {}
         if category in _WORK:
-            stream = str(arguments.get("device", event.get("pid"))), str(arguments.get("stream", event.get("tid")))
+            stream = (
+                _label(arguments.get("device", event.get("pid"))),
+                _label(arguments.get("stream", event.get("tid"))),
+            )
             self.work.extend(
                 (
                     *(_nanoseconds(event["ts"]), _nanoseconds(event["dur"]), self.streams(stream)),
@@ -92,10 +95,10 @@ class Events:
             (self.operators if category in _OPERATORS else self.annotations)[self._thread(event)].extend(row)
 
     def _name(self, event: dict[str, Any]) -> int:
-        return self.names(valid_text(str(event.get("name", ""))))
+        return self.names(valid_text(str(event.get("name") or "")))
 
     def _thread(self, event: dict[str, Any]) -> int:
-        return self.threads((str(event.get("pid")), str(event.get("tid"))))
+        return self.threads((_label(event.get("pid")), _label(event.get("tid"))))
 
 
 def _nanoseconds(microseconds: Any) -> int:
@@ -106,9 +109,13 @@ def _nanoseconds(microseconds: Any) -> int:
 
 
 def _count(value: object) -> int:
-    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
-        value = int(value)
+    if not isinstance(value, int) and (text := _label(value)).isdecimal() and len(text) < 20:
+        value = int(text)
     return value if isinstance(value, int) and 0 <= value < 2**63 else ABSENT
+
+
+def _label(value: object) -> str:
+    return str(value).removesuffix(".0")  # as some tools save a whole number
 
 
 def read_events(text: Iterable[str], context: Context) -> Events:

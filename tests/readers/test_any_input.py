@@ -45,6 +45,7 @@ SAVINGS = {
     "blank lines": lambda text: "\n\n" + text.replace("\n", "\n \n"),
     "no last newline": str.rstrip,
     "spaces": dumped,
+    "escapes": lambda text: dumped(text, separators=(",", ":")),
     "indented": lambda text: dumped(text, indent=2),
     "not indented": lambda text: dumped(text, indent=0),
     "sorted, tabs and crlf": lambda text: dumped(text, indent="\t", sort_keys=True).replace("\n", "\r\n"),

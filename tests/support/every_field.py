@@ -1,4 +1,4 @@
-"""The records in tests/fixtures/format-1/. Those files are what release 0.1.0 wrote, and must never be written again."""
+"""The records in tests/fixtures/format-1/. Those files are what release 0.1.0 wrote: never write them again."""
 
 from gputrace.record import Link, Mark, Record
 

@@ -1,8 +1,10 @@
 """Split a trace file into fragments. It is often not JSON: it may end anywhere, and Triton escapes nothing."""
 
 import enum
+import json
 import re
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from gputrace.readers.scanner import Malformed, OverLimit, Scanner, valid_text
@@ -24,6 +26,7 @@ _TENSOR_START = re.compile(
     r'\{\s*"id":\s*\d+,\s*"activity":\s*"\w+",\s*"tensor":\s*\{\s*"name":\s*"[^"]*",\s*"data":\s*"'
 )
 _TENSOR_END = re.compile(r'"(?:dtype|shape)":\s*"[\w,-]{0,999}"\s*\}\s*\}')
+_ESCAPES = re.compile(r"(?:\\u(?!00[0-7])[0-9a-fA-F]{4})+")
 _CONTENT = re.compile(r"[^\s,\ufeff]")
 _ANY_START = re.compile(r'\{\s*"(?:id"\s*:\s*\d+\s*,|(?:model_name|timestamps)"\s*:)|\](?=\s*\[\s*\{)')
 
@@ -54,6 +57,7 @@ def fragments(scanner: Scanner) -> Iterator[Fragment | Sign]:
             if stamps:
                 yield Fragment(int(number), _NAME_AND_TIME.findall(stamps))
             else:
+                model, request_id = _unescaped(model), request_id and _unescaped(request_id)
                 yield Fragment(int(number), (), model, version, request_id, int(parent) if parent else None)
             continue
         before = scanner.position
@@ -72,6 +76,11 @@ def fragments(scanner: Scanner) -> Iterator[Fragment | Sign]:
             yield Sign.TENSOR if end else Sign.DAMAGE
         else:
             yield _as_json(scanner)
+
+
+def _unescaped(text: str) -> str:
+    """Triton escapes nothing, but a tool that saves its file again may spell what is not ASCII as JSON does."""
+    return _ESCAPES.sub(lambda match: valid_text(json.loads(f'"{match[0]}"')), text) if "\\u" in text else text
 
 
 def _as_json(scanner: Scanner) -> Fragment | Sign:
@@ -109,4 +118,6 @@ def _number(value: Any) -> int:
 
 
 def _label(value: object) -> str | None:
-    return valid_text(str(value)) if isinstance(value, str | int) else None
+    if isinstance(value, int | Decimal):
+        return str(value).removesuffix(".0")
+    return valid_text(value) if isinstance(value, str) else None
