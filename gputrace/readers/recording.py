@@ -1,5 +1,6 @@
 """A recording: any number of files and directories, in any format that we read, as one stream of records."""
 
+import copy
 import functools
 import itertools
 import os
@@ -52,11 +53,12 @@ class Recording:
         self.paths = [Path(path) for path in paths]
         self.skipped = 0
         self.notes: list[str] = []
+        self.needs_whole = False  # a pass met requests whose spans may lie in different files
         self._options = options
-        self._progress = progress
+        self.progress = progress
         self._resources: dict[object, Attributes] = {}
         self._copies: tempfile.TemporaryDirectory[str] | None = None
-        self._passed_over: list[NotARecording] = []
+        self._passed_over: list[str] = []
         self._files: dict[File, Format] = {}
         for path in self.paths:
             if path.is_dir():
@@ -65,15 +67,40 @@ class Recording:
             else:
                 self._add(self._named_file(path), named=True)
         if not self._files:
-            raise self._nothing([str(problem) for problem in self._passed_over])
+            raise self._nothing(self._passed_over)
 
     def __iter__(self) -> Iterator[Record]:
         return itertools.chain.from_iterable(self.chunks())
 
+    @property
+    def size(self) -> int:
+        """The bytes in its files."""
+        return sum(file.size for file in self._files)
+
+    def parts(self, least_bytes: int) -> list["Recording"]:
+        """Runs of whole files that other processes can read, or none if a format must be read in one piece.
+
+        A span that is in two parts comes out of both.
+        """
+        files = self._in_format("spans")
+        if len(files) < len(self._files):
+            return []
+        parts: list[Recording] = []
+        size = least_bytes
+        for file in files:
+            if size >= least_bytes:
+                part, size = copy.copy(self), 0
+                part.progress, part._copies, part._resources, part._files = None, None, {}, {}
+                part._passed_over = [] if parts else self._passed_over
+                parts.append(part)
+            parts[-1]._files[file] = "spans"
+            size += file.size
+        return parts
+
     def chunks(self) -> Iterator[list[Record]]:
         """The same records, in lists of about a thousand."""
         context = Context(self._options, resources=self._resources)
-        problems = [str(problem) for problem in self._passed_over]
+        problems = self._passed_over.copy()
         seen, chunk, count = SeenSpans(), [], 0
         for records in self._read(context, problems):
             chunk += records
@@ -96,12 +123,12 @@ class Recording:
                 return File.at(path)
             # A pipe can be read only once, and we may need it twice.
             self._copies = self._copies or tempfile.TemporaryDirectory(prefix="gputrace-")
-            copy = Path(tempfile.mkdtemp(dir=self._copies.name), "input")
+            spooled = Path(tempfile.mkdtemp(dir=self._copies.name), "input")
             if path.is_char_device() and str(path) != "-":
                 raise InputError(f"{path}: it is a device, not a recording.")
-            with open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as pipe, copy.open("wb") as file:
+            with open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as pipe, spooled.open("wb") as file:
                 shutil.copyfileobj(pipe, file)
-            return File.at(copy)
+            return File.at(spooled)
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}.") from None
 
@@ -111,20 +138,20 @@ class Recording:
         except NotARecording as problem:
             if named and not problem.may_grow:
                 raise
-            self._passed_over.append(problem)
+            self._passed_over.append(str(problem))
         except OSError as error:
             if named:
                 raise InputError(f"{file.path}: {error.strerror}.") from None
-            self._passed_over.append(NotARecording(file.path, str(error.strerror)))
+            self._passed_over.append(f"{file.path}: {error.strerror}.")
 
     def _read(self, context: Context, problems: list[str]) -> Iterator[list[Record]]:
-        done, total = 0, sum(file.size for file in self._files)
+        done, total = 0, self.size
 
         def advance(size: int) -> None:
             nonlocal done
             done += size
-            if self._progress:
-                self._progress(done, total)
+            if self.progress:
+                self.progress(done, total)
 
         def each(files: list[File], read: _Reader) -> Iterator[list[Record]]:
             for file in files:
@@ -145,6 +172,7 @@ class Recording:
         for records in each(self._in_format("spans"), spans.read):
             yield records
             triton_spans.now = context.found
+            self.needs_whole = self.needs_whole or bool(triton_spans.waiting)
             if context.found >= next_release:
                 next_release = context.found + _TRITON_SPANS_APART
                 yield triton_spans.release(_TRITON_SPANS_APART, 5 * _TRITON_SPANS_APART)

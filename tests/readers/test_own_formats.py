@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import json
+import pickle
 import re
 import tempfile
 from pathlib import Path
@@ -151,6 +152,17 @@ def test_a_span_in_several_files_and_formats_counts_once(read, tmp_path):
         save(tmp_path / "all" / name, part)
     assert read(tmp_path / "all") == tasks
     assert read(STORED) == RECORDS
+
+
+def test_a_recording_splits_into_parts_that_other_processes_can_read(tmp_path):
+    tasks = plain_tasks(30)
+    for at in range(3):
+        save(tmp_path / str(at), tasks[10 * at : 10 * at + 10])
+    (tmp_path / "notes.txt").write_text("mine")
+    recording = Recording([tmp_path], progress=lambda *_: None)
+    parts = pickle.loads(pickle.dumps(recording.parts(recording.size // 2)))
+    assert [list(part) for part in parts] == [tasks[:20], tasks[20:]]
+    assert [(len(part.notes), part.needs_whole) for part in parts] == [(1, False), (0, False)]
 
 
 def test_a_second_pass_agrees_with_the_first_while_a_file_grows_and_is_renamed(tmp_path):
