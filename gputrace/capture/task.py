@@ -137,6 +137,15 @@ class Task:
             state.release(HOLD, monotonic_ns())
 
 
+class CompiledTask(Task):
+    """What `enqueue` gives under `torch.compile`. Dynamo makes one without `__init__`, which must die quietly."""
+
+    __slots__ = ()
+
+    def __del__(self) -> None:
+        pass
+
+
 NO_TASK = Task()
 
 

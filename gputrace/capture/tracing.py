@@ -14,7 +14,7 @@ from gputrace.capture.frames import compiling, style_of
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, new_state
 from gputrace.capture.sites import site_for
 from gputrace.capture.state import HOLD, RUNNING, State, innermost
-from gputrace.capture.task import NO_TASK, Task, handle_of
+from gputrace.capture.task import NO_TASK, CompiledTask, Task, handle_of
 from gputrace.capture.wrapping import Begin, Function, full_name_of, name_of, wrap
 from gputrace.pipeline.buffer import buffer
 
@@ -165,7 +165,9 @@ def enqueue(
     after: Iterable[Task] | Task | None = None,
 ) -> Task:
     """Start a task that waits in a queue. Use it as a context manager around the put, to fail it if that raises."""
-    if compiling() or not buffer.on:
+    if compiling():
+        return CompiledTask()  # Dynamo enters only a context manager that it saw being made
+    if not buffer.on:
         return NO_TASK
     now = monotonic_ns()
     state = create(State, site_for(model, action, model_version, None, executor, pool), parent)
