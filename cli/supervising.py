@@ -83,7 +83,7 @@ def supervise(words: Sequence[str], environment: Mapping[str, str], started: Cal
 def _spawn(words: Sequence[str], environment: Mapping[str, str], mask: set[int | signal.Signals]) -> int:
     ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
     try:
-        return os.posix_spawnp(words[0], words, environment, setsigmask=mask, setsigdef=ignored_by_python)
+        return os.posix_spawnp(words[0], list(words), environment, setsigmask=mask, setsigdef=ignored_by_python)
     except ValueError:
         raise InputError("The command to run is empty.") from None
     except OSError as error:

@@ -1,5 +1,6 @@
 """What each consumer has taken from queues, and has done no traced work for yet."""
 
+import itertools
 import os
 import threading
 from collections.abc import Mapping
@@ -16,6 +17,8 @@ _MOST_HELD = 1024  # the largest batch
 _MOST_LEFT_OVER = 256
 _FEW = 8
 
+_numbers = itertools.count(1)
+
 
 class Arrival(NamedTuple):
     """The wait of one task, before its work began."""
@@ -28,18 +31,22 @@ class Arrival(NamedTuple):
 
 
 class Hand:
-    __slots__ = ("_fruitless", "_spent", "_surplus", "held", "owner", "work")
+    __slots__ = ("_fruitless", "_spent", "held", "number", "offer", "owner", "served", "surplus", "work")
 
     def __init__(self, owner: object = None) -> None:
         self.owner = owner
+        self.number = next(_numbers)
+        self.served: frozenset[int] = frozenset()  # the other hands whose items its latest work was for
         self.held: list[Taken] = []
+        self.offer: list[Arrival] | None = None  # from a pool, to the traced function that it is about to call
         self.work: State | None = None  # the latest task that had one item to itself
         self._spent: list[Taken] = []  # some of those that the latest work used up
-        self._surplus = 0  # how many more items than rows that work had
+        self.surplus = 0  # how many more items than rows that work had
         self._fruitless = False  # it takes and takes, and does no traced work
 
     def take(self, taken: Taken) -> None:
         held = self.held
+        taken.is_result = self.number in taken.stamp.answers
         if self._spent:
             self._begin_round()
         if taken.line.one_at_a_time:
@@ -52,7 +59,7 @@ class Hand:
     def _begin_round(self) -> None:
         for taken in self._spent:
             taken.line.kept += 1
-        self._spent, self._surplus, self.work = [], 0, None
+        self._spent, self.surplus, self.work = [], 0, None
         if self.held:
             self.held[:] = [taken for taken in self.held[-_MOST_LEFT_OVER:] if not taken.is_finished]
             for taken in self.held:
@@ -60,6 +67,7 @@ class Hand:
 
     def drop(self) -> None:
         self.held.clear()
+        self.offer, self.surplus = None, 0
 
     def acknowledge(self, line: Line) -> None:
         for taken in reversed(self.held[-_FEW:]):
@@ -92,6 +100,12 @@ class Hand:
     def claim(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], name: str, rows: int | None) -> list[Arrival]:
         """Give up the items that a call is the work for."""
         held = self.held
+        if (offer := self.offer) is not None:
+            self.offer = None
+            return offer
+        if not held:
+            self._note_further_work(rows_of(subject_of(args, kwargs, lists=True)) if rows is None else rows)
+            return []
         if chosen := matching.by_identity(held, args, kwargs):
             inferred, among = False, set(chosen)
             later = [taken for taken in held if taken not in among and not taken.line.lends]
@@ -101,24 +115,23 @@ class Hand:
             if self._fruitless:
                 del held[:-1]
             chosen, later = matching.by_inference(held, subject, rows, name)
-            self._surplus = len(chosen) - rows if rows else 0
+            self.surplus = max(len(chosen) - rows, 0) if rows else 0
         self._spent = [*held[-_FEW:]] if not later else [*self._spent[-_FEW:], *chosen[-_FEW:]]
         self._fruitless = False
+        self.served = frozenset([taken.stamp.producer for taken in chosen]) - {self.number}
         held[:] = later
         return [Arrival(t.stamp.enqueued_ns, t.dequeued_ns, t.stamp.parent, t.line.pool, inferred) for t in chosen]
 
-    def note_further_work(self, rows: int | None) -> None:
+    def _note_further_work(self, rows: int | None) -> None:
         """Calls whose rows add up to what was taken show that the consumer divides it."""
-        if self._surplus > 0 and rows and self._spent:
-            self._surplus -= rows
-            if not self._surplus:
-                self._spent[-1].line.splits = True
+        if rows == self.surplus and self._spent:
+            self._spent[-1].line.splits = True
+        self.surplus = max(self.surplus - rows, 0) if rows else 0
 
 
 class _ThreadHands(threading.local):
     def __init__(self) -> None:
         self.hand = Hand()  # not in a context variable: a worker may run each item in the context of its sender
-        self.offer: list[Arrival] | None = None  # from a pool, to the traced function that it is about to call
 
 
 of_thread = _ThreadHands()
@@ -127,10 +140,13 @@ of_task: ContextVar[Hand | None] = ContextVar("gputrace.hand", default=None)
 
 
 def full_hand() -> Hand | None:
-    hand = of_task.get()
-    if hand is None or not hand.held:
-        hand = of_thread.hand
-    return hand if hand.held else None
+    """The hand that the next traced call here concerns, if there is one."""
+    own, hand = of_thread.hand, of_task.get()
+    if own.offer is not None:
+        return own
+    if hand is not None and (hand.held or (hand.surplus and not own.held)):
+        return hand
+    return own if own.held or own.surplus else None
 
 
 def _forget_parent() -> None:

@@ -19,7 +19,7 @@ _FUTURES = ("concurrent.futures._base", "_asyncio")
 
 def key_of(item: Any) -> Hashable:
     """Stands for identity. An address alone does not, as the next object of the same size gets a dead one's."""
-    kind = type(item)
+    kind: Any = type(item)
     if kind is tuple:
         return tuple(map(id, item[:_MOST_PARTS]))
     if kind is list or kind is dict:
@@ -48,6 +48,7 @@ class Taken:
         "address",
         "dequeued_ns",
         "has_task",
+        "is_result",
         "itself",
         "key",
         "kind",
@@ -67,6 +68,7 @@ class Taken:
         self.tags: list[str] = []  # its short texts, one of which may name its model
         self.has_task = kind is Task  # the program traces this item's wait itself
         self.left_over = False  # the consumer has since done other work, and come back for more
+        self.is_result = False  # it answers something that this consumer sent
         self.acknowledged = False  # by `task_done`
         for part in () if kind in _SCALARS else _parts_of(item):
             kind = type(part)

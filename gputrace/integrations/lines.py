@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections import deque
+from collections.abc import Container
 from typing import NamedTuple
 
 _MOST_ITEMS = 100_000  # in one queue; later ones are counted, but their wait is absent
@@ -15,6 +16,8 @@ _numbers = itertools.count(1)
 class Stamp(NamedTuple):
     enqueued_ns: int | None
     parent: object
+    producer: int = 0  # the number of the hand that put it
+    answers: Container[int] = ()  # the producers of the items that this one has just worked on
 
 
 UNSTAMPED = Stamp(None, None)

@@ -30,7 +30,7 @@ def by_inference(held: list[Taken], subject: Any, rows: int | None, name: str) -
 
     All of them belong to it, short of a sign to the contrary. As many rows as items outweighs any such sign.
     """
-    held = [taken for taken in held if not taken.line.lends]
+    held = [taken for taken in held if not (taken.line.lends or taken.is_result)]
     held = [taken for taken in held if not taken.is_signal] or held
     if len(held) <= 1:
         return held, []

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
 from contextvars import Context
 from time import monotonic_ns
+from types import BuiltinMethodType
 from typing import Any
 
 from gputrace.background import on_own_thread, report_fault
@@ -17,7 +18,7 @@ from gputrace.capture.identity import identity_of
 from gputrace.capture.labels import Labels
 from gputrace.capture.state import QUEUED, RUNNING, SENT, State, innermost
 from gputrace.capture.task import Task, begin_exec
-from gputrace.capture.tracing import queued
+from gputrace.capture.tracing import labels_of_wrapper, queued
 from gputrace.capture.wrapping import full_name_of, name_of
 from gputrace.integrations import plan, work
 from gputrace.integrations.hands import Arrival, of_thread
@@ -37,6 +38,7 @@ class _Call:
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
         self.offer: list[Arrival] | None = None  # for a function that is a task already
+        self.labels = Labels()
         self.parent: Identity | None = None  # for a call that is not recorded
         self.tasks: list[Task] = []
 
@@ -57,14 +59,13 @@ class _Call:
                 state.leave(None)
             return result
         finally:
-            of_thread.offer = None
             of_thread.hand.drop()
             innermost.set(before)
 
     def _begin(self) -> State | None:
         # `to_thread` brings along the context of its caller, whose exec this thread is not inside.
         innermost.set(None if self.parent is None else _stand_in(self.parent))
-        of_thread.offer = self.offer
+        of_thread.hand.offer = self.offer
         states = [task._state for task in self.tasks if task._state is not None]
         if len(states) > 1:
             state = begin_batch(states, Labels(), states[0].site.function, False, True, False)
@@ -113,6 +114,7 @@ def _prepare(call: _Call, pool: str, crosses_processes: bool) -> bool:
     waits = work.claim(labels, bound + call.args, call.kwargs) or [Arrival(now, None, None, None, False)]
     waits = [arrival._replace(enqueued_ns=arrival.enqueued_ns or now, dequeued_ns=None, pool=pool) for arrival in waits]
     if is_task:
+        call.labels = _own_labels(function, labels)
         around = work.surrounding_parent()
         parents = [arrival.parent or around for arrival in waits]
         if crosses_processes:
@@ -122,6 +124,15 @@ def _prepare(call: _Call, pool: str, crosses_processes: bool) -> bool:
         name = full_name_of(function)
         call.tasks = [queued(work.waiting_task(labels, name, arrival), arrival.enqueued_ns) for arrival in waits]
     return True
+
+
+def _own_labels(function: Any, fallback: Labels) -> Labels:
+    """As much as is known, before it is called, of the labels of a function or a module that is a task already."""
+    if not work.is_traced(function):
+        return fallback._replace(model=type(function).__name__, action="forward")
+    model, action, *_ = labels_of_wrapper.get(getattr(function, "__func__", function), (None, None))
+    action = fallback.action if action is None or callable(action) else action
+    return fallback._replace(model=None if callable(model) else model, action=action)
 
 
 def _traceparent(parent: Any) -> str:
@@ -143,13 +154,19 @@ def _ended(tasks: list[Task], future: Future[Any]) -> None:
     tasks.clear()
 
 
+def _note_if_never_run(labels: Labels, waits: list[Arrival], future: Future[Any]) -> None:
+    error = None if future.cancelled() else future.exception()
+    if future.cancelled() or isinstance(error, BrokenExecutor):
+        _ended([queued(work.waiting_task(labels, None, wait), wait.enqueued_ns) for wait in waits], future)
+
+
 def _traced_submit(submit: Any, name_pool: Callable[[Any], str | None], crosses_processes: bool) -> Any:
     @functools.wraps(submit)
     def traced(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         context, call = None, _Call(fn, args, kwargs)
         if type(fn) is functools.partial and type(getattr(fn.func, "__self__", None)) is Context and fn.args:
             context, call = fn.func, _Call(fn.args[0], fn.args[1:] + args, fn.keywords | kwargs)  # `to_thread`
-        elif type(fn) is type(len) and type(fn.__self__) is Context and args:
+        elif isinstance(fn, BuiltinMethodType) and type(fn.__self__) is Context and args:
             context, call = fn, _Call(args[0], args[1:], kwargs)
         try:
             pool = name_pool(self) if buffer.on and not on_own_thread() else None
@@ -165,7 +182,9 @@ def _traced_submit(submit: Any, name_pool: Callable[[Any], str | None], crosses_
             for task in call.tasks:
                 task.__exit__(None, error, None)
             raise
-        if call.tasks:
+        if call.offer is not None:
+            future.add_done_callback(functools.partial(_note_if_never_run, call.labels, call.offer))
+        elif call.tasks:
             future.add_done_callback(functools.partial(_ended, list(call.tasks)))
         return future
 

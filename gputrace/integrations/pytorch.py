@@ -1,7 +1,7 @@
 """Make each outermost call of a `torch.nn.Module` a task."""
 
 import functools
-from sys import modules
+from sys import _getframe, modules
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,7 +23,6 @@ def attach(module: Any) -> None:
     torch = modules["torch"]
     dynamo_loaded = False
 
-    @functools.wraps(call)
     def traced(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # In this order: Dynamo must get no further, and most calls are of a layer inside a traced one.
         if dynamo_loaded and (torch.compiler.is_dynamo_compiling() or frame_hook()):
@@ -48,7 +47,7 @@ def attach(module: Any) -> None:
         eval_frame.skip_code(traced.__code__)
         frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
-    module.Module.__call__ = traced
+    module.Module.__call__ = functools.wraps(call)(traced)
     when_imported("torch._dynamo.eval_frame", keep_out_of_dynamo)
 
 
@@ -79,4 +78,9 @@ def _site_of(module: Any) -> Site | None:
 
 def _is_compiled_graph(module: Any) -> bool:
     """A piece of a compiled function, which is no model of the program's."""
-    return "compile_subgraph_reason" in vars(module)
+    if "_graph" not in vars(module):
+        return False
+    frame = _getframe(1)
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith((__name__, "torch.fx.")):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).startswith("torch._")

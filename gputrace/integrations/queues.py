@@ -20,10 +20,10 @@ from gputrace.integrations.lines import Line, Stamp, lines, new_line
 from gputrace.integrations.work import is_hushed, surrounding_parent
 from gputrace.pipeline.buffer import buffer
 
-# Their queues hold connections, log lines or prefetched data, or have a hook of their own.
+# Their queues hold connections, log lines, a server's own events or prefetched data, or have a hook of their own.
 _IGNORED = (
     *("concurrent.futures.", "dask.", "distributed.", "gputrace.", "logging.", "opentelemetry.", "redis."),
-    *("sqlalchemy.", "torch.", "urllib3."),
+    *("sqlalchemy.", "torch.", "urllib3.", "asyncpg.", "psycopg_pool.", "uvicorn.", "hypercorn.", "websockets."),
 )
 _ONE_AT_A_TIME = ("anyio.", "cheroot.", "multiprocessing.pool.")
 _QUEUE_MODULES = ("queue", "asyncio.queues", __name__)
@@ -57,7 +57,8 @@ def _before_put(queue: Any, item: object, hand: Hand | None, depth: Callable[[An
             parent = surrounding_parent() if innermost.get() is not None or otel.current() else None
             if isinstance(parent, State) and parent.automatic:  # a producer's loop is not one trace
                 parent = None
-            stamp = Stamp(monotonic_ns(), parent)
+            now = monotonic_ns()
+            stamp = Stamp(now, parent) if hand is None else Stamp(now, parent, hand.number, hand.served)
         line.stamp(id(item), stamp, depth(queue))
     except Exception:
         report_fault()

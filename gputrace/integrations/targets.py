@@ -67,8 +67,8 @@ def _replace(owner: Any, name: str, function: Any) -> None:
         setattr(owner, name, traced)
         # Pickle looks a function up where it was defined, and insists on finding the same one.
         home = sys.modules.get(getattr(function, "__module__", None) or "")
-        if home is not None and vars(home).get(getattr(function, "__name__", "")) is function:
-            setattr(home, function.__name__, traced)
+        if home is not None and vars(home).get(own_name := getattr(function, "__name__", "")) is function:
+            setattr(home, own_name, traced)
     else:
         setattr(owner, name, _traced(function, name, type(owner), False))
 
@@ -87,7 +87,6 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
                 size = rows_of(subject_of(args, kwargs, lists=True))
                 labels = Labels(None if actual is None else actual.__name__, action, size=size)
                 if (state := work.begin_joined(labels, full_name, args, kwargs, holds, in_coroutine)) is None:
-                    work.note_further_work(size)
                     state = new_state(labels, full_name)
                     state.stage = RUNNING
                     state.enter(None, holds, in_coroutine)

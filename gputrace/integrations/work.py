@@ -15,7 +15,7 @@ from gputrace.capture.seats import this_thread
 from gputrace.capture.sites import site_for
 from gputrace.capture.state import RUNNING, State, first_open, innermost
 from gputrace.capture.wrapping import Begin, Function, full_name_of, name_of
-from gputrace.integrations.hands import Arrival, full_hand, of_task, of_thread
+from gputrace.integrations.hands import Arrival, full_hand
 from gputrace.pipeline.entry import Site
 
 Arguments = tuple[Any, ...]
@@ -42,12 +42,10 @@ def surrounding_parent() -> object:
 
 def begin(site: Site, size: int | None, args: Arguments, kwargs: Keywords, stream: object = None) -> State:
     """Enter the exec of a plain call."""
-    if of_thread.offer is not None or full_hand() is not None:
+    if full_hand() is not None:
         labels = Labels(site.model, site.action, size=size, stream=stream)
         if (joined := begin_joined(labels, site.function, args, kwargs, True, False)) is not None:
             return joined
-    elif size:
-        note_further_work(size)
     state = create(State, site)
     if size is not None:
         state.size, state.detailed = size, True
@@ -56,15 +54,8 @@ def begin(site: Site, size: int | None, args: Arguments, kwargs: Keywords, strea
     return state
 
 
-def note_further_work(rows: int | None) -> None:
-    (of_task.get() or of_thread.hand).note_further_work(rows)
-
-
 def claim(labels: Labels, args: Arguments, kwargs: Keywords) -> list[Arrival]:
     """The waits that end with this call."""
-    if (offer := of_thread.offer) is not None:
-        of_thread.offer = None
-        return offer
     if (hand := full_hand()) is None or is_hushed():
         return []
     try:
@@ -130,7 +121,7 @@ class _Decorators:
         evaluate, full_name = Evaluator(labels, function), full_name_of(function)
 
         def begin(args: Arguments, kwargs: dict[str, Any], holds_executor: bool, in_coroutine: bool) -> Any:
-            if of_thread.offer is None and full_hand() is None:
+            if full_hand() is None:
                 return alone(args, kwargs, holds_executor, in_coroutine)
             values = Labels(*evaluate(args, kwargs))
             state = begin_joined(values, full_name, args, kwargs, holds_executor, in_coroutine)

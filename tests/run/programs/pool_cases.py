@@ -1,0 +1,110 @@
+"""Thread pools, used directly and through asyncio."""
+
+import asyncio
+import contextvars
+import functools
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import gputrace
+from gputrace.testing import capture
+
+from support.hooked_cases import run_cases, tasks_of
+
+
+def square(number, *, plus=0):
+    return number * number + plus
+
+
+def case_a_call_has_its_functions_name_its_wait_and_its_pool():
+    with capture() as records, ThreadPoolExecutor(1, "workers") as pool:
+        release = threading.Event()
+        pool.submit(release.wait)
+        future = pool.submit(functools.partial(square, 3), plus=1)
+        time.sleep(0.1)
+        release.set()
+        assert future.result() == 10 and list(pool.map(square, [1, 2])) == [1, 4]
+    task = tasks_of(records, action="square")[0]
+    assert task.queue_ns >= 100e6 and (task.pool, task.executor, task.blocker_action) == (
+        "workers",
+        "workers_0",
+        "wait",
+    )
+    assert len(records) == 4 and not task.queue_inferred
+
+
+def case_failure_cancellation_and_refusal_each_end_the_task():
+    with capture() as records:
+        with ThreadPoolExecutor(1) as pool:
+            assert isinstance(pool.submit(square, None).exception(), TypeError)
+            release = threading.Event()
+            pool.submit(release.wait)
+            assert pool.submit(square, 1).cancel()
+            release.set()
+        try:
+            pool.submit(square, 1)
+        except RuntimeError as error:
+            assert "after shutdown" in str(error)
+    ends = [(task.result, task.error_type, task.exec_ns is None) for task in tasks_of(records, action="square")]
+    assert ends == [("failed", "TypeError", False), ("cancelled", None, True), ("failed", "RuntimeError", True)], ends
+
+
+def case_asyncio_calls_keep_their_name_their_context_and_their_parent():
+    variable = contextvars.ContextVar("variable")
+
+    def read(*, suffix):
+        gputrace.current_task().set(seen=True)
+        return variable.get() + suffix
+
+    async def main():
+        variable.set("a")
+        with gputrace.group(model="request"):
+            assert await asyncio.to_thread(read, suffix="b") == "ab"
+            assert await asyncio.get_running_loop().run_in_executor(None, square, 2) == 4
+
+    with capture() as records:
+        asyncio.run(main())
+    (group,) = [record for record in records if record.kind == "group"]
+    assert [(t.action, t.parent_span_id) for t in tasks_of(records)] == [(a, group.span_id) for a in ("read", "square")]
+    assert tasks_of(records)[0].attributes == {"seen": True}
+
+
+def case_a_decorated_function_is_one_task_with_the_pools_wait():
+    traced = gputrace.trace(model="net")(square)
+    with capture() as records, ThreadPoolExecutor(1, "workers") as pool:
+        pool.submit(traced, 2).result()
+    assert [(task.model, bool(task.queue_ns), task.pool) for task in records] == [("net", True, "workers")]
+
+
+def case_a_decorated_function_that_is_cancelled_in_the_queue_is_recorded():
+    traced, release = gputrace.trace(model="net")(square), threading.Event()
+    with capture() as records, ThreadPoolExecutor(1) as pool:
+        pool.submit(release.wait)
+        assert pool.submit(traced, 2).cancel()
+        release.set()
+    assert [(task.model, task.result) for task in tasks_of(records, action="square")] == [("net", "cancelled")]
+
+
+def case_inside_a_decorated_exec_nothing_is_added_but_the_parent_is_carried():
+    inner, release = gputrace.trace(model="inner")(square), threading.Event()
+    with capture() as records, ThreadPoolExecutor(1) as pool:
+        with gputrace.trace(model="outer"):
+            pool.submit(lambda: (release.wait(), inner(2)))
+        release.set()
+    outer, child = tasks_of(records)
+    assert (child.model, child.parent_span_id) == ("inner", outer.span_id)
+
+
+def case_a_finished_future_keeps_no_argument_alive():
+    argument = threading.Event()
+    watched = weakref.ref(argument)
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(id, argument)
+    del argument
+    assert future.done() and watched() is None
+
+
+if __name__ == "__main__":
+    run_cases(globals())
