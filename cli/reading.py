@@ -42,7 +42,7 @@ def _rate(text: str) -> int:
 
 _FLAGS = (
     click.option("--triton-rate", type=_rate, metavar="N", help="Triton traced one request in N [1]"),
-    click.option("--triton-start", type=_time, metavar="TIME", help="When a Triton trace's first request arrived"),
+    click.option("--triton-start", type=_time, metavar="TIME", help="When a Triton trace's first request was queued"),
     click.option("--triton-boot", type=_time, metavar="TIME", help="Or when Triton's host booted (uptime -s)"),
 )
 

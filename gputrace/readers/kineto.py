@@ -17,7 +17,7 @@ _CHUNK = 2000
 _LONGEST_NAME = 500
 _STEP_NUMBER = re.compile(r"(?<=^ProfilerStep)#\d+$")
 _DECORATION = re.compile(r"^void |\(anonymous namespace\)::")
-_UNLABELLED = "(no annotation)"
+_UNLABELLED = "(no label)"
 
 
 class Ranges(NamedTuple):
@@ -62,7 +62,7 @@ def read(text: Iterable[str], context: Context) -> Iterator[list[Record]]:
         context.found += 1
         context.note(
             "In a profiler trace each kernel or copy is a task: queue is its delay after the launch call, "
-            "the model is the annotation around that call, and the action is the operator."
+            "and it is labelled by the annotation and the operator around that call."
         )
         yield from _Trace(events, context).records()
     elif events.operators or events.annotations:
@@ -145,6 +145,7 @@ class _Trace:
         covered[lane] = max(covered.get(lane, 0), began + length)
         trace_id, span_id = derive_ids(self._seed, "task", number)
         group = self._group(annotation)
+        operator_name = None if operator == ABSENT else self._names[operator]
         tid = self._events.threads.values[thread][1] if thread != ABSENT else ""
         task = Record(
             trace_id=group.trace_id if group else trace_id,
@@ -153,8 +154,8 @@ class _Trace:
             start_ns=base_ns + (launched if queued else began),
             end_ns=base_ns + began + length,
             resource=self._resource,
-            model=group.model if group else _UNLABELLED,
-            action=self._short_name(name) if operator == ABSENT else self._names[operator],
+            model=group.model if group else operator_name or _UNLABELLED,
+            action=operator_name if group and operator_name else self._short_name(name),
             action_id=None if correlation == ABSENT else str(correlation),
             executor=intern(f"{device} stream {stream}"),
             holds_executor=True,

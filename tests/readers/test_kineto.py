@@ -31,11 +31,12 @@ def test_with_no_launch_or_a_later_one_there_is_no_queue(by_launch):
 
 
 def test_labels_are_the_innermost_ranges_on_the_launching_thread(by_launch):
-    assert [(by_launch[n].model, by_launch[n].action) for n in (1, 2, 3, 4)] == [
+    assert [(by_launch[n].model, by_launch[n].action) for n in (1, 2, 3, 4, 5)] == [
         ("forward", "aten::addmm"),
         ("forward", "aten::linear"),
         ("ProfilerStep", "Memcpy HtoD (Pinned -> Device)"),
-        ("(no annotation)", "gemm"),
+        ("aten::mm", "gemm"),
+        ("(no label)", "Memset (Device)"),
     ]
 
 

@@ -28,6 +28,7 @@ EVENTS = [
     event("user_annotation", "ProfilerStep#3", 90, 100),
     launch(3, 160),
     work(3, 200, 60, "Memcpy HtoD (Pinned -> Device)", "gpu_memcpy", stream=9, bytes=4096),
+    event("cpu_op", "aten::mm", 118, 20, tid="backward"),
     launch(4, 120, tid="backward"),
     work(4, 300, 10),
     work(5, 400, 5, "Memset (Device)", "gpu_memset"),

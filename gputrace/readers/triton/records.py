@@ -69,8 +69,9 @@ class Server:
     def _record(self, request: Request) -> Record:
         stamps, offset_ns = request.stamps, self._offset_ns
         enqueued, began, ended = request.enqueued_ns, stamps.get("COMPUTE_START"), stamps.get("COMPUTE_END")
-        start = min((time_ns for time_ns in (enqueued, began) if time_ns is not None), default=0)
-        end = max(start, began or 0, *[stamps.get(role, 0) for role in _ENDINGS])
+        start = min([time_ns for time_ns in (enqueued, began) if time_ns is not None] or [0])
+        endings = [stamps[role] for role in _ENDINGS if role in stamps]
+        end = max(start, began or 0, *endings)
         version = "latest" if request.version == "-1" else request.version
         record = Record(
             trace_id=request.trace_id,
@@ -99,7 +100,7 @@ class Server:
             record.queue_ns = began - enqueued
         if began is not None and ended is not None and began <= ended:
             record.exec_ns, record.holds_executor = ended - began, True
-            if any(role in stamps for role in _ENDINGS[1:]):
+            if len(endings) > 1:
                 record.async_ns = end - ended
         elif began is not None or ended is not None:  # it ran, for a time that was not recorded
             record.end_ns = record.start_ns + (record.queue_ns or 0)

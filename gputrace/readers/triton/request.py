@@ -26,7 +26,7 @@ _SAME_AS = {
 
 
 @functools.lru_cache(maxsize=256)
-def _role(name: str) -> str | None:
+def _role_of_other_spelling(name: str) -> str | None:
     return _SAME_AS.get(name.upper().replace(" ", "_").replace("/", ""))
 
 
@@ -47,7 +47,7 @@ class Request:
     def add(self, stamps: Iterable[tuple[str, str | int]]) -> None:
         latest = self.stamps
         for name, written in stamps:
-            time_ns, role = int(written), _role(name)
+            time_ns, role = int(written), _SAME_AS.get(name) or _role_of_other_spelling(name)
             if role is None:
                 self.marks = marks = self.marks if isinstance(self.marks, list) else []
                 marks.append((intern(name), time_ns))
