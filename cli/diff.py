@@ -5,9 +5,9 @@ import re
 
 import click
 
-from gputrace.analysis.building import build_table
 from gputrace.analysis.diff import DEFAULT_GATES, TIMES, Metric, Profile, compare, profile
 from gputrace.analysis.noise import STATISTICS
+from gputrace.analysis.parallel import read_table
 from gputrace.analysis.report import loss_warnings
 from gputrace.analysis.selection import Selection
 from gputrace.errors import InputError
@@ -77,7 +77,7 @@ def command(
 
     def read(path: str) -> list[Profile]:
         with open_recording([path], read_options) as recording:
-            table = build_table(recording, by)
+            table = read_table(recording, by)
         if not len(table.tasks):
             raise InputError(f"{path}: the recording holds no task.")
         warnings.extend(f"{path}: {warning}" for warning in loss_warnings(table, recording.skipped))

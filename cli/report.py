@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from gputrace.analysis.blame import Blame
-from gputrace.analysis.building import build_table
+from gputrace.analysis.parallel import read_table
 from gputrace.analysis.report import analyse
 from gputrace.analysis.requests import find_trace, slowest_requests, waterfall
 from gputrace.analysis.selection import Selection
@@ -59,7 +59,7 @@ def command(
     if html and _is_recording(html):
         raise click.UsageError(f"--html {html} would overwrite the recording in that file. Name another one.")
     with open_recording(paths, read_options) as recording:
-        table = build_table(recording, by)
+        table = read_table(recording, by)
     terminal = Terminal()
     trace = None if trace_id is None else find_trace(table, trace_id)
     if trace is not None and not (as_json or html or slowest):

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from gputrace.analysis.building import build_table
 from gputrace.analysis.groups import Group
+from gputrace.analysis.parallel import read_table
 from gputrace.analysis.report import Report, analyse, heaviest
 from gputrace.analysis.table import Label, shorten
 from gputrace.analysis.wording import counted, duration, percent
@@ -84,7 +84,7 @@ def as_argument(path: str | os.PathLike[str]) -> str:
 def print_summary(directory: str | os.PathLike[str], *, stderr: bool) -> None:
     """Raises `NothingRecorded`, having printed nothing, if the directory holds no record."""
     with open_recording([directory]) as recording:
-        table = build_table(recording)
+        table = read_table(recording)
     report = analyse(table, skipped=recording.skipped, notes=recording.notes)
     terminal = Terminal(stderr=stderr)
     print_overview(terminal, report)

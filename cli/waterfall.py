@@ -87,7 +87,7 @@ def print_waterfall(terminal: Terminal, requests: Sequence[Request], spans: int)
             continue
         firsts, lasts = ((np.atleast_1d(times) - origin) / length * cells for times in (starts, ends))
         bar = [" "] * cells
-        for first, last in set(zip(firsts.astype(int).clip(0, cells - 1), lasts.round().clip(0, cells), strict=True)):
+        for first, last in set(zip(firsts.clip(0, cells - 1).astype(int), lasts.round().clip(0, cells), strict=True)):
             for cell in range(first, max(first + 1, int(last))):
                 bar[cell] = char
         style = {"#": "bold", "x": "red"}.get(char, "")

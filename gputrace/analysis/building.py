@@ -1,21 +1,19 @@
 """Stream records into a `Table`, a chunk at a time, so that few `Record` objects are alive at once."""
 
-import gc
-import struct
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gputrace.analysis.columns import Codes, Column, SparseColumns
 from gputrace.analysis.table import (
     ABSENT,
-    CHUNK_ROWS,
     KEPT,
     KINDS,
     PHASES,
@@ -34,7 +32,8 @@ from gputrace.errors import InputError
 from gputrace.record import AttributeValue, Record
 
 _INTEGERS = (*(f"{phase}_ns" for phase in PHASES), "gpu_share_ns", "size", "batch_size", "blocker_ns")
-_MOST_NAMES = 256  # of marks, and of timings: a name that holds a counter must not make a column a task
+_CODED = {"label": "label", "blocker": "label", "state": "state", "place": "place", "by": "by"}  # column: its codes
+_CHUNK_ROWS = 1024
 _MOST_BY_VALUES = 10_000
 _HEAVIEST = 2.0**56  # the smallest share that a sampling threshold can express
 _NO_SPAN = "0" * 16
@@ -42,68 +41,6 @@ _NO_SPAN = "0" * 16
 _PROCESS = ("host.name", "process.pid", "service.instance.id")  # an import may have only the last
 _STATE = attrgetter("kind", "result", "kept", "holds_executor", "queue_inferred", "error_type")
 _PLACE = attrgetter("executor", "pool", "thread_id", "device", "device_uuid", "stream")
-
-
-class _Codes(dict[Any, int]):
-    """Numbers keys in the order first seen."""
-
-    def __missing__(self, key: Hashable) -> int:
-        code = self[key] = len(self)
-        return code
-
-    def optional(self, key: object, present: object) -> int:
-        return ABSENT if present is None else self[key]
-
-
-class _Column:
-    """Grows in place, and takes no memory while every value is the default."""
-
-    def __init__(self, dtype: DTypeLike, default: float = ABSENT) -> None:
-        self._default = np.array(default, dtype)
-        self._data = bytearray()
-        self._length = 0
-
-    def extend(self, values: Sequence[Any]) -> None:
-        try:
-            packed = struct.pack(f"{len(values)}{self._default.dtype.char}", *values)  # twice as quick as NumPy
-            self.extend_array(np.frombuffer(packed, self._default.dtype))
-        except struct.error:
-            if None not in values:
-                raise OverflowError from None
-            if self._data or values.count(None) < len(values):
-                default = self._default.item()
-                self.extend([default if value is None else value for value in values])
-            else:
-                self._length += len(values)
-
-    def extend_array(self, values: NDArray[Any]) -> None:
-        if self._data:
-            self._data += values.astype(self._default.dtype, copy=False).tobytes()
-        elif (values != self._default).any():
-            self._data += self._default.tobytes() * self._length + values.astype(self._default.dtype).tobytes()
-        self._length += len(values)
-
-    def finish(self) -> NDArray[Any]:
-        if self._data:
-            return np.frombuffer(self._data, self._default.dtype)
-        return np.broadcast_to(self._default, self._length)
-
-
-class _SparseColumns(dict[str, tuple["array[int]", "array[int]"]]):
-    def add(self, name: str, row: int, value: int) -> None:
-        if name not in self:
-            if len(self) == _MOST_NAMES:
-                return
-            self[name] = array("i"), array("q")
-        rows, values = self[name]
-        if not rows or rows[-1] != row:
-            rows.append(row)
-            values.append(value)
-        elif value < values[-1]:
-            values[-1] = value
-
-    def finish(self) -> dict[str, Sparse]:
-        return {name: Sparse(np.asarray(rows), np.asarray(values)) for name, (rows, values) in self.items()}
 
 
 def _getter(attribute: str) -> Callable[[Record], AttributeValue | None]:
@@ -123,6 +60,11 @@ def _words(hex_ids: Iterable[str]) -> NDArray[np.uint64]:
     return np.frombuffer(bytes.fromhex("".join(hex_ids)), ">u8")
 
 
+def _salt(trace_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """To add to a span's id, which is unique only in its trace. The multipliers keep counted ids from cancelling."""
+    return (trace_ids[:, 0] * np.uint64(0x9E3779B97F4A7C15) + trace_ids[:, 1]) * np.uint64(0xBF58476D1CE4E5B9)
+
+
 def _gather(values: Sequence[int], codes: Ints, dtype: DTypeLike) -> NDArray[Any]:
     small = np.array(values, dtype)
     if len(small) and (small == small[0]).all():
@@ -130,28 +72,57 @@ def _gather(values: Sequence[int], codes: Ints, dtype: DTypeLike) -> NDArray[Any
     return small[codes]
 
 
-class _Builder:
+class TableBuilder:
     def __init__(self, by: str | None) -> None:
         self.by = by
         self.rows = 0
-        self.integers = {name: _Column(np.int64) for name in ("start_ns", "end_ns", *_INTEGERS)}
-        self.ids = {name: _Column(np.uint64, 0) for name in ("trace", "span", "parent")}
-        self.weight = _Column(np.float64, 1)
-        self.coded: dict[str, _Column] = defaultdict(lambda: _Column(np.int32))
-        self.codes: dict[str, _Codes] = defaultdict(_Codes)
-        self.marks, self.timings = _SparseColumns(), _SparseColumns()
+        self.integers = {name: Column(np.int64) for name in ("start_ns", "end_ns", *_INTEGERS)}
+        self.ids = {name: Column(np.uint64, 0) for name in ("trace", "span", "parent")}
+        self.weight = Column(np.float64, 1)
+        self.coded: dict[str, Column] = {name: Column(np.int32) for name in _CODED}
+        self.codes: dict[str, Codes] = defaultdict(Codes)
+        self.marks, self.timings = SparseColumns(), SparseColumns()
         self.after_rows, self.after_spans = array("i"), array("Q")
-        self.action_ids: list[bytes] = []
-        self.dropped: Counter[str] = Counter()
+        self.action_ids: list[tuple[int, bytes]] = []
+        self.losses: dict[str, tuple[str, int]] = {}
 
-    def spans(self, records: Iterable[Record]) -> Iterator[Record]:
+    def _spans(self, records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
             if record.kind in KINDS:
                 yield record
             elif record.kind == "loss" and record.dropped:
-                self.dropped[record.action or "unknown"] += record.dropped
+                self.losses[record.trace_id + record.span_id] = record.action or "unknown", record.dropped
 
-    def add(self, chunk: list[Record]) -> None:
+    def read(self, records: Iterable[Record]) -> Self:
+        spans = self._spans(records)
+        try:
+            while chunk := list(islice(spans, _CHUNK_ROWS)):
+                self._add(chunk)
+        except OverflowError:
+            raise InputError("The recording has a time or a size that does not fit 64 bits.") from None
+        return self
+
+    def merge(self, other: Self) -> None:
+        """Append what another builder has read."""
+        for name, column in (self.integers | self.ids).items():
+            column.extend_array((other.integers | other.ids)[name].finish())
+        self.weight.extend_array(other.weight.finish())
+        for name, codes in _CODED.items():
+            self.coded[name].extend_array(self.codes[codes].translate(other.codes[codes], other.coded[name].finish()))
+        self._check_by()
+        self.marks.merge(other.marks, self.rows)
+        self.timings.merge(other.timings, self.rows)
+        self.after_rows.extend(row + self.rows for row in other.after_rows)
+        self.after_spans.extend(other.after_spans)
+        self.action_ids += [(row + self.rows, chunk) for row, chunk in other.action_ids]
+        self.losses |= other.losses
+        self.rows += other.rows
+
+    def has_duplicates(self) -> bool:
+        keys = np.sort(self.ids["span"].finish() + _salt(self.ids["trace"].finish().reshape(-1, 2)))
+        return bool((keys[1:] == keys[:-1]).any())
+
+    def _add(self, chunk: list[Record]) -> None:
         for name, column in self.integers.items():
             column.extend(list(map(attrgetter(name), chunk)))
         self.weight.extend([1.0 if r.weight is None else r.weight for r in chunk])
@@ -159,7 +130,7 @@ class _Builder:
         self.ids["span"].extend_array(_words([r.span_id for r in chunk]))
         self.ids["parent"].extend_array(_words([r.parent_span_id or _NO_SPAN for r in chunk]))
         action_ids = [r.action_id for r in chunk]
-        self.action_ids.append(msgspec.json.encode(action_ids) if any(action_ids) else b"")
+        self.action_ids.append((self.rows, msgspec.json.encode(action_ids) if any(action_ids) else b""))
         self._add_codes(chunk)
         self._add_sparse(chunk)
         self.rows += len(chunk)
@@ -175,8 +146,11 @@ class _Builder:
         if self.by is not None:
             values = self.codes["by"]  # the type keeps True apart from 1
             self.coded["by"].extend([values.optional((v, type(v)), v) for v in map(_getter(self.by), chunk)])
-            if len(values) > _MOST_BY_VALUES:
-                raise InputError(f"{self.by} has over {_MOST_BY_VALUES:,} values, too many to split a report by.")
+            self._check_by()
+
+    def _check_by(self) -> None:
+        if len(self.codes["by"]) > _MOST_BY_VALUES:
+            raise InputError(f"{self.by} has over {_MOST_BY_VALUES:,} values, too many to split a report by.")
 
     def _add_sparse(self, chunk: list[Record]) -> None:
         for row, record in enumerate(chunk, self.rows):
@@ -192,7 +166,7 @@ class _Builder:
                     self.after_spans.append(int(link.span_id, 16))
 
     def _states(self) -> dict[str, Any]:
-        states, codes, errors = self.codes["state"], self.coded["state"].finish(), _Codes()
+        states, codes, errors = self.codes["state"], self.coded["state"].finish(), Codes()
         return {
             "kind": _gather([KINDS.index(s[0]) for s in states], codes, np.int8),
             "result": _gather([RESULTS.index(s[1] if s[1] in RESULTS else "unknown") for s in states], codes, np.int8),
@@ -204,7 +178,7 @@ class _Builder:
         }
 
     def _places(self) -> dict[str, Any]:
-        executors, pools, threads, streams, devices = (_Codes() for _ in range(5))
+        executors, pools, threads, streams, devices = (Codes() for _ in range(5))
         named_devices: dict[int, Device] = {}
         found: dict[str, list[int]] = {name: [] for name in ("executor", "pool", "thread", "stream", "device")}
         for process, (executor, pool, thread, device, uuid, stream) in self.codes.pop("place", ()):
@@ -238,8 +212,7 @@ class _Builder:
             rows = order[np.searchsorted(keys[order], wanted).clip(max=self.rows - 1)]
             return np.where(keys[rows] == wanted, rows, ABSENT)
 
-        # A span's id is unique only in its trace. The odd multipliers keep counted ids from cancelling out.
-        salt = (trace_ids[:, 0] * np.uint64(0x9E3779B97F4A7C15) + trace_ids[:, 1]) * np.uint64(0xBF58476D1CE4E5B9)
+        salt = _salt(trace_ids)
         keys = span_ids + salt
         parent = np.full(self.rows, ABSENT, np.int32)
         parent[children] = find(keys, parent_ids[children] + salt[children])
@@ -254,6 +227,9 @@ class _Builder:
         states, weight = self._states(), self.weight.finish()
         if self.rows and not 0 <= weight.min() <= weight.max() <= _HEAVIEST:
             weight = weight.clip(0, _HEAVIEST)
+        dropped: Counter[str] = Counter()
+        for reason, count in self.losses.values():
+            dropped[reason] += count
         return Table(
             total_ns=integers.pop("end_ns") - integers["start_ns"],
             phase_ns={phase: integers.pop(f"{phase}_ns") for phase in PHASES},
@@ -273,22 +249,11 @@ class _Builder:
             action_ids=self.action_ids,
             marks=self.marks.finish(),
             timings=self.timings.finish(),
-            dropped=dict(self.dropped),
+            dropped=dict(dropped),
             estimated=bool((((weight != 1) | (states["kept"] != ABSENT)) & (states["kind"] == TASK)).any()),
         )
 
 
 def build_table(records: Iterable[Record], by: str | None = None) -> Table:
     """Read `records` once. `by` names an attribute that will split the groups of a report."""
-    builder = _Builder(by)
-    spans = builder.spans(records)
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100 * CHUNK_ROWS)  # or the collector examines every chunk, to find nothing
-    try:
-        while chunk := list(islice(spans, CHUNK_ROWS)):
-            builder.add(chunk)
-    except OverflowError:
-        raise InputError("The recording has a time or a size that does not fit 64 bits.") from None
-    finally:
-        gc.set_threshold(*thresholds)
-    return builder.finish()
+    return TableBuilder(by).read(records).finish()

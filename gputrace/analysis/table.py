@@ -1,7 +1,9 @@
 """A recording as columns: a row for each task, batch and group."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -20,7 +22,6 @@ TASK, BATCH, GROUP = range(3)
 RESULTS: tuple[Result, ...] = ("ok", "failed", "cancelled", "abandoned", "unknown")
 KEPT = ("error", "slow", "blocker")
 PHASES = ("queue", "prepare", "exec", "async", "gpu_wait", "gpu")
-CHUNK_ROWS = 1024
 DEEPEST_ANCESTOR = 64  # also ends a cycle of parents in a corrupt file
 
 _LONGEST_NAME = 60
@@ -108,7 +109,7 @@ class Table:
     after: Sparse  # the row that a row ran after, once for each link
     trace_ids: NDArray[np.uint64]  # two columns
     span_ids: NDArray[np.uint64]
-    action_ids: Sequence[bytes]  # a JSON list for each CHUNK_ROWS rows, as a million `str` would not fit
+    action_ids: Sequence[tuple[int, bytes]]  # first rows and JSON lists, as a million `str` would not fit
     marks: Mapping[str, Sparse]  # the time from the start to the first mark of each name
     timings: Mapping[str, Sparse]  # the user's integer attributes that end in `_ns`
 
@@ -152,8 +153,8 @@ class Table:
         return f"{int(self.span_ids[row]):016x}"
 
     def action_id(self, row: int) -> str | None:
-        chunk, offset = divmod(row, CHUNK_ROWS)
-        found: str | None = msgspec.json.decode(self.action_ids[chunk])[offset] if self.action_ids[chunk] else None
+        first, chunk = self.action_ids[bisect_right(self.action_ids, row, key=itemgetter(0)) - 1]
+        found: str | None = msgspec.json.decode(chunk)[row - first] if chunk else None
         return found
 
 
