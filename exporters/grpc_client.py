@@ -5,8 +5,6 @@ program's standard error and leaves the child with the parent's poller, which a 
 """
 
 import contextlib
-import socket
-import ssl
 import struct
 import time
 from collections.abc import Iterable
@@ -22,6 +20,7 @@ from gputrace.version import VERSION
 from .endpoint import Endpoint
 from .http_client import Unanswered
 from .protobuf_wire import varint
+from .sockets import TlsSocket, connect
 
 _LARGEST_ANSWER = 1 << 22
 _SETTINGS = b"\x04"  # the type of the frame with which a server begins
@@ -97,10 +96,8 @@ class _Channel:
 
     def __init__(self, endpoint: Endpoint, deadline: float) -> None:
         self._deadline = deadline
-        self._socket = socket.create_connection((endpoint.host, endpoint.port), self._time_left_s())
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if endpoint.tls:
-            self._socket = endpoint.tls.wrap_socket(self._socket, server_hostname=endpoint.host)
+        plain = connect((endpoint.host, endpoint.port), self._time_left_s())
+        self._socket = TlsSocket(plain, endpoint.tls, endpoint.host) if endpoint.tls else plain
         self._http = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="latin-1"))
         self._http.encoder = _PlainHeaders()  # type: ignore[assignment]
         self._http.initiate_connection()
@@ -142,7 +139,7 @@ class _Channel:
     def _catch_up(self) -> None:
         """Read what came while idle, as it may be a goodbye."""
         self._socket.settimeout(0)
-        with contextlib.suppress(BlockingIOError, ssl.SSLWantReadError):
+        with contextlib.suppress(BlockingIOError):
             self._receive()
 
     def _receive(self) -> None:

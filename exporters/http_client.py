@@ -16,6 +16,7 @@ from gputrace.exporting import Outcome
 from gputrace.version import VERSION
 
 from .endpoint import Endpoint, is_loopback
+from .sockets import TlsSocket, connect
 
 RETRYABLE = (429, 502, 503, 504)
 _LARGEST_ANSWER = 1 << 25
@@ -44,16 +45,15 @@ class HttpClient:
     def __init__(self, endpoint: Endpoint, timeout_s: float) -> None:
         self.endpoint = endpoint
         self._timeout_s = timeout_s
-        self._headers = {"user-agent": f"gputrace/{VERSION}"} | endpoint.headers
+        self._headers = {"host": endpoint.authority, "user-agent": f"gputrace/{VERSION}"} | endpoint.headers
         self._prefix = ""
         proxy = _proxy_for(endpoint)
         host, port = (proxy or endpoint).host, (proxy or endpoint).port
         to_proxy = {f"proxy-{name}": value for name, value in proxy.headers.items()} if proxy else {}
         self._connection = http.client.HTTPConnection(host, port)
-        if endpoint.secure:
-            self._connection = http.client.HTTPSConnection(host, port, context=endpoint.tls)
-            if proxy:
-                self._connection.set_tunnel(endpoint.host, endpoint.port, to_proxy)
+        self._connection._create_connection = connect  # type: ignore[attr-defined]
+        if proxy and endpoint.secure:
+            self._connection.set_tunnel(endpoint.host, endpoint.port, to_proxy)
         elif proxy:
             self._prefix = endpoint.origin
             self._headers |= to_proxy
@@ -86,11 +86,16 @@ class HttpClient:
         with contextlib.suppress(OSError):
             self._connection.close()
 
+    def _connect(self) -> None:
+        self._connection.connect()
+        if self.endpoint.tls:
+            self._connection.sock = TlsSocket(self._connection.sock, self.endpoint.tls, self.endpoint.host)
+
     def _exchange(self, method: str, path: str, body: bytes | None, headers: Mapping[str, str], until: float) -> Answer:
         connection = self._connection
         connection.timeout = max(0.001, min(self._timeout_s, until - time.monotonic()))
         if connection.sock is None:
-            connection.connect()
+            self._connect()
         elif connection.sock.gettimeout() != connection.timeout:
             connection.sock.settimeout(connection.timeout)
         encoded = {name: value.encode() for name, value in {**self._headers, **headers}.items()}

@@ -15,7 +15,7 @@ from gputrace.pipeline import packing, spool
 from gputrace.pipeline.sender import count_tasks
 from gputrace.record import Record
 
-# Records in a parcel. A larger one takes over a millisecond to free, but needs fewer turns at the GIL.
+# Records in a parcel. A larger one makes a longer slice of work, but needs fewer turns at the GIL.
 _PARCEL, _CROWDED_PARCEL = 1200, 4000
 _CROWDED = 4000
 _PACK_ALWAYS, _PACK_IF_STALLED = 80_000, 10_000

@@ -13,6 +13,7 @@ from gputrace.pipeline.spooler import Spooler
 from gputrace.settings import Settings
 
 _IDLE_S = 5.0
+_FREE_SLICE = 300
 _IMPATIENT_BACKOFF_S = 0.25  # while someone waits
 
 
@@ -109,6 +110,7 @@ class Courier:
     def _send(self, parcel: Parcel, deadline: float) -> None:
         if parcel is not self._parcel and not self._open(parcel):
             return
+        records, items = self._pieces[-1]
         attempt = self._sender.attempt(self._pieces, deadline)
         outcome = attempt.outcome
         if outcome.too_large:
@@ -122,6 +124,12 @@ class Courier:
                 self._losses.outage(outcome.reason, "the spool" if self._spooler else "memory")
                 return
         self._account(parcel, attempt)
+        # Freeing them takes as long as sending them did.
+        while self._polite():
+            background.pause()
+            if len(records) <= _FREE_SLICE:
+                break
+            del records[-_FREE_SLICE:], items[-_FREE_SLICE:]
 
     def _open(self, parcel: Parcel) -> bool:
         try:

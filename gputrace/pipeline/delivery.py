@@ -3,7 +3,6 @@
 import _thread
 import contextlib
 import math
-import os
 import signal
 import time
 
@@ -140,8 +139,7 @@ class Destination:
 
     def _work(self) -> None:
         # In a program that gave SIGPIPE its default action, a receiver that hangs up would end the process.
-        if _thread.get_native_id() != os.getpid():  # under gevent this may be the program's own thread
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         while not self._closed:
             if (idle_s := self._step()) > 0:
                 self._bell.wait(idle_s)

@@ -15,8 +15,9 @@ _FIRST_BACKOFF_S = 0.1
 _LONGEST_BACKOFF_S = 5.0
 _LONGEST_RETRY_AFTER_S = 300.0
 _MOST_RECORDS = 5000
+_POLITE_WRITE = 300  # records: about half a millisecond of joining and writing
 
-Piece = tuple[Sequence[Record], Sequence[Any]]  # records, and their items
+Piece = tuple[list[Record], list[Any]]  # records, and their items
 
 
 def count_tasks(records: Sequence[Record]) -> int:
@@ -88,9 +89,10 @@ class Sender:
             if len(part) == self._slice:
                 fitting = int(len(part) * _SLICE_S / max(time.thread_time() - began, 1e-6))
                 self._slice = max(4, min(fitting, 2 * self._slice, 512))
-                if polite():
-                    background.pause()
-        return [(records, items)] if records else []
+            if polite():
+                background.pause()
+        size = _POLITE_WRITE if polite() and not self.exporter.remote else max(len(records), 1)
+        return [(list(records[at : at + size]), items[at : at + size]) for at in reversed(range(0, len(records), size))]
 
     def attempt(self, pieces: list[Piece], deadline: float = math.inf) -> Attempt:
         """Send the last piece once, and put back whatever of it should be sent again."""

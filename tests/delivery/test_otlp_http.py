@@ -66,9 +66,21 @@ def test_tls_takes_an_authority_and_a_client_certificate(certificate, monkeypatc
     for name, path in {"CERTIFICATE": "pem", "CLIENT_CERTIFICATE": "pem", "CLIENT_KEY": "key"}.items():
         monkeypatch.setenv(OTLP + name, str(getattr(certificate, path)))
     with OtlpStub(tls=certificate.server_context(mutual=True)) as receiver:
+        receiver.faults.append(Reply(503, b"x" * 100_000, {"Connection": "close"}))
         export_to(receiver)
-        run_tasks(2)
-        assert gputrace.flush() and len(receiver.tasks) == 2
+        for _ in range(2):
+            run_tasks(50, attributes={"text": "x" * 4000})
+            assert gputrace.flush()
+            receiver.drop_connections()
+        assert len(receiver.tasks) == 100
+
+
+def test_a_certificate_for_another_name_is_refused(certificate, monkeypatch, warnings):
+    monkeypatch.setenv(OTLP + "CERTIFICATE", str(certificate.pem))
+    with OtlpStub(tls=certificate.server_context()) as receiver:
+        gputrace.configure(export="otlp:" + receiver.url.replace("127.0.0.1", "localhost"), exit_timeout=0)
+        run_tasks(1)
+        assert "not valid for 'localhost'" in wait_until(warnings)[0] and not receiver.requests
 
 
 def test_a_proxy_is_used_except_for_loopback(receiver, monkeypatch):

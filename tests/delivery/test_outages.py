@@ -188,16 +188,17 @@ def test_a_receiver_that_hangs_up_does_not_kill_a_program_that_dies_by_sigpipe(p
 
 @pytest.mark.full
 @pytest.mark.parametrize("patched", ["first", "after import", "after configure"])
-def test_delivery_goes_on_under_gevent(receiver, python, patched):
-    keywords = {"export": f"otlp:{receiver.url}", "flush_interval": "20ms", "flush_on_sigterm": False}
-    lines = ["import gputrace", f"gputrace.configure(**{keywords})"]
-    lines.insert(
-        ["first", "after import", "after configure"].index(patched), "import gevent.monkey as m; m.patch_all()"
-    )
-    lines += ["from support.delivering import *; from support.waiting import wait_until", "run_tasks(5)"]
-    lines += ["wait_until(lambda: counts() == (5, 0, 0))", "run_tasks(5)", "assert gputrace.flush()", "run_tasks(5)"]
-    receiver.faults.append(503)
-    assert "Traceback" not in python("\n".join(lines)).stderr and len(receiver.tasks) == 15
+def test_delivery_goes_on_under_gevent_and_starts_no_event_loop(certificate, python, patched):
+    with OtlpStub(tls=certificate.server_context()) as receiver:
+        receiver.faults.append(503)
+        lines = ["import gputrace", f"gputrace.configure(export='otlp:{receiver.url}')"]
+        lines.insert(["first", "after import", "after configure"].index(patched), "import gevent.monkey as m")
+        lines.insert(lines.index("import gevent.monkey as m") + 1, "m.patch_all()")
+        lines += ["import gc, gevent.hub, support.delivering as d", "d.run_tasks(5)", "assert gputrace.flush()"]
+        lines += ["hubs = [o for o in gc.get_objects() if type(o) is gevent.hub.Hub]"]
+        lines += ["assert all(hub.main_hub for hub in hubs)", "d.run_tasks(5)"]
+        done = python("\n".join(lines), env={"OTEL_EXPORTER_OTLP_CERTIFICATE": certificate.pem})
+        assert "Traceback" not in done.stderr and len(receiver.tasks) == 10
 
 
 def test_with_no_thread_to_be_had_waiting_does_the_work(receiver, monkeypatch):
