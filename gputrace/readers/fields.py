@@ -11,7 +11,8 @@ import msgspec
 
 from gputrace.attributes import BY_KEY, Attribute
 from gputrace.errors import InputError
-from gputrace.record import AttributeValue, Kind, Link, Result
+from gputrace.readers.context import Context
+from gputrace.record import AttributeValue, Kind, Link, Record, Result
 from gputrace.version import FORMAT_VERSION, VERSION
 
 LATEST_NS = 2**63 - 1
@@ -51,6 +52,22 @@ def hex_id(text: str, digits: int) -> str:
     return text
 
 
+def with_valid_ids(records: list[Record], context: Context) -> list[Record]:
+    """Checked all at once, since they nearly always are."""
+    ids = [record.trace_id + record.span_id for record in records if len(record.span_id) == 16]
+    if len(ids) == len(records) and set(map(len, ids)) <= {48} and is_hex("".join(ids)):
+        return records
+    valid = []
+    for record in records:
+        try:
+            record.trace_id, record.span_id = hex_id(record.trace_id, 32), hex_id(record.span_id, 16)
+        except ValueError:
+            context.skip()
+        else:
+            valid.append(record)
+    return valid
+
+
 def derive_ids(*parts: object) -> tuple[str, str]:
     """A trace id and a span id for an imported record, which a second import gives again."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=24).hexdigest()
@@ -64,6 +81,11 @@ def link(trace_id: str, span_id: str, relation: Any) -> Link | None:
     return Link(hex_id(trace_id, 32), hex_id(span_id, 16), sys.intern(relation))  # type: ignore[arg-type]
 
 
+def is_amount(attribute: Attribute) -> bool:
+    """Whether it cannot be negative."""
+    return attribute.field.endswith(("_ns", "weight", "dropped"))
+
+
 def field_value(attribute: Attribute, value: object) -> object:
     """The value as its field's type: tools that pass JSON on turn 1.0 into 1, and numbers into text."""
     if value is None:
@@ -75,9 +97,7 @@ def field_value(attribute: Attribute, value: object) -> object:
     if attribute.type is bool:
         return value in (True, "true", "True")
     number = attribute.type(value)
-    lowest, highest = (
-        (0, LONGEST_NS) if attribute.field.endswith(("_ns", "weight", "dropped")) else (-(2**63), LATEST_NS)
-    )
+    lowest, highest = (0, LONGEST_NS) if is_amount(attribute) else (-(2**63), LATEST_NS)
     if not lowest <= number <= highest:  # type: ignore[operator]
         raise ValueError(attribute.key)
     return number

@@ -30,22 +30,17 @@ def read_spans(
                 records.append(_record(row, span, resource))
         except (ValueError, OverflowError, RecursionError):
             context.skip()
-    if not fields.is_hex("".join([record.trace_id + record.span_id for record in records])):
-        records = [record for record in records if _mend_ids(record, context)]
-    return records
+    return fields.with_valid_ids(records, context)
 
 
 def _record(row: Row, span: Span, resource: Attributes) -> Record:
     record = Record(*row)
-    record.trace_id = trace_id = span.trace_id
-    record.span_id = span_id = span.span_id
+    record.trace_id, record.span_id = span.trace_id, span.span_id
     record.start_ns = start_ns = span.start_time_unix_nano
     record.end_ns = end_ns = span.end_time_unix_nano
     record.trace_state, record.resource = span.trace_state, resource
     if end_ns < start_ns:
         raise ValueError("it ends before it starts")
-    if len(trace_id) != 32 or len(span_id) != 16:
-        record.trace_id, record.span_id = fields.hex_id(trace_id, 32), fields.hex_id(span_id, 16)
     if span.parent_span_id:
         record.parent_span_id = fields.hex_id(span.parent_span_id, 16)
     if span.status is not None and span.status.message:
@@ -81,12 +76,3 @@ def _links(text: bytes) -> tuple[Link, ...]:
         if pair.key == RELATION_KEY
     ]
     return tuple(filter(None, links))
-
-
-def _mend_ids(record: Record, context: Context) -> bool:
-    try:
-        record.trace_id, record.span_id = fields.hex_id(record.trace_id, 32), fields.hex_id(record.span_id, 16)
-    except ValueError:
-        context.skip()
-        return False
-    return True

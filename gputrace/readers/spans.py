@@ -1,6 +1,7 @@
 """Files of JSON objects, one a line or pretty-printed: OTLP export requests, and our own documents."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,14 +11,12 @@ import msgspec
 from gputrace.attributes import FORMAT_KEY
 from gputrace.readers import fields, otlp
 from gputrace.readers.context import Context
-from gputrace.readers.document import Document, DocumentReader
+from gputrace.readers.document import Document, DocumentReader, decode_documents, loosely_decoded
 from gputrace.readers.otlp_attributes import AttributeReader
 from gputrace.readers.otlp_json import Request, Span, attributes_of, decode_envelope, decode_request, decode_span
 from gputrace.readers.scanner import Malformed, OverLimit, Scanner
 from gputrace.readers.triton import otel
 from gputrace.record import Record
-
-_decode_document = msgspec.json.Decoder(Document, strict=False).decode
 
 # Between two objects there may be the punctuation of an array, or the byte-order mark of a file that was appended.
 _CONTENT = re.compile(r"[^\s,\[\]\ufeff]")
@@ -40,13 +39,18 @@ class SpanReader:
         self._documents = DocumentReader(context)
 
     def read(self, text: Iterable[str]) -> Iterator[list[Record]]:
-        scanner, tried_to, over_limit = Scanner(text), 0, 0
+        scanner, over_limit = Scanner(text), 0
+        lines_tried_to = line_tried_to = 0  # no text is tried twice in the same way
         while over_limit < _MOST_OVER_LIMIT and scanner.find(_CONTENT):
             records = None
-            if scanner.position >= tried_to:
+            if scanner.position >= line_tried_to:
                 end = scanner.line_end()
-                tried_to = scanner.position + end - scanner.at
-                records = self._take_line(scanner, end)
+                line_tried_to = scanner.position + end - scanner.at
+                if scanner.position >= lines_tried_to and scanner.text.startswith('{"@timestamp"', scanner.at):
+                    last_end = max(end, scanner.text.rfind("\n"))
+                    lines_tried_to = scanner.position + last_end - scanner.at
+                    records = self._take_lines(scanner, last_end)
+                records = self._take_lines(scanner, end) if records is None else records
             try:
                 yield self._take_slowly(scanner) if records is None else records
             except Malformed as error:
@@ -56,15 +60,15 @@ class SpanReader:
                 scanner.at += 1
                 scanner.find(_UNINDENTED_OR_OUR_START if indented else _LINE_END_OR_OUR_START)
 
-    def _take_line(self, scanner: Scanner, end: int) -> list[Record] | None:
-        """The usual case: the line is one object, as it was written."""
-        line = scanner.text[scanner.at : end]
+    def _take_lines(self, scanner: Scanner, end: int) -> list[Record] | None:
+        """The usual case: a request that fills its line, or lines of documents."""
+        text = scanner.text[scanner.at : end]
         try:
-            found = decode_request(line) if "resourceSpans" in line[:24] else _decode_document(line)
+            found = decode_request(text) if "resourceSpans" in text[:24] else decode_documents(text)
         except _BAD:
             return None
         scanner.at = end
-        return self._from_document(found) if isinstance(found, Document) else self._from_request(found)
+        return self._from_documents(found) if isinstance(found, list) else self._from_request(found)
 
     def _take_slowly(self, scanner: Scanner) -> list[Record]:
         if scanner.text[scanner.at] != "{":
@@ -87,9 +91,8 @@ class SpanReader:
             except _BAD:
                 return self._from_spans_one_by_one(msgspec.json.encode(value))
             return self._from_request(request)
-        if isinstance(ours := value.get("gputrace"), dict):
-            fields.check_version(ours.get("format_version"))
-            return self._from_document(_decode_document(source))
+        if isinstance(value.get("gputrace"), dict):
+            return self._from_documents([loosely_decoded(json.loads(source))])
         if value and not value.keys() & {"resourceMetrics", "resourceLogs"}:
             self._context.skip("it holds no gputrace spans")
         return []
@@ -123,16 +126,10 @@ class SpanReader:
         self._context.problem = self._context.problem or "it holds no gputrace spans"
         return records
 
-    def _from_document(self, document: Document) -> list[Record]:
-        try:
-            record = self._documents.record(document)
-        except fields.NewerFormat:
-            raise
-        except _BAD:
-            self._context.skip()
-            return []
-        self._context.found += bool(record)
-        return [record] if record else []
+    def _from_documents(self, documents: list[Document]) -> list[Record]:
+        records = self._documents.records(documents)
+        self._context.found += len(records)
+        return records
 
 
 def _camel_case(value: Any) -> Any:
