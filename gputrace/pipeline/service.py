@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from gputrace import background
+from gputrace.errors import ConfigError
 from gputrace.pipeline.buffer import buffer
 from gputrace.pipeline.delivery import Destination
 from gputrace.pipeline.entry import Label
@@ -52,9 +53,12 @@ class Pipeline:
                 known = [r for r in old_routes if r.target == target and not (reopen and isinstance(target, str))]
                 routes.append(known[0] if known else Route(target, Destination(target, settings, self._resource)))
             if settings.metrics and metrics is None:
-                from gputrace.pipeline.metrics import Metrics
+                try:
+                    from gputrace.pipeline.metrics import Metrics
 
-                metrics = Metrics(settings, self._resource, self._census.queue_depths, self._dropped)
+                    metrics = Metrics(settings, self._resource, self._census.queue_depths, self._dropped)
+                except ImportError as error:
+                    raise ConfigError(f"metrics cannot be loaded: {error}.") from None
         except BaseException:
             _close([route for route in routes if route not in old_routes], time.monotonic() + 1)
             raise
