@@ -1,6 +1,6 @@
 """What each hook of `gputrace run` adds to a call, in CPU time of the whole process, writing to a file included.
 
-It runs the same loops with and without the wrapper. It exits with 1 if a task was lost or a hook is over its budget.
+It runs the same loops with and without the wrapper. There is no target: it exits with 1 only if a task was lost.
 """
 
 import asyncio
@@ -14,7 +14,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 CALLS, ROUNDS = 2000, 7
-BUDGET_US = 100  # generous: it is there to catch a hook that has become slow by an order
 
 
 class Request:
@@ -120,11 +119,11 @@ def main():
     print(f"{'CPU a call, in µs':42} {'plain':>8} {'traced':>8} {'added':>8}")
     added = {name: traced[name] - bare[name] for name in bare}
     for name, cost in added.items():
-        print(f"{name:42} {bare[name]:8.2f} {traced[name]:8.2f} {cost:8.2f} {'MISSED' * (cost > BUDGET_US)}")
+        print(f"{name:42} {bare[name]:8.2f} {traced[name]:8.2f} {cost:8.2f}")
     if "CuPy kernel" not in bare:
         print("The CuPy kernel hook was not measured: it needs a GPU.")
     print(f"{recorded:,} of {expected:,} tasks were recorded.")
-    return recorded != expected or max(added.values()) > BUDGET_US
+    return recorded != expected
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import click
 
 from gputrace import sources
 from gputrace.errors import ConfigError, InputError
+from gputrace.held_file import is_held
 from gputrace.integrations import plan
 from gputrace.integrations.plan import Plan
 
@@ -20,6 +22,9 @@ from . import run_advice
 from .options import given_settings, setting_flags
 from .runs import new_run_directory, remember_run
 from .supervising import end_as, supervise
+
+_FILES = "gputrace-*.jsonl"
+_PATIENCE_S = 1.0
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False}, options_metavar="[OPTIONS] --")
@@ -93,7 +98,7 @@ def _prepare(output: str, append: bool) -> Path:
     directory.mkdir(parents=True, exist_ok=True)
     if not os.access(directory, os.W_OK | os.X_OK):
         raise ConfigError(f"-o {output}: it cannot be written to.")
-    if not append and any(directory.glob("gputrace-*.jsonl")):
+    if not append and any(directory.glob(_FILES)):
         raise ConfigError(f"-o {output}: it already holds a recording. Choose another directory, or add --append.")
     return directory
 
@@ -122,7 +127,9 @@ def _entries(variable: str) -> list[str]:
 def _summarise(directory: Path, notes: str, wanted: Plan, status: int) -> None:
     for problem in run_advice.problems(notes, wanted):
         _say(problem)
-    if not any(directory.glob("gputrace-*.jsonl")):
+    if not _writers_have_finished(directory):
+        _say("Some processes are still recording, so this summary is of what they have written so far.")
+    if not any(directory.glob(_FILES)):
         _say(run_advice.why_nothing(notes, wanted, status))
         return
     # Only now: NumPy starts threads, which would take signals that are meant for the command.
@@ -132,6 +139,16 @@ def _summarise(directory: Path, notes: str, wanted: Plan, status: int) -> None:
         print_summary(directory, stderr=True)
     except InputError as error:
         _say(str(error))
+
+
+def _writers_have_finished(directory: Path) -> bool:
+    """A shell that a signal ends does not wait for its children, which are then still writing."""
+    deadline = time.monotonic() + _PATIENCE_S
+    while any(is_held(str(path)) for path in directory.glob(_FILES)):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
 
 
 def _say(text: str) -> None:

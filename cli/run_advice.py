@@ -28,7 +28,10 @@ def _cause(notes: str, wanted: Plan, status: int) -> str:
         if read_note(notes, plan.UNTRACED) is not None:
             return "no Python that the command started could be traced."
         if read_note(notes, plan.OFF) is not None:
-            return "tracing stayed off in the program. If it logged a line from gputrace above, that says why."
+            return (
+                "tracing stayed off in the program, and a line above may say why. If a module is missing, install "
+                "gputrace in the program's environment."
+            )
         return (
             "the command started no Python that loaded gputrace. Python skips it under -E, -I and -S, and where "
             "PYTHONPATH is replaced: extend that variable instead. In a container, use gputrace run inside it."

@@ -28,6 +28,8 @@ class Arrival(NamedTuple):
     parent: object
     pool: str | None
     inferred: bool
+    queue: str | None = None
+    executor: str | None = None  # where that is not the thread
 
 
 class Hand:
@@ -44,12 +46,14 @@ class Hand:
         self.surplus = 0  # how many more items than rows that work had
         self._fruitless = False  # it takes and takes, and does no traced work
 
-    def take(self, taken: Taken) -> None:
-        held = self.held
-        taken.is_result = self.number in taken.stamp.answers
+    def take(self, item: object, line: Line, stamp: Stamp, now_ns: int) -> None:
+        held, taken = self.held, Taken(item, line, stamp, now_ns)
+        if not self._fruitless and taken.look_inside(item):  # the program traces this item's wait itself
+            return
+        taken.is_result = self.number in stamp.answers
         if self._spent:
             self._begin_round()
-        if taken.line.one_at_a_time:
+        if line.one_at_a_time:
             held.clear()
         elif len(held) >= (_FEW if self._fruitless else _MOST_HELD):
             self._fruitless = True
@@ -79,7 +83,7 @@ class Hand:
         """The consumer puts an item in a queue. If it is just putting it back, return when it was first put there."""
         address = id(item)
         for among in (self.held, self._spent):
-            for taken in among[-_FEW:]:
+            for taken in among[-_FEW:] if among else ():
                 if taken.address == address and not taken.is_gone and taken.key == key_of(item):
                     among.remove(taken)
                     if taken.line is not line:
@@ -120,7 +124,10 @@ class Hand:
         self._fruitless = False
         self.served = frozenset([taken.stamp.producer for taken in chosen]) - {self.number}
         held[:] = later
-        return [Arrival(t.stamp.enqueued_ns, t.dequeued_ns, t.stamp.parent, t.line.pool, inferred) for t in chosen]
+        return [
+            Arrival(t.stamp.enqueued_ns, t.dequeued_ns, t.stamp.parent, t.line.pool, inferred, t.line.name)
+            for t in chosen
+        ]
 
     def _note_further_work(self, rows: int | None) -> None:
         """Calls whose rows add up to what was taken show that the consumer divides it."""

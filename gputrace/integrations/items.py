@@ -8,6 +8,7 @@ from typing import Any
 from weakref import ref
 
 from gputrace.capture.task import Task
+from gputrace.integrations.arguments import is_array, rows_of
 from gputrace.integrations.lines import Line, Stamp
 
 _MOST_PARTS = 8
@@ -47,7 +48,6 @@ class Taken:
         "acknowledged",
         "address",
         "dequeued_ns",
-        "has_task",
         "is_result",
         "itself",
         "key",
@@ -55,6 +55,7 @@ class Taken:
         "left_over",
         "line",
         "parts",
+        "rows",
         "stamp",
         "tags",
     )
@@ -66,19 +67,28 @@ class Taken:
         self.itself = ref(item) if kind.__weakrefoffset__ else None
         self.parts: list[ref[Any]] = []
         self.tags: list[str] = []  # its short texts, one of which may name its model
-        self.has_task = kind is Task  # the program traces this item's wait itself
         self.left_over = False  # the consumer has since done other work, and come back for more
+        self.rows: int | None = None  # of the first array that it is or holds
         self.is_result = False  # it answers something that this consumer sent
         self.acknowledged = False  # by `task_done`
-        for part in () if kind in _SCALARS else _parts_of(item):
+
+    def look_inside(self, item: object) -> bool:
+        """Note its parts, and return whether it is or holds a task."""
+        if is_array(self.kind):
+            self.rows = rows_of(item)
+            return False
+        for part in () if self.kind in _SCALARS else _parts_of(item):
             kind = type(part)
             if kind is str:
                 if len(part) <= _LONGEST_TAG:
                     self.tags.append(part)
             elif kind is Task:
-                self.has_task = True
+                return True
             elif kind.__weakrefoffset__:
                 self.parts.append(ref(part))
+                if self.rows is None and is_array(kind):
+                    self.rows = rows_of(part)
+        return self.kind is Task
 
     @property
     def is_signal(self) -> bool:

@@ -26,12 +26,15 @@ UNSTAMPED = Stamp(None, None)
 class Line:
     """What is known of one queue."""
 
-    __slots__ = ("_consumers", "_stamps", "ignored", "kept", "one_at_a_time", "pool", "returned", "splits", "watch")
+    __slots__ = (
+        *("_consumers", "_stamps", "ignored", "kept", "name", "one_at_a_time", "pool", "returned", "splits", "watch"),
+    )
 
     def __init__(self) -> None:
         self._stamps: dict[int, Stamp | deque[Stamp]] = {}  # several where one object is in the queue several times
         self._consumers: set[int] = set()
         self.watch: object = None
+        self.name = f"queue-{next(_numbers)}"
         self.pool: str | None = None
         self.ignored = False
         self.one_at_a_time = False  # its consumer is known to finish with each item before taking the next
@@ -44,10 +47,10 @@ class Line:
         return self.returned > self.kept
 
     def note_consumer(self, thread: int) -> None:
-        if self.pool is None and thread not in self._consumers:
+        if thread not in self._consumers:
             self._consumers.add(thread)
             if len(self._consumers) >= _MOST_CONSUMERS:
-                self.pool = f"queue-{next(_numbers)}"
+                self.pool = self.name
 
     def stamp(self, address: int, stamp: Stamp, depth: int) -> None:
         """`depth` is the queue's length. Stamps beyond it are of items that the program removed behind our back."""

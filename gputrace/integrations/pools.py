@@ -28,6 +28,9 @@ from gputrace.tracecontext import Identity
 # Their own hooks or tasks say more, or the work is no part of serving.
 _IGNORED = ("dask.", "distributed.", "gputrace.", "opentelemetry.", "queue.", "transformers.core_model_loading.")
 
+# asyncio's own pool has threads to spare. Work that came to it from a queue waited for that queue's consumer.
+_ELASTIC = "asyncio"
+
 _numbers = itertools.count()
 _process_pools: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
@@ -112,7 +115,12 @@ def _prepare(call: _Call, pool: str, crosses_processes: bool) -> bool:
         return call.parent is not None
     labels = Labels(action=name_of(function), pool=pool)
     waits = work.claim(labels, bound + call.args, call.kwargs) or [Arrival(now, None, None, None, False)]
-    waits = [arrival._replace(enqueued_ns=arrival.enqueued_ns or now, dequeued_ns=None, pool=pool) for arrival in waits]
+    if waits[0].queue is not None and pool == _ELASTIC:
+        labels = labels._replace(pool=None, executor=waits[0].queue)
+    waits = [
+        Arrival(wait.enqueued_ns or now, None, wait.parent, labels.pool, wait.inferred, executor=labels.executor)
+        for wait in waits
+    ]
     if is_task:
         call.labels = _own_labels(function, labels)
         around = work.surrounding_parent()

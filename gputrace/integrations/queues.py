@@ -15,7 +15,6 @@ from gputrace.background import own_threads, report_fault
 from gputrace.capture.identity import otel
 from gputrace.capture.state import State, innermost
 from gputrace.integrations.hands import Hand, of_task, of_thread
-from gputrace.integrations.items import Taken
 from gputrace.integrations.lines import Line, Stamp, lines, new_line
 from gputrace.integrations.work import is_hushed, surrounding_parent
 from gputrace.pipeline.buffer import buffer
@@ -72,10 +71,8 @@ def _after_get(queue: object, item: object, find_hand: Callable[[], Hand], last_
         return
     try:
         stamp = line.unstamp(id(item), last_in_first_out)
-        if buffer.on and not is_hushed():
-            taken = Taken(item, line, stamp, monotonic_ns())
-            if not taken.has_task:
-                find_hand().take(taken)
+        if buffer.on and (innermost.get() is None or not is_hushed()):
+            find_hand().take(item, line, stamp, monotonic_ns())
     except Exception:
         report_fault()
 
@@ -102,7 +99,8 @@ def _timed_get(get: Callable[..., Any], stack: type) -> Callable[..., Any]:
     @functools.wraps(get)
     def timed(self: Any, block: bool = True, timeout: float | None = None) -> Any:
         line = lines.get(id(self)) or _first_use(self)
-        line.note_consumer(get_ident())
+        if line.pool is None:
+            line.note_consumer(get_ident())
         if line.one_at_a_time:
             of_thread.hand.drop()
         item = get(self, block, timeout)

@@ -89,7 +89,7 @@ def begin_joined(
         if waits[0].pool is not None:
             labels = labels._replace(pool=waits[0].pool)
         elif seat.pool is not None:  # the other threads of its pool do not serve this queue
-            labels = labels._replace(executor=thread.name)
+            labels = labels._replace(executor=waits[0].executor or thread.name)
     if len(waits) > 1:
         member = labels._replace(size=None, attributes=None, after=None)
         members = [waiting_task(member, function, arrival) for arrival in waits]

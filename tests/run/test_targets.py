@@ -35,7 +35,7 @@ NAMES = ("Base.predict", "Base.static", "Base.load", "Base.stream", "cached")
     ("module", "command"),
     [
         ("__main__", ["server.py"]),
-        ("server", ["-m", "server"]),
+        pytest.param("server", ["-m", "server"], marks=pytest.mark.full),
         pytest.param("server.py", ["server.py"], marks=pytest.mark.full),
         pytest.param("__main__", ["-m", "server"], marks=pytest.mark.full),
     ],
@@ -75,6 +75,18 @@ def test_targets_in_packages_are_found_and_the_rest_are_reported(traced, script)
     assert done.said.count("never found") == len(missing)
     for target, why in missing.items():
         assert f"--trace {target} was never found: {why}" in done.said
+
+
+@pytest.mark.full
+def test_a_target_can_be_sent_by_value(traced):
+    pytest.importorskip("cloudpickle")
+    source = """
+        import cloudpickle
+        def infer(x): return x
+        print(cloudpickle.loads(cloudpickle.dumps(infer))(1))
+    """
+    done = traced(source, "--trace", "__main__:infer")
+    assert done.stdout == "1\n" and len(done.tasks) == 1
 
 
 @pytest.mark.full

@@ -90,6 +90,7 @@ def test_killing_the_wrapper_leaves_no_program_behind(started):
     process.communicate(timeout=60)  # returns only once every holder of the pipes has gone
 
 
+@pytest.mark.full
 def test_closing_stdout_is_seen_at_once(started):
     process = started("import os, sys; print('ready'); os.close(1); sys.stdin.read(); os._exit(0)")
     assert process.stdout.read() == "" and process.poll() is None
@@ -170,6 +171,21 @@ def test_the_programs_own_sitecustomize_path_and_modules_are_as_they_were(traced
     assert traced(source, env=env).stdout == in_the_wrapper + run(sys.executable, script(source), env=env).stdout
 
 
+@pytest.mark.full
+def test_a_process_that_outlives_the_command_is_mentioned(traced, script):
+    script(f"{ONE_TASK}; import sys; gputrace.flush(); print(flush=True); sys.stdin.read()", "daemon.py")
+    reader, writer = os.pipe()
+    source = f"""
+        import sys
+        from subprocess import DEVNULL, PIPE, Popen
+        daemon = Popen([sys.executable, "daemon.py"], stdin={reader}, stdout=PIPE, stderr=DEVNULL)
+        daemon.stdout.readline()
+    """
+    with open(reader), open(writer, "w"):
+        assert "still recording" in traced(source, pass_fds=[reader]).said
+
+
+@pytest.mark.full
 def test_no_auto_turns_the_hooks_off(traced):
     source = f"{ONE_TASK}; from concurrent.futures import ThreadPoolExecutor; ThreadPoolExecutor().submit(int)"
     assert [task.model for task in traced(source, "--no-auto").tasks] == ["net"]
@@ -215,6 +231,14 @@ def test_an_environment_with_nothing_installed_is_traced_and_gains_only_gputrace
         ("infer", True, "api"),
         ("int", True, "api"),
     ]
+
+
+@pytest.mark.full
+def test_a_setting_that_needs_a_missing_package_says_what_to_install(traced, run):
+    run(sys.executable, "-m", "venv", "--without-pip", "bare")
+    done = traced(["bare/bin/python", "-c", "print(1)"], "--metrics", "otlp")
+    assert done.stdout == "1\n" and "install gputrace in the program's environment" in done.said
+    assert "No module named 'opentelemetry'" in done.said and "Traceback" not in done.said
 
 
 @pytest.mark.full

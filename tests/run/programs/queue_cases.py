@@ -330,7 +330,7 @@ def case_asyncio_consumers_keep_their_own_items_through_wait_for_and_to_thread()
     with capture() as records:
         asyncio.run(main())
     assert [task.batch_size for task in tasks_of(records, action="embed")] == [3] * 3
-    assert [task.batch_size for task in tasks_of(records, action="infer")] == [2] * 2
+    assert [(task.batch_size, task.pool) for task in tasks_of(records, action="infer")] == [(2, None)] * 2
 
 
 def case_an_item_handed_to_a_new_asyncio_task_is_found_there():

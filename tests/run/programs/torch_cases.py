@@ -80,6 +80,18 @@ def case_stacked_items_are_a_batch():
     assert [(task.batch_size, task.queue_inferred) for task in tasks_of(records)] == [(3, True)] * 3
 
 
+def case_a_batch_that_is_split_by_a_key_is_divided_by_its_rows():
+    inbox = queue.Queue()
+    for key, rows in (("a", 2), ("b", 1), ("a", 3), ("b", 2), ("c", 4)):
+        inbox.put((key, torch.ones(rows, 4)))
+    batch = [inbox.get() for _ in range(5)]
+    with capture() as records:
+        for wanted in "bca":
+            Net()(torch.cat([x for key, x in batch if key == wanted]))
+    assert [task.batch_size for task in tasks_of(records)] == [2, 2, 2, 2, None]
+    assert len({task.exec_start_ns for task in tasks_of(records)[::2][:2]}) == 1  # both of "a" ran together
+
+
 def case_a_compiled_module_is_one_task_a_call_one_graph_and_the_same_result():
     torch._dynamo.reset()
     net, counter = Net(), CompileCounter()
