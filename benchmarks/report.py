@@ -1,4 +1,8 @@
-"""Time and memory of `gputrace report` on a million tasks, and how they grow with the recording."""
+"""Time and memory of `gputrace report` on a million tasks, and how they grow with the recording.
+
+CPU time covers the processes that help to read. Peak memory is the larger of the command's own peak and the sum over
+all its processes, which is sampled.
+"""
 
 import argparse
 import json
@@ -25,15 +29,32 @@ class Cost(NamedTuple):
     peak_mb: float
 
 
+def resident_bytes(pid: int | str) -> int:
+    """Of a process and its descendants."""
+    try:
+        own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        children = [
+            child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()
+        ]
+    except OSError:  # it has just ended
+        return 0
+    return own + sum(map(resident_bytes, children))
+
+
 def report(directory: Path, tasks: int) -> Cost:
     start = time.perf_counter()
     command = [sys.executable, "-m", "gputrace", "report", str(directory), "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
-        output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    if status or json.loads(output)["tasks"] != tasks:
-        sys.exit(f"The report on {tasks:,} tasks failed, or miscounted them.")
-    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+    with tempfile.TemporaryFile() as output:
+        child, peak = subprocess.Popen(command, stdout=output), 0
+        while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
+            peak = max(peak, resident_bytes(child.pid))
+            time.sleep(0.05)
+        _, child.returncode, usage = ended
+        wall_s = time.perf_counter() - start
+        output.seek(0)
+        if child.returncode or json.load(output)["tasks"] != tasks:
+            sys.exit(f"The report on {tasks:,} tasks failed, or miscounted them.")
+    return Cost(wall_s, usage.ru_utime + usage.ru_stime, max(peak, usage.ru_maxrss * 1024) / 1e6)
 
 
 def measure(tasks: int, repeats: int) -> Cost:

@@ -166,7 +166,7 @@ class TableBuilder:
                     self.after_spans.append(int(link.span_id, 16))
 
     def _states(self) -> dict[str, Any]:
-        states, codes, errors = self.codes["state"], self.coded["state"].finish(), Codes()
+        states, codes, errors = self.codes["state"], self.coded.pop("state").finish(), Codes()
         return {
             "kind": _gather([KINDS.index(s[0]) for s in states], codes, np.int8),
             "result": _gather([RESULTS.index(s[1] if s[1] in RESULTS else "unknown") for s in states], codes, np.int8),
@@ -192,7 +192,7 @@ class TableBuilder:
                 # Processes may number one device differently; the choice must not depend on the order of the files.
                 named = Device(device or uuid, uuid, host, None if host else instance)
                 named_devices[code] = min(named_devices.get(code, named), named, key=attrgetter("name"))
-        codes = self.coded["place"].finish()
+        codes = self.coded.pop("place").finish()
         return {name: _gather(values, codes, np.int32) for name, values in found.items()} | {
             "executors": list(executors),
             "pools": [key[0] for key in pools],
@@ -208,21 +208,24 @@ class TableBuilder:
             return {"parent": np.broadcast_to(np.int32(ABSENT), self.rows), "after": Sparse(followers, followers)}
 
         def find(keys: NDArray[np.uint64], wanted: NDArray[np.uint64]) -> Ints:
+            if not len(wanted):
+                return np.empty(0, int)
             order = np.argsort(keys)
-            rows = order[np.searchsorted(keys[order], wanted).clip(max=self.rows - 1)]
+            rows = order[np.searchsorted(keys, wanted, sorter=order).clip(max=self.rows - 1)]
             return np.where(keys[rows] == wanted, rows, ABSENT)
 
-        salt = _salt(trace_ids)
-        keys = span_ids + salt
-        parent = np.full(self.rows, ABSENT, np.int32)
-        parent[children] = find(keys, parent_ids[children] + salt[children])
         linked = np.asarray(self.after_spans)
-        earlier = find(keys, linked + salt[followers])
+        keys = _salt(trace_ids)
+        parent_ids, link_ids = parent_ids[children] + keys[children], linked + keys[followers]
+        keys += span_ids
+        parent = np.full(self.rows, ABSENT, np.int32)
+        parent[children], earlier = find(keys, parent_ids), find(keys, link_ids)
         earlier[earlier < 0] = find(span_ids, linked[earlier < 0])  # a link may lead to another trace
         return {"parent": parent, "after": Sparse(followers[earlier >= 0], earlier[earlier >= 0])}
 
     def finish(self) -> Table:
-        integers: dict[str, Any] = {name: column.finish() for name, column in self.integers.items()}
+        """Uses the builder up, so that each column is freed as soon as it can be."""
+        integers: dict[str, Any] = {name: self.integers.pop(name).finish() for name in list(self.integers)}
         span_ids, trace_ids = self.ids["span"].finish(), self.ids["trace"].finish().reshape(-1, 2)
         states, weight = self._states(), self.weight.finish()
         if self.rows and not 0 <= weight.min() <= weight.max() <= _HEAVIEST:
@@ -230,8 +233,8 @@ class TableBuilder:
         dropped: Counter[str] = Counter()
         for reason, count in self.losses.values():
             dropped[reason] += count
+        integers["total_ns"] = integers.pop("end_ns") - integers["start_ns"]
         return Table(
-            total_ns=integers.pop("end_ns") - integers["start_ns"],
             phase_ns={phase: integers.pop(f"{phase}_ns") for phase in PHASES},
             **integers,
             **states,

@@ -63,12 +63,16 @@ class Column:
 
 
 class SparseColumns(dict[str, tuple["array[int]", "array[int]"]]):
+    """By name, rows and the least value of each. Values take 32 bits until one needs more."""
+
     def add(self, name: str, row: int, value: int) -> None:
         if name not in self:
             if len(self) == _MOST_NAMES:
                 return
-            self[name] = array("i"), array("q")
+            self[name] = array("i"), array("i")
         rows, values = self[name]
+        if values.typecode == "i" and not -(2**31) <= value < 2**31:
+            self[name] = rows, values = rows, array("q", values)
         if not rows or rows[-1] != row:
             rows.append(row)
             values.append(value)
@@ -77,10 +81,8 @@ class SparseColumns(dict[str, tuple["array[int]", "array[int]"]]):
 
     def merge(self, other: "SparseColumns", first_row: int) -> None:
         for name, (rows, values) in other.items():
-            if name in self or len(self) < _MOST_NAMES:
-                own_rows, own_values = self.setdefault(name, (array("i"), array("q")))
-                own_rows.extend(row + first_row for row in rows)
-                own_values.extend(values)
+            for row, value in zip(rows, values, strict=True):
+                self.add(name, row + first_row, value)
 
     def finish(self) -> dict[str, Sparse]:
         return {name: Sparse(np.asarray(rows), np.asarray(values)) for name, (rows, values) in self.items()}

@@ -6,7 +6,7 @@ import numpy as np
 
 from gputrace.analysis.figures import Figures, figures
 from gputrace.analysis.intervals import split_by
-from gputrace.analysis.table import BATCH, Ints, Label, Table
+from gputrace.analysis.table import BATCH, TASK, Ints, Label, Table
 from gputrace.analysis.tail import slowest_first
 
 
@@ -63,7 +63,7 @@ def critical_paths(table: Table, group_rows: Ints) -> tuple[CriticalPath, ...]:
         return ()
     # A trace is sampled whole, so a group stands for as many as its tasks do.
     weights = np.zeros(len(table))
-    children = table.tasks[table.parent[table.tasks] >= 0]
+    children = np.flatnonzero((table.parent >= 0) & (table.kind == TASK))
     np.maximum.at(weights, table.parent[children], table.weight[children])
     weights[np.setdiff1d(group_rows, table.parent[children])] = 1
     paths = []

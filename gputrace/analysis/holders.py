@@ -26,16 +26,15 @@ class Holders:
         return slice(*np.searchsorted(self.lane, np.array([lane, lane + 1], self.lane.dtype)).tolist())
 
 
-def _sorted_execs(table: Table, phase: str, lanes: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-    """Rows by lane and start, an outer one before those in it; their intervals; and `Holders.exec_of`."""
+def _sorted_execs(table: Table, phase: str, lanes: Ints) -> tuple[Ints, Ints]:
+    """Rows by lane and start, an outer one before those in it, and `Holders.exec_of`."""
     rows = np.flatnonzero((table.phase_ns[phase] >= 0) & (table.kind != GROUP)).astype(np.int32)
+    rows = rows[np.lexsort((-table.phase_ns[phase][rows], table.interval_ns(phase, rows)[0], lanes[rows]))]
     start, end = table.interval_ns(phase, rows)
-    order = np.lexsort((-end, start, lanes[rows]))
-    rows, start, end = rows[order], start[order], end[order]
     alone = (lanes[rows] == ABSENT) & (table.batch_size[rows] <= 1)
     exec_of = np.full(len(table), ABSENT, np.int32)
     exec_of[rows] = np.cumsum(run_starts(lanes[rows], start, end) | alone, dtype=np.int32) - 1
-    return rows, start, end, exec_of
+    return rows, exec_of
 
 
 def _naming_rows(table: Table, rows: Ints, exec_of: Ints) -> tuple[Ints, Floats]:
@@ -50,21 +49,22 @@ def _naming_rows(table: Table, rows: Ints, exec_of: Ints) -> tuple[Ints, Floats]
     rank[(parents >= 0) & (exec_of[parents] == execs) & (table.kind[rows] != BATCH)] = 3
     best = np.full(int(execs.max()) + 1, 3, np.int8)
     np.minimum.at(best, execs, rank)
-    chosen = np.flatnonzero(rank == best[execs])
+    chosen = np.flatnonzero(rank == best[execs]).astype(np.int32)
+    if run_starts(execs[chosen]).all():
+        return chosen, np.broadcast_to(1.0, len(chosen))
     chosen = chosen[np.lexsort((table.label[rows[chosen]], execs[chosen]))]
     firsts = np.flatnonzero(run_starts(execs[chosen], table.label[rows[chosen]]))
     members = np.bincount(execs[chosen])
     return chosen[firsts], np.diff(firsts, append=len(chosen)) / members[execs[chosen[firsts]]]
 
 
-def _inside_same_thread(table: Table, rows: Ints, end: Ints, exec_of: Ints) -> Mask:
+def _inside_same_thread(table: Table, rows: Ints, exec_of: Ints) -> Mask:
     threads = table.executor[rows].astype(np.int64) << 32 | (table.thread[rows] + 1)
     order = np.argsort(threads, kind="stable")
-    threads, end = threads[order], end[order]
+    threads, end = threads[order], table.interval_ns("exec", rows[order])[1]
     firsts = run_starts(threads, exec_of[rows[order]])
     nested = np.empty(len(rows), bool)
     nested[order] = (earlier_reach(threads[firsts], end[firsts]) >= end[firsts])[np.cumsum(firsts) - 1]
-    nested[table.thread[rows] == ABSENT] = False
     return nested
 
 
@@ -86,22 +86,22 @@ def _inside_ancestor(table: Table, rows: Ints, exec_of: Ints) -> Ints:
 
 
 def executor_holders(table: Table) -> Holders:
-    rows, start, end, exec_of = _sorted_execs(table, "exec", table.executor)
-    holding = table.holds_executor[rows] & (table.executor[rows] != ABSENT) & (end > start)
-    rows, start, end = rows[holding], start[holding], end[holding]
+    rows, exec_of = _sorted_execs(table, "exec", table.executor)
+    rows = rows[table.holds_executor[rows] & (table.executor[rows] != ABSENT) & (table.phase_ns["exec"][rows] > 0)]
     nested = np.zeros(len(table), bool)  # by exec
-    nested[exec_of[rows[_inside_same_thread(table, rows, end, exec_of)]]] = True
-    if (table.thread[rows] == ABSENT).any():
+    threaded = table.thread[rows] != ABSENT
+    nested[exec_of[rows[threaded][_inside_same_thread(table, rows[threaded], exec_of)]]] = True
+    if not threaded.all():
         nested[exec_of[_inside_ancestor(table, rows[~nested[exec_of[rows]]], exec_of)]] = True
-    outermost = ~nested[exec_of[rows]]
-    rows, start, end = rows[outermost], start[outermost], end[outermost]
+    rows = rows[~nested[exec_of[rows]]]
     named, part = _naming_rows(table, rows, exec_of)
-    return Holders(rows[named], table.executor[rows[named]], start[named], end[named], part, exec_of)
+    return Holders(rows[named], table.executor[rows[named]], *table.interval_ns("exec", rows[named]), part, exec_of)
 
 
 def stream_holders(table: Table) -> Holders:
     """A stream runs one thing at a time, so where intervals overlap, the one that began first holds it."""
-    rows, start, end, exec_of = _sorted_execs(table, "gpu", table.stream)
+    rows, exec_of = _sorted_execs(table, "gpu", table.stream)
+    start, end = table.interval_ns("gpu", rows)
     firsts = run_starts(exec_of[rows])
     start = np.maximum(start, earlier_reach(table.stream[rows[firsts]], end[firsts])[np.cumsum(firsts) - 1])
     holding = (table.stream[rows] != ABSENT) & (end > start)

@@ -14,7 +14,7 @@ def figures_by_group(table: Table, columns: Mapping[str, Sparse], group_of: Ints
     found: dict[int, dict[str, Figures]] = {}
     for name, (rows, values) in sorted(columns.items()):
         for group, at in split_by(group_of[rows]):
-            if group >= 0 and (result := figures(values[at], table.weight[rows[at]])):
+            if group >= 0 and (result := figures(values[at].astype(np.int64), table.weight[rows[at]])):
                 found.setdefault(group, {})[name] = result
     return found
 

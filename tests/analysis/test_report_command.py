@@ -125,6 +125,11 @@ def test_marks_and_timings_have_figures(report, says):
     records = [span(10 * MS, run=10 * MS, marks=marks, attributes={"send_ns": 5000, "note_ns": "text", "rows": 3})]
     (group,) = report(records, "--json")["groups"]
     assert (group["marks"]["token"]["p50"], list(group["timings"])) == (2 * MS, ["send_ns"])
+    late = span(0, run=9000 * MS, model="late", marks=(Mark("token", EPOCH_NS + 8000 * MS),))
+    assert [each["marks"]["token"]["max"] for each in report([*records, late], "--json")["groups"]] == [
+        2 * MS,
+        8000 * MS,
+    ]
     assert "embed infer token 1 2.00 ms" in says(records)
     assert "model action send embed infer 5.00 µs" in says(records)
 
