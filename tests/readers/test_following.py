@@ -114,7 +114,7 @@ def test_tritons_own_spans_wait_for_the_rest_of_their_request_across_a_restart(l
     write(tmp_path / "otel.jsonl", otel_line([compute]))
     assert look(last=True) == []
     write(tmp_path / "otel.jsonl", otel_line([compute]) + otel_line(rest))
-    assert [(record.kind, record.exec_ns) for record in look(last=True)] == [("task", 500 * US), ("batch", 500 * US)]
+    assert [(record.kind, record.exec_ns) for record in look(last=True)] == [("task", 500 * US)]
     assert look(last=True) == []
 
 

@@ -37,7 +37,7 @@ def test_triton_recordings_equal_the_servers_own_statistics(triton, name):
             ensembles.add(record.model)
         elif record.exec_ns is not None:
             assert record.total_ns == record.queue_ns + record.exec_ns + record.async_ns
-            model.update(count=1, queue=record.queue_ns, exec=record.exec_ns)
+            model.update(count=1, batches=int(record.batch_size == 1), queue=record.queue_ns, exec=record.exec_ns)
             model.update({part: record.attributes[f"triton.{part}_ns"] for part in ("input", "infer", "output")})
 
     expected = {}
@@ -51,6 +51,14 @@ def test_triton_recordings_equal_the_servers_own_statistics(triton, name):
     assert compared
     assert {key: figures[key] for key in compared} == {key: expected[key] for key in compared}
     assert recording.skipped == 0
+
+
+def test_the_report_counts_tritons_own_executions(triton, cli):
+    groups = json.loads(cli("report", triton / "batching.json", "--json").stdout)["groups"]
+    assert {group["model"]: (group["count"], group["batches"]) for group in groups} == {
+        "embed": (100, 39),
+        "rerank": (40, 15),
+    }
 
 
 @pytest.mark.parametrize(

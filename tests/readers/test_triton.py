@@ -85,7 +85,8 @@ def test_a_batch_is_recovered_across_rolled_files(read, tmp_path):
     (tmp_path / "trace.json.9").write_text(trace(*members[:2]))
     (tmp_path / "trace.json.10").write_text(trace(members[2], request(4, SECOND, "other")))
     found = read(tmp_path)
-    [batch] = [batch for batch in found.of_kind("batch") if batch.model == "net"]
+    [batch] = found.of_kind("batch")
+    assert [(task.batch_size, task.links) for task in found.tasks if task.model == "other"] == [(1, ())]
     tasks = [task for task in found.tasks if task.model == "net"]
     assert (batch.batch_size, batch.start_ns, batch.exec_ns) == (3, SECOND + 100 * US, 500 * US)
     assert [link.span_id for link in batch.links] == [task.span_id for task in tasks]

@@ -116,11 +116,14 @@ class Server:
             return
         first = members[0]
         trace_id, span_id = derive_ids(first.executor, first.exec_start_ns - self._offset_ns, first.exec_ns)
-        earlier = 0
+        earlier = self._sent.pop(span_id, 0) if self._sent else 0
+        if (size := earlier + len(members)) == 1:  # a record for the batch would only repeat the task's
+            first.batch_size = 1
+            self._ready.append(first)
+            return
         if self._sent is not None:
-            earlier = self._sent.pop(span_id, 0)
             self._sent[span_id] = earlier + len(due)
-        links, size = (Link(trace_id, span_id, "batch"),), earlier + len(members)
+        links = (Link(trace_id, span_id, "batch"),)
         for member in due:
             member.links, member.batch_size = links, size
         self._ready += due
