@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+LARGEST_BATCH = 4096
+
 _MOST_SEARCHED = 8
-_MOST_ELEMENTS = 1024
 _LIBRARIES = ("torch", "numpy", "cupy", "jaxlib")
 
 _is_array: dict[type, bool] = {}
@@ -52,4 +53,4 @@ def given_to(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Any]:
     for value in (*args, *kwargs.values()):
         yield value
         if type(value) is list or type(value) is tuple:
-            yield from value[:_MOST_ELEMENTS]
+            yield from value[:LARGEST_BATCH]

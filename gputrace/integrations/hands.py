@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from gputrace.capture.state import State
 from gputrace.integrations import matching
-from gputrace.integrations.arguments import rows_of, subject_of
+from gputrace.integrations.arguments import LARGEST_BATCH, rows_of, subject_of
 from gputrace.integrations.items import Taken, key_of
 from gputrace.integrations.lines import Line, Stamp
 
-_MOST_HELD = 1024  # the largest batch
 _MOST_LEFT_OVER = 256
 _FEW = 8
 
@@ -55,7 +54,7 @@ class Hand:
             self._begin_round()
         if line.one_at_a_time:
             held.clear()
-        elif len(held) >= (_FEW if self._fruitless else _MOST_HELD):
+        elif len(held) >= (_FEW if self._fruitless else LARGEST_BATCH):
             self._fruitless = True
             del held[: -_FEW // 2]
         held.append(taken)
@@ -88,7 +87,8 @@ class Hand:
                     among.remove(taken)
                     if taken.line is not line:
                         return None
-                    if among is self.held:
+                    beside_work = self._spent and all(other.line is not line for other in self._spent)
+                    if among is self.held and not beside_work:
                         return taken.stamp
                     line.returned += 1
                     self._take_back(taken)
@@ -107,15 +107,16 @@ class Hand:
         if (offer := self.offer) is not None:
             self.offer = None
             return offer
+        subject = subject_of(args, kwargs, lists=True)
+        rows = rows_of(subject) if rows is None else rows
         if not held:
-            self._note_further_work(rows_of(subject_of(args, kwargs, lists=True)) if rows is None else rows)
+            self._note_further_work(rows)
             return []
-        if chosen := matching.by_identity(held, args, kwargs):
+        if chosen := matching.by_identity(held, args, kwargs, rows):
             inferred, among = False, set(chosen)
             later = [taken for taken in held if taken not in among and not taken.line.lends]
         else:
-            inferred, subject = True, subject_of(args, kwargs, lists=True)
-            rows = rows_of(subject) if rows is None else rows
+            inferred = True
             if self._fruitless:
                 del held[:-1]
             chosen, later = matching.by_inference(held, subject, rows, name)

@@ -15,6 +15,7 @@ _MOST_PARTS = 8
 _LONGEST_TAG = 64
 _SCALARS = (str, int, float, bytes)
 _SIGNALS = (str, int, float, bytes, enum.Enum, BaseException, type, type(...))
+_STOP_WORDS = frozenset(("stop", "done", "end", "eof", "exit", "quit", "shutdown", "sentinel", "flush"))
 _FUTURES = ("concurrent.futures._base", "_asyncio")
 
 
@@ -41,6 +42,16 @@ def _parts_of(item: Any) -> Sequence[Any]:
     return _parts_of(parts[0]) if len(parts) == 1 and type(parts[0]) is dict else parts
 
 
+def _says_stop(item: Any) -> bool:
+    """Whether it is one of the usual sentinels that have the same type as the requests."""
+    kind = type(item)
+    if kind is str:
+        return len(item) <= _LONGEST_TAG and item.strip("_<>").lower() in _STOP_WORDS
+    if kind is tuple:
+        return all(part is None for part in item)
+    return kind is int and item == -1
+
+
 class Taken:
     """An item in a consumer's hand."""
 
@@ -48,6 +59,7 @@ class Taken:
         "acknowledged",
         "address",
         "dequeued_ns",
+        "futures",
         "is_result",
         "itself",
         "key",
@@ -56,6 +68,7 @@ class Taken:
         "line",
         "parts",
         "rows",
+        "says_stop",
         "stamp",
         "tags",
     )
@@ -66,11 +79,13 @@ class Taken:
         self.line, self.stamp, self.dequeued_ns = line, stamp, dequeued_ns
         self.itself = ref(item) if kind.__weakrefoffset__ else None
         self.parts: list[ref[Any]] = []
+        self.futures: tuple[ref[Any], ...] = ()
         self.tags: list[str] = []  # its short texts, one of which may name its model
         self.left_over = False  # the consumer has since done other work, and come back for more
         self.rows: int | None = None  # of the first array that it is or holds
         self.is_result = False  # it answers something that this consumer sent
         self.acknowledged = False  # by `task_done`
+        self.says_stop = _says_stop(item)
 
     def look_inside(self, item: object) -> bool:
         """Note its parts, and return whether it is or holds a task."""
@@ -86,7 +101,9 @@ class Taken:
                 return True
             elif kind.__weakrefoffset__:
                 self.parts.append(ref(part))
-                if self.rows is None and is_array(kind):
+                if kind.__name__ == "Future" and kind.__module__ in _FUTURES:
+                    self.futures += (ref(part),)
+                elif self.rows is None and is_array(kind):
                     self.rows = rows_of(part)
         return self.kind is Task
 
@@ -101,12 +118,9 @@ class Taken:
 
     @property
     def is_finished(self) -> bool:
-        """Whether the consumer seems done with it: it is acknowledged, answered, or wholly let go of."""
-        alive = [part for part in (weak() for weak in self.parts) if part is not None]
-        if not alive and (self.is_gone or (self.itself is None and self.parts)):
-            return True
-        return self.acknowledged or any(type(part).__module__ in _FUTURES and _is_done(part) for part in alive)
+        """Whether the consumer is done with it: it is acknowledged, or can be given no answer any more."""
+        return self.acknowledged or any(_is_settled(weak()) for weak in self.futures)
 
 
-def _is_done(future: Any) -> bool:
-    return getattr(future, "_state", None) in ("FINISHED", "CANCELLED", "CANCELLED_AND_NOTIFIED")
+def _is_settled(future: Any) -> bool:
+    return future is None or future._state in ("FINISHED", "CANCELLED", "CANCELLED_AND_NOTIFIED")

@@ -1,5 +1,6 @@
 """Decide which of the items in a consumer's hand a call is the work for."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 from gputrace.integrations.arguments import given_to, is_array
 from gputrace.integrations.items import Taken, key_of
 
-_IDLE_NS = 250_000_000  # a consumer that waits this long between two items is idle, not filling a batch
 _SHORTEST_NAME = 3
 _MOST_TAGS = 16
+_WORD_STARTS = re.compile(r"(?<![a-zA-Z])|(?=[A-Z])")
 
 
-def by_identity(held: list[Taken], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Taken]:
+def by_identity(held: list[Taken], args: tuple[Any, ...], kwargs: Mapping[str, Any], rows: int | None) -> list[Taken]:
     """The items that are arguments: alone, in a list or in a tuple."""
     kinds = {taken.kind for taken in held}
     values = [value for value in given_to(args, kwargs) if type(value) in kinds]
@@ -21,11 +22,15 @@ def by_identity(held: list[Taken], args: tuple[Any, ...], kwargs: Mapping[str, A
     if not values:
         return []
     by_key: dict[Hashable, list[Taken]] = {}
-    for taken in held:
+    for taken in sorted(held, key=lambda taken: taken.left_over)[::-1]:  # so this round's oldest is popped first
         borrowed = taken.line.lends and not (taken.is_signal or is_array(taken.kind))
         if not (taken.is_gone or borrowed):
             by_key.setdefault(taken.key, []).append(taken)
-    return [same.pop() for value in values if (same := by_key.get(key_of(value)))]
+    chosen = [same.pop() for value in values if (same := by_key.get(key_of(value)))]
+    # Equal small numbers are one object, so `top_k=3` is the item 3. A row for each item shows that to be chance.
+    if rows and len(chosen) < rows == len(_of_this_round(held)) and all(taken.kind is int for taken in chosen):
+        return []
+    return chosen
 
 
 def by_inference(held: list[Taken], subject: Any, rows: int | None, name: str) -> tuple[list[Taken], list[Taken]]:
@@ -33,9 +38,9 @@ def by_inference(held: list[Taken], subject: Any, rows: int | None, name: str) -
 
     All of them belong to it, short of a sign to the contrary. Rows that add up outweigh any such sign.
     """
-    held = [taken for taken in held if not (taken.line.lends or taken.is_result)]
+    held = [taken for taken in held if not taken.line.lends]
     if len(held) > 1:
-        held = [taken for taken in held if not taken.is_signal] or held
+        held = _requests_among(held, rows)
     if len(held) <= 1:
         return held, []
     if chosen := _holding(held, subject):
@@ -49,6 +54,24 @@ def by_inference(held: list[Taken], subject: Any, rows: int | None, name: str) -
     if rows and rows < len(held) and held[0].line.splits:
         return held[:rows], held[rows:]
     return held, []
+
+
+def _requests_among(held: list[Taken], rows: int | None) -> list[Taken]:
+    """Leave out results, tokens and a sentinel, unless it takes them to make up the call's rows."""
+    wanted = [taken for taken in held if not taken.is_result]
+    requests = [taken for taken in wanted if not taken.is_signal] or wanted
+    if _add_up(requests, rows):
+        return requests
+    if rows == len(held):
+        return held
+    lines = {taken.line for taken in requests}
+    wanted = [taken for taken in wanted if taken.line in lines]
+    return wanted[:-1] if len(wanted) > 1 and _ends_in_sentinel(wanted) else wanted
+
+
+def _ends_in_sentinel(held: list[Taken]) -> bool:
+    *others, last = held
+    return last.says_stop or (last.is_signal and all(taken.kind is not last.kind for taken in others))
 
 
 def _add_up(held: list[Taken], rows: int | None) -> bool:
@@ -81,8 +104,9 @@ def _tagged(held: list[Taken], rows: int | None, name: str) -> list[Taken]:
         return []
     counts = Counter(tag for taken in held for tag in dict.fromkeys(taken.tags))
     tags = [tag for tag, count in counts.most_common() if count < len(held)]
-    name = name.lower()
-    named = [tag for tag in tags if len(tag) >= _SHORTEST_NAME and tag.lower() in name]
+    name = name.removesuffix(" forward")
+    endings = [name[word.start() :].lower() for word in _WORD_STARTS.finditer(name)]
+    named = [tag for tag in tags if len(tag) >= _SHORTEST_NAME and any(end.startswith(tag.lower()) for end in endings)]
     for tag in sorted(named, key=len, reverse=True) or tags[:_MOST_TAGS]:
         group = [taken for taken in held if tag in taken.tags]
         # One row could be anybody's, unless the item is known to have just that many.
@@ -92,13 +116,10 @@ def _tagged(held: list[Taken], rows: int | None, name: str) -> list[Taken]:
 
 
 def _of_this_round(held: list[Taken]) -> list[Taken]:
-    first = len(held) - 1
-    while first and not held[first - 1].left_over and held[first].dequeued_ns - held[first - 1].dequeued_ns < _IDLE_NS:
-        first -= 1
-    return held[first:]
+    return [taken for taken in held if not taken.left_over] or held[-1:]
 
 
 def _of_proven_queues(held: list[Taken]) -> list[Taken]:
-    """Beside the queue with the newest item, one whose items were never seen to stay out of it may only lend them."""
-    newest = max(held, key=lambda taken: taken.stamp.enqueued_ns or 0).line
-    return [taken for taken in held if taken.line is newest or taken.line.kept]
+    """A second queue, with another type of item, may only lend them, until one is seen to stay out of it."""
+    newest = max(held, key=lambda taken: taken.stamp.enqueued_ns or 0)
+    return [taken for taken in held if taken.line is newest.line or taken.kind is newest.kind or taken.line.kept]

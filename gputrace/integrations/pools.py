@@ -94,6 +94,8 @@ def _inner(function: Any) -> tuple[Any, tuple[Any, ...], bool]:
         function, bound = function.func, function.args + bound
         if getattr(function, "__name__", None) == "_process_chunk" and bound:  # ProcessPoolExecutor.map
             function, bound, chunked = bound[0], (), True
+    if work.is_traced(type(function).__call__):
+        function = function.__call__
     return function, bound, chunked
 
 

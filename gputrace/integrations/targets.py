@@ -13,6 +13,7 @@ from gputrace.capture.state import RUNNING, State
 from gputrace.capture.wrapping import Begin, Function, full_name_of, wrap
 from gputrace.integrations import main_module, work
 from gputrace.integrations.arguments import rows_of, subject_of
+from gputrace.integrations.hands import full_hand
 from gputrace.integrations.imports import when_imported
 from gputrace.integrations.plan import leave_note, note_on
 
@@ -83,7 +84,8 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
             try:
                 actual = kind
                 if bound and args:
-                    actual, args = args[0] if isinstance(args[0], type) else type(args[0]), args[1:]
+                    actual = args[0] if isinstance(args[0], type) else type(args[0])
+                    args = args if _holds_several(actual) else args[1:]
                 size = rows_of(subject_of(args, kwargs, lists=True))
                 labels = Labels(None if actual is None else actual.__name__, action, size=size)
                 if (state := work.begin_joined(labels, full_name, args, kwargs, holds, in_coroutine)) is None:
@@ -104,6 +106,12 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
                 if not name.startswith("_"):
                     setattr(traced, name, getattr(function, name))
     return traced
+
+
+def _holds_several(kind: type) -> bool:
+    """Whether `self` is one of the jobs that this consumer took, and not a replica borrowed to serve one."""
+    hand = full_hand()
+    return hand is not None and sum(taken.kind is kind for taken in hand.held) > 1
 
 
 def attach(texts: Sequence[str]) -> None:

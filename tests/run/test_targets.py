@@ -53,6 +53,20 @@ def test_functions_and_methods_of_the_main_module(traced, script, module, comman
     ]
 
 
+@pytest.mark.full
+def test_jobs_that_were_taken_together_and_run_themselves_are_a_task_each(traced):
+    source = """
+        import queue
+        class Job:
+            def run(self): pass
+        inbox = queue.Queue()
+        for _ in range(3): inbox.put(Job())
+        for job in [inbox.get() for _ in range(3)]: job.run()
+    """
+    done = traced(source, "--trace", "__main__:Job.run")
+    assert [(task.batch_size, bool(task.queue_ns)) for task in done.tasks] == [(None, True)] * 3
+
+
 def test_targets_in_packages_are_found_and_the_rest_are_reported(traced, script):
     script("from .inner import infer, Model", "package/__init__.py")
     script("def infer(): pass\nclass Model: pass", "package/inner.py")

@@ -71,6 +71,15 @@ def case_asyncio_calls_keep_their_name_their_context_and_their_parent():
     assert tasks_of(records)[0].attributes == {"seen": True}
 
 
+def case_an_object_whose_call_is_traced_is_one_task():
+    class Model:
+        __call__ = gputrace.trace(model="net")(lambda self, x: x)
+
+    with capture() as records, ThreadPoolExecutor(1) as pool:
+        assert pool.submit(Model(), 3).result() == 3
+    assert [(task.model, bool(task.queue_ns)) for task in records] == [("net", True)]
+
+
 def case_a_decorated_function_is_one_task_with_the_pools_wait():
     traced = gputrace.trace(model="net")(square)
     with capture() as records, ThreadPoolExecutor(1, "workers") as pool:

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import gc
 import inspect
+import io
 import logging.handlers
 import queue
 import threading
@@ -143,16 +144,72 @@ def case_items_that_led_to_no_work_are_not_tasks():
         assert [task.batch_size for task in tasks_of(consumed(consume))] == [None, None], skip
 
 
-def case_an_idle_consumer_does_not_count_what_it_took_long_before():
-    inbox = filled([{"ping": 1}])
+def batch_sizes(items, work):
+    """Of the tasks of a consumer that takes all the items and then does this."""
+    inbox = filled(items)
+    return [task.batch_size for task in tasks_of(consumed(lambda: work([inbox.get() for _ in items])))]
+
+
+def case_a_sentinel_of_the_same_type_as_the_requests_is_no_task():
+    for items in (["a", "b", "STOP"], [1, 2, -1], [(1, "a"), (2, "b"), (None, None)]):
+        assert batch_sizes(items, lambda batch: embed()) == [2, 2], items
+    assert batch_sizes(["go", "stop"], lambda batch: embed([word.upper() for word in batch])) == [2, 2]
+
+
+def case_plain_items_among_others_are_tasks_unless_the_rows_say_otherwise():
+    assert batch_sizes([1, "two", (3,), {"n": 4}], lambda batch: embed()) == [4] * 4
+    assert batch_sizes([(1,), "two"], lambda batch: embed([[item] for item in batch])) == [2, 2]
+    assert batch_sizes(["tick", (1,), (2,)], lambda batch: embed([0.5, 1.5])) == [2, 2]
+
+
+def case_a_small_number_that_is_an_argument_by_chance_does_not_split_a_batch():
+    assert batch_sizes(range(4), lambda batch: embed([n + 1 for n in batch])) == [4] * 4
+    assert batch_sizes(range(4), lambda batch: embed([n + 0.5 for n in batch], 3)) == [4] * 4
+    assert batch_sizes(range(4), lambda batch: [embed(n) for n in batch]) == [None] * 4
+
+
+def case_a_text_inside_a_models_name_does_not_split_a_batch():
+    assert batch_sizes([(1, "bed"), (2, "chair")], lambda batch: embed()) == [2, 2]
+
+
+def case_a_batch_may_have_thousands_of_items():
+    assert batch_sizes(range(1500), embed) == [1500] * 1500
+
+
+def case_items_that_were_read_and_freed_are_still_the_batch():
+    inbox = filled(Request(n, future=None) for n in range(3))
 
     def consume():
-        inbox.get()
-        threading.Timer(0.3, inbox.put, [{"work": 2}]).start()
-        inbox.get()
-        embed()
+        total = 0.5
+        for _ in range(3):
+            request = inbox.get()
+            total += request.number
+        embed(total)
 
-    assert len(tasks_of(consumed(consume))) == 1
+    assert [task.batch_size for task in tasks_of(consumed(consume))] == [3] * 3
+
+
+def case_a_batch_may_come_from_two_queues():
+    inboxes = filled([{"n": 1}]), filled([{"n": 2}])
+    assert len(tasks_of(consumed(lambda: embed(len([inbox.get() for inbox in inboxes]))))) == 2
+
+
+def case_equal_items_are_served_oldest_first():
+    inbox = filled(["same"] * 3)
+    tasks = tasks_of(consumed(lambda: [embed(item) for item in [inbox.get() for _ in range(3)]]))
+    assert sorted(tasks, key=lambda task: task.start_ns) == sorted(tasks, key=lambda task: task.exec_start_ns)
+
+
+def case_the_producer_may_be_the_last_stage_of_its_pipeline():
+    first, second = queue.Queue(), queue.Queue()
+
+    def produce_and_finish():
+        threading.Thread(target=lambda: [second.put([embed(first.get())]) for _ in range(3)]).start()
+        for number in range(3):
+            first.put(number)
+            rerank(len(second.get()))
+
+    assert [bool(task.queue_ns) for task in tasks_of(consumed(produce_and_finish), model="rerank")] == [True] * 3
 
 
 def case_a_batch_collected_with_timeouts_is_whole():
@@ -166,7 +223,7 @@ def case_a_batch_collected_with_timeouts_is_whole():
                 batch.append(inbox.get(timeout=0.05))
             except queue.Empty:
                 continue
-        embed([str(number) for number, _ in batch])
+        embed()
 
     first, second = tasks_of(consumed(consume))
     assert first.prepare_ns >= 300 * MS and first.batch_size == second.batch_size == 2
@@ -242,7 +299,7 @@ def case_results_that_come_back_are_not_the_next_work_of_whoever_asked():
 
 
 def case_a_pool_of_connections_is_neither_a_wait_nor_a_batch():
-    connections = filled([Request(-1), Request(-2)])
+    connections = filled([io.BytesIO(), io.BytesIO()])
     inbox = filled(map(Request, range(4)))
 
     def consume():
@@ -370,9 +427,9 @@ def case_queues_that_lead_to_no_work_record_nothing_and_hold_no_memory():
             filled([1]).get()
 
     def consume():
-        churn(kept[:2000])
+        churn(kept[:5000])
         tracemalloc.start()
-        churn(kept[2000:])
+        churn(kept[5000:])
         gc.collect()
         growth.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
