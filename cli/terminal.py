@@ -106,16 +106,25 @@ class Terminal:
         for _ in range(_width(columns) - self.width):
             widest = max(range(len(columns)), key=lambda at: widths[at] * columns[at].left)
             widths[widest] -= columns[widest].left and widths[widest] > _NARROWEST_NAME
-        over, offset = "", 0
-        for at, (column, width) in enumerate(zip(columns, widths, strict=True)):
-            if column.over and (not at or column.over != columns[at - 1].over):
-                over = (over and over + _GAP).ljust(min(offset, self.width - len(column.over))) + column.over
-            offset += width + len(_GAP)
-        if over:
-            self.line(over[: self.width], "dim")
-        for number, cells in enumerate(zip(*([column.title, *column.cells] for column in columns), strict=True)):
-            fitted = (
-                self.fit(cell, width) if column.left else " " * (width - cell_len(cell)) + cell
-                for cell, width, column in zip(cells, widths, columns, strict=True)
-            )
-            self.line(_GAP.join(fitted), "" if number else "dim")
+        if over := self._headings(columns, widths):
+            self.line(over, "dim")
+        fitted = [self._fit_column(column, width) for column, width in zip(columns, widths, strict=True)]
+        for number, cells in enumerate(zip(*fitted, strict=True)):
+            self.line(_GAP.join(cells), "" if number else "dim")
+
+    def _headings(self, columns: Sequence[Column], widths: Sequence[int]) -> str:
+        """Each starts over its first column, or further left if that is what it takes to fit."""
+        line, room = "", self.width
+        for at in reversed(range(len(columns))):
+            if (over := columns[at].over) and (not at or over != columns[at - 1].over):
+                offset = max(0, min(sum(widths[:at]) + len(_GAP) * at, room - len(over)))
+                line, room = " " * offset + over + line[offset + len(over) :], offset - len(_GAP)
+        return line
+
+    def _fit_column(self, column: Column, width: int) -> list[str]:
+        if not column.left:
+            return [" " * (width - cell_len(cell)) + cell for cell in (column.title, *column.cells)]
+        cells = [self.fit(cell, width) for cell in column.cells]
+        # Names that differ only near their end would look alike with their middle cut out.
+        ends = [self.fit(f"...{cell[3 - width :]}" if len(cell) > width else cell, width) for cell in column.cells]
+        return [self.fit(column.title, width), *(ends if len(set(ends)) > len(set(cells)) else cells)]

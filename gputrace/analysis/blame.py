@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gputrace.analysis.holders import Holders, count_workers, executor_holders, stream_holders
-from gputrace.analysis.intervals import covered_positions, overlap_ns, split_by, weighted_overlap_ns
-from gputrace.analysis.table import ABSENT, DEEPEST_ANCESTOR, Floats, Ints, Table, shorten
+from gputrace.analysis.intervals import covered_positions, split_by, weighted_overlap_ns
+from gputrace.analysis.table import ABSENT, Floats, Ints, Table, shorten
 
 Wait = Literal["queue", "gpu_wait"]
 
@@ -101,32 +101,9 @@ class Blame:
         holders = place.holders
         since, until = self.table.interval_ns(phase, rows)
         first, stop = np.searchsorted(place.reach_ns, since, "right"), np.searchsorted(place.start_ns, until)
-        entries = np.sort(place.entries[covered_positions(first, stop)])
+        entries = place.entries[covered_positions(first, stop)]
         start, end = holders.start_ns[entries], holders.end_ns[entries]
         blocked = weighted_overlap_ns(start, end, since, until, weights)
-
-        execs = holders.exec_of[holders.row[entries]]  # ascends, as `entries` does
-        waiters, own = self._ancestor_execs(rows, holders)
-        if len(entries) and len(own):
-            at = np.searchsorted(execs, own).clip(max=len(execs) - 1)
-            waiters, at = waiters[execs[at] == own], at[execs[at] == own]
-            excused = overlap_ns(start[at], end[at], since[waiters], until[waiters]) * weights[waiters]
-            blocked -= np.bincount(at, excused, len(execs))[np.searchsorted(execs, execs)]
-
         real = blocked > _ROUNDING_NS
         entries = entries[real]
         return Charges(phase, place.name, holders.row[entries], blocked[real] * holders.part[entries] / place.workers)
-
-    def _ancestor_execs(self, rows: Ints, holders: Holders) -> tuple[Ints, Ints]:
-        """Distinct pairs of a position in `rows` and the exec of one of that task's ancestors."""
-        pairs = [np.empty(0, np.int64)]
-        waiters, ancestors = np.arange(len(rows)), self.table.parent[rows]
-        for _ in range(DEEPEST_ANCESTOR):
-            waiters, ancestors = waiters[ancestors >= 0], ancestors[ancestors >= 0]
-            if not len(waiters):
-                break
-            execs = holders.exec_of[ancestors]
-            pairs.append((waiters << 32 | execs)[execs >= 0])
-            ancestors = self.table.parent[ancestors]
-        distinct = np.unique(np.concatenate(pairs))
-        return distinct >> 32, distinct & 0xFFFFFFFF

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gputrace.analysis.intervals import earlier_reach, peak_overlap, run_starts
-from gputrace.analysis.table import ABSENT, BATCH, DEEPEST_ANCESTOR, GROUP, Floats, Ints, Mask, Table
+from gputrace.analysis.table import ABSENT, BATCH, GROUP, RESULTS, Floats, Ints, Mask, Table
+
+_DEEPEST_ANCESTOR = 64  # also ends a cycle of parents in a corrupt file
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +74,7 @@ def _inside_ancestor(table: Table, rows: Ints, exec_of: Ints) -> Ints:
     """Those of `rows` whose exec lies in that of an ancestor on their executor."""
     found = [rows[:0]]
     ancestors = table.parent[rows]
-    for _ in range(DEEPEST_ANCESTOR):
+    for _ in range(_DEEPEST_ANCESTOR):
         rows, ancestors = rows[ancestors >= 0], ancestors[ancestors >= 0]
         if not len(rows):
             break
@@ -85,25 +87,38 @@ def _inside_ancestor(table: Table, rows: Ints, exec_of: Ints) -> Ints:
     return np.concatenate(found)
 
 
+def _held_from(lanes: Ints, execs: Ints, start: Ints, end: Ints) -> Ints:
+    """A stream runs one thing at a time, so where intervals overlap, the one that began first holds it."""
+    firsts = run_starts(execs)
+    return np.maximum(start, earlier_reach(lanes[firsts], end[firsts])[np.cumsum(firsts) - 1]).clip(max=end)
+
+
 def executor_holders(table: Table) -> Holders:
     rows, exec_of = _sorted_execs(table, "exec", table.executor)
     rows = rows[table.holds_executor[rows] & (table.executor[rows] != ABSENT) & (table.phase_ns["exec"][rows] > 0)]
     nested = np.zeros(len(table), bool)  # by exec
     threaded = table.thread[rows] != ABSENT
-    nested[exec_of[rows[threaded][_inside_same_thread(table, rows[threaded], exec_of)]]] = True
+    # With no thread ids an executor is one thread, except in an import, which may give many workers one name.
+    serial = rows[threaded | (table.result[rows] != RESULTS.index("unknown"))]
+    nested[exec_of[serial[_inside_same_thread(table, serial, exec_of)]]] = True
+    del serial
     if not threaded.all():
         nested[exec_of[_inside_ancestor(table, rows[~nested[exec_of[rows]]], exec_of)]] = True
     rows = rows[~nested[exec_of[rows]]]
     named, part = _naming_rows(table, rows, exec_of)
-    return Holders(rows[named], table.executor[rows[named]], *table.interval_ns("exec", rows[named]), part, exec_of)
+    rows = rows[named]
+    lanes, (start, end) = table.executor[rows], table.interval_ns("exec", rows)
+    # A kernel's executor is its stream, which an overlap of rounded times must not turn into two workers.
+    kernels = (table.phase_ns["gpu_wait"][rows] < 0) & (table.phase_ns["gpu"][rows] == table.phase_ns["exec"][rows])
+    if kernels.any():
+        start = np.where(kernels, _held_from(lanes, exec_of[rows], start, end), start)
+    return Holders(rows, lanes, start, end, part, exec_of)
 
 
 def stream_holders(table: Table) -> Holders:
-    """A stream runs one thing at a time, so where intervals overlap, the one that began first holds it."""
     rows, exec_of = _sorted_execs(table, "gpu", table.stream)
     start, end = table.interval_ns("gpu", rows)
-    firsts = run_starts(exec_of[rows])
-    start = np.maximum(start, earlier_reach(table.stream[rows[firsts]], end[firsts])[np.cumsum(firsts) - 1])
+    start = _held_from(table.stream[rows], exec_of[rows], start, end)
     holding = (table.stream[rows] != ABSENT) & (end > start)
     rows, start, end = rows[holding], start[holding], end[holding]
     named, part = _naming_rows(table, rows, exec_of)
@@ -112,7 +127,7 @@ def stream_holders(table: Table) -> Holders:
 
 def count_workers(holders: Holders, lanes: int) -> Ints:
     """For each executor, the most execs that it ran side by side; at least 1."""
-    firsts = run_starts(holders.exec_of[holders.row])
+    firsts = run_starts(holders.exec_of[holders.row]) & (holders.end_ns > holders.start_ns)
     lane, start, end = holders.lane[firsts], holders.start_ns[firsts], holders.end_ns[firsts]
     workers = np.ones(lanes, np.int64)
     for parallel in np.unique(lane[earlier_reach(lane, end) > start]):

@@ -54,9 +54,6 @@ def _unexplained(table: Table, tail: Tail) -> str:
         return "A coroutine or a generator holds no executor, so the recording cannot tell what caused that wait."
     if table.dropped:
         return "The work ahead may be among the dropped tasks, so the recording cannot tell what it was."
-    if (table.parent[rows] != ABSENT).any() and (table.phase_ns["exec"][table.parent[rows]] >= 0).any():
-        holder = "the caller, by untraced work or by nothing"
-        return f"For most of that wait the {'executor' if queued else 'stream'} was held by {holder}."
     if queued:
         return "For most of that wait the executor was idle, or busy with work that is not traced."
     return "For most of that wait the stream ran work that is not traced, or waited for another stream."

@@ -22,7 +22,6 @@ TASK, BATCH, GROUP = range(3)
 RESULTS: tuple[Result, ...] = ("ok", "failed", "cancelled", "abandoned", "unknown")
 KEPT = ("error", "slow", "blocker")
 PHASES = ("queue", "prepare", "exec", "async", "gpu_wait", "gpu")
-DEEPEST_ANCESTOR = 64  # also ends a cycle of parents in a corrupt file
 
 _LONGEST_NAME = 60
 

@@ -26,6 +26,7 @@ def random_schedule(chance):
             "executor": chance.choice(("w0", "w0", "w1", "w2", None)),
             "pool": chance.choice((None, None, "local", "shared@1")),
             "thread_id": chance.choice((1, 1, 2, None)),
+            "result": chance.choice(("ok", "unknown")),
             "holds_executor": chance.choice((True, True, True, None, False)),
         }
         if chance.random() < 0.6:
@@ -101,9 +102,8 @@ class Reference:
     def nested(self, key, execs):
         lane, times = key
         return any(
-            outer in self.ancestors(inner)
-            if None in (inner.thread_id, outer.thread_id)
-            else inner.thread_id == outer.thread_id
+            (inner.thread_id == outer.thread_id and (inner.thread_id or "unknown" not in (inner.result, outer.result)))
+            or (None in (inner.thread_id, outer.thread_id) and outer in self.ancestors(inner))
             for (outer_lane, around), outers in execs.items()
             if outer_lane == lane and around != times and around.start <= times.start and times.stop <= around.stop
             for inner in execs[key]
@@ -123,9 +123,8 @@ class Reference:
         blamed = Counter()
 
         def charge(own, lane, times, amount):
-            if not any((lane(a), times(a)) == (lane(own[0]), times(own[0])) for a in self.ancestors(task)):
-                for name in (names := self.names(own, lane, times)):
-                    blamed[name] += amount / len(names)
+            for name in (names := self.names(own, lane, times)):
+                blamed[name] += amount / len(names)
 
         peers = [r for r in self.records if pool_of(r) == pool_of(task)] if task.pool else [task]
         executors = {executor_of(peer) for peer in peers if peer.executor}

@@ -229,3 +229,12 @@ def test_any_records_give_a_result(shapes):
     same = compare(profile(table), profile(table), DEFAULT_GATES, 0)
     json.dumps(diff_json(same, None, []), allow_nan=False)
     assert not same.regression
+
+
+def test_long_names_stay_distinct_and_headings_whole_in_a_narrow_terminal(report, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "70")
+    names = [f"[param|pytorch.model.alex_net|0|0|0|{stage}|forward]" for stage in ("measure", "warmup")]
+    fields = {"action": "aten::cudnn_convolution", "gpu_ns": MS, "device": "cuda:0", "stream": "7"}
+    lines = report([span(at * MS, MS, MS, model=name, **fields) for at, name in enumerate(names)]).splitlines()
+    assert len({line.split()[0] for line in lines[3:5]}) == 2
+    assert any(line.endswith("host, share of total  stream") and len(line) <= 70 for line in lines)

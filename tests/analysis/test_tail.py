@@ -49,9 +49,27 @@ def test_a_batch_blocks_once_and_its_own_members_do_not_block_each_other(report)
     assert (result["tasks"], group(result, "rerank")["batches"], result["executors"][0]["busy_ns"]) == (5, 1, 51 * MS)
 
 
-def test_only_the_outermost_exec_is_blamed(report):
-    records = [span(0, run=80 * MS, model="outer"), span(MS, run=70 * MS, model="inner"), span(0, 100 * MS, MS)]
-    assert blame(report(records, "--json")) == {"outer": 0.8}
+@pytest.mark.parametrize("thread_id", [1, None])
+def test_only_the_outermost_exec_is_blamed(report, thread_id):
+    outer = span(0, run=80 * MS, model="outer", thread_id=thread_id)
+    inner = span(MS, run=70 * MS, model="inner", thread_id=thread_id)
+    assert blame(report([outer, inner, span(0, 100 * MS, MS)], "--json")) == {"outer": 0.8}
+
+
+def test_a_task_can_wait_behind_the_task_that_enqueued_it(report):
+    parent, child = span(0, run=80 * MS, model="loader"), span(0, 100 * MS, MS)
+    child.trace_id, child.parent_span_id = parent.trace_id, parent.span_id
+    assert blame(report([parent, child], "--json")) == {"loader": 0.8}
+
+
+def test_kernels_that_overlap_do_not_make_their_stream_two_workers(report):
+    def kernel(at, queue, run, **fields):
+        return span(at * MS, queue * MS, run * MS, gpu_ns=run * MS, device="cuda:0", stream="7", **fields)
+
+    inside = kernel(10, 0, 5, model="backward", thread_id=2)
+    result = report([kernel(0, 0, 60, model="a"), inside, kernel(59, 0, 41, model="b"), kernel(0, 100, 1)], "--json")
+    assert blame(result) == {"a": 0.6, "b": 0.4}
+    assert [(each["workers"], each["busy_ns"]) for each in result["executors"]] == [(1, 101 * MS)]
 
 
 def test_each_worker_of_a_pool_counts_for_its_part(report):
