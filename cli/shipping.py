@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from gputrace.analysis.wording import counted
 from gputrace.exporting import Exporter
 from gputrace.pipeline.sender import Attempt, Sender, count_tasks
 from gputrace.record import Record
@@ -24,15 +25,11 @@ def say(message: str) -> None:
     click.echo(f"gputrace: {line}", err=True)
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def say_notes(notes: Sequence[str], skipped: int) -> None:
     for note in notes:
         say(note)
     if skipped:
-        say(f"Skipped {plural(skipped, 'torn or corrupt record')}.")
+        say(f"Skipped {counted(skipped, 'torn or corrupt record')}.")
 
 
 class _Unanswered(BaseException):
@@ -146,7 +143,7 @@ class Destination:
             self.accepted, self.undelivered = 0, self.undelivered + self.accepted
 
     def summary(self) -> str:
-        line = f"{self.exporter.name} accepted {plural(self.accepted, 'task')}"
+        line = f"{self.exporter.name} accepted {counted(self.accepted, 'task')}"
         if self.has_all:
             return f"{line}."
         reason = self.reason.rstrip(".") or "it did not answer in time"

@@ -48,7 +48,7 @@ def _record(row: Row, span: Span, resource: Attributes) -> Record:
     if span.events:
         _add_events(record, span)
     if span.links:
-        record.links = _links(bytes(span.links))
+        record.links = _links(bytes(span.links)) or _plain_links(bytes(span.links), record)
     return record
 
 
@@ -75,4 +75,14 @@ def _links(text: bytes) -> tuple[Link, ...]:
         for pair in link.attributes
         if pair.key == RELATION_KEY
     ]
+    return tuple(filter(None, links))
+
+
+def _plain_links(text: bytes, record: Record) -> tuple[Link, ...]:
+    """Links that lack attributes, as another writer may leave them. The record tells what they are."""
+    plain = [link for link in decode_links(text) or () if not link.attributes]
+    relations = ["member" if record.kind == "batch" else "after"] * len(plain)
+    if plain and record.kind == "task" and record.batch_size:  # a batch has a trace of its own
+        relations[max(range(len(plain)), key=lambda at: plain[at].trace_id != record.trace_id)] = "batch"
+    links = (fields.link(link.trace_id, link.span_id, how) for link, how in zip(plain, relations, strict=True))
     return tuple(filter(None, links))

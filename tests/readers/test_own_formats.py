@@ -118,6 +118,19 @@ def test_the_collectors_form_with_other_spans_mixed_in_gives_the_same(read):
     assert (found, found.skipped) == (RECORDS, 0)
 
 
+def test_links_without_attributes_get_their_relation_from_the_spans(read, tmp_path):
+    first, second, member, batch = records = plain_tasks(4)
+    first.trace_id = second.trace_id = member.trace_id
+    batch.kind, batch.batch_size, member.batch_size = "batch", 1, 1
+    second.links = (Link(first.trace_id, first.span_id, "after"),)
+    member.links = (Link(second.trace_id, second.span_id, "after"), Link(batch.trace_id, batch.span_id, "batch"))
+    batch.links = (Link(member.trace_id, member.span_id, "member"),)
+    request = json.loads(next(save(tmp_path / "out", records).iterdir()).read_text())
+    for span in spans_of(request):
+        span["links"] = [{key: link[key] for key in ("traceId", "spanId")} for link in span.get("links", ())]
+    assert read(json.dumps(request)) == records
+
+
 def test_protobufs_own_json_is_read(read):
     text = re.sub(r'Id":"(\w+)"', lambda m: f'Id":"{base64.b64encode(bytes.fromhex(m[1])).decode()}"', OTLP)
     assert read(text) == RECORDS
