@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import logging
+import signal
 import sys
 import threading
 import time
@@ -28,6 +29,7 @@ _MOST_TOPICS = 1000
 
 logger = logging.getLogger("gputrace")
 own_threads: set[int] = set()
+_started: set[object] = set()  # also those that have yet to run their first line
 _last_said: dict[Hashable, float] = {}
 
 
@@ -45,12 +47,30 @@ def spawn(work: Callable[[], object]) -> bool:
             report_fault()
         finally:
             own_threads.discard(get_ident())
+            _started.discard(run)
 
+    # It inherits a mask that blocks signals: one that the program blocks, to wait for it, would kill us all here.
+    faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
     try:
+        _started.add(run)
         _start_thread(run, ())
     except RuntimeError:  # the interpreter is shutting down, or the process is out of threads
+        _started.discard(run)
         return False
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return True
+
+
+def thread_count() -> int:
+    return len(_started)
+
+
+def forget_threads() -> None:
+    """In a forked child, which has none of them."""
+    own_threads.clear()
+    _started.clear()
 
 
 def on_own_thread() -> bool:

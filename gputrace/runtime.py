@@ -11,11 +11,11 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-from gputrace import background, sources
+from gputrace import background, inheriting, sources
 from gputrace.capture import census, device
 from gputrace.capture.identity import otel
 from gputrace.errors import ConfigError
-from gputrace.pipeline import exits, forks, resource
+from gputrace.pipeline import entry, exits, forks, resource
 from gputrace.pipeline.buffer import buffer
 from gputrace.pipeline.service import Pipeline
 from gputrace.pipeline.watching import FileWatcher
@@ -63,7 +63,7 @@ class Runtime:
                 self._complain(error)
                 return
             self._configured, self.borrowed = configured, False
-            os.environ[sources.INHERITED] = sources.to_json(configured)
+            inheriting.publish(sources.to_json(configured))
             self._guard_sigterm()
             if not all(isinstance(target, str) for target in given.get("export", ())):
                 atexit.register(self._begin_exit)  # ahead of the hook of the provider that the SDK object belongs to
@@ -102,6 +102,7 @@ class Runtime:
         self._watch_file(settings.settings_file)
 
     def _start(self, settings: Settings) -> None:
+        entry.ids.seed()  # a forked child would repeat its parent's
         self.pipeline = Pipeline(settings, resource.for_this_process(self._detected), census)
         self._closer, self._exit_spent_s = None, 0.0
         buffer.on = True
@@ -114,7 +115,7 @@ class Runtime:
             forks.watch(self._after_fork)
 
     def _guard_sigterm(self) -> None:
-        if self.pipeline is None or not self.pipeline.settings.flush_on_sigterm or os.name != "posix":
+        if self.pipeline is None or not self.pipeline.settings.flush_on_sigterm:
             if self._stand_in is not None:
                 self._stand_in.remove()
             return
@@ -171,7 +172,7 @@ class Runtime:
         with self._lock:
             self.close()
             if self._configured is not None:
-                os.environ.pop(sources.INHERITED, None)
+                inheriting.publish(None)
             self._configured, self.borrowed, self._last_error = None, False, ""
             self._guard_sigterm()
 

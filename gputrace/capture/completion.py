@@ -81,3 +81,9 @@ class _Wait:
         if error is not None:
             self._state.note_error(error)
         _release(self._state, self._reason, monotonic_ns())
+
+    def __del__(self) -> None:
+        """The future was collected, and so will never be done."""
+        if self._reason in (self._state.waits or ()):
+            self._state.note_result("abandoned", None)
+            self.done(None)

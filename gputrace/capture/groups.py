@@ -9,6 +9,7 @@ from time import monotonic_ns
 from gputrace.capture.creation import add_details, create
 from gputrace.capture.frames import compiling
 from gputrace.capture.labels import AttributeMap, Labels
+from gputrace.capture.pinning import pin_context
 from gputrace.capture.sites import site_for
 from gputrace.capture.state import RUNNING, State, innermost, running
 from gputrace.capture.task import NO_TASK, Task
@@ -27,6 +28,8 @@ class GroupState(State):
 
     def leave(self, error: BaseException | None, result: object = None) -> None:
         now = monotonic_ns()
+        if isinstance(error, GeneratorExit):
+            pin_context()
         self.leave_scope()
         if error is not None:
             self.note_error(error)

@@ -63,8 +63,8 @@ def receive(parcel: tuple[Any, ...]) -> State | None:
         state.enqueued_ns, state.dequeued_ns, state.marks = enqueued_ns, dequeued_ns, marks
     if not executable:
         state.stage = ENDED
-    elif same_clock and pid == os.getpid():  # a copy beside the original: only the one that is executed counts
-        state.stage = SENT
+    elif same_clock and pid == os.getpid():  # a copy beside the original: only the one that is used counts
+        state.stage, state.is_copy = SENT, True
     else:
         state.wait_in_queue()
     return state

@@ -46,7 +46,8 @@ class Evaluator:
 
     def __init__(self, labels: Labels, function: Callable[..., Any] | None = None) -> None:
         self._labels, self._function = labels, function
-        self.computed = [(at, label) for at, label in enumerate(labels) if callable(label)]
+        # `model=net` is a slip, and calling it would run the network a second time.
+        self.computed = [(at, it) for at, it in enumerate(labels) if callable(it) and not hasattr(it, "forward")]
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         if not self.computed:

@@ -14,7 +14,7 @@ from gputrace.capture import arrivals
 from gputrace.capture.batches import begin_batch
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, new_state
 from gputrace.capture.sites import completed
-from gputrace.capture.state import INHERITED, QUEUED, SENT, State
+from gputrace.capture.state import INHERITED, SENT, State
 from gputrace.capture.task import Task, begin_exec, end_hold
 from gputrace.capture.tracing import queued
 from gputrace.capture.wrapping import Activity, Begin, Function, full_name_of, name_of, wrap
@@ -40,7 +40,7 @@ class _Phase:
     @overload
     def __call__(self, function: Callable[P, R], /) -> Callable[P, R]: ...
     @overload
-    def __call__(self, *, request: Request = None, stream: object = None) -> _Decorator: ...
+    def __call__(self, /, *, request: Request = None, stream: object = None) -> _Decorator: ...
     def __call__(self, function: Any = None, /, *, request: Request = None, stream: object = None) -> Any:
         options = {} if stream is None else {"stream": stream}  # only `exec` takes one
 
@@ -63,12 +63,18 @@ def _finder(function: Function, request: Request) -> Finder:
     """How to get the request from a call's arguments."""
     if callable(request):
         return lambda args, kwargs: request(*args, **kwargs)
-    parameters = list(inspect.signature(function).parameters.values())
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # a built-in, such as a deque's `append`
+        parameters = []
     names = [parameter.name for parameter in parameters]
     name = request or next(iter(names[1:] if names[:1] in (["self"], ["cls"]) else names), None)
-    if name is None or name not in names:
-        wanted = f"no parameter named {name}" if name else "no parameter for the request"
-        raise TypeError(f"{name_of(function)} has {wanted}. Give request= a parameter's name or a function.")
+    if name is None:
+        return lambda args, kwargs: args[0] if args else None
+    if name not in names:
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
+            warn(("parameter", name), f"{name_of(function)} has no parameter named {name}, so it is not traced")
+        return lambda args, kwargs: kwargs.get(name)
     at = names.index(name)
     positional = parameters[at].kind is not inspect.Parameter.KEYWORD_ONLY
     default = None if parameters[at].default is inspect.Parameter.empty else parameters[at].default
@@ -116,10 +122,10 @@ class Phases:
         return task
 
     def _waiting(self, key: Hashable, request: object) -> Task:
-        """The task that waits under this key, or else a new one."""
+        """The task that is open under this key, or else a new one."""
         task = self._tasks.get(key)
         state = task and task._state
-        return task if task and state and state.stage == QUEUED else self._start(key, request, None)
+        return task if task and state and state.stage < SENT else self._start(key, request, None)
 
     def _forget(self, key: Hashable, task: Task) -> None:
         if self._tasks.get(key) is task:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from gputrace.background import report_fault, warn
 from gputrace.capture import device, failures, steps, values
 from gputrace.capture.identity import identity_of
+from gputrace.capture.pinning import pin_context
 from gputrace.capture.seats import this_thread
 from gputrace.pipeline.buffer import buffer
 from gputrace.pipeline.entry import Entry, Failure, Site, draw_bits
@@ -37,9 +38,10 @@ idle: OrderedDict[State, None] = OrderedDict()  # open, but not in an exec; olde
 class State(Entry):
     """An entry, and what only matters while it is open."""
 
-    __slots__ = ("group", "handle", "otel_context", "outer", "stage", "timing", "waits")
+    __slots__ = ("group", "handle", "otel_context", "outer", "stage", "timing", "token", "waits")
 
     automatic = False  # made by an integration, not by the program
+    is_copy = False  # unpickled in the process that pickled it
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -55,6 +57,7 @@ class State(Entry):
         self.outer: State | None = None  # what was innermost when its exec began
         self.otel_context: object = None  # and OpenTelemetry's context then
         self.timing: Any = None
+        self.token: Any = None  # from making it innermost
         self.handle: Any = None  # its `Task`, during the exec only: for longer, the two would form a cycle
 
     def wait_in_queue(self) -> None:
@@ -64,22 +67,28 @@ class State(Entry):
 
     def enter(self, stream: object, holds_executor: bool, in_coroutine: bool) -> None:
         """Begin the exec. The caller has moved the stage to RUNNING, and set `outer` and `otel_context`."""
-        running[self] = None
         thread, seat = this_thread.current
         self.seat = seat
-        self.executor = executor = self.site.executor or thread.name
+        self.executor = executor = self.site.executor or thread._name  # type: ignore[attr-defined]
         self.holds_executor = holds_executor
-        if holds_executor:
-            holder = seat.holder
-            if holder is None:
-                seat.holder = self
-                self.outermost = True
-            elif holder.executor != executor and (self.outer is None or self.outer.executor != executor):
-                self.outermost = True
-        innermost.set(self)
-        self.started_ns = monotonic_ns()
-        if stream is None and "torch" not in modules and "cupy" not in modules:
-            return
+        try:
+            running[self] = None
+            if holds_executor:
+                holder = seat.holder
+                if holder is None:
+                    seat.holder = self
+                    self.outermost = True
+                elif holder.executor != executor and (self.outer is None or self.outer.executor != executor):
+                    self.outermost = True
+            self.token = innermost.set(self)
+            self.started_ns = monotonic_ns()
+            if stream is not None or "torch" in modules or "cupy" in modules:
+                self.time_stream(stream, in_coroutine)
+        except BaseException as error:  # Ctrl-C, which must not leave it the parent of all that follows
+            self.leave(error)
+            raise
+
+    def time_stream(self, stream: object, in_coroutine: bool) -> None:
         if steps.running:
             steps.note_stream(stream)
         if stream is not False and (buffer.gpu_timing == "all" or self.wants_timing()):
@@ -91,11 +100,16 @@ class State(Entry):
     def leave(self, error: BaseException | None, result: object = None) -> None:
         """End the exec."""
         now = monotonic_ns()
+        if error is not None and isinstance(error, GeneratorExit):
+            pin_context()
         seat = self.seat
         if seat is not None and seat.holder is self:
             seat.holder = None
         if innermost.get() is self:
-            innermost.set(self.outer)
+            try:
+                innermost.reset(self.token)
+            except (ValueError, TypeError):  # it was made innermost in another context, or with no token
+                innermost.set(self.outer)
         else:
             self.leave_scope()
         if self.stage == RUNNING:
@@ -103,9 +117,13 @@ class State(Entry):
             if error is None and self.waits is None and self.timing is None:
                 self.stage = ENDED
                 del running[self]
-                if self.outer is None and self.group is None and not self.detailed:  # `deliver` with nothing to do
-                    self.otel_context = None
-                    buffer.put(self)
+                if self.parent is None and self.identity is None and self.outermost and not self.detailed:
+                    row: Any = (
+                        self.site, self.bits, seat, self.executor,
+                        self.enqueued_ns, self.dequeued_ns, self.started_ns, now, self.attributes,
+                    )  # fmt: skip
+                    self.outer = self.otel_context = None
+                    buffer.put(row)
                 else:
                     self.deliver()
             else:
@@ -113,7 +131,7 @@ class State(Entry):
         elif self.timing is not None and self.stage == ENDED:  # abandoned meanwhile, but its events must go back
             timing, self.timing = self.timing, None
             device.end(timing, lambda _: None)
-        self.handle = None
+        self.handle = self.token = None
 
     def leave_scope(self) -> None:
         """Stop being innermost, also where a suspended generator has left a block of its own open inside."""
@@ -255,16 +273,20 @@ class State(Entry):
 
     def start_exec(self) -> bool:
         """Move a task from its queue to RUNNING, unless that is a misuse."""
+        if self.stage == SENT:
+            self.take_back()
         if self.stage == QUEUED:
             self.stage = RUNNING
             idle.pop(self, None)
             return True
-        if self.stage == SENT:  # the sender ran it after all
-            self.stage = RUNNING
-            self.group = None
-            return True
         self.misuse("exec")
         return False
+
+    def take_back(self) -> None:
+        """A task that was pickled turns out to be this process's after all."""
+        if self.stage == SENT:
+            self.stage, self.group = QUEUED, None
+            self.wait_in_queue()
 
     def misuse(self, what: str) -> None:
         if self.stage == INHERITED:

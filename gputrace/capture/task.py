@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from sys import _getframe
+from sys import _getframe, modules
 from time import monotonic_ns
 from typing import Any, Self
 
@@ -33,15 +33,19 @@ class Task:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """An exception in the `enqueue` block fails the task, unless somebody has dequeued it."""
         state = self._state
-        if error is not None and state is not None and state.stage == QUEUED and state.dequeued_ns is None:
-            self.fail(error)
+        if error is not None and state is not None and state.dequeued_ns is None:
+            state.take_back()  # it was pickled, but the send failed
+            if state.stage == QUEUED:
+                self.fail(error)
 
     def dequeue(self) -> None:
         """End the queue phase. Entering the exec implies it."""
         state = self._state
         if state is None:
             return
-        if state.stage != QUEUED and state.stage != SENT:
+        if state.stage == SENT:
+            state.take_back()
+        if state.stage != QUEUED:
             state.misuse("dequeue")
         elif state.dequeued_ns is None:
             state.dequeued_ns = monotonic_ns()
@@ -49,7 +53,10 @@ class Task:
     def exec(self, *, stream: object = None, hold: bool = False) -> AbstractContextManager[Task, None]:
         """The block that submits the work. With `hold`, the task stays open until its `async_complete` block ends."""
         if self._state is not None:
-            return Exec(self, stream, hold)
+            block = _Exec()
+            block.task, block.stream = self, stream
+            block.hold, block.entered = hold, None
+            return block
         if not compiling() and steps.running:
             steps.note_stream(stream)
         return self
@@ -105,8 +112,11 @@ class Task:
         return "" if self._state is None else identity.published(self._state).traceparent
 
     def _open(self, what: str) -> State | None:
-        state = None if compiling() else self._state
+        state = None if "torch._dynamo" in modules and compiling() else self._state
         if state is None or state.stage < SENT:
+            return state
+        if state.stage == SENT and state.is_copy:
+            state.take_back()
             return state
         # One that we gave up on, or that is another process's, is no fault of the program's.
         if state.stage == ENDED and state.result != "abandoned":
@@ -186,20 +196,24 @@ def begin_exec(task: Task, stream: object, hold: bool, holds_executor: bool, in_
     return state
 
 
-class Exec:
-    __slots__ = ("_entered", "_hold", "_stream", "_task")
+class _Exec:
+    """It has no `__init__`, which would double the cost of making one."""
 
-    def __init__(self, task: Task, stream: object, hold: bool) -> None:
-        self._task, self._stream, self._hold = task, stream, hold
-        self._entered: list[State | None] = []  # entering it twice is a misuse, whose exit must change nothing
+    __slots__ = ("entered", "hold", "stream", "task")
+
+    task: Task
+    stream: object
+    hold: bool
+    entered: tuple[State | None, Any] | None  # a stack: entering twice is a misuse, whose exit must change nothing
 
     def __enter__(self) -> Task:
         holds_executor, in_coroutine = style_of(_getframe(1))
-        self._entered.append(begin_exec(self._task, self._stream, self._hold, holds_executor, in_coroutine))
-        return self._task
+        self.entered = (begin_exec(self.task, self.stream, self.hold, holds_executor, in_coroutine), self.entered)
+        return self.task
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if (state := self._entered.pop()) is not None:
+        state, self.entered = self.entered or (None, None)
+        if state is not None:
             state.leave(error)
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from sys import _getframe
+from sys import _getframe, modules
 from time import monotonic_ns
 from typing import Any, ParamSpec, TypeVar, overload
 from weakref import WeakKeyDictionary
 
 from gputrace.capture import arrivals, steps
 from gputrace.capture.creation import add_details, create
+from gputrace.capture.fixed_calls import FixedCall
 from gputrace.capture.frames import compiling, style_of
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, new_state
 from gputrace.capture.sites import site_for
@@ -20,6 +21,7 @@ from gputrace.pipeline.buffer import buffer
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_new = object.__new__
 
 # So that `gputrace.flow` can make one task, with these labels and a queue phase, of a function that is submitted to it.
 labels_of_wrapper: WeakKeyDictionary[Function, tuple[Any, ...]] = WeakKeyDictionary()
@@ -62,13 +64,7 @@ class Trace:
         action, stream = name if labels.action is None else labels.action, labels.stream
         site = site_for(labels.model, action, labels.model_version, full_name, labels.executor, labels.pool)
 
-        def begin_fixed(args: object, kwargs: object, holds_executor: bool, in_coroutine: bool) -> State:
-            state = create(State, site)
-            state.stage = RUNNING
-            state.enter(stream, holds_executor, in_coroutine)
-            return state
-
-        return begin_fixed
+        return FixedCall(site, stream).begin
 
     def __enter__(self) -> Task:
         if compiling() or not buffer.on:
@@ -165,7 +161,7 @@ def enqueue(
     after: Iterable[Task] | Task | None = None,
 ) -> Task:
     """Start a task that waits in a queue. Use it as a context manager around the put, to fail it if that raises."""
-    if compiling():
+    if "torch._dynamo" in modules and compiling():
         return CompiledTask()  # Dynamo enters only a context manager that it saw being made
     if not buffer.on:
         return NO_TASK
@@ -181,4 +177,6 @@ def queued(state: State, enqueued_ns: int | None) -> Task:
     state.enqueued_ns = enqueued_ns
     state.outer = state.otel_context = None  # its exec will have surroundings of its own
     state.wait_in_queue()
-    return Task(state)
+    task = _new(Task)  # a third of the cost of calling the class
+    task._state = state
+    return task

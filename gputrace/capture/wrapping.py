@@ -10,6 +10,7 @@ from typing import Any, Protocol, cast
 
 from gputrace.capture import steps
 from gputrace.capture.labels import Evaluator, Labels
+from gputrace.capture.pinning import pin_context
 from gputrace.capture.state import State, innermost
 from gputrace.pipeline.buffer import buffer
 
@@ -81,10 +82,10 @@ def _plain(function: Function, begin: Begin, stream: object) -> Function:
             return function(*args, **kwargs)
         try:
             result = function(*args, **kwargs)
+            activity.leave(None, result)  # Ctrl-C can land in here too
         except BaseException as error:
             activity.leave(error)
             raise
-        activity.leave(None, result)
         return result
 
     return traced
@@ -164,6 +165,7 @@ class _Steps:
             return self._resumptions.passed(self._generator.throw(kind(error)))
 
     def close(self) -> None:
+        pin_context()
         with self._resumptions:
             self._generator.close()
 
@@ -215,6 +217,7 @@ def _async_generator(function: Function, begin: Begin) -> Function:
                 try:
                     step = generator.asend((yield items.pop()))
                 except GeneratorExit:
+                    pin_context()
                     with resumptions:
                         await generator.aclose()
                     raise

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 
-from gputrace.pipeline.entry import Entry
+from gputrace.pipeline.entry import Entry, Label, Row
 
 OTHER = "(other)"  # the label that stands for all those beyond a cap
 
@@ -29,8 +29,8 @@ class Buffer:
         return "buffer"
 
     def reset(self, wake: Callable[[], None]) -> None:
-        # A tuple is a notice that the exec or the device work of a task that is still open has ended.
-        self.entries: deque[Entry | tuple[Entry]] = deque()
+        # A list is a notice that the exec or the device work of a task that is still open has ended.
+        self.entries: deque[Entry | Row | list[Entry]] = deque()
         self.overflow: Overflow = {}
         self.wake = wake
         self.resize(0)
@@ -42,25 +42,31 @@ class Buffer:
     def threshold(self, model: str | None) -> int:
         return self.thresholds.get(model, self.thresholds["*"])
 
-    def put(self, entry: Entry) -> None:
+    def put(self, entry: Entry | Row) -> None:
         entries = self.entries
         held = len(entries)
         if held < self.limit:
             entries.append(entry)
             if held == self.roomy:
                 self.wake()
+        elif isinstance(entry, tuple):
+            self._count_overflow(entry[0].label, "ok")
         elif entry.kind == "task":
-            self._count_overflow(entry)
+            self._count_overflow(entry.site.label, entry.result)
 
     def notice(self, entry: Entry) -> None:
         """Tell blame of an exec whose task stays open. Notices give way to finished tasks."""
         if len(self.entries) < self.roomy:
-            self.entries.append((entry,))
+            self.entries.append([entry])
 
-    def _count_overflow(self, entry: Entry) -> None:
-        overflow, key = self.overflow, (*entry.site.label, entry.result)
+    def finished_tasks(self) -> int:
+        held = self.entries.copy()
+        return sum(isinstance(item, tuple) or (isinstance(item, Entry) and item.kind == "task") for item in held)
+
+    def _count_overflow(self, label: Label, result: str) -> None:
+        overflow, key = self.overflow, (*label, result)
         if key not in overflow and len(overflow) >= _MOST_OVERFLOW_LABELS:
-            key = (OTHER, OTHER, entry.result)
+            key = (OTHER, OTHER, result)
         overflow.setdefault(key, 0)
         overflow[key] += 1  # no call between the read and the write, so no other thread runs
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from random import Random
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
@@ -14,10 +13,8 @@ Label = tuple[str | None, str | None]  # a model and an action
 RawLink = tuple[int, int, Literal["batch", "member", "after"]]
 
 _TRACE_BITS = (1 << 128) - 1
-_ids = Random()  # our own, so that the program's seed neither repeats ids nor is advanced by them
-draw_bits = _ids.getrandbits
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_ids.seed)
+ids = Random()  # our own, so that the program's seed neither repeats ids nor is advanced by them
+draw_bits = ids.getrandbits
 
 
 class Site:
@@ -77,6 +74,12 @@ class StreamTime(Protocol):
     def stream(self) -> str: ...
 
 
+# A plain task: it succeeded, held its executor, ended with its exec, and has no parent, child or details. It has the
+# site, bits, seat, executor, enqueued, dequeued, started and completed stamps, and attributes of an `Entry`, in a third
+# of the memory, which spares the caller's thread most of its cache misses and garbage collection.
+Row = tuple[Site, int, Seat, str, int | None, int | None, int, int, "dict[str, AttributeValue] | None"]
+
+
 class Entry:
     """A task, a batch or a group. Stamps are from `time.monotonic_ns`.
 
@@ -123,6 +126,15 @@ class Entry:
     wanted = False  # a slow task waited behind it
     members: list[Entry] | None = None  # of a batch: those that were skipped
     indexed = 0
+
+    @staticmethod
+    def of_row(row: Row) -> Entry:
+        entry = Entry()
+        entry.site, entry.bits, entry.seat, entry.executor = row[:4]
+        entry.enqueued_ns, entry.dequeued_ns, entry.started_ns, entry.completed_ns, entry.attributes = row[4:]
+        entry.kind, entry.holds_executor, entry.outermost, entry.detailed = "task", True, True, False
+        entry.parent = entry.identity = entry.ended_ns = entry.exported = None
+        return entry
 
     def ids(self) -> tuple[int, int]:
         """The trace's id and the span's."""

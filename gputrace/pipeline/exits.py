@@ -56,5 +56,6 @@ def watch_os(finish: Callable[[], object], resume: Callable[[], object]) -> None
             os.supports_fd.add(replace_process)
         return replace_process
 
-    os._exit = exit_after_finishing
-    os.execv, os.execve = after_finishing(os.execv), after_finishing(os.execve)
+    for wrapper in (exit_after_finishing, after_finishing(os.execv), after_finishing(os.execve)):
+        wrapper.__module__ = "os"  # where pickle must find it
+        setattr(os, wrapper.__name__, wrapper)

@@ -18,14 +18,13 @@ _masks: dict[int, set[Any]] = {}
 
 def watch(in_child: Callable[[], object]) -> None:
     def after_in_child() -> None:
-        background.own_threads.clear()
+        background.forget_threads()
         try:
             in_child()
         finally:
             _restore_signals()
 
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before, after_in_parent=_restore_signals, after_in_child=after_in_child)
+    os.register_at_fork(before=_before, after_in_parent=_restore_signals, after_in_child=after_in_child)
 
 
 def _before() -> None:
@@ -49,5 +48,5 @@ def _excuse_own_threads() -> None:
     filters: Any = warnings.filters
     with contextlib.suppress(ValueError):
         filters.remove(_IGNORE_THREADS)
-    if threads - len(background.own_threads) <= 1:
+    if threads - background.thread_count() <= 1:
         filters.insert(0, _IGNORE_THREADS)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gputrace import background
 from gputrace.pipeline.buffer import Overflow, buffer
-from gputrace.pipeline.entry import Entry
+from gputrace.pipeline.entry import Entry, Row
 from gputrace.pipeline.recording import Recorder
 from gputrace.pipeline.sampling import Choice, Sampler
 from gputrace.pipeline.statistics import Statistics, busy_ns
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _ROUND = 2048  # entries that go into the window together, so that a task can be blamed on one that ended after it
 _SLICE_S = 0.0004  # well under a millisecond, as the cost of an entry varies
-_STEP = 32
+_STEP = 64
 
 
 @dataclass(slots=True, eq=False)
@@ -61,6 +61,7 @@ class Processor:
         """Process what is in the buffer now, and return whether that was done by the deadline."""
         self._recorder.follow_wall_clock()
         entries, left = self._entries, len(self._entries)
+        self._slice_ends = time.perf_counter() + _SLICE_S
         while left > 0 and time.monotonic() < deadline:
             taken = [entries.popleft() for _ in range(min(left, _ROUND))]
             left -= len(taken)
@@ -69,27 +70,39 @@ class Processor:
         return left <= 0
 
     def _process_round(self, taken: list[Any], politely: bool) -> None:
-        finished: list[Entry] = [entry for entry in taken if type(entry) is not tuple]
+        if self.metrics is not None or self.listeners or not self.sampler.takes_rows:
+            taken = self._in_slices(_as_entries, taken, politely)
+        rows: list[Row] = [item for item in taken if type(item) is tuple]
+        entries: list[Entry] = []
+        if len(rows) < len(taken):
+            entries = [item for item in taken if isinstance(item, Entry)]
+            taken = [item[0] if type(item) is list else item for item in taken]
         window = self.sampler.window
-        window.add(finished if len(finished) == len(taken) else [e[0] if type(e) is tuple else e for e in taken])
-        if not politely:
-            self._offer(self._process(finished))
-            return
-        self._slice_ends = 0.0
+        window.add(taken)
         if self._recorder.blamed:  # so a question is likely, which would otherwise index them all in one go
             self._recorder.blamed = False
-            while window.index(4 * _STEP):
+            while politely and window.index(_STEP):
                 self._share_gil()
-        records: list[Record] = []
-        for at in range(0, len(finished), _STEP):
+        records = self._in_slices(self._process_rows, rows, politely)
+        self._offer(records + self._in_slices(self._process, entries, politely))
+
+    def _in_slices(self, work: Callable[[list[Any]], list[Any]], items: list[Any], politely: bool) -> list[Any]:
+        if not politely:
+            return work(items)
+        results = []
+        for at in range(0, len(items), _STEP):
             self._share_gil()
-            records += self._process(finished[at : at + _STEP])
-        self._offer(records)
+            results += work(items[at : at + _STEP])
+        return results
 
     def _share_gil(self) -> None:
         if time.perf_counter() > self._slice_ends:
             background.pause()
             self._slice_ends = time.perf_counter() + _SLICE_S
+
+    def _process_rows(self, rows: list[Row]) -> list[Record]:
+        self.statistics.count_rows(rows)
+        return self._recorder.row_records(*self.sampler.choose_rows(rows))
 
     def _process(self, entries: list[Entry]) -> list[Record]:
         self.statistics.count(entries)
@@ -149,3 +162,7 @@ class Processor:
             "models": statistics.by_model(),
             "destinations": destinations,
         }
+
+
+def _as_entries(items: list[Any]) -> list[Any]:
+    return [Entry.of_row(item) if type(item) is tuple else item for item in items]

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 
-from gputrace.pipeline.entry import Entry
+from gputrace.pipeline.entry import Entry, Row
 from gputrace.pipeline.sampling import Choice
 from gputrace.pipeline.window import Window
 from gputrace.record import Attributes, Link, Mark, Record
@@ -82,6 +82,27 @@ class Recorder:
                 queue = (queue or 0) + (record.gpu_wait_ns or 0)
             if queue is not None and queue >= _BLAME_FROM_NS and entry.kind == "task":
                 self._add_blocker(record, entry)
+            records.append(record)
+        return records
+
+    def row_records(self, rows: Iterable[Row], weight: float, trace_state: str) -> list[Record]:
+        """What `records` would make of these rows' entries, in half the time."""
+        records = []
+        resource, offset_ns = self._resource, self._wall_offset_ns
+        for row in rows:
+            site, bits, seat, executor, enqueued, dequeued, started, completed, attributes = row
+            queue = None if enqueued is None else (dequeued or started) - enqueued
+            if (queue is not None and queue >= _BLAME_FROM_NS) or not executor.isascii():
+                records += self.records([(Entry.of_row(row), weight, trace_state, None)])
+                continue
+            digits = bits.to_bytes(24).hex()
+            record = Record(
+                digits[16:], digits[:16], (enqueued or dequeued or started) + offset_ns, completed + offset_ns,
+                resource, "task", site.model, site.action, site.model_version, site.function, executor,
+                site.pool or (None if site.executor else seat.pool), seat.thread_id, True, "ok", weight, trace_state,
+                queue, None if dequeued is None else started - dequeued, completed - started, None,
+                attributes or _NO_ATTRIBUTES,
+            )  # fmt: skip
             records.append(record)
         return records
 

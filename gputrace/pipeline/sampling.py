@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gputrace.pipeline.buffer import buffer
-from gputrace.pipeline.entry import Entry
+from gputrace.pipeline.entry import Entry, Row
 from gputrace.pipeline.slowness import Slowness
 from gputrace.pipeline.window import Window
 from gputrace.settings import Settings
@@ -29,12 +29,23 @@ class Sampler:
         elif self._slowness is None or self._slowness.setting != settings.keep_slow:
             self._slowness = Slowness(settings.keep_slow)
 
+    @property
+    def takes_rows(self) -> bool:
+        """Whether plain tasks need no more than their id compared with one threshold."""
+        return self._slowness is None and len(buffer.thresholds) == 1
+
+    def choose_rows(self, rows: Sequence[Row]) -> tuple[Sequence[Row], float, str]:
+        """Those that are sampled, with their weight and trace state."""
+        threshold = buffer.thresholds["*"]
+        chosen = [row for row in rows if row[1] & RANDOM_BITS >= threshold] if threshold else rows
+        self.sampled_out += len(rows) - len(chosen)
+        return chosen, weight_of(threshold) if chosen else 0.0, with_threshold("", threshold)
+
     def choose(self, entries: Sequence[Entry]) -> list[Choice]:
         """Decide on these entries. The choices may include earlier ones, that a slow task waited behind."""
         chosen: list[Choice] = []
         thresholds, slowness = buffer.thresholds, self._slowness
         default, per_model = thresholds["*"], len(thresholds) > 1
-        usual = (weight_of(default), with_threshold("", default)) if default <= RANDOM_BITS else (0.0, "")
         for entry in entries:
             if (source := entry.identity or entry.parent) is not None:
                 sampled, threshold, state = source.sampled, source.threshold, source.state
@@ -49,11 +60,8 @@ class Sampler:
             slow = slowness is not None and slowness.is_slow(entry.site.label, _total_ns(entry))
             if sampled:
                 entry.exported = True
-                if threshold == default and not state and not entry.detailed:
-                    chosen.append((entry, *usual, None))
-                else:
-                    weight = 1.0 if self._keep_errors and entry.result == "failed" else weight_of(threshold)
-                    chosen.append((entry, weight, with_threshold(state, threshold), None))
+                certain = not threshold or (self._keep_errors and entry.result == "failed")
+                chosen.append((entry, 1.0 if certain else weight_of(threshold), with_threshold(state, threshold), None))
             elif entry.detailed and self._keep_errors and entry.result == "failed":
                 self._keep(entry, "error", chosen)
             elif slowness is not None and (slow or entry.wanted or (entry.batch is not None and entry.batch.wanted)):

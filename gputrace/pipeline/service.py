@@ -140,7 +140,7 @@ class Pipeline:
         """Deliver what can be by the deadline, and say how much could not."""
         self.hurry(deadline)
         self._writer.stop()
-        unprocessed = sum(not isinstance(entry, tuple) and entry.kind == "task" for entry in buffer.entries.copy())
+        unprocessed = buffer.finished_tasks()
         for route in self.processor.routes:
             route.destination.count_loss(unprocessed, "exit")
         self.processor.statistics.processed += unprocessed

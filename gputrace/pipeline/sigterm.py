@@ -17,6 +17,8 @@ from gputrace import background
 
 _set_handler, _get_handler, _set_wakeup_fd = _signal.signal, _signal.getsignal, _signal.set_wakeup_fd
 _read, _close = background.unpatched("os", "read"), background.unpatched("os", "close")
+# Python does not know of a handler that C code has set.
+_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _TERM, _DEFAULT = int(signal.SIGTERM), _signal.SIG_DFL
 _HIGH_FD = 200  # a daemon that closes every descriptor is unlikely to get these numbers again for its own files
 
@@ -47,7 +49,8 @@ class StandIn:
         self.wanted = True
         if self._pipe is None:
             self._watch()
-        if _get_handler(_TERM) in (_DEFAULT, self._handle):
+        handler = _get_handler(_TERM)
+        if handler == self._handle or (handler == _DEFAULT and not _native_handler(_TERM)):
             self._arm()
         return True
 
@@ -91,7 +94,7 @@ class StandIn:
         def watch() -> None:
             with contextlib.suppress(OSError):
                 while numbers := _read(reader, 64):
-                    if _TERM in numbers:
+                    if _TERM in numbers and _get_handler(_TERM) == self._handle:
                         self._handle()
 
         self._pipe = (reader, writer)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from gputrace.pipeline.buffer import OTHER
-from gputrace.pipeline.entry import Entry, StreamTime
+from gputrace.pipeline.entry import Entry, Row, Seat, StreamTime
 from gputrace.pipeline.status import Status
 
 _MOST_MODELS = 1000
@@ -39,6 +39,7 @@ class Statistics:
         self._models: dict[str | None, Tally] = {}
         self._since_ns = time.monotonic_ns()
         self._workers = 0
+        self._executors: set[str] = set()
         self._device_busy_ns = 0
         self._device_ends: dict[str, int] = {}
 
@@ -56,18 +57,32 @@ class Statistics:
             tally = models.get(entry.site.model) or self._tally(entry.site.model)
             tally.processed += 1
             if entry.outermost and (seat := entry.seat) is not None:
-                if not entry.detailed:
-                    tally.busy_ns += entry.completed_ns - entry.started_ns  # type: ignore[operator]
-                if seat.counted_in is not self:
-                    seat.counted_in = self
-                    self._workers += 1
-            if entry.detailed:
                 tally.busy_ns += busy_ns(entry)
+                if seat.counted_in is not self:
+                    self._count_worker(seat, entry.site.executor)
+            if entry.detailed:
                 tally.count_result(entry.result, 1)
                 if entry.device is not None:
                     tally.gpu_ns += entry.device.share_ns
                     self._count_device(entry.device)
         self.processed += tasks
+
+    def count_rows(self, rows: Sequence[Row]) -> None:
+        models = self._models
+        for site, _, seat, _, _, _, started_ns, completed_ns, _ in rows:
+            tally = models.get(site.model) or self._tally(site.model)
+            tally.processed += 1
+            tally.busy_ns += completed_ns - started_ns
+            if seat.counted_in is not self:
+                self._count_worker(seat, site.executor)
+        self.processed += len(rows)
+
+    def _count_worker(self, seat: Seat, name: str | None) -> None:
+        """Threads that were given one executor's name are one worker."""
+        seat.counted_in = self
+        self._workers += name not in self._executors
+        if name is not None and len(self._executors) < _MOST_MODELS:
+            self._executors.add(name)
 
     def _count_device(self, device: StreamTime) -> None:
         # Streams overlap, so only time beyond the latest end counts. Work that is reported out of order is missed.

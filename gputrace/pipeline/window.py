@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 
-from gputrace.pipeline.entry import Entry, Label, Seat
+from gputrace.pipeline.entry import Entry, Label, Row, Seat
 
 _GENERATION = 8192  # the window holds between one and two times this many execs
 _MOST_SERIES = 256  # on one executor, pool or stream; this bounds the cost of a question
@@ -58,18 +58,18 @@ class _Lane:
     __slots__ = ("order", "seats", "series")
 
     def __init__(self) -> None:
-        self.series: dict[tuple[Seat | None, Label], _Series] = {}
-        self.seats: set[Seat] = set()
+        self.series: dict[tuple[str | None, Label], _Series] = {}
+        self.seats: dict[str, Seat] = {}  # of each executor, the thread that it last ran on
         self.order: list[_Series] = []  # of a stream: the series of each exec
 
-    def add(self, entry: Entry, seat: Seat | None, start_ns: int, end_ns: int) -> _Series | None:
-        series = self.series.get((seat, entry.site.label))
+    def add(self, entry: Entry, executor: str | None, start_ns: int, end_ns: int) -> _Series | None:
+        series = self.series.get((executor, entry.site.label))
         if series is None:
             if len(self.series) >= _MOST_SERIES:
                 return None
-            series = self.series[seat, entry.site.label] = _Series()
-            if seat is not None:
-                self.seats.add(seat)
+            series = self.series[executor, entry.site.label] = _Series()
+        if executor is not None and entry.seat is not None:
+            self.seats[executor] = entry.seat
         series.add(entry, start_ns, end_ns)
         return series
 
@@ -85,12 +85,12 @@ class Window:
     """Execs are indexed only once somebody asks, so a service whose tasks never wait pays for one append each."""
 
     def __init__(self) -> None:
-        self._recent: deque[Entry] = deque(maxlen=_GENERATION)
+        self._recent: deque[Entry | Row] = deque(maxlen=_GENERATION)
         self._lanes: dict[Hashable, _Lane] = {}
         self._older: dict[Hashable, _Lane] = {}
         self._indexed = 0
 
-    def add(self, entries: Sequence[Entry]) -> None:
+    def add(self, entries: Sequence[Entry | Row]) -> None:
         """Take execs in the order that they ended. One may come twice: before its task has ended, and after."""
         self._recent.extend(entries)
 
@@ -99,7 +99,9 @@ class Window:
         recent = self._recent
         for _ in range(min(most, len(recent))):
             entry = recent.popleft()
-            if entry.batch_size is None or entry.kind == "batch":  # a batch stands for its members
+            if isinstance(entry, tuple):
+                self._index(Entry.of_row(entry))
+            elif entry.batch_size is None or entry.kind == "batch":  # a batch stands for its members
                 self._index(entry)
         return bool(recent)
 
@@ -108,7 +110,7 @@ class Window:
             self._older, self._lanes, self._indexed = self._lanes, {}, 0
         if entry.outermost and not entry.indexed & _ON_EXECUTOR and entry.started_ns and entry.completed_ns:
             entry.indexed |= _ON_EXECUTOR
-            self._lane(entry.pool() or entry.executor).add(entry, entry.seat, entry.started_ns, entry.completed_ns)
+            self._lane(entry.pool() or entry.executor).add(entry, entry.executor, entry.started_ns, entry.completed_ns)
         if (device := entry.device) is not None and not entry.indexed & _ON_STREAM:
             entry.indexed |= _ON_STREAM
             self._lane((device.device_uuid, device.stream)).add_to_stream(entry, device.start_ns, device.end_ns)
@@ -155,13 +157,17 @@ class Window:
             yield from (holder for holder, _ in _still_running(_seats(lanes), entry, until_ns))
 
 
-def _seats(lanes: list[_Lane]) -> set[Seat]:
-    return lanes[0].seats if len(lanes) == 1 else {seat for lane in lanes for seat in lane.seats}
+def _seats(lanes: list[_Lane]) -> dict[str, Seat]:
+    return lanes[0].seats if len(lanes) == 1 else {name: seat for lane in lanes for name, seat in lane.seats.items()}
 
 
-def _still_running(seats: set[Seat], waiter: Entry, until_ns: int) -> Iterator[tuple[Entry, int]]:
+def _still_running(seats: dict[str, Seat], waiter: Entry, until_ns: int) -> Iterator[tuple[Entry, int]]:
     """Execs on the pool's other workers that began before the wait ended, and have not ended themselves."""
-    for seat in seats:
+    for executor, seat in seats.items():
         holder = seat.holder
-        if holder is not None and seat is not waiter.seat and (started_ns := holder.started_ns or until_ns) < until_ns:
+        if (
+            holder
+            and holder.executor == executor != waiter.executor
+            and (started_ns := holder.started_ns or until_ns) < until_ns
+        ):
             yield holder, started_ns

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import gc
 import inspect
@@ -240,3 +241,60 @@ def test_the_programs_random_numbers_are_its_own(records):
 
     assert draws() == draws() == random.Random(1).random()
     assert records[0].trace_id != records[1].trace_id
+
+
+def test_interrupts_never_leave_a_task_open(python):
+    python("""
+        import signal, gputrace
+        gputrace.configure(sample_rate=0)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        work = gputrace.trace(lambda: None)
+        for _ in range(200):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.0002)
+                while True:
+                    work()
+            except KeyboardInterrupt:
+                assert gputrace.current_task().traceparent == ""
+        assert gputrace.stats()["pending"] == 0
+    """)
+
+
+def test_a_network_given_as_a_label_is_not_run(records):
+    class Net:
+        def forward(self, x):
+            pytest.fail("it was run")
+
+        __call__ = forward
+
+    gputrace.trace(model=Net())(abs)(1)
+    assert records[0].model == "<Net>"
+
+
+def test_the_short_cuts_for_plain_tasks_record_the_same_as_the_long_way(tmp_path):
+    def shapes():
+        bare(1)
+        task = gputrace.enqueue(model="m", pool="p")
+        task.dequeue()
+        with task.exec():
+            task.set(rows=1)
+        with gputrace.enqueue(executor="e").exec():
+            pass
+
+    gputrace.configure(export=f"file:{tmp_path}")
+    shapes()
+    with gputrace.testing.capture(), gputrace.group():
+        shapes()
+    gputrace.shutdown()
+    varying = {"trace_id", "span_id", "parent_span_id", "blocker_model", "blocker_action", "blocker_ns"}
+    tasks = sorted(gputrace.load(tmp_path), key=lambda task: task.start_ns)
+    found = [
+        {
+            key: type(v) if key.endswith("_ns") else v
+            for key, v in dataclasses.asdict(task).items()
+            if key not in varying
+        }
+        for task in tasks
+    ]
+    assert found[:3] == found[3:]
+    assert [task.total_ns for task in tasks] == [task.exec_start_ns + task.exec_ns - task.start_ns for task in tasks]

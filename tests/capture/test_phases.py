@@ -1,6 +1,7 @@
 import asyncio
 import queue
 import tracemalloc
+from collections import deque
 from dataclasses import dataclass
 
 import pytest
@@ -122,9 +123,20 @@ def test_a_key_that_raises_leaves_the_call_untraced(records, warnings_logged):
     assert warnings_logged() == ["gputrace: key raised AttributeError for a str, which is left untraced"]
 
 
-def test_a_wrong_parameter_name_is_refused_at_decoration():
-    with pytest.raises(TypeError, match="no parameter named reqs"):
-        gputrace.phases().exec(request="reqs")(lambda requests: None)
+def test_a_wrong_parameter_name_is_logged_and_a_built_in_is_fine(records, warnings_logged):
+    phases, inbox = gputrace.phases(), deque()
+    phases.enqueue(inbox.append)(Request(1))
+    assert phases.exec(request="reqs")(lambda requests: "ran")([inbox[0]]) == "ran"
+    assert "no parameter named reqs" in warnings_logged()[0]
+    phases.exec(lambda self: None)(inbox[0])
+    assert [task.queue_ns > 0 for task in records] == [True]
+
+
+def test_a_second_exec_of_a_held_key_changes_nothing(records, warnings_logged):
+    server = make_server()
+    server.run(int, Request(1)), server.run(int, Request(1)), server.reply(Request(1))
+    assert [task.result for task in records] == ["ok"]
+    assert len(warnings_logged()) == 1
 
 
 @pytest.mark.parametrize("count", [5_000, pytest.param(100_000, marks=pytest.mark.full)])

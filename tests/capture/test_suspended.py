@@ -224,3 +224,21 @@ def test_work_that_outlives_its_exec_is_not_its_child(records):
     asyncio.run(main())
     _, late, outer = records
     assert late.parent_span_id == outer.span_id
+
+
+def test_generators_that_the_collector_closes_do_not_crash_the_interpreter(python):
+    python("""
+        import gc, random, gputrace
+        gputrace.configure()
+        gc.set_threshold(37)
+        @gputrace.trace
+        def tokens():
+            yield from (1, 2)
+        work, choose = gputrace.trace(lambda: None), random.Random(0).randrange
+        for _ in range(8000):
+            request = [tokens()]
+            request.append(request)
+            next(request[0])
+            for _ in range(choose(3)):
+                work()
+    """)

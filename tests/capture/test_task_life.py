@@ -235,3 +235,18 @@ def test_any_order_of_calls_ends_each_task_exactly_once(scripts):
         assert gputrace.stats()["pending"] == 0
     assert len({done.span_id for done in records}) == len(records) == len(scripts)
     assert all(done.total_ns == phase_sum(done) >= 0 for done in records)
+
+
+def test_a_send_that_fails_after_pickling_fails_the_task(records):
+    with pytest.raises(BrokenPipeError), gputrace.enqueue() as task:
+        pickle.dumps(task)
+        raise BrokenPipeError
+    copied = pickle.loads(pickle.dumps(gputrace.enqueue()))
+    copied.set(a=1), copied.fail("refused")
+    assert [(done.result, done.attributes) for done in records] == [("failed", {}), ("failed", {"a": 1})]
+
+
+def test_a_future_that_is_collected_abandons_its_task(records):
+    with gputrace.trace() as task:
+        task.complete_when(Future())
+    assert [done.result for done in records] == ["abandoned"]

@@ -201,3 +201,15 @@ def test_each_worker_of_a_pool_counts_for_its_share(recording):
         release["long"].set()
     assert (task["pool"], task["blocker_model"]) == ("gpu", "rerank")
     assert 200e6 <= task["blocker_ns"] <= task["queue_ns"]
+
+
+def test_threads_that_share_an_executors_name_are_one_worker(recording):
+    spans = recording()
+    waiting = gputrace.enqueue(model="embed", executor="gpu0")
+    for _ in range(4):
+        thread = threading.Thread(target=work, args=("rerank", 0.01), kwargs={"executor": "gpu0"})
+        thread.start(), thread.join()
+    with waiting.exec():
+        pass
+    tasks = spans()
+    assert tasks[-1]["blocker_ns"] == sum(task["exec_ns"] for task in tasks[:-1])

@@ -154,3 +154,19 @@ def test_gevent_may_patch_the_standard_library(python, delivered, order):
     assert by_process(delivered()) == [3, 10]
     assert {task.get("parentSpanId", "") for task in delivered()} == {""}
     assert done.stderr == ""
+
+
+def test_children_of_a_fork_server_follow_the_latest_settings(program, delivered):
+    program("""
+        import multiprocessing
+        def child(target, argument):
+            process = multiprocessing.get_context("forkserver").Process(target=target, args=(argument,))
+            process.start(); process.join()
+            return process.exitcode
+        if __name__ == "__main__":
+            child(tasks, 1)
+            on(); child(tasks, 2)
+            assert child(os._exit, 7) == 7
+            gputrace.shutdown(); child(tasks, 4)
+    """)
+    assert len(delivered()) == 2

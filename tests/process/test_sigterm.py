@@ -94,3 +94,17 @@ def test_sigterm_during_the_last_flush_waits_for_it(program, delivered):
         status=-signal.SIGTERM,
     )
     assert len(delivered()) == 50
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "on(); tasks(1); signal.pthread_sigmask(signal.SIG_BLOCK, [15]); "
+        "os.kill(os.getpid(), 15); signal.sigwait([15])",
+        "import faulthandler; faulthandler.register(15, open('log', 'w')); on(); tasks(1); signal.raise_signal(15)",
+    ],
+    ids=["blocked and waited for", "handled in C"],
+)
+def test_a_sigterm_that_the_program_takes_in_another_way_stays_its_own(program, delivered, source):
+    program(f"{source}; time.sleep(0.1); sys.exit(3)", status=3)
+    assert len(delivered()) == 1

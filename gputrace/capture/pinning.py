@@ -1,0 +1,30 @@
+"""Guard against a crash of Python 3.11, where a finaliser sets a context variable.
+
+There the garbage collector can run in the middle of `ContextVar.set`, which only borrows the context's mapping. If it
+closes a traced generator, our own `set` frees that mapping. A copy of the context keeps it alive.
+"""
+
+import gc
+import sys
+import threading
+from contextvars import Context, copy_context
+
+
+class _Pins(threading.local):
+    def __init__(self) -> None:
+        self.collections = 0
+        self.latest: list[Context] = []
+        self.earlier: list[Context] = []
+
+
+_pins = _Pins()
+
+
+def pin_context() -> None:
+    """Call it when a generator is closed, before changing the context. The copy is kept for two collections."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return
+    collections = sum([generation["collections"] for generation in gc.get_stats()])
+    if collections != _pins.collections:
+        _pins.collections, _pins.earlier, _pins.latest = collections, _pins.latest, []
+    _pins.latest.append(copy_context())
