@@ -80,6 +80,7 @@ class Described(Message):
     """A resource or a scope."""
 
     name: str = ""
+    version: Any = None
     attributes: tuple[Pair, ...] = ()
 
 

@@ -13,7 +13,15 @@ from gputrace.readers import fields, otlp
 from gputrace.readers.context import Context
 from gputrace.readers.document import Document, DocumentReader, decode_documents, loosely_decoded
 from gputrace.readers.otlp_attributes import AttributeReader
-from gputrace.readers.otlp_json import Request, Span, attributes_of, decode_envelope, decode_request, decode_span
+from gputrace.readers.otlp_json import (
+    Described,
+    Request,
+    Span,
+    attributes_of,
+    decode_envelope,
+    decode_request,
+    decode_span,
+)
 from gputrace.readers.scanner import Malformed, OverLimit, Scanner
 from gputrace.readers.triton import otel
 from gputrace.record import Record
@@ -120,7 +128,7 @@ class SpanReader:
                     self._triton.add(scoped.spans, resource)
                     continue
                 if scoped.scope:
-                    fields.check_version(attributes_of(scoped.scope.attributes).get(FORMAT_KEY))
+                    _check_format(scoped.scope)
                 records += otlp.read_spans(scoped.spans, resource, self._attributes, self._context)
         self._context.found += len(records)
         self._context.problem = self._context.problem or "it holds no gputrace spans"
@@ -130,6 +138,12 @@ class SpanReader:
         records = self._documents.records(documents)
         self._context.found += len(records)
         return records
+
+
+def _check_format(scope: Described) -> None:
+    fields.check_version(attributes_of(scope.attributes).get(FORMAT_KEY))
+    if scope.name == "gputrace" and str(scope.version).isdecimal():  # a release has dots, so this is a format's number
+        fields.check_version(scope.version)
 
 
 def _camel_case(value: Any) -> Any:

@@ -131,6 +131,16 @@ def test_links_without_attributes_get_their_relation_from_the_spans(read, tmp_pa
     assert read(json.dumps(request)) == records
 
 
+def test_a_scopes_version_is_a_format_only_if_it_is_a_whole_number(read):
+    request = json.loads(OTLP)
+    scope = request["resourceSpans"][0]["scopeSpans"][0]["scope"]
+    scope["version"] = "99.0.0"
+    assert read(json.dumps(request)) == RECORDS
+    scope |= {"version": "99", "attributes": []}
+    with pytest.raises(InputError, match="format version 99"):
+        read(json.dumps(request))
+
+
 def test_protobufs_own_json_is_read(read):
     text = re.sub(r'Id":"(\w+)"', lambda m: f'Id":"{base64.b64encode(bytes.fromhex(m[1])).decode()}"', OTLP)
     assert read(text) == RECORDS
