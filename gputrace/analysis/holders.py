@@ -90,7 +90,14 @@ def _inside_ancestor(table: Table, rows: Ints, exec_of: Ints) -> Ints:
 def _held_from(lanes: Ints, execs: Ints, start: Ints, end: Ints) -> Ints:
     """A stream runs one thing at a time, so where intervals overlap, the one that began first holds it."""
     firsts = run_starts(execs)
-    return np.maximum(start, earlier_reach(lanes[firsts], end[firsts])[np.cumsum(firsts) - 1]).clip(max=end)
+    reach: Ints = earlier_reach(lanes[firsts], end[firsts])[np.cumsum(firsts) - 1]
+    return reach.clip(start, end, out=reach)
+
+
+def _are_kernels(table: Table, rows: Ints) -> Mask:
+    """Whether each exec is itself the work on a stream, rather than the call that submits it."""
+    same: Mask = table.phase_ns["gpu"][rows] == table.phase_ns["exec"][rows]
+    return same & (table.phase_ns["gpu_wait"][rows] < 0)
 
 
 def executor_holders(table: Table) -> Holders:
@@ -109,8 +116,7 @@ def executor_holders(table: Table) -> Holders:
     rows = rows[named]
     lanes, (start, end) = table.executor[rows], table.interval_ns("exec", rows)
     # A kernel's executor is its stream, which an overlap of rounded times must not turn into two workers.
-    kernels = (table.phase_ns["gpu_wait"][rows] < 0) & (table.phase_ns["gpu"][rows] == table.phase_ns["exec"][rows])
-    if kernels.any():
+    if table.streams and (kernels := _are_kernels(table, rows)).any():
         start = np.where(kernels, _held_from(lanes, exec_of[rows], start, end), start)
     return Holders(rows, lanes, start, end, part, exec_of)
 
