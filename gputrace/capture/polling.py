@@ -21,8 +21,6 @@ _STARVED_S, _HANDOVER_S = 0.015, 0.00002
 _FALLING_BEHIND = 512
 _MOST_CONDITIONS = 8192
 
-# Taken at import, before gevent can replace them.
-
 
 class Poller:
     def __init__(self, source: Source) -> None:

@@ -12,6 +12,7 @@ MOST_PENDING = 8192
 # A record blocks while the launch queue is full, and must not hold the GIL then: a host callback may need it.
 _DEEP_BACKLOG = 32  # execs that the device was last seen to be behind by
 _DEEP_UNREAD = 256  # execs that nobody has looked at yet
+_LONG_NS = 250_000_000  # over longer times, the clocks drift apart by more than the latency of a launch
 
 # The start and end on the host's clock, the time between the events, and the exec's share of it.
 Times = tuple[int, int, int, int]
@@ -20,13 +21,14 @@ Times = tuple[int, int, int, int]
 class Interval:
     """One exec's pair of events. Without a start event, it only tells when the work is done."""
 
-    __slots__ = ("end", "offset_ns", "recorded_ns", "share_ns", "start", "stream", "takes_share")
+    __slots__ = ("end", "offset_ns", "recorded_ns", "share_ns", "start", "start_ns", "stream", "takes_share")
 
     def __init__(self, stream: str, takes_share: bool) -> None:
         self.stream, self.takes_share = stream, takes_share
         self.start: int | None = None
         self.end: int | None = None
         self.recorded_ns = self.offset_ns = self.share_ns = 0
+        self.start_ns: int | None = None  # on the host's clock, if the start was seen long before the end
 
 
 _START, _END, _DROP = range(3)
@@ -141,6 +143,9 @@ class Timeline:
     def _read_end(self, interval: Interval, finished: list[tuple[Interval, Times | None]]) -> bool:
         assert interval.end
         if not self._driver.has_run(interval.end):
+            is_long = interval.start_ns is None and monotonic_ns() - interval.recorded_ns > _LONG_NS
+            if is_long and interval.start and self._driver.has_run(interval.start):
+                interval.start_ns = self._clock.host_time_ns(interval.start, interval.recorded_ns)
             return False
         times = None
         if interval.start and (interval in self._open or not interval.takes_share):
@@ -152,7 +157,7 @@ class Timeline:
                 self._cursor_ns = offset_ns
             if start_ns is not None:
                 end_ns = min(start_ns + gpu_ns, monotonic_ns())
-                start_ns = max(start_ns, interval.recorded_ns)
+                start_ns = max(interval.start_ns or start_ns, interval.recorded_ns)
                 times = start_ns, max(start_ns, end_ns), gpu_ns, max(0, min(interval.share_ns, gpu_ns))
                 interval.share_ns = 0
         self._finish(interval, times, finished)

@@ -42,6 +42,21 @@ def test_times_stay_true_while_the_clocks_drift(strict):
     strict(accuracy(rounds=61, pause=0.05), drift_ppm=400)
 
 
+@pytest.mark.full
+def test_drift_during_long_work_is_not_taken_for_a_wait(strict):
+    source = """
+        streams = [sim.stream(device=0), sim.stream(device=1)]
+        with timed_tasks():
+            for stream in streams:
+                run_task(stream, 0.001)
+        with timed_tasks() as records:
+            for stream in streams:
+                run_task(stream, 2.5)
+        assert len(records) == 2 and all(task.gpu_wait_ns < 25e6 for task in records), records
+    """
+    strict(source, drift_ppm=20_000)  # 50 ms over the work
+
+
 def test_an_exec_returns_at_once_and_its_task_ends_with_the_device(simulated):
     simulated("""
         stream = sim.stream()
