@@ -4,9 +4,12 @@ gevent's sockets would start an event loop on our thread, which can deadlock wit
 """
 
 import _socket
+import contextlib
 import io
+import os
 import socket
 import ssl
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,6 +19,7 @@ Result = TypeVar("Result")
 
 _plain_socket: type[socket.socket] = background.unpatched("socket", "socket")
 _READ_BYTES = 1 << 16
+_opened: weakref.WeakKeyDictionary[socket.socket, os.stat_result] = weakref.WeakKeyDictionary()
 
 
 def connect(address: tuple[str, int], timeout_s: float, source: object = None) -> socket.socket:
@@ -26,6 +30,7 @@ def connect(address: tuple[str, int], timeout_s: float, source: object = None) -
         plain = None
         try:
             plain = _plain_socket(family, kind, protocol)
+            _opened[plain] = os.fstat(plain.fileno())
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             plain.settimeout(timeout_s)
             plain.connect(found)
@@ -37,6 +42,19 @@ def connect(address: tuple[str, int], timeout_s: float, source: object = None) -
         else:
             return plain
     raise failure
+
+
+def _leave_to_parent() -> None:
+    """A child's copy would keep a connection open after the parent has closed it."""
+    for plain, status in list(_opened.items()):
+        with contextlib.suppress(OSError):
+            # A daemon closes every descriptor, so the number may be another file's by now.
+            if os.path.samestat(os.fstat(descriptor := plain.detach()), status):
+                os.close(descriptor)
+    _opened.clear()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 class TlsSocket:

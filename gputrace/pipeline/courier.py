@@ -1,5 +1,6 @@
 """The work of a destination's thread: decide what is due, send it, and account for the answer."""
 
+import errno
 import math
 import time
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from gputrace.settings import Settings
 _IDLE_S = 5.0
 _FREE_SLICE = 300
 _IMPATIENT_BACKOFF_S = 0.25  # while someone waits
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_SHORTAGE_BACKOFF_S = 1.0
 
 
 @dataclass(slots=True, eq=False)
@@ -55,7 +58,7 @@ class Courier:
             self._rush_to = self._backlog.last_number
             self._sender.retry_at = 0.0
         if self._parcel and self._parcel.gone:
-            self._hold(None, [])
+            self._parcel, self._pieces = None, []
         if self._spooler and not self._parcel:
             self._spooler.adopt(at_once=hurried)
         self._finish_rush(deadline)
@@ -90,7 +93,7 @@ class Courier:
             self._rush_to = None
         elif not served:
             return
-        # Those put back go first, and then the ones counted since.
+        # Those tried before go first, and then the ones counted since.
         if self._report_losses(deadline):
             self._report_losses(deadline)
         try:
@@ -101,11 +104,6 @@ class Courier:
         for waiter in served:
             waiter.answered = True
             waiter.bell.ring()
-
-    def _hold(self, parcel: Parcel | None, pieces: list[Piece]) -> None:
-        self._parcel, self._pieces = parcel, pieces
-        if self._spooler:
-            self._spooler.in_flight = parcel
 
     def _send(self, parcel: Parcel, deadline: float) -> None:
         if parcel is not self._parcel and not self._open(parcel):
@@ -132,15 +130,24 @@ class Courier:
             del records[-_FREE_SLICE:], items[-_FREE_SLICE:]
 
     def _open(self, parcel: Parcel) -> bool:
+        if self._spooler:
+            self._spooler.spare(parcel)
+        if parcel.gone:
+            return False
         try:
             records = self._backlog.load(parcel)
             if not records:
                 raise ValueError("it is empty")
         except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno in _SHORTAGES:  # nothing is wrong with the file
+                self._failed_at = time.monotonic()
+                self._sender.retry_at = self._failed_at + _SHORTAGE_BACKOFF_S
+                self._losses.outage(str(error.strerror), "the spool")
+                return False
             self.refusals += 1
             self._losses.add(self._backlog.give_up(parcel), "spool", f"{parcel.path} cannot be read: {error}")
             return False
-        self._hold(parcel, self._sender.prepare(records, polite=self._polite))
+        self._parcel, self._pieces = parcel, self._sender.prepare(records, polite=self._polite)
         return True
 
     def _polite(self) -> bool:
@@ -157,7 +164,7 @@ class Courier:
             self._losses.add(file.tasks, "max_disk")
             self._losses.note(file.recorded_losses, "max_disk")
         if not left:
-            self._hold(None, [])
+            self._parcel, self._pieces = None, []
 
     def _report_losses(self, deadline: float) -> bool:
         """Try once, and return whether there were any and they were taken."""
@@ -167,12 +174,10 @@ class Courier:
         if time.monotonic() < self._sender.allowed_at:
             return False
         # One a request, so that a partial rejection cannot be mistaken for that of a task, or of another loss.
-        records = self._losses.take()
-        while records:
-            outcome = self._sender.attempt(self._sender.prepare(records[-1:], self._polite), deadline).outcome
+        for span in self._losses.due():
+            outcome = self._sender.attempt(self._sender.prepare([span], self._polite), deadline).outcome
             if outcome.retry or outcome.rejected or outcome.rejected_count:
-                self._losses.put_back(records)
                 self._taking = False
                 return False
-            records.pop()
+            self._losses.settle([span])
         return True

@@ -3,7 +3,6 @@
 import _thread
 import contextlib
 import math
-import signal
 import time
 
 from gputrace import background
@@ -11,6 +10,7 @@ from gputrace.pipeline.backlog import Backlog, Counts
 from gputrace.pipeline.bell import Bell
 from gputrace.pipeline.courier import Courier, Waiter
 from gputrace.pipeline.losses import Losses
+from gputrace.pipeline.networking import spawn_for_network
 from gputrace.pipeline.plugins import open_exporter, open_live_exporter
 from gputrace.pipeline.sender import Result, Sender, count_tasks
 from gputrace.pipeline.spool import Spool
@@ -40,7 +40,7 @@ class Destination:
         self._closed = False
         self._drops = self._mishaps_told = 0
         self._stepping = _thread.RLock()
-        self._threaded = background.spawn(self._work)
+        self._threaded = spawn_for_network(self._work)
 
     def offer(self, records: list[Record], tasks: int) -> None:
         """Queue the records, of which `tasks` are tasks. The list is not changed, and must not be afterwards."""
@@ -49,10 +49,8 @@ class Destination:
             records = records[:room]
             self.count_loss(tasks - (kept := count_tasks(records)), "exit" if self._closed else "overflow")
             tasks = kept
-        if records and self._backlog.add(records, tasks):
+        if records and (self._spooler or self._backlog).add(records, tasks):
             self._bell.ring()
-            if self._spooler:
-                self._spooler.nudge()
 
     def count_loss(self, tasks: int, reason: str) -> None:
         """Count tasks that never reached the backlog."""
@@ -80,6 +78,8 @@ class Destination:
         """Start delivering everything now."""
         self._courier.hurried = True
         self._bell.ring()
+        if self._spooler:
+            self._spooler.hurry()
 
     def wait(self, deadline: float) -> bool:
         """Whether all that was offered is accepted by the deadline, with nothing lost since the last wait."""
@@ -96,13 +96,13 @@ class Destination:
         self._closed = True
         self._bell.ring()
         if self._spooler:
-            while losses := self._losses.take():
-                self._backlog.add(losses, 0)
             # Even with the time used up, a few milliseconds of local writing are better than a loss.
             self._spooler.save(deadline=max(deadline, time.monotonic() + _SPOOLING_S))
-            self._spooler.close()
         undelivered = sum(self._backlog.give_up(parcel) for parcel in self._backlog.in_memory())
         self._drops += bool(undelivered)
+        if self._spooler:
+            self._losses.note(undelivered, "exit")
+            self._spooler.close()
         if self._threaded:
             self._stopped.wait(deadline - time.monotonic())
         else:
@@ -138,8 +138,6 @@ class Destination:
             return 1.0
 
     def _work(self) -> None:
-        # In a program that gave SIGPIPE its default action, a receiver that hangs up would end the process.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         while not self._closed:
             if (idle_s := self._step()) > 0:
                 self._bell.wait(idle_s)

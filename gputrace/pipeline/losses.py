@@ -22,7 +22,7 @@ class Losses:
         self._destination = destination
         self._resource = resource
         self._unreported: Counter[str] = Counter()
-        self._returned: list[Record] = []
+        self._spans: list[Record] = []
         self._totals: Counter[str] = Counter()
         self._outage_began: float | None = None
         self._outages_logged: deque[float] = deque(maxlen=_MOST_OUTAGES_LOGGED)
@@ -30,7 +30,7 @@ class Losses:
 
     @property
     def pending(self) -> bool:
-        return bool(self._unreported or self._returned)
+        return bool(self._unreported or self._spans)
 
     def note(self, tasks: int, reason: str) -> None:
         """Put the tasks in the next `loss` span."""
@@ -48,18 +48,17 @@ class Losses:
             message = f"{self._destination} has lost {lost} so far: {detail or _CAUSES.get(reason, reason)}"
             background.warn(("loss", self._destination, reason), message, every_s=_LOG_EVERY_S)
 
-    def take(self) -> list[Record]:
-        """The `loss` spans to send next. A span that was put back keeps its id, so that a repeat can be told."""
+    def due(self) -> list[Record]:
+        """The `loss` spans to send next. Each stays until it is settled, with one id, so that a repeat can be told."""
         with self._lock:
-            records, self._returned = self._returned, []
-            if not records:
-                records = [self._span(reason, tasks) for reason, tasks in self._unreported.items()]
+            if not self._spans:
+                self._spans = [self._span(reason, tasks) for reason, tasks in self._unreported.items()]
                 self._unreported.clear()
-            return records
+            return self._spans[:]
 
-    def put_back(self, records: list[Record]) -> None:
+    def settle(self, spans: list[Record]) -> None:
         with self._lock:
-            self._returned += records
+            self._spans = [span for span in self._spans if span not in spans]
 
     def outage(self, reason: str, holder: str) -> None:
         """Say, once for each outage, that the destination cannot be reached."""

@@ -10,6 +10,7 @@ import os
 import re
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from gputrace.errors import ConfigError
@@ -37,7 +38,7 @@ class Spool:
         try:
             self._make_directory()
         except OSError as error:
-            raise ConfigError(f"spool_dir {root} cannot be used: {error.strerror}.") from None
+            raise _unusable(root, error) from None
 
     def write(self, lines: Sequence[bytes], tasks: int) -> str:
         """Store packed records, whole or not at all, and return their path."""
@@ -107,6 +108,26 @@ class Spool:
             self.close()
             self._make_directory()
             self._claim = HeldFile(os.path.join(self.directory, f"{self._owner}.owner"), 0o600)
+
+
+def try_writing(root: str) -> None:
+    """Raise `ConfigError` unless a spool can be kept there. Whoever asks may not be the service, so nothing is left."""
+    missing = [path for path in (Path(root), *Path(root).parents) if not os.path.lexists(path)]
+    spool = Spool(root, os.urandom(8).hex(), "")
+    try:
+        remove(spool.write([bytes(4096)], tasks=0))
+    except OSError as error:
+        raise _unusable(root, error) from None
+    finally:
+        spool.close()
+        with contextlib.suppress(OSError):
+            for directory in (Path(spool.directory), *missing):
+                os.rmdir(directory)
+
+
+def _unusable(root: str, error: OSError) -> ConfigError:
+    cause = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror
+    return ConfigError(f"spool_dir {root} cannot be used: {cause}.")
 
 
 def read(path: str) -> list[Record]:

@@ -1,6 +1,7 @@
 """Move what has waited too long from memory to the spool. It has its own thread, as a sender may hang."""
 
 import _thread
+import contextlib
 import math
 import time
 import zlib
@@ -9,29 +10,50 @@ from gputrace import background
 from gputrace.pipeline.backlog import Backlog, Parcel, packed
 from gputrace.pipeline.bell import Bell
 from gputrace.pipeline.losses import Losses
-from gputrace.pipeline.spool import Spool, size_of
+from gputrace.pipeline.sender import count_tasks
+from gputrace.pipeline.spool import Spool, read, size_of
 from gputrace.record import Record
 from gputrace.settings import Settings
 
 _ADOPT_EVERY_S = 5.0
+_CAP_A_RECORD = 2000  # of max_disk, for each record in a parcel: some fifteen times what a plain one takes
+_HEAD_START_S = 0.2  # in a hurry, how long a destination may take nothing
 
 
 class Spooler:
     def __init__(self, spool: Spool, backlog: Backlog, losses: Losses, settings: Settings) -> None:
         self.settings = settings
-        self.in_flight: Parcel | None = None
         self.evictions = 0
         self._spool, self._backlog, self._losses = spool, backlog, losses
         self._bell = Bell()
-        self._writing = _thread.RLock()
+        self._writing, self._choosing = _thread.RLock(), _thread.RLock()
+        self._in_flight: Parcel | None = None
         self._adopt_at = 0.0
-        self._closed = False
+        self._hurried = self._closed = False
         background.spawn(self._work)
 
-    def nudge(self) -> None:
-        """Make room in memory, if it is running out."""
+    def add(self, records: list[Record], tasks: int) -> bool:
+        """As `Backlog.add`. Only whole parcels are deleted, so a small cap needs small parcels."""
+        most = max(1, self.settings.max_disk // _CAP_A_RECORD) if self.settings.max_disk else len(records)
+        wakes = False
+        for start in range(0, len(records), most):
+            some = records[start : start + most]
+            wakes |= self._backlog.add(some, tasks if len(records) <= most else count_tasks(some))
+            if self.settings.max_disk and (tail := self._backlog.in_memory()[-1:]) and tail[0].held >= most:
+                self._backlog.seal(tail[0])
         if self._pressed():
-            self._bell.ring()
+            self._bell.ring()  # memory is running out
+        return wakes
+
+    def spare(self, parcel: Parcel) -> None:
+        """Keep the cap from deleting the parcel that is about to be sent, or it would be both delivered and lost."""
+        with self._choosing:
+            self._in_flight = parcel
+
+    def hurry(self) -> None:
+        """Write everything once the destination stalls. The process may be ending, and its last moment is too short."""
+        self._hurried = True
+        self._bell.ring()
 
     def adopt(self, *, at_once: bool) -> None:
         """Queue what dead processes left behind."""
@@ -55,8 +77,13 @@ class Spooler:
                 self._writing.release()
 
     def close(self) -> None:
+        """Leave the files, and the losses that the destination has not been told of, to the next process."""
         self._closed = True
         self._bell.ring()
+        with contextlib.suppress(OSError):
+            while spans := self._losses.due():
+                self._spool.write(packed(spans, polite=False), tasks=0)
+                self._losses.settle(spans)
         self._spool.close()
 
     def _pressed(self) -> bool:
@@ -65,7 +92,15 @@ class Spooler:
     def _work(self) -> None:
         while not self._closed:
             patience_s = self.settings.flush_interval / 2
-            self.save(math.inf if self._pressed() else time.monotonic() - patience_s)
+            before = time.monotonic() - patience_s
+            if self._hurried and not self._pressed():
+                self._hurried, asked_at, exported = False, time.monotonic(), self._backlog.counts.exported
+                background.pause(_HEAD_START_S)
+                if self._backlog.counts.exported == exported:
+                    before = asked_at
+                elif self._backlog.in_memory(asked_at):
+                    self.hurry()
+            self.save(math.inf if self._pressed() else before)
             self._bell.wait(max(patience_s / 2, 0.01))
 
     def _write(self, parcel: Parcel, *, polite: bool) -> None:
@@ -76,11 +111,27 @@ class Spooler:
                 lines.append(zlib.decompress(part))
             else:
                 records.extend(part)
+        lines += packed(records, polite=polite)
         if parcel.gone or parcel.path:
             return
-        self._backlog.move_to(parcel, self._spool.write(lines + packed(records, polite=polite), parcel.tasks))
-        excess = self._spool.excess(self.settings.max_disk) if self.settings.max_disk else 0
-        while excess > 0 and (oldest := self._backlog.oldest_spooled(but=self.in_flight)):
-            excess -= size_of(oldest.path or "")
-            self.evictions += 1
-            self._losses.add(self._backlog.give_up(oldest), "max_disk")
+        self._backlog.move_to(parcel, self._spool.write(lines, parcel.tasks))
+        if max_disk := self.settings.max_disk:
+            self._evict(max_disk)
+
+    def _evict(self, max_disk: int) -> None:
+        excess = self._spool.excess(max_disk)
+        while excess > 0:
+            with self._choosing:
+                if (spared := self._in_flight) and size_of(spared.path or "") > max_disk:  # it could never fit
+                    spared = None
+                if not (oldest := self._backlog.oldest_spooled(but=spared)):
+                    return
+                path = oldest.path or ""
+                excess -= size_of(path)
+                if not oldest.tasks:  # an earlier process's losses, which must still be told
+                    with contextlib.suppress(OSError, ValueError):
+                        for span in read(path):
+                            self._losses.note(span.dropped or 0, span.action or "max_disk")
+                self.evictions += 1
+                lost = self._backlog.give_up(oldest)
+            self._losses.add(lost, "max_disk")

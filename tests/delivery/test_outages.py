@@ -158,6 +158,73 @@ def test_the_spool_stays_under_max_disk_and_the_loss_is_told(receiver, tmp_path)
     assert exported + dropped == 960
 
 
+@pytest.mark.full
+def test_a_flush_that_is_not_answered_leaves_the_tasks_in_the_spool(receiver, tmp_path):
+    receiver.always = HANG
+    destination = Destination(f"otlp:{receiver.url}", Settings(spool_dir=str(tmp_path), flush_interval=3600), {})
+    destination.offer(records(5), 5)
+    destination.hurry()
+    wait_until(lambda: spool_files(tmp_path))
+    assert destination.close(time.monotonic()) == 0
+
+
+@pytest.mark.full
+def test_what_the_spool_loses_at_exit_is_told_after_any_number_of_restarts(tmp_path, receiver):
+    receiver.always = 503
+    tuning = Settings(spool_dir=str(tmp_path), flush_interval=3600, max_disk=20_000)
+    for run in range(3):
+        destination = Destination(f"otlp:{receiver.url}", tuning, {})
+        destination.offer(records(400, 1 + 400 * run), 400)  # more than the cap holds
+        destination.wait(time.monotonic() + 0.05)
+        destination.close(time.monotonic())
+        assert sum(map(spool.size_of, spool_files(tmp_path))) <= 22_000  # the losses come last, and are always kept
+    receiver.always = None
+    last = Destination(f"otlp:{receiver.url}", tuning, {})
+    assert last.wait(soon()) and last.close(soon()) == 0
+    assert len(receiver.tasks) + dropped_in({span.span_id: span for span in receiver.spans}.values()) == 1200
+    assert 0 < len(receiver.tasks) < 400
+
+
+@pytest.mark.full
+def test_running_out_of_descriptors_does_not_empty_the_spool(receiver, python):
+    receiver.faults.append(Reply(503, headers={"Retry-After": "2"}))
+    python(f"""
+        import glob, resource, gputrace
+        from support.delivering import counts, run_tasks
+        from support.waiting import wait_until
+        gputrace.configure(export="otlp:{receiver.url}", spool_dir="spool", flush_interval="20ms")
+        for files in (1, 2):
+            run_tasks(1)
+            wait_until(lambda: len(glob.glob("spool/*/*.spool")) == files)
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        wait_until(lambda: counts()[0])  # over the connection that is still open
+        assert not gputrace.flush(0.1)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert gputrace.flush(30) and counts() == (2, 0, 0), counts()
+    """)
+
+
+@pytest.mark.full
+def test_a_forked_child_holds_none_of_the_parents_connections(receiver, python):
+    python(f"""
+        import os, stat, gputrace, support.delivering
+
+        def sockets():
+            paths = [f"/dev/fd/{{number}}" for number in range(3, 64)]
+            return sum(stat.S_ISSOCK(os.stat(path).st_mode) for path in paths if os.path.exists(path))
+
+        gputrace.configure(export="otlp:{receiver.url}")
+        support.delivering.run_tasks(1)
+        assert gputrace.flush(30) and sockets() == 1
+        if not os.fork():
+            os._exit(sockets())
+        support.delivering.run_tasks(1)
+        assert os.wait()[1] == 0 and gputrace.flush(30)
+    """)
+    assert len(receiver.tasks) == 2
+
+
 def test_a_damaged_spool_file_is_counted_and_stops_nothing(receiver, tmp_path):
     receiver.faults.append(Reply(503, headers={"Retry-After": "60"}))
     tuning = Settings(spool_dir=str(tmp_path), flush_interval=0.02)

@@ -209,3 +209,20 @@ def test_a_gevent_program_runs_on_and_can_be_scraped(port, start, script, first)
     """
     start(script(program))
     wait_until(lambda: (page := scrape(port)) and page.sum("tasks_total") == 500)
+
+
+@pytest.mark.full
+def test_a_scraper_that_hangs_up_does_not_kill_a_program_that_dies_by_sigpipe(port, python):
+    python(f"""
+        import signal, socket, gputrace
+        from support.scraping import scrape
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        gputrace.configure(metrics="prometheus:{port}")
+        for number in range(200):
+            with gputrace.enqueue(model=f"{{number:0150}}").exec():
+                pass
+        assert gputrace.flush(30)
+        with socket.create_connection(("127.0.0.1", {port})) as scraper:
+            scraper.sendall(b"GET /metrics HTTP/1.1\\r\\n\\r\\n")
+        assert scrape({port}).sum("tasks_total") == 200
+    """)

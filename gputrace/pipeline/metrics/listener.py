@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gputrace import background
 from gputrace.pipeline.metrics.descriptors import identity
 from gputrace.pipeline.metrics.exposition import CONTENT_TYPE
+from gputrace.pipeline.networking import spawn_for_network
 
 _MOST_CONNECTIONS = 32
 _LARGEST_REQUEST = 32 << 10
@@ -59,7 +60,7 @@ class Listener:
                 background.pause(seconds)  # it would fail again at once
             return
         self._connections.add(connection)
-        if len(self._connections) > _MOST_CONNECTIONS or not background.spawn(lambda: self._answer(connection)):
+        if len(self._connections) > _MOST_CONNECTIONS or not spawn_for_network(lambda: self._answer(connection)):
             self._hang_up(connection)
 
     def _answer(self, connection: _socket.socket) -> None:

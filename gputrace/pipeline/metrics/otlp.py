@@ -14,6 +14,7 @@ from gputrace.errors import ConfigError
 from gputrace.pipeline.bell import Bell
 from gputrace.pipeline.metrics import encoding
 from gputrace.pipeline.metrics.series import Series
+from gputrace.pipeline.networking import spawn_for_network
 from gputrace.record import Attributes
 from gputrace.settings import Settings
 
@@ -55,7 +56,7 @@ class Pusher:
         self._asked = self._answered = 0  # flushes
         self._failing = self._closed = False
         self._bell = Bell()
-        self._has_thread = background.spawn(self._run)
+        self._has_thread = spawn_for_network(self._run)
 
     def _run(self) -> None:
         while not self._closed:
