@@ -11,6 +11,7 @@ import click
 from gputrace import sources
 
 from .doctor_destinations import check_destinations
+from .doctor_verdict import verdict
 from .options import given_settings, setting_flags
 
 _PATIENCE_S = 180
@@ -22,8 +23,8 @@ _TOLERANCE_NS, _TOLERANCE_SHARE = 200_000, 0.02
 def command(**flags: object) -> int:
     """Check the GPU timing and each destination on this machine.
 
-    On each visible GPU it takes a context and 64 MiB, and runs about a second of work. The status is 1 if a check
-    fails; having no GPU is not a failure.
+    It also tries spool_dir, if that is set. On each visible GPU it takes a context and 64 MiB, and runs about a second
+    of work. The status is 1 if a check fails; having no GPU is not a failure.
     """
     settings = sources.resolve({}, given_settings(flags))
     gpus_pass = _check_gpus()
@@ -39,11 +40,11 @@ def _check_gpus() -> bool:
         elif "version" in facts:
             click.echo(f"CUDA {facts['version']} driver, {facts['count']} GPU{'s' * (facts['count'] != 1)}")
         elif "error" in facts:
-            passed.append(_verdict(False, f"{facts['name']}: {facts['error']}"))
+            passed.append(verdict(False, f"{facts['name']}: {facts['error']}"))
         else:
             passed += _judge(facts)
     if trouble:
-        passed.append(_verdict(False, f"the GPU check {trouble}"))
+        passed.append(verdict(False, f"the GPU check {trouble}"))
     return all(passed)
 
 
@@ -71,7 +72,7 @@ def _judge(facts: dict[str, Any]) -> list[bool]:
     gpu_ns, synchronised_ns = closest["gpu_ns"], closest["synchronised_ns"]
     tolerance_ns = max(_TOLERANCE_NS, _TOLERANCE_SHARE * synchronised_ns)
     passed = [
-        _verdict(
+        verdict(
             abs(gpu_ns - synchronised_ns) <= tolerance_ns,
             f"{name}: gpu is {gpu_ns / 1e6:.2f} ms, against {synchronised_ns / 1e6:.2f} ms by synchronising",
         )
@@ -80,15 +81,9 @@ def _judge(facts: dict[str, Any]) -> list[bool]:
         early_ns = min(one["end_early_ns"] for one in facts[state])
         side = "before" if early_ns >= 0 else "after"
         passed.append(
-            _verdict(
+            verdict(
                 -_TOLERANCE_NS / 4 <= early_ns <= tolerance_ns,
                 f"{name}: {state}, the task ends {abs(early_ns) / 1e3:.0f} µs {side} a synchronise returns",
             )
         )
-    return passed
-
-
-def _verdict(passed: bool, text: str) -> bool:
-    word = "ok" if passed else "FAILED"
-    click.echo(f"{word:<7}{''.join(char if char.isprintable() else '?' for char in text)}")
     return passed

@@ -7,22 +7,30 @@ import click
 
 from gputrace.errors import ConfigError
 from gputrace.pipeline.plugins import open_live_exporter
+from gputrace.pipeline.spool import try_writing
 from gputrace.settings import Settings
+
+from .doctor_verdict import verdict
 
 _TIMEOUT_S = 5.0
 
 
 def check_destinations(settings: Settings) -> bool:
-    """Print a line for each destination, and return whether all of them work."""
+    """Print a line for each destination and for the spool, and return whether all of them work."""
     if not settings.export:
         click.echo("No destination to check. Name one with --export or GPUTRACE_EXPORT.")
-    working = True
-    for target in settings.export:
-        ok, text = _check(target, settings)
-        line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-        click.echo(f"{click.style('ok    ', fg='green') if ok else click.style('FAILED', fg='red')}  {line}")
-        working &= ok
-    return working
+    passed = [verdict(*_check(target, settings)) for target in settings.export]
+    if settings.spool_dir:
+        passed.append(verdict(*_check_spool(settings.spool_dir)))
+    return all(passed)
+
+
+def _check_spool(directory: str) -> tuple[bool, str]:
+    try:
+        try_writing(directory)
+    except ConfigError as error:
+        return False, str(error)
+    return True, f"spool_dir {directory} can be written"
 
 
 def _check(target: object, settings: Settings) -> tuple[bool, str]:

@@ -20,6 +20,16 @@ def test_working_destinations_pass_and_gain_nothing(cli, receiver, grpc_receiver
     assert not (receiver.spans or grpc_receiver.spans or elastic.documents or list((tmp_path / "traces").iterdir()))
 
 
+def test_the_spool_directory_is_tried_and_left_as_it_was(capsys, tmp_path):
+    (tmp_path / "plain").touch()
+    for name, verdict in (("new/spool", "ok"), (".", "ok"), ("plain", "FAILED"), ("plain/spool", "FAILED")):
+        working = check_destinations(Settings(spool_dir=str(tmp_path / name)))
+        line = capsys.readouterr().out.splitlines()[-1]
+        assert line.split()[:2] == [verdict, "spool_dir"] and working == (verdict == "ok")
+        assert working or "not a directory" in line.lower()
+    assert [path.name for path in tmp_path.iterdir()] == ["plain"]
+
+
 def test_each_failure_is_named(capsys, receiver, grpc_receiver, certificate, tmp_path):
     with OtlpStub(listening=False) as down, OtlpStub(tls=certificate.server_context()) as secure:
         assert "connection refused" in check(capsys, f"otlp:{down.url}")
