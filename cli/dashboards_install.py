@@ -1,6 +1,5 @@
 """Install the generated files through the APIs of Grafana, Kibana and Elasticsearch."""
 
-import base64
 import importlib
 import json
 import math
@@ -36,8 +35,7 @@ class Server(ABC):
         self.url = endpoint.origin + endpoint.path
 
     def authorization(self, secret: str) -> str:
-        key = secret.removeprefix("ApiKey ")
-        return "ApiKey " + (base64.b64encode(key.encode(errors="replace")).decode() if ":" in key else key)
+        return str(_endpoint.api_key_header(secret))
 
     @abstractmethod
     def install(self, contents: Mapping[str, bytes]) -> Iterator[str]:

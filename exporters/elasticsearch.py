@@ -1,6 +1,5 @@
 """`elasticsearch:URL`: documents into a data stream of Elasticsearch or OpenSearch, by the bulk API."""
 
-import base64
 import json
 import re
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from gputrace.settings import Settings
 
 from .documents import Documents
 from .elasticsearch_template import DATA_STREAM, TEMPLATE_NAME, TEMPLATE_VERSION, index_template
-from .endpoint import Endpoint
+from .endpoint import Endpoint, api_key_header
 from .http_client import RETRYABLE, Answer, HttpClient, Unanswered
 from .size_limit import SizeLimit
 
@@ -30,9 +29,8 @@ class ElasticsearchExporter(Exporter[str]):
     def __init__(self, address: str, settings: Settings) -> None:
         self._endpoint = endpoint = Endpoint(address, "elasticsearch")
         endpoint.path = endpoint.path.rstrip("/")
-        if key := (settings.elasticsearch_api_key or "").strip().removeprefix("ApiKey "):
-            encoded = base64.b64encode(key.encode(errors="replace")).decode() if ":" in key else key  # id:key
-            endpoint.add_headers({"authorization": f"ApiKey {encoded}"}, "elasticsearch_api_key")
+        if key := (settings.elasticsearch_api_key or "").strip():
+            endpoint.add_headers({"authorization": api_key_header(key)}, "elasticsearch_api_key")
         endpoint.trust(settings.elasticsearch_ca_file)
         self.name = f"elasticsearch:{endpoint.origin}{endpoint.path}"
         self._client = HttpClient(endpoint, _TIMEOUT_S)

@@ -93,6 +93,12 @@ class Endpoint:
         return self.safe(getattr(error, "strerror", None) or str(error) or type(error).__name__)
 
 
+def api_key_header(key: str) -> str:
+    """The authorization for an Elasticsearch key, whether encoded or written as `id:key`."""
+    key = key.removeprefix("ApiKey ")
+    return "ApiKey " + (base64.b64encode(key.encode(errors="replace")).decode() if ":" in key else key)
+
+
 def is_loopback(host: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host.strip("[]")).is_loopback
