@@ -43,6 +43,7 @@ class Runtime:
         self._closer: int | None = None
         self._closed_by = self._exit_spent_s = 0.0
         self._last_error = ""
+        self._from_file: dict[str, Any] = {}
 
     def configure(self, keywords: dict[str, Any]) -> None:
         given = parse(keywords)
@@ -56,7 +57,7 @@ class Runtime:
                 self._complain(error)
                 return
             try:
-                self._apply(sources.resolve(configured))
+                self._apply(sources.resolve(configured, read_file=self._read_file))
             except ConfigError as error:
                 if not _OPENED_BY.isdisjoint(given):
                     raise
@@ -134,18 +135,34 @@ class Runtime:
         if path is not None and self._watcher is None:
             self._watcher = FileWatcher(path, self._reload)
 
+    def _read_file(self, path: str) -> dict[str, Any]:
+        """Its settings; or its last good ones, while it is missing or holds a bad edit."""
+        known = self._watcher is not None and self._watcher.path == path
+        if not os.path.exists(path):
+            if not known:
+                return self._remember_file({})
+            background.warn(("missing", path), f"settings_file {path} does not exist; it is read once it does")
+            return self._from_file
+        try:
+            return self._remember_file(sources.from_file(path))
+        except ConfigError as error:
+            if not known:
+                raise
+            self._complain(error)
+            return self._from_file
+
+    def _remember_file(self, values: dict[str, Any]) -> dict[str, Any]:
+        self._from_file, self._last_error = values, ""
+        return values
+
     def _reload(self) -> None:
         with self._lock:
-            if self.pipeline is None or (path := self.pipeline.settings.settings_file) is None:
-                return
-            if not os.path.exists(path):
-                background.warn(("missing", path), f"settings_file {path} does not exist; it is read once it does")
+            if self.pipeline is None:
                 return
             try:
-                settings = sources.resolve(self._configured or {})
+                settings = sources.resolve(self._configured or {}, read_file=self._read_file)
                 if settings != self.pipeline.settings:
                     self.pipeline.retune(settings)
-                self._last_error = ""
             except ConfigError as error:
                 self._complain(error)
 

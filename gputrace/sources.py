@@ -3,7 +3,7 @@
 import codecs
 import json
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from gputrace import units
@@ -92,6 +92,8 @@ def from_file(path: str) -> dict[str, Any]:
         if "settings_file" in table:
             raise ValueError("it cannot name another settings_file")
         return parse({name.replace("-", "_"): value for name, value in table.items()})
+    except FileNotFoundError:  # it may be written later
+        return {}
     except OSError as error:
         raise ConfigError(f"settings_file {path}: {error.strerror}.") from None
     except RecursionError:
@@ -109,12 +111,16 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252")
 
 
-def resolve(configured: Mapping[str, Any], flags: Mapping[str, Any] | None = None) -> Settings:
+def resolve(
+    configured: Mapping[str, Any],
+    flags: Mapping[str, Any] | None = None,
+    read_file: Callable[[str], Mapping[str, Any]] = from_file,
+) -> Settings:
     """The settings in force, given the parsed keywords of `configure()` and the parsed flags of a command."""
     values = dict(configured) | run_flags() | dict(flags or {})
     values = from_environment(unless=values) | values
-    if values.get("settings_file") and os.path.exists(values["settings_file"]):  # it may be written later
-        values |= from_file(values["settings_file"])
+    if values.get("settings_file"):
+        values |= read_file(values["settings_file"])
     recordings = [f"file:{directory}" for directory in run_directories()]
     values["export"] = (*values.get("export", ()), *(r for r in recordings if r not in values.get("export", ())))
     return Settings(**values)

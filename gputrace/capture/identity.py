@@ -44,12 +44,14 @@ otel = _Otel()
 
 
 def identity_of(entry: Entry, first_model: str | None = None) -> Identity:
-    """`first_model` is the model of its first task, which sets the rate for a group that has none."""
+    """`first_model` is the model of its first task, which sets the rate for a group whose own model has none."""
     if entry.identity is None:
         trace_id, span_id = entry.ids()
         parent = entry.parent
         if parent is None:
-            threshold = buffer.threshold(entry.site.model or first_model)
+            model = entry.site.model
+            own_rate = first_model is None or entry.kind == "task" or model in buffer.thresholds
+            threshold = buffer.threshold(model if own_rate else first_model)
             identity = Identity(trace_id, span_id, trace_id & RANDOM_BITS >= threshold, threshold, "")
         else:
             identity = Identity(trace_id, span_id, parent.sampled, parent.threshold, parent.state)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from time import monotonic_ns
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
@@ -25,6 +25,8 @@ R = TypeVar("R")
 Request = str | Callable[..., object] | None
 Finder = Callable[[tuple[Any, ...], dict[str, Any]], object]
 Keyed = list[tuple[Hashable, Task]]
+
+_MOST_FAILED = 4096
 
 
 class _Decorator(Protocol):
@@ -88,6 +90,7 @@ class Phases:
         self._evaluate, self._stream = Evaluator(labels._replace(stream=None)), Evaluator(Labels(stream=labels.stream))
         self._key, self._hold = key, hold
         self._tasks: OrderedDict[Hashable, Task] = OrderedDict()
+        self._failed: deque[int] = deque(maxlen=_MOST_FAILED)
         self.enqueue = _Phase(self._prepare_enqueue)
         self.dequeue = _Phase(self._prepare_dequeue)
         self.exec = _Phase(self._prepare_exec)
@@ -167,7 +170,7 @@ class Phases:
         find, name, full_name = _finder(function, request), name_of(function), full_name_of(function)
         own_stream = Evaluator(Labels(stream=stream), function)
 
-        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds: bool, in_coroutine: bool) -> State | None:
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds: bool, in_coroutine: bool) -> Activity | None:
             requests, several = self._requests(find, args, kwargs)
             if not requests:
                 return None
@@ -183,10 +186,22 @@ class Phases:
                     self._forget(key, task)
             chosen = (self._stream((requests[0][1],), {}) if stream is None else own_stream(args, kwargs))[-1]
             if several:
-                return begin_batch(states, Labels(stream=chosen), full_name, self._hold, holds, in_coroutine)
-            return begin_exec(tasks[requests[0][0]], chosen, self._hold, holds, in_coroutine)
+                begun = begin_batch(states, Labels(stream=chosen), full_name, self._hold, holds, in_coroutine)
+            else:
+                begun = begin_exec(tasks[requests[0][0]], chosen, self._hold, holds, in_coroutine)
+            if begun is None or not self._hold:
+                return begun
+            return _Then(lambda error, result=None: self._leave_held(begun, tasks, error))
 
         return begin
+
+    def _leave_held(self, state: State, tasks: dict[Hashable, Task], error: BaseException | None) -> None:
+        """A request that failed may or may not get a reply. Only its key's hash waits for one."""
+        state.leave(error)
+        for key, task in tasks.items():
+            if task._state is not None and task._state.result != "ok":
+                self._forget(key, task)
+                self._failed.append(hash(key))
 
     def _prepare_async_complete(self, function: Function, request: Request = None) -> Begin:
         find = _finder(function, request)
@@ -198,7 +213,10 @@ class Phases:
             for key, item in self._requests(find, args, kwargs)[0]:
                 task = self._tasks.get(key)
                 known = task is not None and task._state is not None and task._state.stage != INHERITED
-                ending.append((key, task if task and known else self._start_unseen(key, item)))
+                if task and known:
+                    ending.append((key, task))
+                elif hash(key) not in self._failed:
+                    ending.append((key, self._start_unseen(key, item)))
             return _Then(lambda error, result=None: self._replied(ending, error))
 
         return begin

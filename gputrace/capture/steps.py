@@ -1,6 +1,5 @@
 """Tell a step of `gputrace.flow` what it must wait for, whether tracing is on or off."""
 
-import os
 import threading
 from typing import Protocol
 
@@ -15,8 +14,6 @@ class Watcher(Protocol):
 
 # By thread. It is empty unless a step is running, so callers test it first and pay nothing more.
 running: dict[int, Watcher] = {}
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=running.clear)
 
 
 def note_stream(stream: object) -> None:

@@ -51,7 +51,8 @@ def wrap(function: Any, prepare: Callable[[Function], Begin], stream: object = F
     )
     wrapper = make(function, prepare(function))
     # Dynamo and the interpreter both cache by code object, so wrappers that shared one would evict each other.
-    wrapper.__code__ = wrapper.__code__.replace()
+    awaitable = getattr(getattr(function, "__code__", None), "co_flags", 0) & inspect.CO_ITERABLE_COROUTINE
+    wrapper.__code__ = wrapper.__code__.replace(co_flags=wrapper.__code__.co_flags | awaitable)
     return functools.update_wrapper(wrapper, function, updated=("__dict__",) if routine else ())
 
 
@@ -159,10 +160,13 @@ class _Steps:
             return self._resumptions.passed(self._generator.send(value))
 
     def throw(self, kind: Any, error: Any = None, traceback: object = None) -> Any:
-        with self._resumptions:
-            if error is None or isinstance(error, BaseException):
-                return self._resumptions.passed(self._generator.throw(kind if error is None else error))
-            return self._resumptions.passed(self._generator.throw(kind(error)))
+        if error is not None:  # the older form, with a class and a value
+            kind = error if isinstance(error, BaseException) else kind(error)
+        try:
+            with self._resumptions:
+                return self._resumptions.passed(self._generator.throw(kind))
+        finally:
+            del kind, error, traceback  # this frame is in the traceback, so they would form a cycle
 
     def close(self) -> None:
         pin_context()

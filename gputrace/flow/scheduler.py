@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from gputrace import background
-from gputrace.capture import device
+from gputrace.capture import device, steps
 from gputrace.flow.calls import Call
 from gputrace.flow.crew import Crew
 from gputrace.flow.nodes import Node, scheduler_here
@@ -102,5 +102,5 @@ def _drain() -> None:
 with contextlib.suppress(RuntimeError):
     threading._register_atexit(_drain)  # type: ignore[attr-defined]
 atexit.register(_drain)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_active.clear)
+os.register_at_fork(after_in_child=_active.clear)
+os.register_at_fork(after_in_child=steps.running.clear)

@@ -44,6 +44,7 @@ class Processor:
         self.routes: list[Route] = []
         self.metrics: Metrics | None = None
         self.listeners: list[Callable[[list[Record]], object]] = []
+        self.stop_at = float("inf")  # after which no round begins; any thread may set it
         self._recorder = Recorder(resource, self.sampler.window)
         self._entries, self._overflow = buffer.entries, buffer.overflow
         self._overflow_counted: Overflow = {}
@@ -62,7 +63,7 @@ class Processor:
         self._recorder.follow_wall_clock()
         entries, left = self._entries, len(self._entries)
         self._slice_ends = time.perf_counter() + _SLICE_S
-        while left > 0 and time.monotonic() < deadline:
+        while left > 0 and time.monotonic() < min(deadline, self.stop_at):
             taken = [entries.popleft() for _ in range(min(left, _ROUND))]
             left -= len(taken)
             self._process_round(taken, politely and len(entries) < 2 * buffer.roomy)

@@ -138,6 +138,7 @@ class Pipeline:
 
     def close(self, deadline: float) -> None:
         """Deliver what can be by the deadline, and say how much could not."""
+        self.processor.stop_at = deadline - (deadline - time.monotonic()) / 3  # the rest is for writing them
         self.hurry(deadline)
         self._writer.stop()
         unprocessed = buffer.finished_tasks()

@@ -16,18 +16,19 @@ class Writer:
         self._bell = Bell()
         self._stopped = False
         self._threaded = False
+        self._ident: int | None = None
         self.wake = self._bell.ring
 
     def start(self) -> None:
         self._threaded = background.spawn(self._work)
 
     def stop(self) -> None:
-        self._stopped = True
+        self._stopped, self._ident = True, None
         self.wake()
 
     def call(self, request: Callable[[], object], deadline: float) -> bool:
         """Have `request` run, and return whether it had by the deadline."""
-        if not self._threaded:
+        if not self._threaded or background.get_ident() == self._ident:  # as from a handler of our own log lines
             _guarded(request)
             return True
         done = Bell()
@@ -36,6 +37,7 @@ class Writer:
         return not self._stopped and done.wait(deadline - time.monotonic())
 
     def _work(self) -> None:
+        self._ident = background.get_ident()
         while self._requests or not self._stopped:
             while self._requests:
                 request, done = self._requests.popleft()

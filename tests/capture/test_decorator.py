@@ -208,8 +208,8 @@ def test_tasks_leave_no_reference_cycles(tmp_path):
             with gputrace.group(), contextlib.suppress(ValueError), gputrace.trace():
                 tasks = [gputrace.enqueue(), gputrace.enqueue()]
                 with gputrace.batch(tasks):
-                    list(steps())
-                raise ValueError
+                    next(items := steps())
+                items.throw(ValueError())
         gputrace.flush()
         return gc.collect()
 

@@ -1,6 +1,9 @@
 import asyncio
+import contextlib
 import queue
+import threading
 import tracemalloc
+import weakref
 from collections import deque
 from dataclasses import dataclass
 
@@ -155,3 +158,16 @@ def test_requests_that_never_run_are_all_accounted_for_in_flat_memory(tmp_path, 
     tasks = raw_spans(tmp_path)
     assert {task["result"] for task in tasks} == {"abandoned"}
     assert len(tasks) + sum(loss["dropped"] for loss in raw_spans(tmp_path, "loss")) == count
+
+
+def test_held_requests_that_failed_are_let_go(records):
+    @gputrace.phases(key=lambda request: request, hold=True).exec
+    def run(request):
+        raise ValueError
+
+    request = threading.Event()
+    alive = weakref.ref(request)
+    with contextlib.suppress(ValueError):
+        run(request)
+    del request
+    assert (alive(), records[0].result) == (None, "failed")

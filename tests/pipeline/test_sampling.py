@@ -58,7 +58,7 @@ def test_whole_traces_go_by_their_first_tasks_rate(recording):
     spans = recording(sample_rate="first=50%,*=1")
     with ThreadPoolExecutor(1) as pool:
         for _ in range(100):
-            with gputrace.group(), gputrace.trace(model="first") as first:
+            with gputrace.group(model="pipeline"), gputrace.trace(model="first") as first:
                 work("nested")
                 pool.submit(work, "by handle", parent=first).result()
                 work("by header", parent=first.traceparent)

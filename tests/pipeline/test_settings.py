@@ -120,7 +120,9 @@ def test_the_settings_file_retunes_a_running_service_and_survives_a_bad_edit(tmp
     wait_until(lambda: not sampled())
     path.write_text("sample_rate = 100")
     wait_until(lambda: "The last good settings stay" in caplog.text)
+    gputrace.configure(export=f"file:{tmp_path}/meanwhile", sample_rate=1)
     assert not sampled()
+    assert list(gputrace.stats()["destinations"]) == [f"file:{tmp_path}/meanwhile"]
     path.write_bytes(f'[gputrace]\r\nsample-rate = "100%"\r\nexport = "file:{tmp_path}/new"\r\n'.encode("utf-16"))
     wait_until(sampled)
     wait_until(lambda: raw_spans(tmp_path / "new"))
