@@ -1,11 +1,11 @@
 """What a task costs in gputrace, beside the OpenTelemetry SDK and others, with every span checked as delivered.
 
-Each measurement is a new process. Rounds alternate between the tracers, and a figure is the median of its rounds.
+Each measurement is a new process. Rounds alternate between the tracers, and a figure is the least of its rounds,
+as other work on the machine can only add to it.
 """
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -73,19 +73,17 @@ def main():
         for key, results in runs.items():
             results.append(measure(*key, receiver))
 
-    def median(key, clock):
-        return statistics.median(result[clock] for result in runs[key])
+    def least(key, clock):
+        return min(result[clock] for result in runs[key])
 
     print(f"{'CPU time a task, µs':42}{'gputrace':>9}{'peer':>9}{'ratio':>8}{'target':>8}")
     missed = 0
     for name, peer, *case, clock, target in targets:
-        ours, theirs = median(("gputrace", *case), clock), median((peer, *case), clock)
+        ours, theirs = least(("gputrace", *case), clock), least((peer, *case), clock)
         missed += (miss := theirs / ours < target)
         print(f"{name:42}{ours:9.2f}{theirs:9.2f}{theirs / ours:7.1f}×{target:7g}×{'  MISSED' * miss}")
     for key, title in others.items():
-        print(
-            f"{title:42}{'':9}{median(key, 'thread_us'):9.2f}  calling thread, {median(key, 'process_us'):.2f} process"
-        )
+        print(f"{title:42}{'':9}{least(key, 'thread_us'):9.2f}  calling thread, {least(key, 'process_us'):.2f} process")
     sys.exit(bool(missed))
 
 

@@ -2,10 +2,11 @@
 
 import click
 
+from gputrace.escaping import printable
+
 
 def verdict(passed: bool, text: str) -> bool:
     """Print the line, and return `passed`."""
     word = click.style("ok    ", fg="green") if passed else click.style("FAILED", fg="red")
-    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    click.echo(f"{word}  {shown}")
+    click.echo(f"{word}  {printable(text)}")
     return passed

@@ -7,6 +7,7 @@ import sys
 import click
 
 from gputrace.errors import ConfigError, InputError
+from gputrace.escaping import printable
 from gputrace.version import VERSION
 
 _COMMANDS = ("run", "demo", "report", "diff", "export", "dashboards", "doctor")
@@ -30,8 +31,7 @@ def gputrace() -> None:
 
 
 def _refuse(message: str) -> int:
-    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
-    click.echo(f"gputrace: {line}", err=True)
+    click.echo(f"gputrace: {printable(message)}", err=True)
     return 2
 
 

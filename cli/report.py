@@ -11,6 +11,7 @@ from gputrace.analysis.report import analyse
 from gputrace.analysis.requests import find_trace, slowest_requests, waterfall
 from gputrace.analysis.selection import Selection
 from gputrace.errors import InputError
+from gputrace.escaping import printable
 from gputrace.readers.recording import ReadOptions, Recording
 
 from .filters import filter_flags
@@ -18,7 +19,7 @@ from .reading import open_recording, read_flags
 from .report_json import print_json, report_json, requests_json
 from .report_text import print_details
 from .summary import MOST_ROWS, as_argument, print_explanation, print_overview
-from .terminal import Terminal, printable
+from .terminal import Terminal
 from .waterfall import print_slowest, print_waterfall
 
 _MOST_SPANS, _MOST_SPANS_IN_JSON = 50, 10_000

@@ -152,6 +152,6 @@ def _writers_have_finished(directory: Path) -> bool:
 
 
 def _say(text: str) -> None:
-    from .terminal import printable
+    from gputrace.escaping import printable
 
     click.echo(f"gputrace: {printable(text)}", err=True)

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from gputrace.analysis.wording import counted
+from gputrace.escaping import printable
 from gputrace.exporting import Exporter
 from gputrace.pipeline.sender import Attempt, Sender, count_tasks
 from gputrace.record import Record
@@ -21,8 +22,7 @@ _GRACE_S = 3.0  # after a signal, how long a destination may go without acceptin
 
 def say(message: str) -> None:
     """One line on stderr. A file's name, or a server's answer, must not drive the terminal."""
-    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
-    click.echo(f"gputrace: {line}", err=True)
+    click.echo(f"gputrace: {printable(message)}", err=True)
 
 
 def say_notes(notes: Sequence[str], skipped: int) -> None:

@@ -12,16 +12,13 @@ from rich.console import Console
 from rich.text import Text
 
 from gputrace.analysis.table import shorten
+from gputrace.escaping import printable
 
 _PIPE_WIDTH = 100
 _NARROWEST, _NARROWEST_NAME = 40, 12
 _GAP = "  "
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=[nµum]?s\b)")
 _GLUE = "\ue000"  # a space at which no line breaks; `printable` keeps it out of other text
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _quote(word: str) -> str:

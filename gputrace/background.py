@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from gputrace.escaping import printable
+
 
 def unpatched(module: str, name: str) -> Any:
     """A function of the standard library as it was before gevent replaced it. Call it at import.
@@ -84,9 +86,7 @@ def pause(seconds: float = 0) -> None:
 
 def log(level: int, message: str, *, to: logging.Logger = logger, exc_info: bool = False) -> None:
     with contextlib.suppress(Exception):
-        # A user's text must not start another line, or drive a terminal.
-        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
-        to.log(level, "gputrace: %s", text, exc_info=exc_info)
+        to.log(level, "gputrace: %s", printable(message), exc_info=exc_info)
         if on_own_thread():
             # `logging` asked for the current thread, which made `threading` list it.
             threading._active.pop(get_ident(), None)  # type: ignore[attr-defined]

@@ -50,7 +50,7 @@ class _Captured(Sequence["Record"]):
 def capture() -> Iterator[Sequence[Record]]:
     """Give the tasks, batches and groups that finish in the block, as they end, whatever the sample rate.
 
-    It turns tracing on for the block if it is off. Leaving the block waits for device work, up to `exit_timeout`.
+    It turns tracing on for the block if it is off. Leaving the block waits for device work, for up to 30 s.
     """
     from gputrace.runtime import runtime
 
@@ -63,7 +63,7 @@ def capture() -> Iterator[Sequence[Record]]:
     try:
         yield captured
     finally:
-        device.settle(time.monotonic() + pipeline.settings.exit_timeout)
+        device.settle(time.monotonic() + _PATIENCE_S)
         pipeline.drain(time.monotonic() + _PATIENCE_S)
         pipeline.call(lambda: listeners.remove(listener))
         captured.pipeline = None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from gputrace.background import warn
 from gputrace.capture import identity, values
 from gputrace.capture.identity import identity_of, otel
-from gputrace.capture.state import SENT, State, first_open, innermost
+from gputrace.capture.state import SENT, State, first_open, get_innermost
 from gputrace.capture.task import Task
 from gputrace.pipeline.entry import Site
 
@@ -21,7 +21,7 @@ def create(kind: type[S], site: Site, parent: object = None) -> S:
     """A state whose parent is `parent`, or else the innermost open task, group or OpenTelemetry span."""
     state = kind(site)
     state.otel_context = context = otel.current()
-    outer = innermost.get()
+    outer = get_innermost()
     if outer is not None or context or parent is not None:
         state.outer = first_open(outer)
         try:

@@ -1,48 +1,94 @@
-"""The commonest task of all: a call whose labels never change."""
+"""The commonest task of all: a call whose labels never change, with no task or span around it."""
 
+from collections.abc import Callable
 from sys import modules
 from time import monotonic_ns
+from typing import Any
 
 from gputrace.capture.creation import create
 from gputrace.capture.identity import otel
 from gputrace.capture.seats import this_thread
-from gputrace.capture.state import RUNNING, State, innermost, running
+from gputrace.capture.state import (
+    ENDED,
+    RUNNING,
+    State,
+    get_innermost,
+    put_finished,
+    reset_innermost,
+    running,
+    set_innermost,
+)
 from gputrace.pipeline.entry import Site, draw_bits
 
 _new = object.__new__
 
 
+class _Unread(State):
+    """A running state with most of its slots unset. Reading any attribute of it makes it a whole `State`.
+
+    Most calls end with nobody having looked at their state, and setting and testing its slots is half of their cost.
+    """
+
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        bits = draw_bits(192)
+        if type(self) is _Unread:  # no call until the class has changed, so no other thread can be here too
+            self.bits, self.kind, self.detailed = bits, "task", False
+            self.holds_executor = self.outermost = True
+            self.parent = self.identity = self.attributes = self.exported = self.group = self.outer = None
+            self.enqueued_ns = self.dequeued_ns = self.completed_ns = self.ended_ns = None
+            self.waits = self.otel_context = self.timing = self.handle = self.token = None
+            self.__class__ = State  # type: ignore[assignment]
+        return getattr(self, name)
+
+
 class FixedCall:
+    """A `Begin`, and a quicker way to make a whole call of a plain function."""
+
     __slots__ = ("_site", "_stream")
 
     def __init__(self, site: Site, stream: object) -> None:
         self._site, self._stream = site, stream
 
-    def begin(self, args: object, kwargs: object, holds_executor: bool, in_coroutine: bool) -> State:
+    def __call__(self, args: object, kwargs: object, holds_executor: bool, in_coroutine: bool) -> State:
+        state = create(State, self._site)
+        state.stage = RUNNING
+        state.enter(self._stream, holds_executor, in_coroutine)
+        return state
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the function as a task: the same as `__call__`, the call and `leave`, in that order."""
         thread, seat = this_thread.current
-        site, stream = self._site, self._stream
-        if seat.holder is not None or not holds_executor or innermost.get() is not None or otel.current():
-            state = create(State, site)
-            state.stage = RUNNING
-            state.enter(stream, holds_executor, in_coroutine)
-            return state
-        # With nothing around the call, the three steps above come to this, at two thirds of the cost.
-        state = _new(State)
-        state.site, state.bits = site, draw_bits(192)
-        state.kind, state.stage = "task", RUNNING
-        state.seat, state.executor = seat, site.executor or thread._name  # type: ignore[attr-defined]
-        state.holds_executor = state.outermost = True
-        state.detailed = False
-        state.parent = state.identity = state.attributes = state.exported = state.group = state.outer = None
-        state.enqueued_ns = state.dequeued_ns = state.started_ns = state.completed_ns = state.ended_ns = None
-        state.waits = state.otel_context = state.timing = state.handle = state.token = None
+        if seat.holder is not None or get_innermost() is not None or otel.current():
+            state = self.__call__(args, kwargs, True, False)
+            try:
+                result = function(*args, **kwargs)
+                state.leave(None)
+            except BaseException as error:
+                state.leave(error)
+                raise
+            return result
+        state = _new(_Unread)
+        state.site = site = self._site
+        state.executor = executor = site.executor or thread._name  # type: ignore[attr-defined]
+        state.started_ns = started_ns = monotonic_ns()
+        state.seat, state.stage = seat, RUNNING
         try:
             running[state], seat.holder = None, state
-            state.token = innermost.set(state)
-            state.started_ns = monotonic_ns()
-            if stream is not None or "torch" in modules or "cupy" in modules:
-                state.time_stream(stream, in_coroutine)
+            token = set_innermost(state)
+            if self._stream is not False and (self._stream is not None or "torch" in modules or "cupy" in modules):
+                state.time_stream(self._stream, False)
+            result = function(*args, **kwargs)
+            now = monotonic_ns()
+            if get_innermost() is state and type(state) is _Unread:
+                state.stage, seat.holder = ENDED, None
+                del running[state]
+                put_finished((site, 0, seat, executor, None, None, started_ns, now, None))
+                reset_innermost(token)
+            else:
+                state.leave(None)
         except BaseException as error:
             state.leave(error)
             raise
-        return state
+        return result

@@ -31,6 +31,9 @@ HOLD = "hold"
 _DEVICE = "device"
 
 innermost: ContextVar[State | None] = ContextVar("gputrace", default=None)  # the enclosing exec or group
+# Python makes a new bound method at each call through an imported name, which the hot paths cannot afford.
+get_innermost, set_innermost, reset_innermost = innermost.get, innermost.set, innermost.reset
+put_finished = buffer.put
 running: dict[State, None] = {}
 idle: OrderedDict[State, None] = OrderedDict()  # open, but not in an exec; oldest first
 
@@ -123,7 +126,7 @@ class State(Entry):
                         self.enqueued_ns, self.dequeued_ns, self.started_ns, now, self.attributes,
                     )  # fmt: skip
                     self.outer = self.otel_context = None
-                    buffer.put(row)
+                    put_finished(row)
                 else:
                     self.deliver()
             else:
@@ -212,7 +215,7 @@ class State(Entry):
         if self.outer is not None:
             self.outer = first_open(self.outer)  # or each task of a long chain would keep all the earlier ones
         self.otel_context = None
-        buffer.put(self)
+        put_finished(self)
         if self.group is not None:
             self.leave_group()
 
@@ -273,20 +276,19 @@ class State(Entry):
 
     def start_exec(self) -> bool:
         """Move a task from its queue to RUNNING, unless that is a misuse."""
-        if self.stage == SENT:
-            self.take_back()
-        if self.stage == QUEUED:
+        if self.stage == QUEUED or self.take_back():
             self.stage = RUNNING
             idle.pop(self, None)
             return True
         self.misuse("exec")
         return False
 
-    def take_back(self) -> None:
-        """A task that was pickled turns out to be this process's after all."""
+    def take_back(self) -> bool:
+        """If it was pickled, it turns out to be this process's after all. Returns whether it is now in its queue."""
         if self.stage == SENT:
             self.stage, self.group = QUEUED, None
             self.wait_in_queue()
+        return self.stage == QUEUED
 
     def misuse(self, what: str) -> None:
         if self.stage == INHERITED:

@@ -11,7 +11,7 @@ from gputrace.background import warn
 from gputrace.capture import completion, handover, identity, steps, values
 from gputrace.capture.frames import compiling, style_of
 from gputrace.capture.identity import otel
-from gputrace.capture.state import ENDED, HOLD, QUEUED, RUNNING, SENT, State, first_open, innermost
+from gputrace.capture.state import ENDED, HOLD, QUEUED, RUNNING, SENT, State, first_open, get_innermost
 
 _MOST_MARKS = 128
 
@@ -33,19 +33,16 @@ class Task:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """An exception in the `enqueue` block fails the task, unless somebody has dequeued it."""
         state = self._state
-        if error is not None and state is not None and state.dequeued_ns is None:
-            state.take_back()  # it was pickled, but the send failed
-            if state.stage == QUEUED:
-                self.fail(error)
+        # If it was pickled, then it is the send that failed.
+        if error is not None and state is not None and state.dequeued_ns is None and state.take_back():
+            self.fail(error)
 
     def dequeue(self) -> None:
         """End the queue phase. Entering the exec implies it."""
         state = self._state
         if state is None:
             return
-        if state.stage == SENT:
-            state.take_back()
-        if state.stage != QUEUED:
+        if state.stage != QUEUED and not state.take_back():
             state.misuse("dequeue")
         elif state.dequeued_ns is None:
             state.dequeued_ns = monotonic_ns()
@@ -175,7 +172,7 @@ def current_task() -> Task:
     """The task, or the batch, whose exec is innermost here. Outside any exec, a task that does nothing."""
     if compiling():
         return NO_TASK
-    scope = innermost.get()
+    scope = get_innermost()
     while scope is not None and (scope.stage != RUNNING or scope.kind == "group"):
         scope = scope.outer
     return NO_TASK if scope is None else handle_of(scope)
@@ -189,7 +186,7 @@ def begin_exec(task: Task, stream: object, hold: bool, holds_executor: bool, in_
     state.handle = task
     if hold:
         state.keep_open(HOLD)
-    if (outer := innermost.get()) is not None:
+    if (outer := get_innermost()) is not None:
         state.outer = first_open(outer)
     state.otel_context = otel.current()
     state.enter(stream, holds_executor, in_coroutine)

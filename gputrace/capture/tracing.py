@@ -64,10 +64,10 @@ class Trace:
         action, stream = name if labels.action is None else labels.action, labels.stream
         site = site_for(labels.model, action, labels.model_version, full_name, labels.executor, labels.pool)
 
-        return FixedCall(site, stream).begin
+        return FixedCall(site, stream)
 
     def __enter__(self) -> Task:
-        if compiling() or not buffer.on:
+        if ("torch._dynamo" in modules and compiling()) or not buffer.on:
             if not compiling() and steps.running:
                 steps.note_stream(self._labels[-1])
             self._open.append(None)

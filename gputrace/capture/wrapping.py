@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Protocol, cast
 
 from gputrace.capture import steps
+from gputrace.capture.fixed_calls import FixedCall
 from gputrace.capture.labels import Evaluator, Labels
 from gputrace.capture.pinning import pin_context
 from gputrace.capture.state import State, innermost
@@ -69,6 +70,7 @@ def full_name_of(function: Function) -> str:
 
 def _plain(function: Function, begin: Begin, stream: object) -> Function:
     find_stream = Evaluator(Labels(stream=stream), function)
+    run = begin.run if isinstance(begin, FixedCall) else None
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         # `frames.compiling`, inlined. It comes first so that Dynamo does not recompile when tracing is turned on.
@@ -78,6 +80,8 @@ def _plain(function: Function, begin: Begin, stream: object) -> Function:
             if steps.running:
                 steps.note_stream(find_stream(args, kwargs)[-1])
             return function(*args, **kwargs)
+        if run is not None:
+            return run(function, args, kwargs)
         activity = begin(args, kwargs, True, False)
         if activity is None:
             return function(*args, **kwargs)

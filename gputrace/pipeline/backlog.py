@@ -72,6 +72,11 @@ class Backlog:
     def crowded(self) -> bool:
         return self.held > min(_CROWDED, self.capacity // 2)
 
+    @property
+    def catching_up(self) -> bool:
+        """Whether the sender has more than a parcel in hand, and is getting through them."""
+        return self.held > _PARCEL and time.monotonic() - self._moved_at < _STALL_S / 5
+
     def head(self) -> Parcel | None:
         with self._lock:
             return self._parcels[0] if self._parcels else None

@@ -63,6 +63,10 @@ class Destination:
             if not already_due:
                 self._bell.ring()
 
+    @property
+    def catching_up(self) -> bool:
+        return self._backlog.catching_up
+
     def counts(self) -> Counts:
         return self._backlog.counts
 
@@ -92,13 +96,20 @@ class Destination:
         """Deliver what can be, spool the rest, and return how many tasks that leaves, which are dropped."""
         if self._closed:
             return 0
-        self._settle(deadline - (_SPOOLING_S if self._spooler else 0))
+        undelivered = 0
+        if self._exporter.remote:
+            self._settle(deadline - (_SPOOLING_S if self._spooler else 0))
+        elif not self._settle(deadline - _SPOOLING_S):
+            # The last of the time goes to the parcel in hand and a `loss` span, which tells of the rest.
+            undelivered = sum(self._backlog.give_up(parcel) for parcel in self._backlog.in_memory()[1:])
+            self._losses.note(undelivered, "exit")
+            self._settle(max(deadline, time.monotonic() + _SPOOLING_S))
         self._closed = True
         self._bell.ring()
         if self._spooler:
             # Even with the time used up, a few milliseconds of local writing are better than a loss.
             self._spooler.save(deadline=max(deadline, time.monotonic() + _SPOOLING_S))
-        undelivered = sum(self._backlog.give_up(parcel) for parcel in self._backlog.in_memory())
+        undelivered += sum(self._backlog.give_up(parcel) for parcel in self._backlog.in_memory())
         self._drops += bool(undelivered)
         if self._spooler:
             self._losses.note(undelivered, "exit")

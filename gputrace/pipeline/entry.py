@@ -74,9 +74,9 @@ class StreamTime(Protocol):
     def stream(self) -> str: ...
 
 
-# A plain task: it succeeded, held its executor, ended with its exec, and has no parent, child or details. It has the
-# site, bits, seat, executor, enqueued, dequeued, started and completed stamps, and attributes of an `Entry`, in a third
-# of the memory, which spares the caller's thread most of its cache misses and garbage collection.
+# A plain task: it succeeded, held its executor, ended with its exec, and has no parent, child or details. It is the
+# site, bits (0 if none were drawn yet), seat, executor, first four stamps and attributes of an `Entry`, in a third of
+# the memory, which spares the caller's thread most of its cache misses and garbage collection.
 Row = tuple[Site, int, Seat, str, int | None, int | None, int, int, "dict[str, AttributeValue] | None"]
 
 
@@ -130,7 +130,8 @@ class Entry:
     @staticmethod
     def of_row(row: Row) -> Entry:
         entry = Entry()
-        entry.site, entry.bits, entry.seat, entry.executor = row[:4]
+        entry.site, bits, entry.seat, entry.executor = row[:4]
+        entry.bits = bits or draw_bits(192)
         entry.enqueued_ns, entry.dequeued_ns, entry.started_ns, entry.completed_ns, entry.attributes = row[4:]
         entry.kind, entry.holds_executor, entry.outermost, entry.detailed = "task", True, True, False
         entry.parent = entry.identity = entry.ended_ns = entry.exported = None

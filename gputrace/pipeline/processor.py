@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from gputrace.pipeline.metrics import Metrics
 
 _ROUND = 2048  # entries that go into the window together, so that a task can be blamed on one that ended after it
-_SLICE_S = 0.0004  # well under a millisecond, as the cost of an entry varies
+_SLICE_S = 0.0003  # well under a millisecond, as the cost of an entry varies
 _STEP = 64
+_WAIT_S, _MOST_WAITS = 0.003, 5
 
 
 @dataclass(slots=True, eq=False)
@@ -64,11 +65,20 @@ class Processor:
         entries, left = self._entries, len(self._entries)
         self._slice_ends = time.perf_counter() + _SLICE_S
         while left > 0 and time.monotonic() < min(deadline, self.stop_at):
+            self._let_destinations_catch_up()
             taken = [entries.popleft() for _ in range(min(left, _ROUND))]
             left -= len(taken)
             self._process_round(taken, politely and len(entries) < 2 * buffer.roomy)
         self._count_overflow()
         return left <= 0
+
+    def _let_destinations_catch_up(self) -> None:
+        """A burst waits best in the buffer: records that pile up cost thrice the memory, and long collections."""
+        for _ in range(_MOST_WAITS):
+            busy = self.routes and all(route.destination.catching_up for route in self.routes)
+            if not busy or len(self._entries) > buffer.limit // 2:
+                return
+            background.pause(_WAIT_S)
 
     def _process_round(self, taken: list[Any], politely: bool) -> None:
         if self.metrics is not None or self.listeners or not self.sampler.takes_rows:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 
-from gputrace.pipeline.entry import Entry, Row
+from gputrace.pipeline.entry import Entry, Row, draw_bits
 from gputrace.pipeline.sampling import Choice
 from gputrace.pipeline.window import Window
 from gputrace.record import Attributes, Link, Mark, Record
@@ -95,7 +95,7 @@ class Recorder:
             if (queue is not None and queue >= _BLAME_FROM_NS) or not executor.isascii():
                 records += self.records([(Entry.of_row(row), weight, trace_state, None)])
                 continue
-            digits = bits.to_bytes(24).hex()
+            digits = (bits or draw_bits(192)).to_bytes(24).hex()
             record = Record(
                 digits[16:], digits[:16], (enqueued or dequeued or started) + offset_ns, completed + offset_ns,
                 resource, "task", site.model, site.action, site.model_version, site.function, executor,

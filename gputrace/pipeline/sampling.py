@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gputrace.pipeline.buffer import buffer
-from gputrace.pipeline.entry import Entry, Row
+from gputrace.pipeline.entry import Entry, Row, draw_bits
 from gputrace.pipeline.slowness import Slowness
 from gputrace.pipeline.window import Window
 from gputrace.settings import Settings
@@ -37,7 +37,11 @@ class Sampler:
     def choose_rows(self, rows: Sequence[Row]) -> tuple[Sequence[Row], float, str]:
         """Those that are sampled, with their weight and trace state."""
         threshold = buffer.thresholds["*"]
-        chosen = [row for row in rows if row[1] & RANDOM_BITS >= threshold] if threshold else rows
+        chosen = rows
+        if threshold:
+            # Only those that pass need whole ids, whose low bits must be the ones that passed.
+            passed = [(row, low) for row in rows if (low := row[1] & RANDOM_BITS or draw_bits(56)) >= threshold]
+            chosen = [row if row[1] else (row[0], draw_bits(136) << 56 | low, *row[2:]) for row, low in passed]
         self.sampled_out += len(rows) - len(chosen)
         return chosen, weight_of(threshold) if chosen else 0.0, with_threshold("", threshold)
 

@@ -10,7 +10,7 @@ from gputrace import background
 from gputrace.exporting import Exporter, Outcome
 from gputrace.record import Record
 
-_SLICE_S = 0.0005
+_SLICE_S = 0.0003
 _FIRST_BACKOFF_S = 0.1
 _LONGEST_BACKOFF_S = 5.0
 _LONGEST_RETRY_AFTER_S = 300.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -160,5 +161,7 @@ def _close(routes: list[Route], deadline: float, unprocessed: int = 0) -> None:
         destination.wait(patience)
     destinations.sort(key=lambda destination: destination.counts().waiting)
     lost = [(destination.close(deadline) + unprocessed, destination.name) for destination in destinations]
-    if parts := [f"{tasks:,} tasks were not delivered to {name}" for tasks, name in lost if tasks]:
-        background.warn(object(), "; ".join(parts) + " within exit_timeout")
+    if lost := [(tasks, name) for tasks, name in lost if tasks]:
+        (tasks, name), *others = lost
+        first = f"{tasks:,} {'task was' if tasks == 1 else 'tasks were'} not delivered within exit_timeout to {name}"
+        background.log(logging.WARNING, first + "".join(f", {tasks:,} to {name}" for tasks, name in others))

@@ -184,7 +184,7 @@ def collector(file=None):
             words = [tmux, "-f", os.devnull, "-S", folder / "tmux", *arguments]
             return subprocess.run(words, capture_output=True, text=True, env=os.environ | {"HOME": str(folder)}).stdout
 
-        terminal("new", "-d", "-x", "250", "-y", "100", *command)
+        pid = int(terminal("new", "-d", "-x", "250", "-y", "100", "-P", "-F", "#{pane_pid}", *command))
         try:
             deadline = time.monotonic() + 60
             while not _answers(f"http://127.0.0.1:{http}/v1/traces"):
@@ -194,6 +194,8 @@ def collector(file=None):
                 f"http://127.0.0.1:{http}", f"http://127.0.0.1:{grpc}", lambda: terminal("capture-pane", "-p")
             )
         finally:
+            with contextlib.suppress(ProcessLookupError):  # it can outlive its terminal
+                os.kill(pid, signal.SIGKILL)
             terminal("kill-server")
 
 
