@@ -98,7 +98,7 @@ def test_exit_gives_up_on_dead_destinations_in_one_line(receiver, python):
         done = python(source, status=3)
     assert time.monotonic() - float(done.stdout) < 8  # a request's own timeout is 10 s
     (line,) = [line for line in done.stderr.splitlines() if "not delivered" in line]
-    assert line.count("7 tasks") == 2 and "Traceback" not in done.stderr
+    assert "7 tasks were" in line and ", 7 to " in line and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(
