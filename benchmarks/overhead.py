@@ -61,7 +61,7 @@ def measure(tracer, shape, destination, rate, receiver):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default="", help="cases whose name has this in it")
     options = parser.parse_args()
     targets = [target for target in TARGETS if options.only in target[0]]

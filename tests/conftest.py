@@ -27,9 +27,11 @@ for name in [name for name in os.environ if name.startswith(("GPUTRACE_", "OTEL_
 
 
 @pytest.fixture(autouse=True)
-def tracing_is_off_afterwards():
+def nothing_is_left_for_the_next_test():
+    before = {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
     yield
     gputrace.shutdown()
+    assert {name: value for name, value in os.environ.items() if name.startswith("PYTHON")} == before
 
 
 @pytest.fixture

@@ -29,13 +29,15 @@ def test_a_type_checker_sees_through_the_decorators(run, script):
         import gputrace
 
         @gputrace.trace(model="m", size=lambda x: x)
-        def labelled(x: int) -> str: ...
+        def labelled(x: int) -> str: return ""
         @gputrace.trace
-        def bare(x: int) -> str: ...
+        def bare(x: int) -> str: return ""
         @gputrace.phases().exec(request="x")
-        def phase(x: int) -> str: ...
+        def phase(x: int) -> str: return ""
 
-        reveal_type(labelled); reveal_type(bare); reveal_type(phase)
+        reveal_type(labelled)
+        reveal_type(bare)
+        reveal_type(phase)
     """)
     checked = run(sys.executable, "-m", "mypy", "--follow-imports=silent", program, env={"MYPYPATH": ROOT})
     assert checked.stdout.replace("builtins.", "").count('Revealed type is "def (x: int) -> str"') == 3

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from itertools import repeat
 
@@ -36,13 +36,27 @@ def _read_part(part: Recording, by: str | None) -> tuple[TableBuilder, Recording
     return TableBuilder(by).read(part), part
 
 
+@contextlib.contextmanager
+def _safe_path() -> Iterator[None]:
+    """Keep a Python that starts meanwhile from importing a `signal.py` that lies in the current directory."""
+    if os.environ.get("PYTHONSAFEPATH"):
+        yield
+        return
+    os.environ["PYTHONSAFEPATH"] = "1"
+    try:
+        yield
+    finally:
+        del os.environ["PYTHONSAFEPATH"]
+
+
 def _read_parts(recording: Recording, parts: Sequence[Recording], by: str | None, workers: int) -> Table | None:
     """`None` if the parts turn out not to be independent."""
     whole, done = TableBuilder(by), list[Recording]()
-    os.environ["PYTHONSAFEPATH"] = "1"  # or a worker would import a `signal.py` that lies in the current directory
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    with _safe_path():
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+        results = pool.map(_read_part, parts, repeat(by))  # which starts the workers
     try:
-        for builder, part in pool.map(_read_part, parts, repeat(by)):
+        for builder, part in results:
             if part.needs_whole:
                 return None
             whole.merge(builder)

@@ -1,4 +1,4 @@
-"""The commonest task of all: a call whose labels never change, with no task or span around it."""
+"""The commonest task of all: a call whose labels never change, with no stream, and no task or span around it."""
 
 from collections.abc import Callable
 from sys import modules
@@ -38,7 +38,7 @@ class _Unread(State):
             self.holds_executor = self.outermost = True
             self.parent = self.identity = self.attributes = self.exported = self.group = self.outer = None
             self.enqueued_ns = self.dequeued_ns = self.completed_ns = self.ended_ns = None
-            self.waits = self.otel_context = self.timing = self.handle = self.token = None
+            self.waits = self.otel_context = self.timing = self.handle = None
             self.__class__ = State  # type: ignore[assignment]
         return getattr(self, name)
 
@@ -60,7 +60,8 @@ class FixedCall:
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call the function as a task: the same as `__call__`, the call and `leave`, in that order."""
         thread, seat = this_thread.current
-        if seat.holder is not None or get_innermost() is not None or otel.current():
+        has_stream = self._stream is not None or "torch" in modules or "cupy" in modules
+        if has_stream or seat.holder is not None or get_innermost() is not None or otel.current():
             state = self.__call__(args, kwargs, True, False)
             try:
                 result = function(*args, **kwargs)
@@ -73,19 +74,18 @@ class FixedCall:
         state.site = site = self._site
         state.executor = executor = site.executor or thread._name  # type: ignore[attr-defined]
         state.started_ns = started_ns = monotonic_ns()
-        state.seat, state.stage = seat, RUNNING
+        state.seat, state.stage, state.token = seat, RUNNING, None
         try:
             running[state], seat.holder = None, state
-            token = set_innermost(state)
-            if self._stream is not False and (self._stream is not None or "torch" in modules or "cupy" in modules):
-                state.time_stream(self._stream, False)
+            state.token = token = set_innermost(state)
             result = function(*args, **kwargs)
             now = monotonic_ns()
-            if get_innermost() is state and type(state) is _Unread:
+            if get_innermost() is state and type(state) is _Unread and state in running:
                 state.stage, seat.holder = ENDED, None
                 del running[state]
                 put_finished((site, 0, seat, executor, None, None, started_ns, now, None))
                 reset_innermost(token)
+                state.token = None  # it holds the program's context, and a copy of that context holds the state
             else:
                 state.leave(None)
         except BaseException as error:

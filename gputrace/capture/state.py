@@ -86,12 +86,12 @@ class State(Entry):
             self.token = innermost.set(self)
             self.started_ns = monotonic_ns()
             if stream is not None or "torch" in modules or "cupy" in modules:
-                self.time_stream(stream, in_coroutine)
+                self._time_stream(stream, in_coroutine)
         except BaseException as error:  # Ctrl-C, which must not leave it the parent of all that follows
             self.leave(error)
             raise
 
-    def time_stream(self, stream: object, in_coroutine: bool) -> None:
+    def _time_stream(self, stream: object, in_coroutine: bool) -> None:
         if steps.running:
             steps.note_stream(stream)
         if stream is not False and (buffer.gpu_timing == "all" or self.wants_timing()):

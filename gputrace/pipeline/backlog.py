@@ -16,7 +16,7 @@ from gputrace.pipeline.sender import count_tasks
 from gputrace.record import Record
 
 # Records in a parcel. A larger one makes a longer slice of work, but needs fewer turns at the GIL.
-_PARCEL, _CROWDED_PARCEL = 600, 4000
+_PARCEL, _CROWDED_PARCEL = 400, 4000
 _CROWDED = 4000
 _PACK_ALWAYS, _PACK_IF_STALLED = 80_000, 10_000
 _STALL_S = 0.5
@@ -75,7 +75,7 @@ class Backlog:
     @property
     def catching_up(self) -> bool:
         """Whether the sender has several parcels in hand, and is getting through them."""
-        return self.held > 2 * _PARCEL and time.monotonic() - self._moved_at < _STALL_S / 5
+        return self.held > 3 * _PARCEL and time.monotonic() - self._moved_at < _STALL_S / 5
 
     def head(self) -> Parcel | None:
         with self._lock:

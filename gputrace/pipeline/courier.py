@@ -14,7 +14,7 @@ from gputrace.pipeline.spooler import Spooler
 from gputrace.settings import Settings
 
 _IDLE_S = 5.0
-_FREE_SLICE = 300
+_FREE_SLICE = 150
 _IMPATIENT_BACKOFF_S = 0.25  # while someone waits
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _SHORTAGE_BACKOFF_S = 1.0

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _ROUND = 2048  # entries that go into the window together, so that a task can be blamed on one that ended after it
 _SLICE_S = 0.0003  # well under a millisecond, as the cost of an entry varies
-_STEP = 64
+_STEP = 32
 _WAIT_S, _MOST_WAITS = 0.003, 5
 
 
