@@ -84,7 +84,9 @@ def _phase_spans(task: Record) -> str:
 class JsonSpans:
     def __init__(self, *, phase_spans: bool) -> None:
         self.phase_spans = phase_spans
-        self._bodies = Templates(lambda r: _body(r.name, r.trace_state, dict(label_attributes(r))))
+        # Where model names never recur, and so each record needs a template of its own, the other labels still do.
+        label = Memo[tuple[str, AttributeValue], str](lambda pair: _attributes(dict([pair]))).__getitem__
+        self._bodies = Templates(lambda r: _body(r.name, r.trace_state, {}) + ",".join(map(label, label_attributes(r))))
         self._keys: Memo[str, str] = Memo(lambda key: f',{{"key":{quoted(user_key(key))},"value":')
         self._closings = ByResource(_closing)
 

@@ -12,7 +12,8 @@ Value = TypeVar("Value")
 
 _MOST_ENTRIES = 2048
 
-# The order is that of the tuple in `Templates.of`. Every other attribute differs from record to record.
+# In the order of the tuple in `Templates.of`, and the first twelve in that of `Record`. Every other
+# attribute differs from record to record.
 _LABELS = (
     *("kind", "model", "action", "model_version", "function", "executor", "pool", "thread_id", "holds_executor"),
     *("result", "weight", "trace_state", "device", "device_uuid", "stream", "kept", "queue_inferred", "error_type"),
@@ -54,9 +55,13 @@ class Templates(Generic[Value]):
     """`make` turns a record that has only labels into whatever an encoder keeps for them."""
 
     def __init__(self, make: Callable[[Record], Value]) -> None:
-        self._known: Memo[tuple[Any, ...], Value] = Memo(
-            lambda labels: make(Record("", "", 0, 0, **dict(zip(_LABELS, labels, strict=True))))
-        )
+        def template(labels: tuple[Any, ...]) -> Value:
+            r = Record("", "", 0, 0, {}, *labels[:12])
+            r.device, r.device_uuid, r.stream, r.kept, r.queue_inferred, r.error_type = labels[12:18]
+            r.blocker_model, r.blocker_action = labels[18:]
+            return make(r)
+
+        self._known = Memo(template)
 
     def of(self, records: Sequence[Record]) -> list[Value]:
         # Spelled out, this is four times as fast as `attrgetter`.

@@ -178,9 +178,8 @@ class Phases:
                 arrivals.source.forget()
             tasks = {key: self._waiting(key, item) for key, item in requests}
             states = [task._state for task in tasks.values() if task._state]
-            sites = {site: completed(site, action=name, function=full_name) for site in {s.site for s in states}}
             for state in states:
-                state.site = sites[state.site]
+                state.site = completed(state.site, action=name, function=full_name)
             if not self._hold:
                 for key, task in tasks.items():
                     self._forget(key, task)

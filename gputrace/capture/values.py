@@ -35,9 +35,10 @@ def text(value: str, longest: int = LONGEST_VALUE) -> str:
 
 def label(value: object, longest: int = LONGEST_LABEL) -> str | None:
     """A model's name or the like. One that is empty, or cannot be shown, is absent."""
+    if value is None or (type(value) is str and value.isascii() and len(value) <= longest):
+        return value or None
     try:
-        converted = None if value is None else convert(value)
-        return None if converted is None else text(str(converted), longest) or None
+        return text(str(convert(value)), longest) or None
     except Exception:
         return None
 

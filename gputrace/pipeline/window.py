@@ -153,7 +153,8 @@ class Window:
         for lanes, since_ns, until_ns in self._waits(entry):
             for lane in lanes:
                 for series in lane.series.values():
-                    yield from series.unlisted(since_ns, until_ns)
+                    if series.ends and series.ends[-1] > since_ns and series.starts[0] < until_ns:
+                        yield from series.unlisted(since_ns, until_ns)
             yield from (holder for holder, _ in _still_running(_seats(lanes), entry, until_ns))
 
 
