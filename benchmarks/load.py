@@ -51,7 +51,7 @@ def burst(directory):
 
 def sustained(directory):
     """Half the tasks are plain, and half have a model name and a key that never recur."""
-    gputrace.configure(export=f"file:{directory}", max_disk="off", keep_slow="p99")
+    gputrace.configure(export=f"file:{directory}", max_disk="off")
     phases = gputrace.phases(model=lambda number: f"model-{number}", key=lambda number: number)
     submit, run = phases.enqueue(lambda number: None), phases.exec(lambda number: None)
     samples = []
