@@ -17,7 +17,8 @@ test: $(VENV)/test.stamp
 	$(PYTEST) -m "not full and not gpu"
 
 test-all: $(VENV)/full.stamp
-	$(PYTEST) -m "not gpu" -rs
+	$(BIN)/pytest -q -m alone -rs
+	$(PYTEST) -m "not gpu and not alone" -rs
 
 # Install the CuPy and PyTorch builds that suit your driver first: see docs/device-time.md.
 test-gpu: $(VENV)/test.stamp

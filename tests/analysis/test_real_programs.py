@@ -50,6 +50,7 @@ def test_a_model_that_ran_once_is_named_as_the_cause(python, gputrace_command, s
 
 
 @pytest.mark.full
+@pytest.mark.alone
 def test_the_unchanged_server_agrees_with_its_own_account(cli, shared, tmp_path):
     server = (sys.executable, shared / "workloads" / "server_plain.py")
     cli("run", "-o", "plain", "--", *server, "--truth", "truth.json")

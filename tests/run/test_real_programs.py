@@ -38,6 +38,7 @@ def check_against_truth(groups, truth, embed, rerank):
     assert blame(groups[embed])[rerank] == pytest.approx(own["blocked_by"]["rerank"], abs=0.1)
 
 
+@pytest.mark.alone
 def test_the_plain_servers_tail_is_explained_and_its_fix_and_its_regression_are_seen(serve, cli):
     check_against_truth(*serve("before"), "Embed", "Rerank")
     fixed, truth = serve("fixed", "--fix", "--seconds", 2)
