@@ -8,7 +8,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu test-versions lint bench bench-gpu soak
+.PHONY: demo test test-all test-gpu gpu-kit test-versions lint bench bench-gpu soak
 
 demo: $(VENV)/base.stamp
 	$(BIN)/gputrace demo
@@ -23,6 +23,10 @@ test-all: $(VENV)/full.stamp
 # Install the CuPy and PyTorch builds that suit your driver first: see docs/device-time.md.
 test-gpu: $(VENV)/test.stamp
 	$(BIN)/pytest -q -m gpu -rs
+
+# A folder to copy to a GPU machine, where `run OUTPUT_DIR` checks device timing with no network.
+gpu-kit: $(VENV)/base.stamp
+	$(BIN)/python gpu_kit/build.py
 
 # Name the interpreters if they are not on PATH: make test-versions PYTHONS="/opt/3.12/bin/python"
 PYTHONS ?= python3.11 python3.12 python3.13
@@ -47,7 +51,7 @@ bench-gpu: $(VENV)/base.stamp
 soak: $(VENV)/base.stamp
 	$(BIN)/python benchmarks/soak.py
 
-$(VENV)/base.stamp: pyproject.toml
+$(VENV)/base.stamp: pyproject.toml setup.py $(wildcard gputrace/native/*.[ch])
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) -e .
 	touch $@

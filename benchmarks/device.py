@@ -3,6 +3,7 @@
 It uses the strict simulator where that is present, and the tests' small one otherwise. Exits with 1 on a miss.
 """
 
+import importlib.util
 import statistics
 import sys
 import tempfile
@@ -10,6 +11,8 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+import gpu_busy_thread
 
 import gputrace
 
@@ -71,6 +74,23 @@ def one_ms_loop(simulator, stream):
     ]
 
 
+def beside_a_busy_thread(simulator, kind):
+    lag_s = gpu_busy_thread.polling_lag_s(simulator.stream, lambda stream, seconds: stream.launch(seconds))
+    is_met = lag_s <= gpu_busy_thread.LONGEST_LAG_S
+    met = [report("busy thread: polling's lag at 2,000 a second", f"{lag_s * 1e3:.0f} ms", "150 ms", is_met)]
+    if kind != "strict" or not importlib.util.find_spec("cupy"):
+        print("Skipped: the comparison with CuPy's events needs CuPy and the strict simulator.")
+        return met
+    cupy = simulated_cuda.strict_module("cupy_on_sim").install(simulator)
+    with gpu_busy_thread.busy_thread():
+        for name, pause_s in (("back to back", 0), ("0.5 ms apart", 0.0005)):
+            ours, theirs = gpu_busy_thread.costs_us(cupy, cupy.cuda.Stream(non_blocking=True), pause_s)
+            met.append(
+                report(f"busy thread: a task, {name}", f"{ours:.0f} µs", f"CuPy's {theirs:.0f} µs", ours <= theirs)
+            )
+    return met
+
+
 def main():
     kind = "small" if simulated_cuda.why_unavailable("strict") else "strict"
     if reason := simulated_cuda.why_unavailable(kind):
@@ -85,6 +105,7 @@ def main():
         calls = min(calls_for_one_task(simulator, stream) for _ in range(20))
         met.append(report("driver calls a task on the calling thread", calls, "at most 8", calls <= 8))
         met += one_ms_loop(simulator, stream)
+        met += beside_a_busy_thread(simulator, kind)
         gputrace.shutdown()
     harm = simulator.counter("syncs") + simulator.counter("violations")
     met.append(report("synchronising or unsafe calls", harm, "0", harm == 0))

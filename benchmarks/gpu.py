@@ -3,11 +3,15 @@
 Exits with 1 if gputrace left a task untimed. Without CuPy or a GPU it says so, and measures nothing.
 """
 
+import argparse
+import json
 import statistics
 import sys
 import tempfile
-import threading
 import time
+from pathlib import Path
+
+import gpu_busy_thread
 
 import gputrace
 import gputrace.testing
@@ -33,7 +37,7 @@ def loop_us(task, stream, tasks, finish=lambda: True):
     return (time.perf_counter() - started) / tasks * 1e6
 
 
-def measure(cupy, spin, kernel_ns, tasks, directory):
+def measure_loop(cupy, spin, kernel_ns, tasks):
     stream = cupy.cuda.get_current_stream()
     arguments = (cupy.int64(kernel_ns),)
     start, end = cupy.cuda.Event(), cupy.cuda.Event()
@@ -56,7 +60,6 @@ def measure(cupy, spin, kernel_ns, tasks, directory):
     if len(gpu_ns) != tasks:
         sys.exit(f"only {len(gpu_ns)} of {tasks} tasks were timed")
 
-    gputrace.configure(export=f"file:{directory}")
     rounds = [
         (
             loop_us(untraced, stream, tasks),
@@ -65,21 +68,42 @@ def measure(cupy, spin, kernel_ns, tasks, directory):
         )
         for _ in range(ROUNDS)
     ]
-    gputrace.shutdown()
     plain, ours, idiom = map(statistics.median, zip(*rounds, strict=True))
+    our_gpu, their_gpu = statistics.median(gpu_ns) / 1e3, statistics.median(synchronised_ms) * 1e3
     print(
         f"{kernel_ns / 1e3:9.0f} {plain:10.1f} {ours:10.1f} {ours / plain - 1:+7.1%} {idiom:10.1f} "
-        f"{idiom / plain - 1:+7.1%} {statistics.median(gpu_ns) / 1e3:12.1f} "
-        f"{statistics.median(synchronised_ms) * 1e3:12.1f}"
+        f"{idiom / plain - 1:+7.1%} {our_gpu:12.1f} {their_gpu:12.1f}"
     )
+    figures = {"kernel": kernel_ns / 1e3, "untraced": plain, "traced": ours, "synchronised": idiom}
+    return figures | {"traced_gpu": our_gpu, "synchronised_gpu": their_gpu}
 
 
-def keep_busy(stop):
-    while not stop.is_set():
-        pass
+def measure_calls(cupy, spin):
+    def compare(name, pause_s, has_target):
+        ours, theirs = gpu_busy_thread.costs_us(cupy, cupy.cuda.get_current_stream(), pause_s)
+        missed = "MISSED" * (has_target and ours > theirs)
+        print(f"{name}: a task takes {ours:.1f} µs, and two of CuPy's events by hand {theirs:.1f} µs {missed}")
+        return {"traced": ours, "by_hand": theirs}
+
+    figures = {"alone": compare("alone", 0, False)}
+    with gpu_busy_thread.busy_thread():
+        figures["busy"] = compare("beside a busy thread, back to back", 0, True)
+        figures["busy_spaced"] = compare("beside a busy thread, 0.5 ms apart", 0.0005, True)
+    lag_s = gpu_busy_thread.polling_lag_s(
+        lambda: cupy.cuda.Stream(non_blocking=True),
+        lambda stream, seconds: spin((1,), (1,), (cupy.int64(seconds * 1e9),), stream=stream),
+    )
+    missed = "MISSED" * (lag_s > gpu_busy_thread.LONGEST_LAG_S)
+    print(
+        f"beside a busy thread, polling ends {lag_s * 1e3:.0f} ms after {gpu_busy_thread.RATE} tasks a second {missed}"
+    )
+    return figures | {"polling_lag": lag_s * 1e6}
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--json", type=Path, help="also write the figures, in microseconds, to this file")
+    options = parser.parse_args()
     try:
         import cupy
 
@@ -92,13 +116,15 @@ def main():
     print(f"{'kernel':>9} {'untraced':>10} {'gputrace':>18} {'event+sync':>18} {'our gpu':>12} {'their gpu':>12}")
     with cupy.cuda.Stream(non_blocking=True), tempfile.TemporaryDirectory() as directory:
         spin((1,), (1,), (cupy.int64(0),))
-        for kernel_ns in KERNEL_NS:
-            measure(cupy, spin, kernel_ns, min(5000, 500_000_000 // kernel_ns), directory)
-        print("beside a busy Python thread")
-        stop = threading.Event()
-        threading.Thread(target=keep_busy, args=[stop], daemon=True).start()
-        measure(cupy, spin, 1_000_000, 50, directory)
-        stop.set()
+        gputrace.configure(export=f"file:{directory}")
+        loops = [measure_loop(cupy, spin, ns, min(5000, 300_000_000 // ns)) for ns in KERNEL_NS]
+        figures = {"gpu": name, "unit": "us", "loops": loops, **measure_calls(cupy, spin)}
+        untimed = gputrace.stats()["untimed"]
+        gputrace.shutdown()
+    if options.json:
+        options.json.write_text(json.dumps(figures))
+    if untimed:
+        sys.exit(f"{untimed} tasks were not timed")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from gputrace import sources
+from gputrace import native, sources
 
 from .doctor_destinations import check_destinations
 from .doctor_verdict import verdict
@@ -27,6 +27,10 @@ def command(**flags: object) -> int:
     of work. The status is 1 if a check fails; having no GPU is not a failure.
     """
     settings = sources.resolve({}, given_settings(flags))
+    if (reason := native.why_unused()) is None:
+        click.echo("Native extension: in use")
+    else:
+        click.echo(f"Native extension: not in use, as {reason}. Device timing is as safe without it, and slower.")
     gpus_pass = _check_gpus()
     return 0 if check_destinations(settings) and gpus_pass else 1
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from gputrace.capture import device
 from gputrace.cuda.driver import SONAME
+from gputrace.cuda.timeline import Times
 
 _NO_GPU = (34, 100)  # the toolkit's stub library, and no device
 _WORK_NS = 20_000_000
@@ -70,7 +71,7 @@ def _make_work(call: _Program, stream: c_void_p) -> Callable[[], None]:
 
 
 def _round(call: _Program, stream: c_void_p, work: Callable[[], None], behind_backlog: bool) -> Round:
-    outcomes: list[device.DeviceTime | device.DeviceError | None] = []
+    outcomes: list[Times | device.DeviceError | None] = []
     if behind_backlog:
         work()
     timing = device.begin(stream.value, False)
@@ -83,7 +84,7 @@ def _round(call: _Program, stream: c_void_p, work: Callable[[], None], behind_ba
     returned = time.monotonic_ns()
     if not device.settle(time.monotonic() + 5):
         raise ProbeError("gputrace did not notice that the work had finished")
-    if not isinstance(outcome := outcomes[0], device.DeviceTime):
+    if not isinstance(outcome := outcomes[0], Times):
         raise ProbeError(str(outcome or "gputrace could not read its events"))
     return Round(outcome.gpu_ns, returned - started, returned - outcome.end_ns)
 

@@ -74,6 +74,7 @@ class Record:
     blocker_ns: int | None = None
     kept: Literal["error", "slow", "blocker"] | None = None
     queue_inferred: bool | None = None
+    gpu_overlapped: bool | None = None
     dropped: int | None = None
     error_type: str | None = None
     error_message: str | None = None

@@ -39,7 +39,7 @@ _HEAVIEST = 2.0**56  # the smallest share that a sampling threshold can express
 _NO_SPAN = "0" * 16
 
 _PROCESS = ("host.name", "process.pid", "service.instance.id")  # an import may have only the last
-_STATE = attrgetter("kind", "result", "kept", "holds_executor", "queue_inferred", "error_type")
+_STATE = attrgetter("kind", "result", "kept", "holds_executor", "queue_inferred", "error_type", "gpu_overlapped")
 _PLACE = attrgetter("executor", "pool", "thread_id", "device", "device_uuid", "stream")
 
 
@@ -173,6 +173,7 @@ class TableBuilder:
             "kept": _gather([KEPT.index(s[2]) if s[2] in KEPT else ABSENT for s in states], codes, np.int8),
             "holds_executor": _gather([s[3] is not False for s in states], codes, bool),
             "queue_inferred": _gather([bool(s[4]) for s in states], codes, bool),
+            "gpu_overlapped": _gather([bool(s[6]) for s in states], codes, bool),
             "error_type": _gather([errors.optional(s[5], s[5]) for s in states], codes, np.int32),
             "error_types": list(errors),
         }

@@ -18,6 +18,7 @@ from gputrace.analysis.wording import counted
 from gputrace.record import Record
 
 _MOST_SENTENCES = 5
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,14 @@ def _notes(table: Table, rows: Ints) -> Iterator[str]:
         yield (
             f"The queue time of {counted(inferred, 'task')} is inferred: the items that a consumer took from a queue "
             "were assigned to the next traced work it did."
+        )
+    if len(overlapped := rows[table.gpu_overlapped[rows]]):
+        labels = sorted({str(table.labels[label]) for label in np.unique(table.label[overlapped]).tolist()})
+        names = ", ".join(labels[:_MOST_NAMED]) + ", ..." * (len(labels) > _MOST_NAMED)
+        yield (
+            f"The device time of {counted(len(overlapped), 'task')} ({names}) is a guess: execs of different threads "
+            "overlapped on one stream, so gpu may include another thread's work, and the shares may be split wrongly. "
+            "Give each thread its own stream to tell them apart."
         )
 
 

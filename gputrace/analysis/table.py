@@ -94,6 +94,7 @@ class Table:
     weight: Floats
     holds_executor: Mask
     queue_inferred: Mask
+    gpu_overlapped: Mask
     label: Ints
     executor: Ints
     pool: Ints

@@ -1,5 +1,6 @@
 """Keep a task open until a future is done or arrays are ready."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from time import monotonic_ns
 from typing import Any
@@ -55,6 +56,8 @@ def _leaves(value: object, depth: int) -> Iterator[Any]:
     if depth and isinstance(value, Mapping | list | tuple | set):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(item, depth - 1)
+    elif value is not None and (tree_util := sys.modules.get("jax.tree_util")) is not None:
+        yield from tree_util.tree_leaves(value)  # only JAX knows the classes that are registered as pytrees
     else:
         yield value
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from gputrace.capture.creation import create
 from gputrace.capture.identity import otel
+from gputrace.capture.placement import check_stream
 from gputrace.capture.seats import this_thread
 from gputrace.capture.state import (
     ENDED,
@@ -51,10 +52,14 @@ class FixedCall:
     def __init__(self, site: Site, stream: object) -> None:
         self._site, self._stream = site, stream
 
-    def __call__(self, args: object, kwargs: object, holds_executor: bool, in_coroutine: bool) -> State:
+    def __call__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], holds_executor: bool, in_coroutine: bool
+    ) -> State:
         state = create(State, self._site)
         state.stage = RUNNING
         state.enter(self._stream, holds_executor, in_coroutine)
+        if state.timing is not None:
+            check_stream(state, args, kwargs)
         return state
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

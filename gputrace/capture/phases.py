@@ -13,6 +13,7 @@ from gputrace.background import warn
 from gputrace.capture import arrivals
 from gputrace.capture.batches import begin_batch
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, new_state
+from gputrace.capture.placement import check_stream
 from gputrace.capture.sites import completed
 from gputrace.capture.state import INHERITED, SENT, State
 from gputrace.capture.task import Task, begin_exec, end_hold
@@ -188,6 +189,8 @@ class Phases:
                 begun = begin_batch(states, Labels(stream=chosen), full_name, self._hold, holds, in_coroutine)
             else:
                 begun = begin_exec(tasks[requests[0][0]], chosen, self._hold, holds, in_coroutine)
+            if begun is not None and begun.timing is not None:
+                check_stream(begun, args, kwargs)
             if begun is None or not self._hold:
                 return begun
             return _Then(lambda error, result=None: self._leave_held(begun, tasks, error))

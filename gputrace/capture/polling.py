@@ -4,22 +4,29 @@ import contextlib
 import os
 from collections.abc import Callable, Container, Hashable, Sequence
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from gputrace import background
 
-# A source returns at most about BATCH tickets whose work is over, each with the value for its callback.
-Source = Callable[[], Sequence[tuple[Hashable, Any]]]
-BATCH = 16
-
 # Taking the GIL costs the program as much as reading ten tasks does, so polls are rare unless somebody is waiting.
-_PROMPT_S, _LAZY_S = 0.0004, 0.025
+_PROMPT_S, _FREQUENT_S, _LAZY_S = 0.0004, 0.002, 0.025
 _WORTH_WAKING_FOR = 48
 _LINGER_S = 0.1  # between the tasks of a steady load, ticking on is cheaper than being woken for each
 _SLICE_S = 0.0006
 _STARVED_S, _HANDOVER_S = 0.015, 0.00002
 _FALLING_BEHIND = 512
 _MOST_CONDITIONS = 8192
+
+
+class Found(NamedTuple):
+    """What one poll of a source found."""
+
+    finished: Sequence[tuple[Hashable, Any]]  # the tickets whose work is over, each with the value for its callback
+    has_more: bool  # another poll may find more at once
+    needs_frequent_polls: bool
+
+
+Source = Callable[[], Found]
 
 
 class Poller:
@@ -39,26 +46,30 @@ class Poller:
         self._turn_holder: int | None = None
         self._is_asleep = True
         self._due = 0.0  # when the thread wants the GIL next
-        self._is_asked = False
+        self._is_asked = self._needs_frequent_polls = False
         self._wake_at = _WORTH_WAKING_FOR
 
     def expect(self, ticket: Hashable, callback: Callable[[Any], None], prompt: bool) -> None:
         """Call `callback` once, when a source returns `ticket`. Give the source the ticket next, then `attend`."""
-        self._callbacks[ticket] = callback
-        if prompt:
+        if prompt:  # first, or `give_up` on another thread could take it for a task's
             self._prompt.add(ticket)
+        self._callbacks[ticket] = callback
 
-    def watch(self, ticket: Hashable, is_ready: Callable[[], bool]) -> bool:
-        """Deliver None for an expected ticket once `is_ready()`, or what that raises. False means too many wait."""
-        if len(self._conditions) >= _MOST_CONDITIONS:
-            return False
+    def has_room_to_watch(self) -> bool:
+        return len(self._conditions) < _MOST_CONDITIONS
+
+    def watch(self, is_ready: Callable[[], bool], callback: Callable[[Any], None], prompt: bool) -> None:
+        """Call `callback` once: with None when `is_ready()`, or with what that raises."""
+        ticket = object()
+        self.expect(ticket, callback, prompt)
         self._conditions.add(ticket, is_ready)
-        return True
+        self.attend(at_once=True)
 
     def withdraw(self, ticket: Hashable) -> Callable[[Any], None] | None:
         """Take a callback back, unless another thread has taken it first."""
+        callback = self._callbacks.pop(ticket, None)
         self._prompt.discard(ticket)
-        return self._callbacks.pop(ticket, None)
+        return callback
 
     def attend(self, at_once: bool) -> bool:
         """See that the thread is polling, and return False if none can be started."""
@@ -103,10 +114,14 @@ class Poller:
                 break
         return not tickets
 
-    def give_up(self, spare_prompt: bool) -> int:
-        """Call the callbacks with None, and return how many there were."""
-        spared = self._prompt if spare_prompt else ()
-        count = sum(self._deliver(ticket, None) for ticket in list(self._callbacks) if ticket not in spared)
+    def give_up(self, for_prompt: BaseException | None) -> int:
+        """Call the callbacks with None, and return how many there were. Prompt ones get an error, or go on waiting."""
+        count = 0
+        for ticket in list(self._callbacks):
+            if ticket not in self._prompt:
+                count += self._deliver(ticket, None)
+            elif for_prompt is not None:
+                self._deliver(ticket, for_prompt)
         self._conditions.keep_only(self._callbacks)
         return count
 
@@ -125,7 +140,9 @@ class Poller:
                 last_busy = monotonic()
                 self._is_asleep = False
                 continue
-            interval_s = _PROMPT_S if self._prompt or self._conditions else _LAZY_S
+            interval_s = _FREQUENT_S if self._needs_frequent_polls and self._callbacks else _LAZY_S
+            if self._prompt or self._conditions:
+                interval_s = _PROMPT_S
             self._due = monotonic() + interval_s
             self._alarm.acquire(timeout=interval_s)
 
@@ -135,27 +152,33 @@ class Poller:
             return
         self._turn_holder = background.get_ident()
         try:
-            slice_end = monotonic() + _SLICE_S
-            while max(self._poll_source(self._source), self._poll_source(self._conditions.poll)) >= BATCH:
-                if monotonic() > slice_end and len(self._callbacks) < _FALLING_BEHIND:
-                    self._due = monotonic()
+            has_more = True
+            while has_more:
+                of_source, of_conditions = self._poll_source(self._source), self._poll_source(self._conditions.poll)
+                self._needs_frequent_polls = of_source.needs_frequent_polls
+                has_more = of_source.has_more or of_conditions.has_more
+                if of_conditions.has_more and len(self._callbacks) < _FALLING_BEHIND:
                     background.pause()
-                    slice_end = monotonic() + _SLICE_S
         finally:
             self._turn_holder = None
             turn.release()
 
-    def _poll_source(self, source: Source) -> int:
+    def _poll_source(self, source: Source) -> Found:
         try:
-            finished = source()
+            found = source()
         except Exception:
             background.report_fault()
-            return 0
-        for ticket, value in finished:
+            return Found((), False, False)
+        slice_end = monotonic() + _SLICE_S
+        for ticket, value in found.finished:
+            if monotonic() > slice_end and len(self._callbacks) < _FALLING_BEHIND:
+                self._due = monotonic()
+                background.pause()
+                slice_end = monotonic() + _SLICE_S
             self._delivering = ticket
             self._deliver(ticket, value)
-        self._delivering = None
-        return len(finished)
+            self._delivering = None
+        return found
 
     def _deliver(self, ticket: Hashable, value: object) -> bool:
         if (callback := self.withdraw(ticket)) is None:
@@ -186,12 +209,12 @@ class Conditions:
             if ticket not in tickets:
                 self._waiting.pop(ticket, None)
 
-    def poll(self) -> list[tuple[Hashable, BaseException | None]]:
+    def poll(self) -> Found:
         finished: list[tuple[Hashable, BaseException | None]] = []
         if not self._waiting or (started := monotonic()) < self._rest_until:
-            return finished
+            return Found(finished, False, False)
         self._round = self._round or list(self._waiting)[::-1]
-        while self._round and len(finished) < BATCH:
+        while self._round:
             ticket = self._round.pop()
             try:
                 if (is_ready := self._waiting.get(ticket)) and is_ready():
@@ -205,4 +228,4 @@ class Conditions:
         if not finished:  # asking in vain gets a tenth of the GIL at most
             now = monotonic()
             self._rest_until = now + min(9 * (now - started), _LAZY_S)
-        return finished
+        return Found(finished, bool(finished and self._round), False)

@@ -98,7 +98,13 @@ class State(Entry):
             self.timing = device.begin(stream, in_coroutine)
 
     def wants_timing(self) -> bool:
+        """Whether it is timed when not every task is."""
         return buffer.gpu_timing == "sampled" and identity_of(self).sampled
+
+    def stop_timing(self) -> None:
+        timing, self.timing = self.timing, None
+        if timing is not None:
+            device.drop(timing)
 
     def leave(self, error: BaseException | None, result: object = None) -> None:
         """End the exec."""
@@ -132,8 +138,7 @@ class State(Entry):
             else:
                 self._await_completion(error)
         elif self.timing is not None and self.stage == ENDED:  # abandoned meanwhile, but its events must go back
-            timing, self.timing = self.timing, None
-            device.end(timing, lambda _: None)
+            self.stop_timing()
         self.handle = self.token = None
 
     def leave_scope(self) -> None:
@@ -165,7 +170,7 @@ class State(Entry):
             self.wait_in_queue()
         self.end_if_complete()
 
-    def _device_done(self, outcome: device.DeviceTime | BaseException | None) -> None:
+    def _device_done(self, outcome: device.Times | BaseException | None) -> None:
         if self.stage != WAITING:
             return
         if isinstance(outcome, BaseException):

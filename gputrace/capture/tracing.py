@@ -13,6 +13,7 @@ from gputrace.capture.creation import add_details, create
 from gputrace.capture.fixed_calls import FixedCall
 from gputrace.capture.frames import compiling, style_of
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, new_state
+from gputrace.capture.placement import check_stream
 from gputrace.capture.sites import site_for
 from gputrace.capture.state import HOLD, RUNNING, State, innermost
 from gputrace.capture.task import NO_TASK, CompiledTask, Task, handle_of
@@ -57,6 +58,8 @@ class Trace:
             if hold:
                 _hold(state)
             state.enter(values[-1], holds_executor, in_coroutine)
+            if state.timing is not None:
+                check_stream(state, args, kwargs)
             return state
 
         if evaluate.computed or hold or any(label is not None for label in labels[5:-1]):

@@ -1,6 +1,7 @@
 """A context's events, which are made once and used again."""
 
-from gputrace.cuda.driver import Driver, DriverError
+from gputrace.cuda.driver import Driver
+from gputrace.cuda.event_calls import EventCalls
 
 MOST_EVENTS = 32_768
 _SMALLEST_STEP, _LARGEST_STEP = 256, 512
@@ -12,30 +13,31 @@ class EventPool:
     Taking and giving back are single list operations, so they need no lock.
     """
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, calls: EventCalls, context: int, context_id: int) -> None:
+        self._driver, self._calls, self._context = driver, calls, (context, context_id)
         self._created = 0
         self._free: list[int] = []
-        self.give_back = self._free.append
+        self.withheld = 0  # an exec's event that the clock has kept, and that must never be recorded again
 
-    def take(self) -> int | None:
-        """An event, or None at the cap. The pool's context must be current."""
+    def take(self) -> int:
+        """An event, or 0 at the cap."""
         while True:
             try:
                 return self._free.pop()
             except IndexError:
                 if self._created >= MOST_EVENTS:
-                    return None
+                    return 0
                 self._grow()
 
+    def give_back(self, event: int) -> None:
+        if event and event != self.withheld:
+            self._free.append(event)
+
     def _grow(self) -> None:
-        # By more than is needed, so that a warm pool has room for the odd late poll.
+        # By more than is needed: making an event waits for the driver's lock even where recording one does not.
         step = min(max(self._created, _SMALLEST_STEP), _LARGEST_STEP, MOST_EVENTS - self._created)
-        for made in range(step):
-            try:
-                self._free.append(self._driver.create_event())
-            except DriverError as error:
-                if error.ends_context or not made:
-                    raise
-                return
-            self._created += 1
+        code, events = self._calls.create(*self._context, step)
+        self._created += len(events)
+        self._free += events
+        if not events:
+            self._driver.check(code)

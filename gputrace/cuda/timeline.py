@@ -1,180 +1,195 @@
 """The events on one stream, in the order of their records, and the times that they give."""
 
-import _thread
 from collections import deque
-from time import monotonic_ns
+from typing import NamedTuple
 
 from gputrace.cuda.clock import Clock
-from gputrace.cuda.driver import Driver, DriverError
+from gputrace.cuda.driver import NOT_READY
+from gputrace.cuda.event_calls import Reading
 from gputrace.cuda.events import EventPool
 
 MOST_PENDING = 8192
-# A record blocks while the launch queue is full, and must not hold the GIL then: a host callback may need it.
-_DEEP_BACKLOG = 32  # execs that the device was last seen to be behind by
-_DEEP_UNREAD = 256  # execs that nobody has looked at yet
-_LONG_NS = 250_000_000  # over longer times, the clocks drift apart by more than the latency of a launch
 
-# The start and end on the host's clock, the time between the events, and the exec's share of it.
-Times = tuple[int, int, int, int]
+_FEWEST_READ, _MOST_READ = 16, 512  # marks in a round; it asks for more while the device is ahead of it
+_LONG_NS = 250_000_000  # over longer times, the clocks drift apart by more than the latency of a launch
+_ROUNDING_NS = 20_000
+_START, _END, _DROP = range(3)
+
+
+class Times(NamedTuple):
+    """When a stream ran an exec's work, and where."""
+
+    start_ns: int  # on the clock of time.monotonic_ns
+    end_ns: int
+    gpu_ns: int
+    share_ns: int  # the part of gpu_ns that no later-started exec on the stream covers
+    overlapped: bool  # another thread's exec was open on the stream too, so it is not known whose work ran
+    device: str
+    device_uuid: str
+    stream: str
 
 
 class Interval:
     """One exec's pair of events. Without a start event, it only tells when the work is done."""
 
-    __slots__ = ("end", "offset_ns", "recorded_ns", "share_ns", "start", "start_ns", "stream", "takes_share")
+    __slots__ = (
+        *("start", "end", "start_recorded_ns", "end_recorded_ns", "thread", "yields", "lead_ns"),
+        *("has_end_mark", "is_dropped", "overlapped", "position", "start_ns", "share_ns"),
+    )  # fmt: skip
 
-    def __init__(self, stream: str, takes_share: bool) -> None:
-        self.stream, self.takes_share = stream, takes_share
-        self.start: int | None = None
-        self.end: int | None = None
-        self.recorded_ns = self.offset_ns = self.share_ns = 0
-        self.start_ns: int | None = None  # on the host's clock, if the start was seen long before the end
-
-
-_START, _END, _DROP = range(3)
+    def __init__(self, thread: int, start: int, recorded_ns: int, yields: bool) -> None:
+        self.thread, self.start, self.start_recorded_ns = thread, start, recorded_ns
+        self.yields = yields  # its share is only what no other exec covers, as if it had started first
+        self.lead_ns = 0  # of the exec before its first event; like any other gap in the stream, it counts in gpu_ns
+        self.end = self.end_recorded_ns = self.position = self.start_ns = self.share_ns = 0
+        self.has_end_mark = self.is_dropped = self.overlapped = False
 
 
 class Timeline:
-    """Any thread may record. One thread at a time reads, and takes no lock. Both need the context current."""
+    """Any thread may add marks, and one at a time reads them. Neither takes a lock, or calls the driver.
 
-    def __init__(self, driver: Driver, pool: EventPool, clock: Clock, name: str) -> None:
-        self._driver, self._pool, self._clock = driver, pool, clock
-        self.name = name
-        # Keeps the marks in the stream's order. Re-entrant, as a finalizer or a signal handler may run a task.
-        self._lock = _thread.RLock()
+    A start is marked after its record and an end before it, so execs that overlap here overlapped on the stream.
+    """
+
+    def __init__(self, pool: EventPool, clock: Clock, stream_id: int, names: tuple[str, str, str]) -> None:
+        self._pool, self._clock, self._names = pool, clock, names
+        self.stream_id = stream_id
+        self.pending = 0  # the end marks that have not been read
+        self.failing_since_ns: int | None = None
         self._marks: deque[tuple[int, Interval]] = deque()
-        self._ended = self._read = 0
-        self._is_backlogged = False
-        self._open: list[Interval] = []  # the execs that cover the last mark read, the latest-started last
-        self._cursor_ns = 0  # that mark's offset, from the start of the first of a run of overlapping execs
-
-    @property
-    def pending(self) -> int:
-        return self._ended - self._read
+        self._reading: list[tuple[int, Interval]] = []  # the oldest marks, which only the reader touches
+        self._window = _FEWEST_READ
+        self._not_ready_ns = 0  # when the oldest mark was last seen not to have run
+        self._open: list[Interval] = []  # the execs that cover the last mark read, the one that has the stream last
+        self._cursor = 0  # that mark's position
+        self._last_ended: Interval | None = None
 
     @property
     def is_unused(self) -> bool:
-        return not (self._marks or self._open)
+        return not (self._marks or self._reading or self._open)
 
-    def record_start(self, interval: Interval, stream: int) -> None:
-        """Leaves `interval` without a start at a cap."""
-        pending = self._ended - self._read
-        if pending >= MOST_PENDING or (event := self._pool.take()) is None:
-            return
-        with self._lock:
-            interval.recorded_ns = monotonic_ns()
-            try:
-                self._driver.record(event, stream, self._is_backlogged or pending >= _DEEP_UNREAD)
-            except DriverError:
-                self._pool.give_back(event)
-                raise
-            interval.start = event
-            if interval.takes_share:
-                self._marks.append((_START, interval))
+    def mark_start(self, interval: Interval) -> None:
+        self._marks.append((_START, interval))
 
-    def record_end(self, interval: Interval, stream: int) -> bool:
-        """Returns False at the cap on events."""
-        if (event := self._pool.take()) is None:
-            return False
-        with self._lock:
-            try:
-                self._driver.record(event, stream, self._is_backlogged or self._ended - self._read >= _DEEP_UNREAD)
-            except DriverError:
-                self._pool.give_back(event)
-                raise
-            interval.end = event
-            self._ended += 1
-            self._marks.append((_END, interval))
-        return True
-
-    def end_without_event(self, interval: Interval) -> None:
-        """On a context that has faulted, queue an exec to be drained in its turn."""
-        with self._lock:
-            self._ended += 1
+    def mark_end(self, interval: Interval) -> None:
+        """The reader stops at this mark until the interval has its end event, or is dropped."""
+        if not interval.has_end_mark:
+            interval.has_end_mark = True
+            self.pending += 1
             self._marks.append((_END, interval))
 
     def drop(self, interval: Interval) -> None:
-        """Forget an exec that will have no end. It makes no driver call."""
-        if interval.start is not None:
-            self._marks.append((_DROP, interval))
+        """Forget an exec that will have no end. Its start event goes back to the pool when the stream is next read."""
+        interval.is_dropped = True
+        if interval.start:
+            self.mark_end(interval)
 
-    def read(self, finished: list[tuple[Interval, Times | None]], most: int) -> None:
-        """Add the execs that the device has finished, oldest first, until `finished` holds `most`."""
-        marks = self._marks
-        while marks and len(finished) < most:
-            kind, interval = marks[0]
-            try:
-                if kind == _DROP:
-                    self._close(interval)
-                elif not (self._read_start(interval) if kind == _START else self._read_end(interval, finished)):
-                    self._is_backlogged = self.pending >= _DEEP_BACKLOG
-                    return
-            except DriverError as error:
-                if error.ends_context:
-                    raise
-                if kind == _END:
-                    self._finish(interval, None, finished)
-            marks.popleft()
-        self._is_backlogged = False
+    def next_pairs(self) -> list[int]:
+        """What to ask the driver for, to be followed by `take`. With no anchor, an event is paired with itself."""
+        reading, marks, anchor = self._reading, self._marks, self._clock.anchor
+        while marks and len(reading) < self._window:
+            reading.append(marks.popleft())
+        while len(reading) > self._window:
+            marks.appendleft(reading.pop())
+        pairs: list[int] = []
+        for at, (kind, interval) in enumerate(reading):
+            if kind == _START:
+                pairs += interval.start, anchor or interval.start
+            elif interval.is_dropped:
+                reading[at] = _DROP, interval
+            elif interval.end:
+                pairs += interval.end, interval.start or anchor or interval.end
+            else:
+                break
+        return pairs
 
-    def drain(self) -> list[Interval]:
-        """Forget every event without touching it, and return the execs that had ended."""
-        ended = []
+    def take(self, reading: Reading, finished: list[tuple[Interval, object]]) -> bool:
+        """Add the execs that the reading shows to have finished, with their times. Returns whether more may have."""
+        code, at_ns, elapsed = reading
+        taken = used = 0
+        for kind, interval in self._reading:
+            if kind == _DROP:
+                self._close(interval)
+            elif used == len(elapsed):
+                break
+            else:
+                if kind == _START:
+                    self._take_start(interval, elapsed[used], at_ns)
+                else:
+                    finished.append((interval, self._take_end(interval, elapsed[used], at_ns)))
+                used += 1
+                self._not_ready_ns = 0
+            taken += 1
+        del self._reading[:taken]
+        if code == NOT_READY:
+            self._not_ready_ns = at_ns
+        if taken >= self._window:
+            self._window = min(4 * self._window, _MOST_READ)
+        elif 8 * taken < self._window:
+            self._window = max(self._window // 2, _FEWEST_READ)
+        return not self._reading and bool(self._marks) and self.pending > 0
+
+    def drain(self, keeps_events: bool) -> list[Interval]:
+        """Give up on the execs that have ended, and return them. The driver is asked nothing about their events."""
         while self._marks:
-            kind, interval = self._marks.popleft()
-            if kind == _END:
-                self._read += 1
-                ended.append(interval)
-        self._open.clear()
-        return ended
+            self._reading.append(self._marks.popleft())
+        ended = {
+            interval: None
+            for kind, interval in self._reading
+            if kind != _START and (interval.end or interval.is_dropped)
+        }
+        self._reading = [mark for mark in self._reading if mark[1] not in ended]
+        self._not_ready_ns = 0
+        for interval in ended:
+            if not keeps_events:
+                interval.start = interval.end = 0
+            self._close(interval)
+        return [interval for interval in ended if not interval.is_dropped]
 
-    def _read_start(self, interval: Interval) -> bool:
-        if self._open:
-            owner = self._open[-1]
-            assert owner.start and interval.start
-            if not self._driver.has_run(interval.start):
-                return False
-            interval.offset_ns = owner.offset_ns + self._driver.elapsed_ns(owner.start, interval.start)
-            owner.share_ns += interval.offset_ns - self._cursor_ns
-        self._cursor_ns = interval.offset_ns
-        self._open.append(interval)
-        return True
+    def _take_start(self, interval: Interval, offset_ns: int, seen_ns: int) -> None:
+        position = interval.position = self._clock.anchor_position + offset_ns
+        earliest_ns = max(interval.start_recorded_ns, self._not_ready_ns)
+        interval.start_ns = self._clock.host_time_ns(position, earliest_ns, seen_ns)
+        if interval.is_dropped:
+            return
+        # Marks of different threads can come in the other order than their events.
+        last = self._last_ended
+        others = [last] if last and last.thread != interval.thread and position < self._cursor - _ROUNDING_NS else []
+        if self._open or others:
+            self._advance(position)
+            for other in (*self._open, *others):
+                if other.thread != interval.thread and not other.is_dropped:
+                    other.overlapped = interval.overlapped = True
+        else:
+            self._cursor = position
+        self._open.insert(0 if interval.yields else len(self._open), interval)
 
-    def _read_end(self, interval: Interval, finished: list[tuple[Interval, Times | None]]) -> bool:
-        assert interval.end
-        if not self._driver.has_run(interval.end):
-            is_long = interval.start_ns is None and monotonic_ns() - interval.recorded_ns > _LONG_NS
-            if is_long and interval.start and self._driver.has_run(interval.start):
-                interval.start_ns = self._clock.host_time_ns(interval.start, interval.recorded_ns)
-            return False
-        times = None
-        if interval.start and (interval in self._open or not interval.takes_share):
-            gpu_ns = self._driver.elapsed_ns(interval.start, interval.end)
-            start_ns = self._clock.host_time_ns(interval.start, interval.recorded_ns)
-            if interval.takes_share:
-                offset_ns = interval.offset_ns + gpu_ns
-                self._open[-1].share_ns += offset_ns - self._cursor_ns
-                self._cursor_ns = offset_ns
-            if start_ns is not None:
-                end_ns = min(start_ns + gpu_ns, monotonic_ns())
-                start_ns = max(interval.start_ns or start_ns, interval.recorded_ns)
-                times = start_ns, max(start_ns, end_ns), gpu_ns, max(0, min(interval.share_ns, gpu_ns))
-                interval.share_ns = 0
-        self._finish(interval, times, finished)
-        return True
-
-    def _finish(self, interval: Interval, times: Times | None, finished: list[tuple[Interval, Times | None]]) -> None:
+    def _take_end(self, interval: Interval, elapsed_ns: int, seen_ns: int) -> Times:
+        gpu_ns = elapsed_ns if interval.start else 0
+        position = (interval.position if interval.start else self._clock.anchor_position) + elapsed_ns
+        end_ns = self._clock.host_time_ns(position, max(interval.end_recorded_ns, self._not_ready_ns), seen_ns)
+        if interval.start:
+            self._advance(position)
+            self._last_ended = interval
+        # By now the clock may know better than when the start was read.
+        start_ns = max(end_ns - gpu_ns, interval.start_recorded_ns) if gpu_ns < _LONG_NS else interval.start_ns
+        share_ns, interval.share_ns = min(interval.share_ns, gpu_ns), 0
         self._close(interval)
-        self._read += 1
-        finished.append((interval, times))
+        lead_ns, end_ns = interval.lead_ns, max(start_ns, end_ns)
+        return Times(start_ns - lead_ns, end_ns, gpu_ns + lead_ns, share_ns, interval.overlapped, *self._names)
+
+    def _advance(self, position: int) -> None:
+        if position > self._cursor:
+            if self._open:
+                self._open[-1].share_ns += position - self._cursor
+            self._cursor = position
 
     def _close(self, interval: Interval) -> None:
+        self.pending -= 1
         if interval in self._open:
             depth = self._open.index(interval)
             del self._open[depth]
             if depth:  # what an untimed exec had gathered goes to the exec around it
                 self._open[depth - 1].share_ns += interval.share_ns
-        if interval.start:
-            self._pool.give_back(interval.start)
-        if interval.end:
-            self._pool.give_back(interval.end)
+        self._pool.give_back(interval.start)
+        self._pool.give_back(interval.end)

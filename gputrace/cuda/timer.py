@@ -1,28 +1,29 @@
-"""Record the two events around an exec. This is all that runs on the program's own threads: seven driver calls."""
+"""Record the two events around an exec. This is all that runs on the program's own threads."""
 
 import _thread
-from collections.abc import Hashable
+import threading
 
-from gputrace.cuda import streams
-from gputrace.cuda.context import Context
-from gputrace.cuda.driver import CONTEXT_IS_DESTROYED, LEGACY_STREAM, PER_THREAD_STREAM, Driver, DriverError
-from gputrace.cuda.timeline import Interval, Timeline
+from gputrace.cuda.driver import CONTEXT_IS_DESTROYED, Driver, DriverError
+from gputrace.cuda.event_calls import CAPTURING, FOREIGN_STREAM, THREAD_MOVED, event_calls
+from gputrace.cuda.reader import Reader
+from gputrace.cuda.routes import Route, Routes
+from gputrace.cuda.streams import LEGACY_STREAM, PER_THREAD_STREAM, Located
+from gputrace.cuda.timeline import MOST_PENDING, Interval, Timeline
 
-_MOST_TIMELINES = 1024
+_get_ident = _thread.get_ident
 
 
 class Timing:
     """An exec that has begun. It holds the program's stream object, so that the handle stays alive."""
 
-    __slots__ = ("context", "handle", "interval", "is_default", "is_open", "key", "owner", "timeline")
+    __slots__ = ("context", "green", "handle", "interval", "is_default", "is_doubtful", "is_open", "owner", "timeline")
 
-    def __init__(
-        self, context: Context, timeline: Timeline, key: Hashable, handle: int, owner: object, takes_share: bool
-    ) -> None:
+    def __init__(self, route: Route, timeline: Timeline, interval: Interval, located: Located) -> None:
+        self.context, self.green, self.timeline, self.interval = route.context, route.green, timeline, interval
+        self.handle, _, self.owner = located
         self.is_open = True
-        self.context, self.timeline, self.key, self.handle, self.owner = context, timeline, key, handle, owner
-        self.interval = Interval(timeline.name, takes_share)
         self.is_default = False  # the legacy stream, which nobody asked for by name
+        self.is_doubtful = False  # it counts only if its thread has a context at the end, as any launch gives it one
 
     def drop(self) -> None:
         if self.is_open:
@@ -32,154 +33,115 @@ class Timing:
     __del__ = drop
 
 
+class _Thread(threading.local):
+    context_id = 0  # of the context that was current at the thread's last record
+
+
 class Timer:
+    """Once a stream is known, each end of an exec is one group of driver calls."""
+
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
+        self._calls = event_calls(driver)
+        self._routes = Routes(driver, self._calls)
+        self._thread = _Thread()
+        self.reader = Reader(driver, self._calls)
         self.has_seen_cuda = False
-        self.busy: dict[Context, None] = {}
-        self._has_seen_context = False
-        self._contexts: dict[int, Context] = {}
-        self._timelines: dict[Hashable, tuple[Context, Timeline]] = {}
-        self._sweep_at = _MOST_TIMELINES
+        self.device_count = 0  # known once a context is
 
-    def has_context(self, current: int | None) -> bool:
-        """Whether the program has a context on any thread, given this thread's."""
-        if current is None:
-            return False
-        self.has_seen_cuda = True
-        if not self._has_seen_context:
-            devices = range(0 if current else self.driver.device_count())
-            self._has_seen_context = bool(current) or any(map(self.driver.primary_context, devices))
-        return self._has_seen_context
+    def has_context(self) -> bool:
+        """Whether the program has a context, on any thread."""
+        if not self.device_count and (current := self.driver.current_context()) is not None:
+            self.has_seen_cuda = True
+            count = self.driver.device_count()
+            if current or any(map(self.driver.primary_context, range(count))):
+                self.device_count = count
+        return bool(self.device_count)
 
-    def begin(self, located: streams.Located | None, takes_share: bool) -> Timing | None:
-        """Record the first event, on the framework's current stream by default. None means host only by the rules.
+    def begin(self, located: Located, is_named: bool, has_start: bool, yields: bool = False) -> Timing | None:
+        """Find the stream and, with `has_start`, record the first event. None means host only by the rules.
 
-        At a cap, or when the record fails, the result's interval has no start.
+        At a cap the result's interval has no start.
         """
-        driver = self.driver
-        if (current := driver.current_context()) is None:
-            return None
-        self.has_seen_cuda = True
-        is_named = located is not None
-        if located is None and (located := streams.current(self.has_context(current))) is None:
-            return None
-        handle, device, owner = located
-        if handle <= PER_THREAD_STREAM:
-            wanted = self._context_of_default_stream(current, device)
+        handle, device, _ = located
+        routes = self._routes
+        if handle > PER_THREAD_STREAM:
+            route = routes.known.get(handle) or routes.likeliest
         else:
-            wanted = current or driver.stream_context(handle)
-        if not wanted:
+            route = routes.known.get((handle, device, self._thread.context_id))
+        if route is not None and route.context.error is None:
+            try:
+                return self._begin_by(route, located, is_named, has_start, yields)
+            except DriverError as error:  # the route may be out of date, and then a fault is not its context's
+                if not error.ends_context:
+                    raise
+        if not self.has_context() or (current := self.driver.current_context()) is None:
             return None
-        if wanted == current:
-            return self._begin_in(wanted, handle, owner, is_named, takes_share)
-        driver.push(wanted)
-        try:
-            return self._begin_in(wanted, handle, owner, is_named, takes_share)
-        finally:
-            driver.pop()
+        self._thread.context_id = current and self.driver.context_id()
+        if (route := routes.find(handle, device, current)) is None:
+            return None
+        route.context.check()
+        return self._begin_by(route, located, is_named, has_start, yields)
 
     def end(self, timing: Timing) -> bool | None:
         """Record the second event. None means host only by the rules, and False that there is no event to spare."""
-        driver, context = self.driver, timing.context
-        if context.error is not None:
-            raise DriverError(context.error.code, str(context.error))
-        if driver.context_id(None) == context.id:
-            return self._end_in(timing)
-        context.check_alive()
-        driver.push(context.handle)
-        try:
-            return self._end_in(timing)
-        finally:
-            driver.pop()
-
-    def ask_to_read(self, timing: Timing) -> None:
-        timing.context.busy[timing.timeline] = None
-        self.busy[timing.context] = None
-
-    def is_idle(self, timing: Timing) -> bool:
-        """Whether the stream has finished all its work: for an exec that could get no event. Any thread may ask."""
-        if timing.context.error is not None or timing.handle == PER_THREAD_STREAM:
-            return True  # it cannot be asked, at least from here
-        with timing.context.querying():
-            return not self.driver.is_capturing(timing.handle) and self.driver.is_idle(timing.handle)
-
-    def _context_of_default_stream(self, current: int, device: int | None) -> int | None:
-        if current:
-            known = self._contexts.get(current)
-            if device is None or device == (known.ordinal if known else self.driver.current_device()):
-                return current
-        return self.driver.primary_context(device or 0)  # a new thread's first work goes to device 0
-
-    def _begin_in(self, current: int, handle: int, owner: object, is_named: bool, takes_share: bool) -> Timing | None:
-        driver = self.driver
-        if driver.is_capturing(handle):  # first: a capturing stream may refuse even to give its id
+        context, interval, handle = timing.context, timing.interval, timing.handle
+        context.check()
+        if timing.is_default and context.has_blocking_stream:
             return None
-        key = self._key(handle)
-        context, timeline = self._timelines.get(key) or self._add_timeline(key, handle)
-        if context.error is not None:
-            if context.error.code == CONTEXT_IS_DESTROYED:  # the stream answers, so its handle has a new life
-                self._timelines.pop(key, None)
-            raise DriverError(context.error.code, str(context.error))
-        timing = Timing(context, timeline, key, handle, owner, takes_share)
-        if handle <= LEGACY_STREAM and not is_named:
-            if context.has_blocking_stream:  # an event here would make those streams wait for each other
-                return None
-            timing.is_default = True
-        try:
-            if context.handle == current:
-                timeline.record_start(timing.interval, handle)
-            else:
-                driver.push(context.handle)
-                try:
-                    timeline.record_start(timing.interval, handle)
-                finally:
-                    driver.pop()
-        except DriverError as error:
-            context.note(error)
-            if error.ends_context:
-                raise
-        return timing
-
-    def _end_in(self, timing: Timing) -> bool | None:
-        driver, context, handle = self.driver, timing.context, timing.handle
-        if (timing.is_default and context.has_blocking_stream) or driver.is_capturing(handle):
+        if handle == PER_THREAD_STREAM and interval.thread != _get_ident():  # here the handle is another stream's
             return None
-        if handle == PER_THREAD_STREAM and self._key(handle) != timing.key:  # it has moved to another thread
-            return None
-        if not timing.timeline.record_end(timing.interval, handle):
+        if not (event := context.pool.take()):
             return False
+        entered, entered_id = timing.green or (context.handle, context.id)
+        timing.timeline.mark_end(interval)
+        code, recorded_ns, current_id, _ = self._calls.record(
+            entered, entered_id, event, handle, None, entered_id if timing.green else None
+        )
+        self._thread.context_id = current_id
+        if code or (timing.is_doubtful and not current_id):
+            context.pool.give_back(event)
+            if code > 0:
+                context.note(error := self.driver.error(code))
+                raise error
+            return None
         timing.is_open = False
+        interval.end_recorded_ns, interval.end = recorded_ns, event
         return True
 
-    def _key(self, handle: int) -> Hashable:
-        if self.driver.has_ids:
-            return self.driver.stream_id(handle)
-        thread = _thread.get_native_id() if handle == PER_THREAD_STREAM else 0
-        return self.driver.stream_context(handle), handle or LEGACY_STREAM, thread
+    def is_idle(self, timing: Timing) -> bool:
+        """Whether the stream has finished all its work: for an exec that has no end event. Any thread may ask."""
+        context, handle = timing.context, timing.handle
+        context.check()
+        with self.driver.querying(context.handle, context.id):
+            return not self.driver.is_capturing(handle) and self.driver.is_idle(handle)
 
-    def _add_timeline(self, key: Hashable, handle: int) -> tuple[Context, Timeline]:
-        if len(self._timelines) >= self._sweep_at:  # some programs make a stream for each request
-            for old_key, (context, timeline) in list(self._timelines.items()):
-                if timeline.is_unused or context.error is not None:
-                    self._timelines.pop(old_key, None)
-            self._sweep_at = max(_MOST_TIMELINES, 2 * len(self._timelines))
-        context = self._context(self.driver.stream_context(handle))
-        if handle == PER_THREAD_STREAM or (handle > PER_THREAD_STREAM and self.driver.is_blocking(handle)):
-            context.has_blocking_stream = True
-        name = "-".join(f"{part:x}" for part in key if part) if isinstance(key, tuple) else str(key)
-        return self._timelines.setdefault(key, (context, context.new_timeline(name)))
-
-    def _context(self, handle: int) -> Context:
-        unique_id = self.driver.context_id(handle)
-        if (known := self._contexts.get(handle)) is not None:
-            if known.id != unique_id:
-                known.note(self.driver.error(CONTEXT_IS_DESTROYED))
-            elif known.error is None or known.error.code != CONTEXT_IS_DESTROYED:
-                return known
-            self._contexts.pop(handle, None)
-        self.driver.push(handle)
-        try:
-            return self._contexts.setdefault(handle, Context(self.driver, handle, unique_id))
-        finally:
-            self.driver.pop()
+    def _begin_by(self, route: Route, located: Located, is_named: bool, has_start: bool, yields: bool) -> Timing | None:
+        handle, device, _ = located
+        context, timeline, thread = route.context, route.timeline, self._thread
+        is_default = handle <= LEGACY_STREAM and not is_named
+        is_barrier = is_default and context.has_blocking_stream  # an event would make those streams wait for each other
+        has_room = timeline is None or timeline.pending < MOST_PENDING
+        event = context.pool.take() if has_start and has_room and not is_barrier else 0
+        required_id = thread.context_id if handle <= PER_THREAD_STREAM else None
+        entered, entered_id = route.green or (context.handle, context.id)
+        code, recorded_ns, thread.context_id, found = self._calls.record(
+            entered, entered_id, event, handle, timeline.stream_id if timeline else 0, required_id
+        )
+        if code:
+            context.pool.give_back(event)
+            if code == CAPTURING:
+                return None
+            raise self.driver.error(CONTEXT_IS_DESTROYED if code in (THREAD_MOVED, FOREIGN_STREAM) else code)
+        if found is not None:
+            timeline = self._routes.timeline(context, handle, *found)
+            route = Route(context, timeline, route.green)
+        assert timeline is not None
+        self._routes.known[handle if required_id is None else (handle, device, required_id)] = route
+        if is_barrier:
+            return None
+        timing = Timing(route, timeline, Interval(_get_ident(), event, recorded_ns, yields), located)
+        timing.is_default = is_default
+        if event:
+            timeline.mark_start(timing.interval)
+        return timing

@@ -9,8 +9,8 @@ from time import monotonic_ns
 from typing import Any
 
 from gputrace.capture import completion, device
-from gputrace.cuda.driver import PER_THREAD_STREAM
-from gputrace.cuda.streams import locate
+from gputrace.capture.device_waits import Done, StreamWait
+from gputrace.cuda.streams import PER_THREAD_STREAM, CurrentOn, current, locate
 
 
 def chosen_stream() -> object | None:
@@ -24,10 +24,6 @@ def error_of(future: Any) -> BaseException | None:
     return CancelledError() if future.cancelled() else completion.error_of(future)
 
 
-def _watch(stream: object) -> device.Timing | None:
-    return device.begin(stream, in_coroutine=False, takes_share=False)
-
-
 class Outstanding:
     """It has events of its own, as a task's depend on the settings and may be given up on."""
 
@@ -35,24 +31,28 @@ class Outstanding:
         self.error: BaseException | None = None
         self.end_ns: int | None = None
         self.last_stream: object = None
-        self._streams: dict[Hashable, tuple[object, device.Timing | None]] = {}
+        self._streams: dict[Hashable, StreamWait] = {}
         self._awaited: list[object] = []
         self._is_host_only = stream is False
         self._lock = threading.Lock()
         self._left = 1  # the step itself
         self._when_over: Callable[[], object] | None = None
         if stream is None:
-            self._streams[None] = None, _watch(None)
+            self._streams[None] = StreamWait(None)
         else:
             self.uses(stream)
 
     def uses(self, stream: object) -> None:
+        if type(stream) is CurrentOn:
+            if (located := current(False, stream)) is not None and located[:2] not in self._streams:
+                self._streams[located[:2]] = StreamWait(stream)
+            stream = None
         if stream is False or (stream is None and (stream := chosen_stream()) is None):
             return
         if (located := locate(stream)) is not None:
             self.last_stream = stream
             if located[:2] not in self._streams:
-                self._streams[located[:2]] = stream, _watch(stream)
+                self._streams[located[:2]] = StreamWait(stream)
 
     def awaits(self, awaited: object) -> None:
         self._awaited.append(awaited)
@@ -61,16 +61,13 @@ class Outstanding:
         """The step has returned. Is there anything to wait for?"""
         if not self._is_host_only and (stream := chosen_stream()) is not None:
             self.uses(stream)
-        for key, (stream, timing) in self._streams.items():
-            if timing is None:  # the step may have been the one to start CUDA
-                self._streams[key] = stream, _watch(stream)
-        return bool(self._awaited) or any(timing is not None for _, timing in self._streams.values())
+        self._streams = {key: wait for key, wait in self._streams.items() if wait.is_needed()}
+        return bool(self._awaited or self._streams)
 
     def watch(self, has_failed: bool) -> None:
         """Call it on the step's thread. Device work is awaited even after a failure: it may be using the arguments."""
-        for _, timing in self._streams.values():
-            if timing is not None:
-                device.end(timing, self._expect(), prompt=True)
+        for wait in self._streams.values():
+            wait.when_over(self._expect())
         for awaited in () if has_failed else self._awaited:
             self._watch_awaited(awaited)
         self._awaited.clear()
@@ -89,7 +86,8 @@ class Outstanding:
         except Exception:  # `complete_when` says so, if tracing is on
             return
         if are_ready is not None:
-            device.when_ready(are_ready, self._expect())
+            self._expect()
+            device.poller.watch(are_ready, self._one_less, prompt=True)
         for future in futures:
             self._expect()
             try:
@@ -97,17 +95,16 @@ class Outstanding:
             except Exception as error:
                 self._one_less(error)
 
-    def _expect(self) -> Callable[[device.DeviceTime | BaseException | None], None]:
+    def _expect(self) -> Done:
         with self._lock:
             self._left += 1
         return self._one_less
 
-    def _one_less(self, outcome: device.DeviceTime | BaseException | None) -> None:
-        end_ns = outcome.end_ns if isinstance(outcome, device.DeviceTime) else monotonic_ns()
+    def _one_less(self, error: BaseException | None, end_ns: int | None = None) -> None:
         with self._lock:
-            self.end_ns = max(end_ns, self.end_ns or 0)
-            if self.error is None and isinstance(outcome, BaseException):
-                self.error = outcome
+            self.end_ns = max(end_ns or monotonic_ns(), self.end_ns or 0)
+            if self.error is None:
+                self.error = error
             self._left -= 1
             if self._left:
                 return

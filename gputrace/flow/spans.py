@@ -5,6 +5,7 @@ from time import monotonic_ns
 
 from gputrace.capture.creation import add_details
 from gputrace.capture.labels import Labels, new_state
+from gputrace.capture.placement import check_stream
 from gputrace.capture.sites import completed, site_for
 from gputrace.capture.state import QUEUED, State
 from gputrace.capture.task import begin_exec
@@ -61,7 +62,10 @@ class Span:
             return False
         if not self._is_labelled:
             self._add_computed_labels(call)
-        return begin_exec(self._task, stream, False, True, False) is not None
+        state = begin_exec(self._task, stream, False, True, False)
+        if state is not None and state.timing is not None:
+            check_stream(state, call.args, call.kwargs)
+        return state is not None
 
     def leave(self, error: BaseException | None, has_outstanding_work: bool) -> None:
         if has_outstanding_work:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from gputrace import background
-from gputrace.capture import device, steps
+from gputrace.capture import steps
 from gputrace.capture.labels import Labels
 from gputrace.capture.state import State
+from gputrace.cuda import streams
 from gputrace.flow.calls import Call
 from gputrace.flow.outstanding import Outstanding, chosen_stream
 from gputrace.flow.spans import Span
@@ -52,7 +53,7 @@ class Step:
         stream = self.stream if named is None else named
         current = contextlib.ExitStack()
         try:  # a framework refuses to switch streams on a device that has faulted
-            current.enter_context(device.using(stream))
+            current.enter_context(streams.using(stream))
         except Exception as error:
             self.error, stream = error, False
         self.outstanding = outstanding = Outstanding(stream)

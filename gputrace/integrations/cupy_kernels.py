@@ -4,7 +4,7 @@ from typing import Any
 
 from gputrace.background import report_fault
 from gputrace.capture.state import State
-from gputrace.integrations import work
+from gputrace.integrations import device_use, work
 from gputrace.pipeline.buffer import buffer
 
 
@@ -43,6 +43,7 @@ def traced_class(plain: Any) -> type:
 
 def _begin(kernel: Any, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> State | None:
     try:
+        device_use.note_work(kwargs.get("stream"))
         return work.begin(work.site_of(None, kernel.name, f"cupy.{kind}"), None, args, kwargs, kwargs.get("stream"))
     except Exception:
         report_fault()

@@ -9,6 +9,7 @@ from gputrace.background import report_fault
 from gputrace.capture.creation import add_details, create
 from gputrace.capture.sites import site_for
 from gputrace.capture.state import RUNNING, State
+from gputrace.integrations import device_use
 from gputrace.integrations.work import is_hushed
 from gputrace.pipeline.buffer import buffer
 
@@ -59,7 +60,10 @@ class TracedSpec:
             return self._await(args, kwargs)
         state = self._begin(in_coroutine=False)
         try:
-            result = self.spec(*args, **kwargs)
+            with device_use.watch(
+                state, getattr(self.spec, "func", None), (getattr(self.spec, "args", ()), *args), kwargs
+            ):
+                result = self.spec(*args, **kwargs)
         except BaseException as error:
             _leave(state, error)
             raise
@@ -82,7 +86,7 @@ class TracedSpec:
         try:
             state = self.ticket.new_state()
             state.stage = RUNNING
-            state.enter(None, not in_coroutine, in_coroutine)
+            state.enter(False, not in_coroutine, in_coroutine)
         except Exception:
             report_fault()
             return None

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from gputrace.capture.arguments import LARGEST_BATCH, rows_of, subject_of
 from gputrace.capture.state import State
 from gputrace.integrations import matching
-from gputrace.integrations.arguments import LARGEST_BATCH, rows_of, subject_of
 from gputrace.integrations.items import Taken, key_of
 from gputrace.integrations.lines import Line, Stamp
 

@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any
 from weakref import ref
 
+from gputrace.capture.arguments import is_array, rows_of
 from gputrace.capture.task import Task
-from gputrace.integrations.arguments import is_array, rows_of
 from gputrace.integrations.lines import Line, Stamp
 
 _MOST_PARTS = 8

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from gputrace.integrations.arguments import given_to, is_array
+from gputrace.capture.arguments import given_to, is_array
 from gputrace.integrations.items import Taken, key_of
 
 _SHORTEST_NAME = 3

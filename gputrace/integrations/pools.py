@@ -20,7 +20,7 @@ from gputrace.capture.state import QUEUED, RUNNING, SENT, State, innermost
 from gputrace.capture.task import Task, begin_exec
 from gputrace.capture.tracing import labels_of_wrapper, queued
 from gputrace.capture.wrapping import full_name_of, name_of
-from gputrace.integrations import plan, work
+from gputrace.integrations import device_use, plan, work
 from gputrace.integrations.hands import Arrival, of_thread
 from gputrace.pipeline.buffer import buffer
 from gputrace.tracecontext import Identity
@@ -52,7 +52,8 @@ class _Call:
         except Exception:
             report_fault()
         try:
-            result = self.function(*self.args, **self.kwargs)
+            with device_use.watch(state, self.function, self.args, self.kwargs):
+                result = self.function(*self.args, **self.kwargs)
         except BaseException as error:
             if state is not None:
                 state.leave(error)
@@ -71,9 +72,9 @@ class _Call:
         of_thread.hand.offer = self.offer
         states = [task._state for task in self.tasks if task._state is not None]
         if len(states) > 1:
-            state = begin_batch(states, Labels(), states[0].site.function, False, True, False)
+            state = begin_batch(states, Labels(stream=False), states[0].site.function, False, True, False)
         else:
-            state = begin_exec(self.tasks[0], None, False, True, False) if states else None
+            state = begin_exec(self.tasks[0], False, False, True, False) if states else None
         if state is not None:
             state.automatic = True
         return state

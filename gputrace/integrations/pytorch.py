@@ -6,9 +6,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from gputrace.background import report_fault
+from gputrace.capture import placement
+from gputrace.capture.arguments import rows_of, subject_of
 from gputrace.capture.state import State
-from gputrace.integrations import work
-from gputrace.integrations.arguments import rows_of, subject_of
+from gputrace.cuda.streams import CurrentOn
+from gputrace.integrations import device_use, work
 from gputrace.integrations.imports import when_imported
 from gputrace.pipeline.buffer import buffer
 from gputrace.pipeline.entry import Site
@@ -55,10 +57,27 @@ def _begin(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> State 
     try:
         if not buffer.on or (site := _site_of(module)) is None:
             return None
-        return work.begin(site, rows_of(subject_of(args, kwargs, lists=False)), args, kwargs)
+        if (stream := _stream_of(module, args, kwargs)) is not False:
+            device_use.note_work(stream)
+        return work.begin(site, rows_of(subject_of(args, kwargs, lists=False)), args, kwargs, stream)
     except Exception:
         report_fault()
         return None
+
+
+def _stream_of(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """The current stream of the device that holds its weights, or else its input. False if it runs on the CPU."""
+    torch = modules["torch"]
+    if not torch.cuda.is_initialized():
+        return None
+    ordinal = of_weights = placement.device_of_weights(module)
+    if ordinal is None or ordinal == placement.CPU:
+        ordinal = placement.device_of_arguments(args, kwargs)
+    if ordinal is not None:
+        return CurrentOn(ordinal)
+    # Offloaded weights move during the call. A build with no CUDA has every tensor on the CPU, so that says nothing.
+    is_on_cpu = of_weights == placement.CPU and torch.version.cuda and "_hf_hook" not in vars(module)
+    return False if is_on_cpu else None
 
 
 def _site_of(module: Any) -> Site | None:

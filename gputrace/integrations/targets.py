@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from gputrace.background import report_fault
+from gputrace.capture.arguments import rows_of, subject_of
 from gputrace.capture.labels import Labels, new_state
+from gputrace.capture.placement import device_of_arguments
 from gputrace.capture.state import RUNNING, State
 from gputrace.capture.wrapping import Begin, Function, full_name_of, wrap
+from gputrace.cuda.streams import CurrentOn
 from gputrace.integrations import main_module, work
-from gputrace.integrations.arguments import rows_of, subject_of
 from gputrace.integrations.hands import full_hand
 from gputrace.integrations.imports import when_imported
 from gputrace.integrations.plan import leave_note, note_on
@@ -87,11 +89,12 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
                     actual = args[0] if isinstance(args[0], type) else type(args[0])
                     args = args if _holds_several(actual) else args[1:]
                 size = rows_of(subject_of(args, kwargs, lists=True))
-                labels = Labels(None if actual is None else actual.__name__, action, size=size)
+                stream = _stream_of(args, kwargs)
+                labels = Labels(None if actual is None else actual.__name__, action, size=size, stream=stream)
                 if (state := work.begin_joined(labels, full_name, args, kwargs, holds, in_coroutine)) is None:
                     state = new_state(labels, full_name)
                     state.stage = RUNNING
-                    state.enter(None, holds, in_coroutine)
+                    state.enter(stream, holds, in_coroutine)
             except Exception:
                 report_fault()
                 return None
@@ -106,6 +109,12 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
                 if not name.startswith("_"):
                     setattr(traced, name, getattr(function, name))
     return traced
+
+
+def _stream_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CurrentOn | None:
+    """A target cannot be given `stream=`, so its tensors choose the device."""
+    ordinal = device_of_arguments(args, kwargs) if "torch" in sys.modules else None
+    return None if ordinal is None else CurrentOn(ordinal)
 
 
 def _holds_several(kind: type) -> bool:

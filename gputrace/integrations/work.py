@@ -11,6 +11,7 @@ from gputrace.capture.creation import create
 from gputrace.capture.frames import style_of
 from gputrace.capture.identity import otel, span_in
 from gputrace.capture.labels import Evaluator, Labels, new_state
+from gputrace.capture.placement import check_stream
 from gputrace.capture.seats import this_thread
 from gputrace.capture.sites import site_for
 from gputrace.capture.state import RUNNING, State, first_open, innermost
@@ -108,6 +109,7 @@ def _stand_aside() -> None:
     loop = seat.holder
     if isinstance(loop, State) and loop.automatic and loop.kind == "task" and loop.device is None:
         seat.holder, loop.holds_executor, loop.outermost = None, False, False
+        loop.stop_timing()
         if innermost.get() is loop:  # nor are all its requests one trace
             innermost.set(loop.outer)
 
@@ -129,6 +131,8 @@ class _Decorators:
                 state = new_state(values, full_name)
                 state.stage = RUNNING
                 state.enter(values.stream, holds_executor, in_coroutine)
+            if state.timing is not None:
+                check_stream(state, args, kwargs)
             return state
 
         return begin

@@ -146,5 +146,6 @@ def _add_details(record: Record, entry: Entry, offset_ns: int) -> None:
     if (device := entry.device) is not None and entry.started_ns is not None:
         record.gpu_wait_ns, record.gpu_ns = max(0, device.start_ns - entry.started_ns), device.gpu_ns
         record.device, record.device_uuid, record.stream = device.device, device.device_uuid, device.stream
+        record.gpu_overlapped = device.overlapped or None
         if entry.kind == "task":
             record.gpu_share_ns = device.share_ns

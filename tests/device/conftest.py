@@ -1,13 +1,15 @@
-"""Run a program on a simulated driver."""
+"""Run a program on a simulated driver: with the extension, without it, and with it under the sanitizers."""
 
 import textwrap
 
 import pytest
 
-from support import simulated_cuda
+from support import sanitizers, simulated_cuda
 
 _START = """
 import os, sys, threading, time, types
+from support import sanitizers
+sanitizers.load_if_asked()
 import gputrace, gputrace.testing
 from support import simulated_cuda
 from support.device_checks import *
@@ -19,13 +21,15 @@ assert [sim.counter(name) for name in ("syncs", "inits", "contexts_created")] ==
 """
 
 
-def _runner(python, kind):
+def _runner(python, kind, path):
     if reason := simulated_cuda.why_unavailable(kind):
         pytest.skip(reason)
+    env = sanitizers.environment() if path == "sanitized" else {"GPUTRACE_NATIVE": int(path == "native")}
 
     def run(source, *, warnings=0, status=0, **options):
         """The program must never sync or start CUDA through gputrace, and logs just `warnings` lines."""
-        done = python(_START.format(kind=kind, options=options) + textwrap.dedent(source) + _END, status=status)
+        program = _START.format(kind=kind, options=options) + textwrap.dedent(source) + _END
+        done = python(program, status=status, env=env)
         assert "violation" not in done.stderr, done.stderr
         assert len(done.stderr.splitlines()) == warnings, done.stderr
         return done
@@ -33,12 +37,24 @@ def _runner(python, kind):
     return run
 
 
+@pytest.fixture(params=["native", "python", pytest.param("sanitized", marks=pytest.mark.full)])
+def path(request):
+    """Which code makes the driver calls."""
+    return request.param
+
+
 @pytest.fixture(params=["small", pytest.param("strict", marks=pytest.mark.full)])
-def simulated(request, python):
-    return _runner(python, request.param)
+def simulated(request, python, path):
+    return _runner(python, request.param, path)
 
 
 @pytest.fixture
-def strict(python):
+def small(python, path):
+    """Only the small simulator has MIG and a green context."""
+    return _runner(python, "small", path)
+
+
+@pytest.fixture
+def strict(python, path):
     """Only the strict simulator has old versions, resets and reused handles, and runs CuPy."""
-    return _runner(python, "strict")
+    return _runner(python, "strict", path)

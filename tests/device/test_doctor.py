@@ -26,6 +26,14 @@ def test_each_gpu_and_destination_is_checked(doctor, kind):
     assert output.count("cuda:0") == output.count("cuda:1") == 3 and "traces" in output
 
 
+def test_it_says_whether_the_extension_is_in_use(cli):
+    if simulated_cuda.why_unavailable():
+        pytest.skip("the extension needs a C compiler")
+    no_gpu = {"CUDA_VISIBLE_DEVICES": ""}
+    assert "Native extension: in use" in cli("doctor", env=no_gpu | {"GPUTRACE_NATIVE": ""}).stdout
+    assert "not in use, as GPUTRACE_NATIVE" in cli("doctor", env=no_gpu | {"GPUTRACE_NATIVE": 0}).stdout
+
+
 def test_a_device_clock_that_runs_slow_fails(doctor):
     output = doctor(devices=1, drift_ppm=-100_000, status=1)
     assert any(line.startswith("FAILED") and "by synchronising" in line for line in output.splitlines())

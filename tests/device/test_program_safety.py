@@ -2,7 +2,7 @@
 
 import pytest
 
-from gputrace.readers.recording import Recording
+import gputrace
 
 
 def test_a_capture_gets_no_event_and_survives_pending_tasks(simulated):
@@ -52,8 +52,6 @@ def test_a_fault_fails_the_pending_tasks_of_its_device_only(simulated):
 def test_a_failure_of_ours_costs_one_task_its_device_time(simulated):
     simulated(
         """
-        from gputrace.capture import device
-
         stream = sim.stream()
         functions = ["cuEventCreate", "cuStreamGetId", "cuEventRecord", "cuStreamIsCapturing"]
         with timed_tasks() as records:
@@ -63,23 +61,7 @@ def test_a_failure_of_ours_costs_one_task_its_device_time(simulated):
             sim.inject_error(2, function="cuStreamCreate")
             run_task(stream, model="fine")
         assert [(task.result, task.gpu_ns is None) for task in records] == [("ok", True)] * 4 + [("ok", False)]
-        assert device.untimed() == 4
-        """,
-        warnings=2,
-    )
-
-
-def test_completion_is_found_without_events_for_those_who_wait(simulated):
-    simulated(
-        """
-        from gputrace.capture import device
-
-        stream, noticed = sim.stream(), []
-        sim.inject_error(2, function="cuEventCreate", times=1000)
-        timing = device.begin(stream, False)
-        _, end = stream.launch(0.05)
-        device.end(timing, lambda outcome: noticed.append((outcome, time.monotonic_ns() >= end)), prompt=True)
-        assert wait_until(lambda: noticed) == [(None, True)] and device.untimed() == 1
+        assert gputrace.stats()["untimed"] == 4
         """,
         warnings=1,
     )
@@ -88,18 +70,21 @@ def test_completion_is_found_without_events_for_those_who_wait(simulated):
 def test_a_hung_kernel_is_capped_and_holds_up_no_other_stream(simulated):
     simulated(
         """
-        from gputrace.capture import device
-
-        hung, other, outcomes = sim.stream(), sim.stream(), []
+        hung, other = sim.stream(), sim.stream()
         hung.launch(3600)
+        gputrace.configure(export="file:traces", exit_timeout=0.5, sample_rate={"other": 1, "*": 0})
         for _ in range(10_000):
-            device.end(device.begin(hung, False), outcomes.append)
-        assert len(outcomes) == device.untimed() == 10_000 - 8192 and sim.counter("live_events") < 17_000
-        device.end(device.begin(other, False), outcomes.append)
-        assert wait_until(lambda: outcomes[-1]).gpu_ns >= 0
-        assert not device.settle(time.monotonic() + 0.01)
-        device.give_up()
-        assert len(outcomes) == 10_001 and device.untimed() == 10_000
+            with gputrace.trace(model="hung", stream=hung):
+                pass
+        assert gputrace.stats()["untimed"] == 10_000 - 8192 and sim.counter("live_events") < 17_000
+        run_task(other, model="other")
+        wait_until(lambda: gputrace.stats()["exported"])
+        assert not gputrace.flush(0.01) and gputrace.stats()["pending"] == 8192
+        import logging
+        logging.disable()  # a slow machine may not account for them all within exit_timeout, and says so
+        gputrace.shutdown()
+        assert gputrace.stats()["untimed"] == 10_000
+        assert [(task.model, task.gpu_ns > 0) for task in gputrace.load("traces")] == [("other", True)]
         """,
         warnings=1,
     )
@@ -117,23 +102,20 @@ def test_exit_waits_for_the_device_but_not_for_a_hung_kernel(simulated, tmp_path
         """,
         status=3,
     )
-    tasks = {record.model: record for record in Recording([tmp_path / "traces"])}
+    tasks = {record.model: record for record in gputrace.load(tmp_path / "traces")}
     assert tasks["slow"].gpu_ns >= 49.9e6 and tasks["hung"].gpu_ns is None
 
 
-def test_pending_work_is_settled_where_no_thread_can_start(simulated):
+def test_pending_work_is_read_by_flush_where_no_thread_can_start(simulated):
     simulated("""
-        from gputrace.capture import device
-
-        stream, captured, outcomes = sim.stream(), sim.stream(), []
-        threading.stack_size(1 << 46)
-        for seconds in (0.02, 0.01):
-            timing = device.begin(stream, False)
-            stream.launch(seconds)
-            device.end(timing, lambda outcome: outcomes.append((outcome.end_ns, threading.get_ident())))
-        with captured.capture():
-            assert device.settle(time.monotonic() + 30)
-        assert outcomes == sorted(outcomes) and [thread for _, thread in outcomes] == [threading.get_ident()] * 2
+        stream, captured = sim.stream(), sim.stream()
+        with timed_tasks() as records:
+            assert gputrace.flush(30)
+            threading.stack_size(1 << 46)
+            run_task(stream, 0.02), run_task(stream, 0.01)
+            with captured.capture():
+                assert gputrace.flush(30)
+        assert [task.gpu_ns >= least for task, least in zip(records, (19.9e6, 9.9e6))] == [True, True]
     """)
 
 
@@ -156,22 +138,8 @@ def test_a_child_forked_with_tasks_pending_makes_no_driver_call(simulated, tmp_p
             sys.exit()
         assert os.waitpid(child, 0)[1] == 0
     """)
-    tasks = sorted((task.model, task.gpu_ns is not None) for task in Recording([tmp_path / "traces"]))
+    tasks = sorted((task.model, task.gpu_ns is not None) for task in gputrace.load(tmp_path / "traces"))
     assert tasks == [("child", False), ("open", True), ("pending", True)]
-
-
-def test_turning_tracing_off_does_not_release_those_who_wait_for_the_device(simulated):
-    simulated("""
-        from gputrace.capture import device
-
-        stream, noticed = sim.stream(), []
-        gputrace.configure(export="file:traces", exit_timeout=0.05)
-        timing = device.begin(stream, False)
-        _, end = stream.launch(0.3)
-        device.end(timing, lambda _: noticed.append(time.monotonic_ns()), prompt=True)
-        gputrace.shutdown()
-        assert wait_until(lambda: noticed)[0] >= end
-    """)
 
 
 def test_a_child_forked_before_cuda_started_is_timed(simulated):
@@ -199,24 +167,46 @@ def test_a_child_forked_before_cuda_started_is_timed(simulated):
 def test_after_a_reset_no_dead_handle_is_touched_and_timing_resumes(strict):
     strict(
         """
-        from gputrace.capture import device
-
         stream = sim.stream()
-        sys.setswitchinterval(60)  # with PyDLL below, the reset cannot fall in the middle of a poll
         with timed_tasks() as records:
             run_task(stream, 0.001, model="before")
+            run_task(sim.default_stream(), 0.001, model="before")
             assert gputrace.flush(30)
-            import ctypes
-            sim._library.simAsFramework = ctypes.PyDLL("libcuda.so.1").simAsFramework
-            sim._library.simAsFramework.argtypes = [ctypes.c_void_p] * 5
-            run_task(stream, 600, model="pending")
             with gputrace.trace(model="open", stream=stream):
                 sim.reset_device()
             run_task(sim.stream(), model="after")
             run_task(sim.default_stream(), model="after")
         assert len(records) == 5 and {task.result for task in records} == {"ok"}
-        assert sorted(task.model for task in records if task.gpu_ns) == ["after", "after", "before"]
-        assert device.untimed() == 2
+        assert sorted(task.model for task in records if task.gpu_ns) == ["after", "after", "before", "before"]
+        assert gputrace.stats()["untimed"] == 1
+        """,
+        warnings=1,
+    )
+
+
+@pytest.mark.full
+def test_a_task_that_is_pending_at_a_reset_ends_untimed(strict):
+    strict(
+        """
+        from gputrace.flow import Executor
+
+        stream, held, release = sim.stream(), threading.Event(), threading.Event()
+
+        class Ready:  # keeps the polling thread out of the driver, as no check makes a poll safe during a reset
+            def is_ready(self):
+                return held.set() or release.wait()
+
+        with timed_tasks() as records, Executor(1) as executor:
+            future = executor.options(stream=stream, model="step").submit(stream.launch, 600)
+            executor.submit(int).result()
+            run_task(stream, 600, model="pending")
+            with gputrace.trace(model="host") as task:
+                task.complete_when(Ready())
+            held.wait()
+            sim.reset_device()
+            release.set()
+            assert "could not be seen" in str(future.exception(30))
+        assert [(task.result, task.gpu_ns) for task in records if task.model == "pending"] == [("ok", None)]
         """,
         warnings=1,
     )

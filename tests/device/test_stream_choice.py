@@ -84,11 +84,6 @@ def test_default_streams_are_told_apart_by_device_and_thread(simulated):
         def generator():
             yield
 
-        def on_thread(work):
-            thread = threading.Thread(target=work)
-            thread.start()
-            thread.join()
-
         with timed_tasks() as records:
             run_task(sim.default_stream(device=1), model="other device")
             run_task(per_thread, model="here")
@@ -101,6 +96,77 @@ def test_default_streams_are_told_apart_by_device_and_thread(simulated):
         assert tasks["here"].gpu_ns >= 999_000 and tasks["there"].gpu_ns >= 999_000
         assert tasks["here"].stream != tasks["there"].stream
         assert tasks["moved"].gpu_ns is None
+    """)
+
+
+def test_a_thread_that_changes_device_is_followed_on_the_default_stream(simulated):
+    simulated("""
+        sim.use(1)
+        fake_cupy(sim.default_stream())
+        with timed_tasks() as records:
+            for device in (0, 1, 1, 0, 1):
+                sim.use(device)
+                run_task_by_default(sim.default_stream(device), model=f"cuda:{device}")
+        assert len(records) == 5 and all(task.device == task.model and task.gpu_ns >= 999_000 for task in records)
+    """)
+
+
+def test_a_default_stream_that_has_no_device_on_a_new_thread_is_timed(simulated):
+    simulated("""
+        class Default:  # as cuda.core's are
+            def __cuda_stream__(self):
+                return 0, 1
+
+            @property
+            def device(self):
+                raise RuntimeError("CUDA_ERROR_INVALID_CONTEXT")
+
+            launch = sim.default_stream().launch
+
+        with timed_tasks() as records:
+            on_thread(run_task, Default())
+        assert records[0].device == "cuda:0" and records[0].gpu_ns >= 999_000
+    """)
+
+
+def test_pytorchs_stream_for_any_device_is_a_stream_if_it_is_cudas(simulated):
+    simulated(
+        """
+        stream, torch = sim.stream(device=1), fake_torch(None)
+        torch.cuda.Stream = lambda stream_id, **_: types.SimpleNamespace(cuda_stream={35: stream.ptr}[stream_id])
+
+        with timed_tasks() as records:
+            for kind in ("cuda", "cpu"):
+                place = types.SimpleNamespace(type=kind)
+                generic = types.SimpleNamespace(stream_id=35, device_index=1, device_type=1, device=place)
+                with gputrace.trace(model=kind, stream=generic):
+                    stream.launch(0.001)
+        assert {task.model: task.device for task in records} == {"cuda": "cuda:1", "cpu": None}
+        """,
+        warnings=1,
+    )
+
+
+def test_a_mig_instance_has_its_own_uuid(small):
+    small("""
+        os.environ["SIMULATED_MIG"] = "7"
+        with timed_tasks() as records:
+            run_task(sim.stream())
+        assert records[0].device_uuid == "MIG-00000000-0000-0000-0000-000000000701"
+    """)
+
+
+def test_a_green_contexts_streams_are_timed_without_entering_it(small):
+    small("""
+        with timed_tasks() as records:
+            run_task(sim.green_stream(), model="named")
+            run_task(sim.default_stream(), model="primary")
+            sim.use_green()
+            for _ in range(2):
+                run_task(sim.default_stream(), model="default")
+            run_task(sim.green_stream(), model="another")
+        assert len(records) == 5 and all(task.gpu_ns >= 999_000 and task.device == "cuda:0" for task in records)
+        assert len({task.stream for task in records}) == 4
     """)
 
 
@@ -159,7 +225,7 @@ def test_real_cupy_streams_and_captures(strict):
     pytest.importorskip("cupy")
     strict(
         """
-        from gputrace.capture import device
+        from gputrace.flow import Executor
 
         on_sim = simulated_cuda.strict_module("cupy_on_sim")
         cupy = on_sim.install(sim)
@@ -176,10 +242,8 @@ def test_real_cupy_streams_and_captures(strict):
             thread.join()
             with cupy.cuda.Device(1):
                 far = cupy.cuda.Stream(non_blocking=True)
-            with device.using(far):
-                assert device.current_stream() is far
-                work("far")
-            assert cupy.cuda.runtime.getDevice() == 0 and device.current_stream().ptr == 0
+            with Executor(1) as executor:
+                executor.options(stream=far).submit(work, "far").result()
             with cupy.cuda.Stream() as stream:
                 work("blocking")
                 stream.begin_capture()

@@ -2,6 +2,8 @@
 
 import pytest
 
+from support.device_checks import close
+
 ACCURACY = """
     streams = [sim.stream(device=0), sim.stream(device=1)]
     with timed_tasks() as records:
@@ -96,21 +98,6 @@ def test_each_instant_of_a_stream_belongs_to_the_latest_started_exec(simulated):
     """)
 
 
-def test_a_timing_that_only_watches_takes_no_share(simulated):
-    simulated("""
-        from gputrace.capture import device
-
-        stream, outcomes = sim.stream(), []
-        with timed_tasks() as records:
-            with gputrace.trace(model="m", stream=stream):
-                watching = device.begin(stream, False, takes_share=False)
-                stream.launch(0.02)
-            device.end(watching, outcomes.append)
-        assert records[0].gpu_share_ns == records[0].gpu_ns
-        assert outcomes[0].share_ns == 0 and outcomes[0].gpu_ns >= 19.99e6
-    """)
-
-
 def test_threads_that_share_a_stream_are_all_timed_and_keep_their_context(simulated):
     simulated("""
         import ctypes
@@ -166,25 +153,44 @@ def test_events_stay_bounded_and_gpu_timing_off_leaves_the_driver_alone(simulate
     """)
 
 
-def test_results_that_can_only_be_asked_are_polled(python):
-    python("""
-        import time
-        from gputrace.capture import device
-        from support.waiting import wait_until
-
-        ready, outcomes = [], []
-        device.when_ready(lambda: bool(ready), outcomes.append)
-        device.when_ready(lambda: 1 / 0, outcomes.append)
-        wait_until(lambda: outcomes)
-        assert not device.settle(time.monotonic() + 0.02)
-        ready.append(True)
-        assert device.settle(time.monotonic() + 30)
-        assert [type(outcome) for outcome in outcomes] == [ZeroDivisionError, type(None)]
-
-        outcomes.clear()
-        for _ in range(10_000):
-            device.when_ready(lambda: False, outcomes.append)
-        assert 0 < len(outcomes) == device.untimed() < 10_000
-        device.give_up()
-        assert outcomes == [None] * 10_000 and device.settle(0)
+def test_execs_of_different_threads_that_overlap_on_a_stream_are_marked(simulated, cli):
+    simulated("""
+        stream, other = sim.stream(), sim.stream()
+        gputrace.configure(export="file:traces")
+        with timed_tasks() as records:
+            with gputrace.trace(model="copy", stream=stream):
+                stream.launch(0.004)
+                on_thread(lambda: run_task(stream, 0.02, model="compute"))
+                on_thread(lambda: run_task(other, model="own stream"))
+            for _ in range(20):
+                on_thread(lambda: run_task(stream, model="in turn"))
+            with gputrace.trace(model="outer", stream=stream):
+                run_task(stream, model="nested")
+        assert {task.model: task.gpu_overlapped for task in records if task.gpu_overlapped is not None} == {
+            "copy": True, "compute": True
+        }
     """)
+    said = " ".join(cli("report", "traces").stdout.split())
+    assert "The device time of 2 tasks (compute/run_task, copy/<module>) is a guess" in said
+    assert "is a guess" not in " ".join(cli("report", "traces", "--model", "nested").stdout.split())
+
+
+def test_a_task_behind_untraced_work_in_one_hardware_queue_has_its_wait(simulated):
+    simulated("""
+        sim.share_one_queue()
+        stream, other = sim.stream(), sim.stream()
+        with gputrace.testing.capture() as records:
+            other.launch(0.3)
+            entered, start, end = run_task(stream, 0.05)
+            other.launch(600)  # the clock's own events are behind this
+            [task] = wait_until(lambda: list(records))
+        assert abs(task.gpu_ns - 50e6) < 1e6
+        assert abs(task.gpu_wait_ns - (start - entered)) < 50e6  # known only from the polls, which a busy host delays
+    """)
+
+
+def test_the_measure_of_closeness_fails_on_a_minority_of_wrong_times():
+    truths = [5_000_000] * 21
+    assert close([truth + 100_000 for truth in truths], truths)
+    assert not close([truths[0] + 10**9, *truths[1:]], truths)
+    assert not close([truth + 1_000_000 * (at % 3 == 0) for at, truth in enumerate(truths)], truths)

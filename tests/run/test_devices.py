@@ -1,7 +1,4 @@
-"""The hooks on a device: the strict simulated driver, which runs no kernel, and a real GPU."""
-
-import subprocess
-import sys
+"""The hooks on the strict simulated driver, which runs no kernel."""
 
 import pytest
 
@@ -59,38 +56,3 @@ def test_a_module_gets_device_time_and_stays_out_of_a_graph_capture(traced):
     """)
     timed, captured = done.tasks
     assert timed.gpu_ns >= 20e6 and captured.gpu_ns is None and "violation" not in done.said
-
-
-def need(check):
-    if subprocess.run([sys.executable, "-c", check], capture_output=True).returncode:
-        pytest.skip("there is no CUDA device for this framework")
-
-
-@pytest.mark.gpu
-def test_cupys_kernels_are_timed_on_a_real_device(traced):
-    need("import cupy; assert cupy.cuda.runtime.getDeviceCount()")
-    source = f"""{KERNELS}
-    with cupy.cuda.Stream(non_blocking=True):
-        x = cupy.ones(1024)
-        raw((1,), (1,), ())
-        print(total(add(x)).get())
-    """
-    done = traced(source, "--cupy-kernels")
-    assert done.stdout == "2048.0\n"
-    assert [task.action for task in done.tasks if task.gpu_ns is not None] == ["noop", "add_one", "total"]
-
-
-@pytest.mark.gpu
-def test_a_module_is_timed_and_can_be_captured_on_a_real_device(traced):
-    need("import torch; assert torch.cuda.is_available()")
-    done = traced("""
-        import torch
-        net, x, graph = torch.nn.Linear(64, 64).cuda(), torch.ones(8, 64, device="cuda"), torch.cuda.CUDAGraph()
-        with torch.no_grad():
-            expected = net(x)
-            with torch.cuda.graph(graph):
-                y = net(x)
-        graph.replay()
-        assert torch.allclose(y, expected)
-    """)
-    assert [(task.size, task.gpu_ns is not None) for task in done.tasks] == [(8, True), (8, False)]

@@ -1,15 +1,18 @@
 """What the programs of the device tests share."""
 
 import contextlib
-import statistics
 import sys
+import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import gputrace
 import gputrace.testing
 
 from support.simulated_cuda import total_calls
+
+_LONGEST_PAUSE_NS = 50_000_000
 
 
 @contextlib.contextmanager
@@ -44,12 +47,23 @@ def calls_for_one_task(simulator, stream):
 
 
 def close(measured, truths):
-    """Whether nanosecond values are within 0.2 ms or 2% of the truth, at the median."""
+    """Whether nanosecond values are within 0.2 ms or 2% of the truth.
+
+    The host can be descheduled between any two lines, which moves the truth itself. So one value in five may miss,
+    though none by more than such a pause.
+    """
     pairs = list(zip(measured, truths, strict=True))
-    if statistics.median(abs(value - truth) / max(200_000, 0.02 * truth) for value, truth in pairs) > 1:
+    misses = [abs(value - truth) for value, truth in pairs if abs(value - truth) > max(200_000, 0.02 * truth)]
+    if not pairs or len(misses) > len(pairs) / 5 or max(misses, default=0) > _LONGEST_PAUSE_NS:
         print("measured and true:", pairs, file=sys.stderr)
         return False
     return True
+
+
+def on_thread(work, *args):
+    """Call a function on a new thread, which has no CUDA context, and return its result."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work, *args).result()
 
 
 def fake_torch(stream):
@@ -75,3 +89,30 @@ def fake_cupy(stream):
 
     cupy.cuda = types.SimpleNamespace(get_current_stream=get_current_stream)
     return cupy
+
+
+def torch_on_simulator(simulator):
+    """The real PyTorch, built for the CPU, with its CUDA streams on the simulator and `tensor_on` for its tensors."""
+    import torch
+
+    chosen = threading.local()
+
+    def current_stream(device=None):
+        stream = getattr(chosen, "stream", None)
+        if stream is None or device not in (None, stream.device):
+            stream = simulator.default_stream(device or 0)
+        return types.SimpleNamespace(cuda_stream=stream.ptr, device_index=stream.device)
+
+    def launch(seconds, device=0):
+        """As any launch does, it leaves the thread with a context."""
+        simulator.use(0)
+        return (getattr(chosen, "stream", None) or simulator.default_stream(device)).launch(seconds)
+
+    def tensor_on(device):
+        kind = type("Tensor", (torch.Tensor,), {"device": torch.device("cuda", device)})
+        return torch.ones(4).as_subclass(kind)
+
+    torch.version.cuda = "13.0"
+    torch.cuda.is_initialized, torch.cuda.current_stream = lambda: True, current_stream
+    torch.cuda.set_stream = lambda stream: setattr(chosen, "stream", stream)
+    return torch, launch, tensor_on

@@ -24,6 +24,11 @@ def active_contexts():
     return active
 
 
+def reset_context():
+    """End this process's own context on device 0, as `cudaDeviceReset` does. Other processes are not affected."""
+    assert ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxReset_v2(0) == 0
+
+
 class _Framework:
     """Making one imports the framework, but does not start CUDA."""
 
@@ -83,6 +88,7 @@ class PyTorch(_Framework):
         return self.torch.cuda.device(ordinal)
 
     def stream(self):
+        self.torch.cuda.init()  # making a stream does not mark CUDA as started
         return self.torch.cuda.Stream()
 
     def using(self, stream):

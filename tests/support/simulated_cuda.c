@@ -1,7 +1,7 @@
 /* A small stand-in for libcuda.so.1. Nothing runs: a stream is the monotonic time at which its queue drains.
  *
  * The cu* functions are what gputrace sees, and are counted. The program_* functions play the traced program.
- * The environment gives SIMULATED_DEVICES (0 to 2), SIMULATED_DRIFT_PPM and SIMULATED_INIT_ERROR.
+ * The environment gives SIMULATED_DEVICES (0 to 2), SIMULATED_DRIFT_PPM, SIMULATED_INIT_ERROR and SIMULATED_MIG.
  */
 #include <pthread.h>
 #include <stdint.h>
@@ -12,20 +12,21 @@
 
 enum { LATENCY_NS = 5000, RELAXED = 2, NAMES = 64 };
 typedef unsigned long long id_number;
-typedef struct { int device, is_active, fault; } context;
+typedef struct { int device, is_active, fault, is_green; int64_t drains_at; } context;
 typedef struct { context *context; id_number id; int is_blocking, is_capturing; int64_t drains_at; } stream;
 typedef struct { context *context; int64_t runs_at; } event;
 
 static context contexts[2] = {{.device = 0}, {.device = 1}};
-static stream legacy[2];
+static context green = {.is_green = 1}; /* a part of device 0 */
+static stream legacy[2], green_default;
 static _Thread_local stream per_thread[2];
 static _Thread_local context *stack[16];
 static _Thread_local int top, capture_mode; /* stack[0] stays NULL */
 static _Atomic id_number last_id = 10;
 static _Atomic int captures, blocking_captures, capture_is_broken;
-static int is_started, is_forked;
+static int is_started, is_forked, has_one_queue;
 static struct { char name[48]; _Atomic long count, failures; int error; } tallies[NAMES];
-static pthread_mutex_t tallies_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t tallies_lock = PTHREAD_MUTEX_INITIALIZER, driver_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static long setting(const char *name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
 
@@ -55,6 +56,8 @@ static int violation(const char *what, int error) {
 static int admit(int row) {
     tallies[row].count++;
     if (is_forked) return violation("a call after a fork", 3);
+    pthread_mutex_lock(&driver_lock);
+    pthread_mutex_unlock(&driver_lock);
     if (tallies[row].failures > 0) return tallies[row].failures--, tallies[row].error;
     return is_started ? 0 : 3;
 }
@@ -65,10 +68,12 @@ static int admit(int row) {
 static void after_fork(void) { is_forked = is_started; tallies_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
 static void start(void) { if (!is_started) pthread_atfork(NULL, NULL, after_fork); is_started = 1; }
 
+static context *primary_of(context *c) { return c ? contexts + c->device : NULL; }
+
 static int resolve(stream **s, context *c) {
     if ((uintptr_t)*s <= 2) {
         if (!c) return 201;
-        *s = ((uintptr_t)*s == 2 ? per_thread : legacy) + c->device;
+        *s = c->is_green ? &green_default : ((uintptr_t)*s == 2 ? per_thread : legacy) + c->device;
         if (!(*s)->id) **s = (stream){.context = c, .id = ++last_id, .is_blocking = 1};
     }
     return (*s)->context->fault;
@@ -79,7 +84,9 @@ static int joins_capture(stream *s) { return s == legacy + s->context->device &&
 static int64_t enqueue(stream *s, int64_t duration) {
     int64_t begins = now() + LATENCY_NS;
     if (begins < s->drains_at) begins = s->drains_at;
+    if (has_one_queue && begins < s->context->drains_at) begins = s->context->drains_at;
     s->drains_at = begins + duration;
+    if (s->context->drains_at < s->drains_at) s->context->drains_at = s->drains_at;
     return begins;
 }
 
@@ -116,7 +123,11 @@ int cuInit(unsigned flags) {
 int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
 int cuDeviceGetCount(int *count) { CALL; return *count = setting("SIMULATED_DEVICES", 2), 0; }
 int cuDeviceGetName(char *name, int size, int device) { CALL; return snprintf(name, size, "Simulated GPU"), 0; }
-int cuDeviceGetUuid_v2(char *uuid, int device) { CALL; return memset(uuid, 0, 16), uuid[15] = device + 1, 0; }
+int cuDeviceGetUuid(char *uuid, int device) { CALL; return memset(uuid, 0, 16), uuid[15] = device + 1, 0; }
+int cuDeviceGetUuid_v2(char *uuid, int device) {
+    FAIL_ON(cuDeviceGetUuid(uuid, device));
+    return uuid[14] = setting("SIMULATED_MIG", 0), 0;
+}
 int cuDevicePrimaryCtxGetState(int device, int *flags, int *on) { CALL; return *on = contexts[device].is_active, 0; }
 int cuDevicePrimaryCtxRelease_v2(int device) { CALL; return 0; }
 int cuDevicePrimaryCtxRetain(context **c, int device) {
@@ -127,8 +138,12 @@ int cuDevicePrimaryCtxRetain(context **c, int device) {
 }
 int cuCtxGetCurrent(context **c) { CALL; return *c = stack[top], 0; }
 int cuCtxGetDevice(int *device) { CALL; return top ? *device = stack[top]->device, 0 : 201; }
-int cuCtxGetId(context *c, id_number *id) { CALL; return c || (c = stack[top]) ? *id = c->device + 1, 0 : 201; }
-int cuCtxPushCurrent_v2(context *c) { CALL; return top < 15 ? stack[++top] = c, 0 : violation("no pops", 2); }
+int cuCtxGetId(context *c, id_number *id) { CALL; return c || (c = stack[top]) ? *id = c->device + 1 + 2 * c->is_green, 0 : 201; }
+int cuCtxPushCurrent_v2(context *c) {
+    CALL;
+    if (c->is_green) violation("a green context may be current on another thread", 0);
+    return top < 15 ? stack[++top] = c, 0 : violation("no pops", 2);
+}
 int cuCtxPopCurrent_v2(context **c) { CALL; return top ? *c = stack[top--], 0 : violation("nothing to pop", 201); }
 int cuThreadExchangeStreamCaptureMode(int *mode) {
     CALL;
@@ -139,6 +154,10 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
 #define ON_STREAM CALL; FAIL_ON(resolve(&s, stack[top]))
 int cuStreamCreate(stream **s, unsigned flags) { CALL; return top ? *s = new_stream(stack[top], !flags), 0 : 201; }
 int cuStreamGetCtx(stream *s, context **c) { ON_STREAM; return *c = s->context, 0; }
+int cuStreamGetCtx_v2(stream *s, context **primary, context **part) {
+    ON_STREAM;
+    return *primary = primary_of(s->context), *part = s->context->is_green ? s->context : NULL, 0;
+}
 int cuStreamGetId(stream *s, id_number *id) { ON_STREAM; return *id = s->id, 0; }
 int cuStreamGetFlags(stream *s, int *flags) { ON_STREAM; return *flags = !s->is_blocking, 0; }
 int cuStreamIsCapturing(stream *s, int *is) { ON_STREAM; return *is = s->is_capturing, joins_capture(s) ? 906 : 0; }
@@ -156,7 +175,8 @@ int cuEventCreate(event **e, unsigned flags) {
 }
 int cuEventRecord(event *e, stream *s) {
     ON_STREAM;
-    if (e->context != s->context || e->context != stack[top]) return violation("a record across contexts", 400);
+    if (primary_of(e->context) != primary_of(s->context) || primary_of(e->context) != primary_of(stack[top]))
+        return violation("a record across contexts", 400);
     if (s->is_capturing || joins_capture(s)) return capture_is_broken = 1, violation("a record in a capture", 0);
     return e->runs_at = enqueue(s, 0), 0;
 }
@@ -171,8 +191,10 @@ int cuEventElapsedTime_v2(float *ms, event *a, event *b) {
 static context *activate(int device) { return start(), contexts[device].is_active = 1, contexts + device; }
 void program_use(int device) { top += !top; stack[top] = activate(device); }
 stream *program_stream(int device, int is_blocking) { return new_stream(activate(device), is_blocking); }
+void program_use_green(void) { program_use(0); stack[top] = &green; }
+stream *program_green_stream(void) { return activate(0), new_stream(&green, 0); }
 int64_t program_launch(stream *s, int device, int64_t duration) {
-    int error = resolve(&s, activate(device));
+    int error = resolve(&s, stack[top] == &green ? &green : activate(device));
     return error ? -error : s->is_capturing ? 0 : enqueue(s, duration);
 }
 int program_synchronize(stream *s, int device) { FAIL_ON(resolve(&s, activate(device))); return drain(s); }
@@ -181,6 +203,12 @@ int program_capture(stream *s, int begins) { /* returns whether the capture was 
     captures += begins ? 1 : -1;
     blocking_captures += s->is_blocking * (begins ? 1 : -1);
     return capture_is_broken;
+}
+void program_share_one_queue(int on) { has_one_queue = on; }
+void program_call_under_lock(void (*callback)(void)) {
+    pthread_mutex_lock(&driver_lock);
+    callback();
+    pthread_mutex_unlock(&driver_lock);
 }
 void program_fault(int device, int code) { contexts[device].fault = code; }
 void program_fail(const char *name, int code, long times) {

@@ -22,7 +22,7 @@ SONAME = "libcuda.so.1"
 
 # Every driver function that timing may call.
 _CALLS = (
-    "cuCtxGetCurrent cuCtxGetDevice cuCtxGetId cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGetCount "
+    "cuCtxGetCurrent cuCtxGetDevice cuCtxGetId cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGetCount cuDeviceGetName "
     "cuDeviceGetUuid_v2 cuDevicePrimaryCtxGetState cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain cuEventCreate "
     "cuEventElapsedTime_v2 cuEventQuery cuEventRecord cuStreamCreate cuStreamGetCtx cuStreamGetFlags cuStreamGetId "
     "cuStreamIsCapturing cuStreamQuery cuThreadExchangeStreamCaptureMode"
@@ -78,7 +78,7 @@ def total_calls(simulator):
 class Simulator:
     def __init__(self, library):
         self.library = library
-        library.program_stream.restype = c_void_p
+        library.program_stream.restype = library.program_green_stream.restype = c_void_p
         library.program_launch.restype = c_int64
         library.program_launch.argtypes = [c_void_p, c_int, c_int64]
         library.program_synchronize.argtypes = library.program_capture.argtypes = [c_void_p, c_int]
@@ -92,6 +92,19 @@ class Simulator:
 
     def default_stream(self, device=0, per_thread=False):
         return Stream(self.library, 2 if per_thread else 0, device)
+
+    def green_stream(self):
+        """Only this simulator has a green context. It is a part of device 0."""
+        return Stream(self.library, self.library.program_green_stream(), 0)
+
+    def use_green(self):
+        self.library.program_use_green()
+
+    def share_one_queue(self, on=True):
+        self.library.program_share_one_queue(on)
+
+    def call_under_lock(self, callback):
+        self.library.program_call_under_lock(ctypes.CFUNCTYPE(None)(callback))
 
     def inject_error(self, code=700, *, device=0, function=None, times=1):
         if function:

@@ -1,6 +1,6 @@
 """What a call's arguments say about its work. Only types and shapes are read, never data."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -29,13 +29,22 @@ def subject_of(args: tuple[Any, ...], kwargs: Mapping[str, Any], *, lists: bool)
         if is_array(kind) or (lists and kind is list):
             return value
     for value in given:
-        if type(value).__name__ in ("BatchEncoding", "BatchFeature"):  # Hugging Face's wrappers of a dict
-            value = value.data
-        if type(value) is dict:
-            for part in islice(value.values(), _MOST_SEARCHED):
-                if is_array(type(part)):
-                    return part
+        for part in values_of(value):
+            if is_array(type(part)):
+                return part
     return None
+
+
+def values_of(value: Any) -> list[object]:
+    """The first few values of a dict."""
+    if type(value).__name__ in ("BatchEncoding", "BatchFeature"):  # Hugging Face's wrappers of one
+        value = value.data
+    return list(islice(value.values(), _MOST_SEARCHED)) if type(value) is dict else []
+
+
+def members_of(value: Any) -> Sequence[object]:
+    """The first few members of a list, a tuple or a dict."""
+    return value[:_MOST_SEARCHED] if type(value) is list or type(value) is tuple else values_of(value)
 
 
 def rows_of(subject: Any) -> int | None:

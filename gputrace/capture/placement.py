@@ -1,0 +1,74 @@
+"""Which CUDA device holds a call's arrays, or a module's weights. Only attributes are read, never data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from gputrace.background import warn
+from gputrace.capture import device
+from gputrace.capture.arguments import is_array, members_of
+
+if TYPE_CHECKING:
+    from gputrace.capture.state import State
+
+CPU = -1
+
+_MOST_MODULES = 128
+
+
+def device_of(value: Any) -> int | None:
+    """The ordinal of a PyTorch or CuPy array's device, or CPU for a tensor in host memory. None for anything else."""
+    if not is_array(type(value)):
+        return None
+    try:
+        place = value.device
+        if type(place).__module__.startswith("cupy"):
+            return int(place.id)
+        return int(place.index) if place.type == "cuda" else CPU if place.type == "cpu" else None
+    except Exception:  # NumPy's and JAX's
+        return None
+
+
+def device_of_arguments(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int | None:
+    """The device of the first CUDA array among the arguments, or in a container of theirs."""
+    for given in (*args, *kwargs.values()):
+        for value in (given,) if is_array(type(given)) else members_of(given):
+            if (ordinal := device_of(value)) is not None and ordinal != CPU:
+                return ordinal
+    return None
+
+
+def device_of_weights(module: Any) -> int | None:
+    """Where a `torch.nn.Module` keeps its first weight; or its last, as an embedding may have been left on the CPU."""
+    first = _first_weight(module, -1)
+    return _first_weight(module, 1) if first == CPU else first
+
+
+def _first_weight(module: Any, step: int) -> int | None:
+    # `parameters()` costs several times as much, and a subclass may override it.
+    waiting = [module]
+    for _ in range(_MOST_MODULES):
+        if not waiting:
+            break
+        if (module := waiting.pop()) is not None:
+            for weight in module._parameters.values():
+                if weight is not None:
+                    return device_of(weight)
+            waiting += list(module._modules.values())[::step]
+    return None
+
+
+def check_stream(state: State, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    """Warn if a timed call's arrays are on another device than the stream that it is timed on."""
+    try:
+        if not device.has_several_devices() or (ordinal := device_of_arguments(args, kwargs)) is None:
+            return
+        if ordinal != (timed := state.timing.context.ordinal):
+            warn(
+                ("other device", state.site.function, ordinal),
+                f"{state.site.function} was given tensors on cuda:{ordinal}, but is timed on a stream of cuda:{timed}, "
+                f"so its GPU time leaves out its work on cuda:{ordinal}. Give stream=, or make that device current",
+            )
+    except Exception:  # another thread changed a container, or ended the task
+        return

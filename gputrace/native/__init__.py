@@ -1,0 +1,22 @@
+"""The C extension, for the jobs that Python cannot do safely or cheaply. gputrace works without it."""
+
+import importlib
+import os
+from types import ModuleType
+
+
+def why_unused() -> str | None:
+    """Why the Python path is in use, or None if the extension is."""
+    if os.environ.get("GPUTRACE_NATIVE", "").strip().lower() in ("0", "false", "no", "off"):
+        return "GPUTRACE_NATIVE turns it off"
+    try:
+        importlib.import_module(f"{__name__}._extension")
+    except ModuleNotFoundError:
+        return "it was not built; install a C compiler and Python's headers, then reinstall gputrace"
+    except ImportError as error:
+        return f"it cannot be loaded: {error}"
+    return None
+
+
+def extension() -> ModuleType | None:
+    return None if why_unused() else importlib.import_module(f"{__name__}._extension")

@@ -1,0 +1,22 @@
+from typing import final
+
+@final
+class EventCalls:
+    """`gputrace.cuda.event_calls.EventCalls`, which describes each method, with one release of the GIL a call."""
+
+    def __init__(self, addresses: dict[str, int], /) -> None: ...
+    def record(
+        self,
+        context: int,
+        context_id: int,
+        event: int,
+        stream: int,
+        stream_id: int | None,
+        required_id: int | None,
+        /,
+    ) -> tuple[int, int, int, tuple[int, bool] | None]: ...
+    def create(self, context: int, context_id: int, count: int, /) -> tuple[int, list[int]]: ...
+    def probe(
+        self, context: int, context_id: int, event: int, stream: int, since: int, patience_ns: int, /
+    ) -> tuple[int, int, int, int]: ...
+    def read(self, requests: list[tuple[int, int, list[list[int]]]], /) -> list[list[tuple[int, int, list[int]]]]: ...

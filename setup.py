@@ -1,0 +1,18 @@
+"""Build the C extension. Everything else about the package is in pyproject.toml."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+setup(
+    ext_modules=[
+        Extension(
+            "gputrace.native._extension",
+            sources=sorted(glob("gputrace/native/*.c")),
+            depends=sorted(glob("gputrace/native/*.h")),
+            py_limited_api=True,
+            optional=True,  # without a compiler the install goes on, and the Python path is used
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
