@@ -20,7 +20,7 @@ test-all: $(VENV)/full.stamp
 	$(BIN)/pytest -q -m alone -rs
 	$(PYTEST) -m "not gpu and not alone" -rs
 
-# Install the CuPy and PyTorch builds that suit your driver first: see docs/device-time.md.
+# Install the CuPy and PyTorch builds that suit your driver first.
 test-gpu: $(VENV)/test.stamp
 	$(BIN)/pytest -q -m gpu -rs
 

@@ -7,7 +7,7 @@ from gputrace.version import FORMAT_VERSION
 
 TEMPLATE_NAME = "traces-gputrace"
 DATA_STREAM = "traces-gputrace-default"
-TEMPLATE_VERSION = 1  # raised with each change, so that a newer release replaces the template of an older one
+TEMPLATE_VERSION = 2  # raised with each change, so that a newer release replaces the template of an older one
 
 _PRIORITY = 501  # above every template that Elasticsearch and Fleet install
 _KEYWORD = {"type": "keyword", "ignore_above": 1024}

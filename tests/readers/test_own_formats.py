@@ -19,7 +19,7 @@ from gputrace.readers.recording import NothingRecorded, Recording
 from gputrace.record import Link, Mark, Record
 from gputrace.settings import Settings
 
-from support.every_field import RECORDS
+from support.every_field import ADDITIONS, RECORDS
 from support.paths import ROOT
 from support.saving import save
 
@@ -43,10 +43,15 @@ def test_format_version_1_opens_whole(read, text):
     assert len({id(record.resource) for record in found}) == 1
 
 
+@pytest.mark.parametrize("name", ["recording.jsonl", "recording.ndjson"])
+def test_the_fields_that_version_1_gained_open_whole(read, name):
+    assert read((STORED.with_name("format-1-additions") / name).read_text()) == ADDITIONS
+
+
 def test_the_stored_recordings_use_every_field():
-    blank = Record("", "", 0, 0)
+    blank, stored = Record("", "", 0, 0), RECORDS + ADDITIONS
     unused = [
-        f.name for f in dataclasses.fields(Record) if all(getattr(r, f.name) == getattr(blank, f.name) for r in RECORDS)
+        f.name for f in dataclasses.fields(Record) if all(getattr(r, f.name) == getattr(blank, f.name) for r in stored)
     ]
     assert unused == []
 

@@ -54,3 +54,6 @@ RECORDS = [
     Record(_TASK[0], "c2" * 8, kind="group", model="embed", action="request", **_COMMON),
     Record("e1" * 16, "e2" * 8, kind="loss", action="buffer_full", dropped=5, **_COMMON),
 ]
+
+# The fields that format 1 has gained since. These are in tests/fixtures/format-1-additions/.
+ADDITIONS = [Record("f1" * 16, "f2" * 8, model="copy", exec_ns=10_000, gpu_ns=9_000, gpu_overlapped=True, **_COMMON)]
