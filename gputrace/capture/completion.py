@@ -57,7 +57,8 @@ def _leaves(value: object, depth: int) -> Iterator[Any]:
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(item, depth - 1)
     elif value is not None and (tree_util := sys.modules.get("jax.tree_util")) is not None:
-        yield from tree_util.tree_leaves(value)  # only JAX knows the classes that are registered as pytrees
+        # Only JAX knows the classes that are registered as pytrees. A random key wraps the array that can be asked.
+        yield from (getattr(leaf, "_base_array", leaf) for leaf in tree_util.tree_leaves(value))
     else:
         yield value
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -15,12 +16,14 @@ from gputrace.capture.polling import Found, Poller
 from gputrace.cuda import streams
 
 if TYPE_CHECKING:
+    from gputrace.cuda.timeline import Interval
     from gputrace.cuda.timeline import Times as Times
     from gputrace.cuda.timer import Timer
     from gputrace.cuda.timer import Timing as Timing
 
 # A search for the driver that fails costs as much as fifty tasks, so after a burst they are spaced out.
 _SEARCH_EVERY_S, _SEARCH_BURST_S = 0.05, 1.0
+_NOTICEABLE_NS = 1_000_000
 _AT_CAP = "too much work is pending on the device"
 
 
@@ -35,22 +38,22 @@ _is_unusable = False  # as CUDA is in the child of a process that had started it
 _untimed = 0
 
 
-def begin(stream: object, in_coroutine: bool, yields: bool = False) -> Timing | None:
+def begin(stream: object, in_coroutine: bool, basis: int = 0) -> Timing | None:
     """Start timing an exec on `stream`, or on its framework's current stream if that is None. None means host only.
 
-    With `yields`, its share is only the time that no other exec covers.
+    `basis` is one of the reasons in `cuda.timeline` for timing it there.
     """
     # Other coroutines launch work on the current stream too, or switch it.
     if in_coroutine and (stream is None or type(stream) is streams.CurrentOn):
         return None
     try:
-        return start(stream, True, yields)
+        return start(stream, True, basis)
     except Exception as error:
         count_failure(error)
         return None
 
 
-def start(stream: object, has_start: bool, yields: bool = False) -> Timing | None:
+def start(stream: object, has_start: bool, basis: int = 0) -> Timing | None:
     """As `begin`, but it raises what the driver reports. Without `has_start`, it only finds the stream."""
     if stream is None or type(stream) is streams.CurrentOn:
         if "cupy" not in _modules:
@@ -62,13 +65,13 @@ def start(stream: object, has_start: bool, yields: bool = False) -> Timing | Non
         if (timer := _timer or _find_driver(not has_start)) is None:
             return None
         located = streams.current(bool(timer.device_count) or timer.has_context(), stream)
-        return None if located is None else timer.begin(located, False, has_start, yields)
+        return None if located is None else timer.begin(located, False, has_start, basis)
     if (located := streams.locate(stream)) is None:
         name = type(stream).__name__
         background.warn("not a stream", f"stream= got a value of type {name} that is not a CUDA stream; no GPU time")
         return None
     timer = _timer or _find_driver(not has_start)
-    return None if timer is None else timer.begin(located, True, has_start, yields)
+    return None if timer is None else timer.begin(located, True, has_start, basis)
 
 
 def end(timing: Timing, done: Callable[[Times | DeviceError | None], None]) -> None:
@@ -92,6 +95,27 @@ def end(timing: Timing, done: Callable[[Times | DeviceError | None], None]) -> N
                 done(failure)
             except Exception:
                 background.report_fault()
+
+
+def end_all(timings: list[Timing], done: Callable[[Times | DeviceError | None], None]) -> None:
+    """As `end`, for an exec on several streams. Its times are those of the stream that finishes last."""
+    from gputrace.cuda.timeline import SUSPECTED
+
+    outcomes: list[Times | DeviceError | None] = []
+
+    def gather(interval: Interval, outcome: Times | DeviceError | None) -> None:
+        # A stream that was only suspected counts if nothing else can explain its being busy.
+        if isinstance(outcome, tuple) and interval.basis == SUSPECTED:
+            waited_ns = outcome.start_ns + interval.lead_ns - interval.start_recorded_ns
+            outcome = None if outcome.overlapped or waited_ns > _NOTICEABLE_NS else outcome
+        outcomes.append(outcome)
+        if len(outcomes) == len(timings):
+            faults = [each for each in outcomes if isinstance(each, DeviceError)]
+            times = [each for each in outcomes if isinstance(each, tuple)]
+            done(faults[0] if faults else max(times, key=lambda each: each.end_ns, default=None))
+
+    for timing in timings:
+        end(timing, functools.partial(gather, timing.interval))
 
 
 def record_end(timing: Timing, read: Callable[[Any], None], prompt: bool) -> bool | None:
@@ -127,6 +151,10 @@ def is_idle(timing: Timing) -> bool:
     """Whether the exec's stream has finished all its work. It raises what the driver reports."""
     assert _timer is not None
     return _timer.is_idle(timing)
+
+
+def has_context() -> bool:
+    return _timer is not None and _timer.has_context()
 
 
 def has_several_devices() -> bool:

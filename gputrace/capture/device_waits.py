@@ -11,7 +11,7 @@ from gputrace.capture import device
 from gputrace.capture.device import DeviceError
 from gputrace.cuda.driver import DriverError
 from gputrace.cuda.reader import PATIENCE_NS
-from gputrace.cuda.streams import PER_THREAD_STREAM
+from gputrace.cuda.streams import LEGACY_STREAM, PER_THREAD_STREAM
 
 _ATTEMPTS = 3
 
@@ -49,7 +49,8 @@ class StreamWait:
                 recorded, error = False, failure
             if recorded:
                 return
-            if recorded is None:
+            # The legacy stream refuses an event while another is being captured, and may still hold the work.
+            if recorded is None and (timing.handle > LEGACY_STREAM or timing.is_default):
                 done(None, None)
                 return
             # Another thread cannot ask about a stream whose handle depends on the thread.

@@ -52,6 +52,8 @@ def _first_weight(module: Any, step: int) -> int | None:
         if not waiting:
             break
         if (module := waiting.pop()) is not None:
+            if module._buffers and (found := device_of(next(iter(module._buffers.values())))) not in (None, CPU):
+                return found
             for weight in module._parameters.values():
                 if weight is not None:
                     return device_of(weight)

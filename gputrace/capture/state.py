@@ -44,6 +44,7 @@ class State(Entry):
     __slots__ = ("group", "handle", "otel_context", "outer", "stage", "timing", "token", "waits")
 
     automatic = False  # made by an integration, not by the program
+    other_timings: tuple[Any, ...] = ()  # beside `timing`, for a pool task that uses several streams
     is_copy = False  # unpickled in the process that pickled it
 
     def __init__(self, site: Site) -> None:
@@ -102,8 +103,8 @@ class State(Entry):
         return buffer.gpu_timing == "sampled" and identity_of(self).sampled
 
     def stop_timing(self) -> None:
-        timing, self.timing = self.timing, None
-        if timing is not None:
+        timings, self.timing, self.other_timings = (self.timing, *self.other_timings), None, ()
+        for timing in filter(None, timings):
             device.drop(timing)
 
     def leave(self, error: BaseException | None, result: object = None) -> None:
@@ -156,7 +157,10 @@ class State(Entry):
         if timing is not None:
             self.keep_open(_DEVICE)
         self.stop_running()
-        if timing is not None:
+        if timing is not None and self.other_timings:
+            others, self.other_timings = self.other_timings, ()
+            device.end_all([timing, *others], self._device_done)
+        elif timing is not None:
             device.end(timing, self._device_done)
 
     def stop_running(self) -> None:

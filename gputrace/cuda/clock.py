@@ -44,11 +44,12 @@ class Clock:
         distance = position - self._known_position
         time_ns = expected_ns = self._known_ns + distance
         is_close = latest_ns - earliest_ns < _CLOSE_NS
-        if earliest_ns > expected_ns - abs(distance) // _DRIFT or not self._known_ns:
+        drift_ns = abs(distance) // _DRIFT
+        if earliest_ns > expected_ns - drift_ns or not self._known_ns:
             time_ns = earliest_ns
         elif expected_ns > latest_ns:  # the device's clock has gained
             time_ns = earliest_ns if is_close else latest_ns
-        if time_ns > expected_ns or (time_ns < expected_ns and distance >= 0) or not self._known_ns:
+        if not self._known_ns or (time_ns != expected_ns if distance >= 0 else time_ns > expected_ns + drift_ns):
             self._known_position, self._known_ns = position, time_ns
         if is_close:
             self._fixed_until_ns = latest_ns + _FIXED_FOR_NS

@@ -51,13 +51,13 @@ class Routes:
 
     def timeline(self, context: Context, handle: int, stream_id: int, is_blocking: bool) -> Timeline:
         thread = _thread.get_native_id() if handle == PER_THREAD_STREAM else 0
-        if handle == PER_THREAD_STREAM or (handle > PER_THREAD_STREAM and is_blocking):
-            context.has_blocking_stream = True
+        is_blocking = handle == PER_THREAD_STREAM or (handle > PER_THREAD_STREAM and is_blocking)
         # Before CUDA 12 a stream has no id.
         name = str(stream_id or "-".join(f"{part:x}" for part in (context.id, handle or LEGACY_STREAM, thread) if part))
         if (known := self._timelines.get((context, name))) is None:
             self._sweep()
-            known = self._timelines.setdefault((context, name), (context, context.new_timeline(stream_id, name)))
+            timeline = context.new_timeline(stream_id, is_blocking, name)
+            known = self._timelines.setdefault((context, name), (context, timeline))
         return known[1]
 
     def _sweep(self) -> None:
@@ -71,10 +71,13 @@ class Routes:
     def _context(self, handle: int) -> Context:
         if not (unique_id := self._driver.context_id(handle)):
             raise self._driver.error(CONTEXT_IS_DESTROYED)
-        if (known := self._contexts.get(handle)) is not None:
-            if known.id != unique_id:
-                known.note(self._driver.error(CONTEXT_IS_DESTROYED))
-            elif known.error is None or known.error.code != CONTEXT_IS_DESTROYED:
-                return known
-            self._contexts.pop(handle, None)
-        return self._contexts.setdefault(handle, Context(self._driver, self._calls, handle, unique_id))
+        known = self._contexts.get(handle)
+        if known is not None and known.id == unique_id and known.error is None:
+            return known
+        context = Context(self._driver, self._calls, handle, unique_id)
+        if known is not None:
+            known.note(self._driver.error(CONTEXT_IS_DESTROYED))
+            context.pool.give_back(context.pool.take())  # raises for as long as a fault lasts
+            if self._contexts.get(handle) is known:
+                self._contexts[handle] = context
+        return self._contexts.setdefault(handle, context)

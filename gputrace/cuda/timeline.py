@@ -15,6 +15,10 @@ _LONG_NS = 250_000_000  # over longer times, the clocks drift apart by more than
 _ROUNDING_NS = 20_000
 _START, _END, _DROP = range(3)
 
+# Why an exec is timed on its stream: the program or the rules chose it; a pool task was seen to use it, or was seen
+# inside an exec of its own that must keep its share; or a pool task may use it. The last two take only what is left.
+CHOSEN, SEEN, SEEN_INSIDE, SUSPECTED = range(4)
+
 
 class Times(NamedTuple):
     """When a stream ran an exec's work, and where."""
@@ -33,13 +37,13 @@ class Interval:
     """One exec's pair of events. Without a start event, it only tells when the work is done."""
 
     __slots__ = (
-        *("start", "end", "start_recorded_ns", "end_recorded_ns", "thread", "yields", "lead_ns"),
+        *("start", "end", "start_recorded_ns", "end_recorded_ns", "thread", "basis", "lead_ns"),
         *("has_end_mark", "is_dropped", "overlapped", "position", "start_ns", "share_ns"),
     )  # fmt: skip
 
-    def __init__(self, thread: int, start: int, recorded_ns: int, yields: bool) -> None:
+    def __init__(self, thread: int, start: int, recorded_ns: int, basis: int) -> None:
         self.thread, self.start, self.start_recorded_ns = thread, start, recorded_ns
-        self.yields = yields  # its share is only what no other exec covers, as if it had started first
+        self.basis = basis
         self.lead_ns = 0  # of the exec before its first event; like any other gap in the stream, it counts in gpu_ns
         self.end = self.end_recorded_ns = self.position = self.start_ns = self.share_ns = 0
         self.has_end_mark = self.is_dropped = self.overlapped = False
@@ -51,9 +55,12 @@ class Timeline:
     A start is marked after its record and an end before it, so execs that overlap here overlapped on the stream.
     """
 
-    def __init__(self, pool: EventPool, clock: Clock, stream_id: int, names: tuple[str, str, str]) -> None:
+    def __init__(
+        self, pool: EventPool, clock: Clock, stream_id: int, is_blocking: bool, names: tuple[str, str, str]
+    ) -> None:
         self._pool, self._clock, self._names = pool, clock, names
         self.stream_id = stream_id
+        self.is_blocking = is_blocking  # it waits for the legacy stream, and is not that stream
         self.pending = 0  # the end marks that have not been read
         self.failing_since_ns: int | None = None
         self._marks: deque[tuple[int, Interval]] = deque()
@@ -159,10 +166,11 @@ class Timeline:
             self._advance(position)
             for other in (*self._open, *others):
                 if other.thread != interval.thread and not other.is_dropped:
-                    other.overlapped = interval.overlapped = True
+                    other.overlapped |= interval.basis != SUSPECTED
+                    interval.overlapped |= other.basis != SUSPECTED
         else:
             self._cursor = position
-        self._open.insert(0 if interval.yields else len(self._open), interval)
+        self._open.insert(0 if interval.basis >= SEEN_INSIDE else len(self._open), interval)
 
     def _take_end(self, interval: Interval, elapsed_ns: int, seen_ns: int) -> Times:
         gpu_ns = elapsed_ns if interval.start else 0

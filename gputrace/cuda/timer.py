@@ -8,7 +8,7 @@ from gputrace.cuda.event_calls import CAPTURING, FOREIGN_STREAM, THREAD_MOVED, e
 from gputrace.cuda.reader import Reader
 from gputrace.cuda.routes import Route, Routes
 from gputrace.cuda.streams import LEGACY_STREAM, PER_THREAD_STREAM, Located
-from gputrace.cuda.timeline import MOST_PENDING, Interval, Timeline
+from gputrace.cuda.timeline import CHOSEN, MOST_PENDING, SUSPECTED, Interval, Timeline
 
 _get_ident = _thread.get_ident
 
@@ -16,14 +16,13 @@ _get_ident = _thread.get_ident
 class Timing:
     """An exec that has begun. It holds the program's stream object, so that the handle stays alive."""
 
-    __slots__ = ("context", "green", "handle", "interval", "is_default", "is_doubtful", "is_open", "owner", "timeline")
+    __slots__ = ("context", "green", "handle", "interval", "is_default", "is_open", "owner", "timeline")
 
     def __init__(self, route: Route, timeline: Timeline, interval: Interval, located: Located) -> None:
         self.context, self.green, self.timeline, self.interval = route.context, route.green, timeline, interval
         self.handle, _, self.owner = located
         self.is_open = True
         self.is_default = False  # the legacy stream, which nobody asked for by name
-        self.is_doubtful = False  # it counts only if its thread has a context at the end, as any launch gives it one
 
     def drop(self) -> None:
         if self.is_open:
@@ -58,7 +57,7 @@ class Timer:
                 self.device_count = count
         return bool(self.device_count)
 
-    def begin(self, located: Located, is_named: bool, has_start: bool, yields: bool = False) -> Timing | None:
+    def begin(self, located: Located, is_named: bool, has_start: bool, basis: int) -> Timing | None:
         """Find the stream and, with `has_start`, record the first event. None means host only by the rules.
 
         At a cap the result's interval has no start.
@@ -71,7 +70,7 @@ class Timer:
             route = routes.known.get((handle, device, self._thread.context_id))
         if route is not None and route.context.error is None:
             try:
-                return self._begin_by(route, located, is_named, has_start, yields)
+                return self._begin_by(route, located, is_named, has_start, basis)
             except DriverError as error:  # the route may be out of date, and then a fault is not its context's
                 if not error.ends_context:
                     raise
@@ -80,14 +79,13 @@ class Timer:
         self._thread.context_id = current and self.driver.context_id()
         if (route := routes.find(handle, device, current)) is None:
             return None
-        route.context.check()
-        return self._begin_by(route, located, is_named, has_start, yields)
+        return self._begin_by(route, located, is_named, has_start, basis)
 
     def end(self, timing: Timing) -> bool | None:
         """Record the second event. None means host only by the rules, and False that there is no event to spare."""
         context, interval, handle = timing.context, timing.interval, timing.handle
         context.check()
-        if timing.is_default and context.has_blocking_stream:
+        if timing.is_default and context.is_barrier(interval.basis):
             return None
         if handle == PER_THREAD_STREAM and interval.thread != _get_ident():  # here the handle is another stream's
             return None
@@ -99,7 +97,7 @@ class Timer:
             entered, entered_id, event, handle, None, entered_id if timing.green else None
         )
         self._thread.context_id = current_id
-        if code or (timing.is_doubtful and not current_id):
+        if code or (interval.basis == SUSPECTED and not current_id):  # any launch leaves its thread with a context
             context.pool.give_back(event)
             if code > 0:
                 context.note(error := self.driver.error(code))
@@ -116,11 +114,11 @@ class Timer:
         with self.driver.querying(context.handle, context.id):
             return not self.driver.is_capturing(handle) and self.driver.is_idle(handle)
 
-    def _begin_by(self, route: Route, located: Located, is_named: bool, has_start: bool, yields: bool) -> Timing | None:
+    def _begin_by(self, route: Route, located: Located, is_named: bool, has_start: bool, basis: int) -> Timing | None:
         handle, device, _ = located
         context, timeline, thread = route.context, route.timeline, self._thread
         is_default = handle <= LEGACY_STREAM and not is_named
-        is_barrier = is_default and context.has_blocking_stream  # an event would make those streams wait for each other
+        is_barrier = is_default and context.is_barrier(basis)
         has_room = timeline is None or timeline.pending < MOST_PENDING
         event = context.pool.take() if has_start and has_room and not is_barrier else 0
         required_id = thread.context_id if handle <= PER_THREAD_STREAM else None
@@ -138,9 +136,12 @@ class Timer:
             route = Route(context, timeline, route.green)
         assert timeline is not None
         self._routes.known[handle if required_id is None else (handle, device, required_id)] = route
+        if timeline.is_blocking:
+            context.has_blocking_stream |= basis == CHOSEN
+            context.pool_has_blocking_stream = True
         if is_barrier:
             return None
-        timing = Timing(route, timeline, Interval(_get_ident(), event, recorded_ns, yields), located)
+        timing = Timing(route, timeline, Interval(_get_ident(), event, recorded_ns, basis), located)
         timing.is_default = is_default
         if event:
             timeline.mark_start(timing.interval)

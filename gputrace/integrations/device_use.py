@@ -6,7 +6,7 @@ A pool runs all kinds of work. Timing a task that only waits would give it the s
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from sys import modules
 from typing import Any
 
@@ -14,12 +14,12 @@ from gputrace.background import report_fault
 from gputrace.capture import device
 from gputrace.capture.frames import compiling
 from gputrace.capture.state import RUNNING, State, get_innermost
-from gputrace.cuda.streams import PER_THREAD_STREAM, CurrentOn, locate
+from gputrace.cuda.streams import PER_THREAD_STREAM, CurrentOn, current, locate
+from gputrace.cuda.timeline import SEEN, SEEN_INSIDE, SUSPECTED
 from gputrace.integrations.device_references import CURRENT_DEVICE, referenced_device
 from gputrace.pipeline.buffer import buffer
 
-# Stronger evidence may move a task to another stream. A hint counts only if the thread ends up with a context.
-_NONE, _HINT, _WORK, _CHOSEN_STREAM = range(4)
+_MOST_NOTED = 8
 _UNWATCHED = contextlib.nullcontext()
 
 
@@ -28,34 +28,41 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_hooked: set[str] = set()
+_hooked: dict[str, object] = {}
 
 
 class Watch:
     """The evidence for one task. It is gathered until the end of a `with` block."""
 
     def __init__(self, state: State) -> None:
-        self._state, self._strength = state, _NONE
+        self._state = state
+        self._noted: set[Hashable] = set()
         self._outer, _thread.watch = _thread.watch, self
         self._allocations: Any = None
 
-    def note(self, strength: int, stream: object) -> None:
+    def note(self, basis: int, stream: object) -> None:
         state = self._state
-        if strength <= self._strength or state.stage != RUNNING or not state.holds_executor:
+        if state.stage != RUNNING or not state.holds_executor or (basis == SUSPECTED and self._noted):
             return
-        self._strength, earlier = strength, state.timing
-        # An exec inside this one has started before it, but must keep its share.
-        yields = strength == _HINT or get_innermost() is not state
-        if (timing := device.begin(stream, False, yields)) is None:
+        is_current = stream is None or type(stream) is CurrentOn
+        located = current(device.has_context(), stream) if is_current else locate(stream)  # type: ignore[arg-type]
+        if (key := (basis, located and located[:2])) in self._noted or len(self._noted) >= _MOST_NOTED:
             return
-        if earlier is not None and earlier.timeline is timing.timeline:
-            earlier.is_doubtful, earlier.interval.yields = False, yields
-            device.drop(timing)
+        self._noted.add(key)
+        if basis == SEEN and get_innermost() is not state:
+            basis = SEEN_INSIDE
+        if (timing := device.begin(stream, False, basis)) is None:
             return
-        state.stop_timing()
-        timing.is_doubtful = strength == _HINT
+        for earlier in filter(None, (state.timing, *state.other_timings)):
+            if earlier.timeline is timing.timeline:
+                earlier.interval.basis = min(earlier.interval.basis, basis)
+                device.drop(timing)
+                return
         timing.interval.lead_ns = timing.interval.start_recorded_ns - (state.started_ns or 0)
-        state.timing = timing
+        if state.timing is None:
+            state.timing = timing
+        else:
+            state.other_timings += (timing,)
 
     def watch_allocations(self, cupy: Any) -> None:
         if self._outer is None and (kind := _allocation_hook(cupy)) is not None:
@@ -83,8 +90,8 @@ def watch(
         _hook_frameworks()
         if "cupy" in _hooked:
             watching.watch_allocations(modules["cupy"])
-        if _hooked and (ordinal := _safely_referenced(function, args, kwargs)) is not None:
-            watching.note(_HINT, None if ordinal == CURRENT_DEVICE else CurrentOn(ordinal))
+        if _hooked and (ordinal := referenced_device(function, args, kwargs)) is not None:
+            watching.note(SUSPECTED, None if ordinal == CURRENT_DEVICE else CurrentOn(ordinal))
     except Exception:
         report_fault()
     return watching
@@ -92,43 +99,42 @@ def watch(
 
 def note_work(stream: object = None) -> None:
     """This thread is about to launch work on a stream, or on the current one."""
-    _note(_WORK, stream)
+    _note(SEEN, stream)
 
 
-def _safely_referenced(function: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int | None:
-    try:
-        return referenced_device(function, args, kwargs)
-    except Exception:  # an odd object, or one that another thread is changing
-        return None
-
-
-def _note(strength: int, stream: object) -> None:
+def _note(basis: int, stream: object) -> None:
     if (watching := _thread.watch) is not None:
         try:
-            watching.note(strength, stream)
+            watching.note(basis, stream)
         except Exception:
             report_fault()
 
 
 def _note_current(stream: object) -> None:
     if _thread.watch is not None and (located := locate(stream)) is not None:
-        _note(*((_CHOSEN_STREAM, stream) if located[0] >= PER_THREAD_STREAM else (_WORK, None)))
+        if located[0] >= PER_THREAD_STREAM:
+            _note(SEEN, stream)
+        else:  # as when a block that used another stream ends
+            _note(SUSPECTED, None)
 
 
 def _hook_frameworks() -> None:
     """Not at their import: a program with no pool task on a device has no need of these hooks."""
+    torch_cuda: Any
+    cupy_cuda: Any
     torch_cuda, cupy_cuda = (getattr(modules.get(name), "cuda", None) for name in ("torch", "cupy"))
-    if "torch" not in _hooked and torch_cuda is not None and getattr(torch_cuda, "is_initialized", bool)():
-        _hooked.add("torch")
+    token = object()  # of two threads that come at once, one finds its own
+    if getattr(torch_cuda, "is_initialized", bool)() and _hooked.setdefault("torch", token) is token:
         _after(torch_cuda, "set_stream", _note_current)
         _after(getattr(torch_cuda, "Stream", None), "__enter__", _note_current)
-    if "cupy" not in _hooked and hasattr(cupy_cuda, "get_current_stream"):
-        _hooked.add("cupy")
+    if hasattr(cupy_cuda, "get_current_stream") and _hooked.setdefault("cupy", token) is token:
         base = getattr(getattr(cupy_cuda, "stream", None), "_BaseStream", None)
         _after(base, "__enter__", _note_current)
         _after(base, "use", _note_current)
         # Other libraries ask for the stream to launch their own kernels on it.
-        _after(cupy_cuda, "get_current_stream", lambda _: _note(_HINT, None))
+        _after(cupy_cuda, "get_current_stream", lambda _: _note(SUSPECTED, None))
+        if base is not None:  # where pickle looks for it
+            cupy_cuda.stream.get_current_stream = cupy_cuda.get_current_stream
 
 
 def _after(owner: Any, name: str, notice: Callable[[object], None]) -> None:
@@ -156,6 +162,6 @@ def _allocation_hook(cupy: Any) -> Any:
         name = "gputrace"
 
         def malloc_preprocess(self, **_: object) -> None:
-            _note(_WORK, None)
+            _note(SEEN, None)
 
     return Allocations

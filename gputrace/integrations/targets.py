@@ -10,7 +10,7 @@ from typing import Any
 from gputrace.background import report_fault
 from gputrace.capture.arguments import rows_of, subject_of
 from gputrace.capture.labels import Labels, new_state
-from gputrace.capture.placement import device_of_arguments
+from gputrace.capture.placement import check_stream, device_of_arguments
 from gputrace.capture.state import RUNNING, State
 from gputrace.capture.wrapping import Begin, Function, full_name_of, wrap
 from gputrace.cuda.streams import CurrentOn
@@ -95,6 +95,8 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
                     state = new_state(labels, full_name)
                     state.stage = RUNNING
                     state.enter(stream, holds, in_coroutine)
+                if state.timing is not None:
+                    check_stream(state, args, kwargs)
             except Exception:
                 report_fault()
                 return None

@@ -75,6 +75,37 @@ def test_a_future_whose_stream_cannot_be_found_fails(simulated):
     """)
 
 
+def test_a_capture_on_another_stream_does_not_release_a_future_on_the_legacy_one(simulated):
+    simulated(f"""{FLOW}
+    legacy, capture = sim.default_stream(), sim.stream(non_blocking=False).capture()
+    launched, capturing = threading.Event(), threading.Event()
+
+    def step():
+        kernel = legacy.launch(0.3)
+        launched.set(), capturing.wait()
+        return kernel
+
+    future = executor.options(stream=legacy).submit(step)
+    launched.wait()
+    with capture:
+        capturing.set()
+        executor.options(stream=False).submit(int).result()
+    assert succeeds_in_time(future)
+    """)
+
+
+def test_a_fault_that_does_not_last_leaves_later_futures_waiting(simulated):
+    simulated(
+        f"""{FLOW}
+    fake_cupy(default := sim.default_stream())
+    sim.inject_error(700, function="cuEventQuery")
+    assert "ILLEGAL_ADDRESS" in str(executor.submit(default.launch, 0.01).exception(30))
+    assert succeeds_in_time(executor.submit(default.launch, 0.1))
+    """,
+        warnings=1,
+    )
+
+
 def test_a_host_step_can_still_run_after_the_device_has_faulted(simulated):
     simulated(
         f"""{FLOW}
@@ -157,6 +188,7 @@ def test_arrays_are_found_in_any_of_jaxs_pytrees(python):
     with gputrace.testing.capture() as records:
         with gputrace.trace(model="m") as task:
             task.complete_when({{"out": Output(real, [Output(None, late)]), 1: 2}})
+            task.complete_when(jax.random.key(0))
         assert not gputrace.flush(0.05) and not records
         late.ready = True
     assert records[0].async_ns >= 50e6

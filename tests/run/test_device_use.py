@@ -9,7 +9,7 @@ from support import simulated_cuda
 pytestmark = pytest.mark.full
 
 _START = """
-import functools, threading, time
+import collections, functools, pickle, threading, time
 from concurrent.futures import ThreadPoolExecutor
 import gputrace
 from support import device_checks, simulated_cuda
@@ -106,6 +106,7 @@ def test_cupy_work_in_a_pool_keeps_its_timing_and_waiting_gets_none(tasks_of):
 
         in_turn(only_asks, sleep)
         in_turn(allocates, sleep, enters_a_stream, sleep, asks_for_the_stream, sleep, allocates)
+        assert pickle.loads(pickle.dumps(cupy.cuda.get_current_stream)) is cupy.cuda.get_current_stream
         assert not cupy.cuda.memory_hook.get_memory_hooks()
         """,
     )
@@ -147,30 +148,90 @@ def test_pytorch_work_in_a_pool_keeps_its_timing_and_waiting_gets_none(tasks_of)
         def holds_a_tensor_and_waits():
             sleep(), weights
 
-        class Service:
-            def __init__(self):
-                self.table, self.words = tensor_on(0), {}
+        class Base:
+            __slots__ = ("table",)
 
-            def looks_up(self):
+            def step(self):
                 launch(0.05), self.table
 
+        class Service(Base):
+            def __init__(self):
+                self.table, self.words, self.device = tensor_on(0), {}, "cuda"
+
+            def looks_up(self):
+                self.step()
+
             def tokenises(self):
-                sleep(), self.words
+                sleep(), self.words, self.device == "cuda", torch.cuda.is_available()
+
+        engine = type(time)("engine")
+        engine.tables = collections.OrderedDict(first=collections.namedtuple("Pair", "a b")(1, weights))
+
+        def uses_another_module():
+            launch(0.05), engine.tables
+
+        def moves_a_tensor(x=None):
+            launch(0.05), x and x.cuda()
 
         in_turn(holds_a_tensor_and_waits)
         in_turn(
             calls_a_module, sleep, calls_a_module_on_the_cpu, sets_a_stream, uses_a_global, through_a_helper,
             functools.partial(is_given_a_tensor, {"x": weights}), names_the_device, Service().looks_up,
-            Service().tokenises, sleep,
+            Service().tokenises, uses_another_module, moves_a_tensor, sleep,
         )
         """,
     )
     assert timed(tasks) == [
         *("calls_a_module", "forward", "sets_a_stream", "uses_a_global", "through_a_helper", "is_given_a_tensor"),
-        *("names_the_device", "looks_up"),
+        *("names_the_device", "looks_up", "uses_another_module", "moves_a_tensor"),
     ]
     parent, module = (task for task in tasks if task.gpu_ns and task.action in ("calls_a_module", "forward"))
     assert module.gpu_share_ns == module.gpu_ns and parent.gpu_share_ns <= parent.gpu_ns - module.gpu_ns + 1000
+
+
+def test_a_pool_task_on_two_streams_has_the_times_of_the_one_that_finishes_last(tasks_of):
+    tasks = tasks_of(
+        "torch",
+        """
+        weights, side = tensor_on(0), sim.stream()
+
+        def on_side(seconds):
+            torch.cuda.set_stream(side), launch(seconds), torch.cuda.set_stream(None)
+
+        def prefetches():
+            on_side(0.001), launch(0.05), weights
+
+        def copies_out():
+            launch(0.05), on_side(0.001), weights
+
+        def works_beside_another():
+            on_side(0.05), weights
+
+        in_turn(prefetches, copies_out)
+        sim.default_stream().launch(1)
+        in_turn(works_beside_another)
+        """,
+    )
+    assert timed(tasks) == ["prefetches", "copies_out", "works_beside_another"]
+    assert tasks[0].stream == tasks[1].stream != tasks[2].stream and tasks[2].total_ns < 0.9e9
+
+
+def test_a_pools_blocking_stream_leaves_the_default_one_timed_and_waited_for(tasks_of):
+    tasks = tasks_of(
+        "cupy",
+        """
+        from gputrace.flow import Executor
+
+        def blocking():
+            with cupy.cuda.Stream():
+                on_sim.launch(sim, 0.05)
+
+        in_turn(blocking)
+        with Executor(1) as executor:
+            assert executor.submit(on_sim.launch, sim, 0.05).result()[1] <= time.monotonic_ns()
+        """,
+    )
+    assert timed(tasks) == ["blocking", "launch"]
 
 
 def test_a_module_or_a_target_is_timed_on_the_device_of_its_tensors(tasks_of):
