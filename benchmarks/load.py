@@ -85,8 +85,8 @@ def stalled(_):
 
 def slices(directory):
     """The CPU time of our threads between two of their waits. Writes release the GIL too, so this is an upper bound."""
-    from gputrace import background
-    from gputrace.pipeline.bell import Bell
+    from gputrace.process import threads as background
+    from gputrace.process.wakeup import Bell
 
     lengths, last = [], threading.local()
 

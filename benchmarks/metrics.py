@@ -7,10 +7,10 @@ import time
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
-from gputrace.instruments import DURATION_BOUNDS_NS
-from gputrace.pipeline.metrics import encoding, exposition
-from gputrace.pipeline.metrics.totals import Totals
-from gputrace.record import HOST_PHASES, STREAM_PHASES, Record
+from gputrace.metrics import encoding, exposition
+from gputrace.metrics.totals import Totals
+from gputrace.schema.metrics import DURATION_BOUNDS_NS
+from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Record
 
 TARGET_US = 5
 MODELS = 50

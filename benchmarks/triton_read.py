@@ -10,7 +10,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from gputrace.units import byte_size
+from gputrace.settings.units import byte_size
 
 from support.triton_traces import US, pipeline, request
 

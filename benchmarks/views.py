@@ -10,10 +10,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from gputrace.analysis.building import build_table
 from gputrace.analysis.report import analyse
-from gputrace.cli.html import write_html
-from gputrace.exporters.perfetto import PerfettoExporter
+from gputrace.analysis.table.builder import build_table
+from gputrace.cli.views.html.page import write_html
+from gputrace.exporters.perfetto.exporter import PerfettoExporter
 from gputrace.settings import Settings
 
 from support.scenes import gpu_server

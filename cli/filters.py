@@ -7,8 +7,8 @@ from typing import Any, cast
 
 import click
 
-from gputrace import units
-from gputrace.analysis.selection import Moment, Selection
+from gputrace.analysis.table.selection import Moment, Selection
+from gputrace.settings import units
 
 from .options import Command
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from gputrace.settings import TABLE, parse
+from gputrace.settings.table import TABLE, parse
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

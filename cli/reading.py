@@ -13,13 +13,13 @@ from typing import Any, cast
 
 import click
 
-from gputrace import units
 from gputrace.readers.context import ReadOptions
-from gputrace.readers.document import parse_time
 from gputrace.readers.recording import Recording
+from gputrace.readers.spans.ndjson import parse_time
+from gputrace.settings import units
 
+from .latest_run import latest_run
 from .options import Command
-from .runs import latest_run
 
 
 def _time(text: str) -> int:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gputrace.readers.context import Context
-from gputrace.readers.following import Follower
-from gputrace.readers.positions import open_state, save_state
+from gputrace.readers.follow import Follower
+from gputrace.readers.follow_state import open_state, save_state
 from gputrace.readers.triton.following import Step
 
-from .shipping import Destination, Stop, say, say_notes
+from .export_loop import Destination, Stop, say, say_notes
 
 _LOOK_EVERY_S = 0.25
 _LAST_LOOK_S = 10.0  # after a signal, how long a backlog may go on being sent

@@ -6,7 +6,7 @@ from typing import Any
 from grafana_foundation_sdk.builders import elasticsearch as es
 from grafana_foundation_sdk.models.elasticsearch import TermsOrder
 
-from gputrace.instruments import NONE
+from gputrace.schema.metrics import NONE
 
 from . import grafana
 from .panels import PANELS, TIME, Group, Measure, Panel, path

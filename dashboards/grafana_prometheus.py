@@ -6,9 +6,9 @@ from grafana_foundation_sdk.builders import prometheus
 from grafana_foundation_sdk.models.dashboard import DataTransformerConfig
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-from gputrace import instruments
-from gputrace.instruments import Instrument, prometheus_label
-from gputrace.record import HOST_PHASES, STREAM_PHASES
+from gputrace.schema import metrics as instruments
+from gputrace.schema.metrics import Instrument, prometheus_label
+from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
 from . import grafana
 

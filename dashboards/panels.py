@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from gputrace.attributes import BY_FIELD
-from gputrace.record import HOST_PHASES, STREAM_PHASES
+from gputrace.schema.attributes import BY_FIELD
+from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
 INDEX_PATTERN = "traces-gputrace-*"
 TIME = "@timestamp"

@@ -5,16 +5,16 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from gputrace import background
 from gputrace.exporting import Exporter, Outcome
-from gputrace.record import Record
-from gputrace.settings import Settings
+from gputrace.process import threads
+from gputrace.schema.record import Record
+from gputrace.settings.table import Settings
 
-from .documents import Documents
 from .elasticsearch_template import DATA_STREAM, TEMPLATE_NAME, TEMPLATE_VERSION, index_template
-from .endpoint import Endpoint, api_key_header
-from .http_client import RETRYABLE, Answer, HttpClient, Unanswered
-from .size_limit import SizeLimit
+from .encoding.document import Documents
+from .transport.endpoint import Endpoint, api_key_header
+from .transport.http import RETRYABLE, Answer, HttpClient, Unanswered
+from .transport.size_limit import SizeLimit
 
 _TIMEOUT_S = 30.0
 _TEMPLATE_PATH = f"/_index_template/{TEMPLATE_NAME}"
@@ -97,7 +97,7 @@ class ElasticsearchExporter(Exporter[str]):
             return answer
         self._template_settled = True
         if not answer.ok:
-            background.warn(
+            threads.warn(
                 ("template", self.name),
                 f"cannot install the index template {TEMPLATE_NAME} at {self.name}: {self._failure(answer, 1).reason}."
                 " Writing anyway. Unless it is there already, have an administrator install it with"

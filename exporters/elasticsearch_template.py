@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gputrace.attributes import ATTRIBUTES
+from gputrace.schema.attributes import ATTRIBUTES
 from gputrace.version import FORMAT_VERSION
 
 TEMPLATE_NAME = "traces-gputrace"

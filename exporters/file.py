@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from gputrace.record import Record
-from gputrace.settings import Settings
+from gputrace.schema.record import Record
+from gputrace.settings.table import Settings
 
-from .directory import DirectoryExporter
-from .grouping import by_resource
-from .otlp_json import JsonSpans, lines
+from .encoding.grouping import by_resource
+from .encoding.otlp_json import JsonSpans, lines
+from .transport.directory import DirectoryExporter
 
 
 class FileExporter(DirectoryExporter[tuple[str, str]]):

@@ -6,14 +6,14 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 
-from gputrace.held_file import is_held
-from gputrace.record import Record
-from gputrace.settings import Settings
+from gputrace.process.held_file import is_held
+from gputrace.schema.record import Record
+from gputrace.settings.table import Settings
 
-from .directory import DirectoryExporter
-from .disk_cap import our_files
-from .documents import Documents
-from .grouping import runs
+from .encoding.document import Documents
+from .encoding.grouping import runs
+from .transport.directory import DirectoryExporter
+from .transport.disk_cap import our_files
 
 _RESCUE_EVERY_S = 30.0
 _READ_BYTES = 1 << 16

@@ -13,16 +13,16 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags, TraceState
 
-from gputrace import background
-from gputrace.attributes import ATTRIBUTES, FORMAT_KEY, RELATION_KEY, SCOPE_NAME
 from gputrace.errors import ConfigError
 from gputrace.exporting import Exporter, Outcome
-from gputrace.record import Attributes, Record
-from gputrace.settings import Settings
+from gputrace.process import threads
+from gputrace.schema.attributes import ATTRIBUTES, FORMAT_KEY, RELATION_KEY, SCOPE_NAME
+from gputrace.schema.record import Attributes, Record
+from gputrace.settings.table import Settings
 from gputrace.version import FORMAT_VERSION, VERSION
 
-from .span_parts import events, phase_attributes, phases_in_hex, user_key
-from .templates import ByResource, Memo
+from .encoding.span_parts import events, phase_attributes, phases_in_hex, user_key
+from .encoding.templates import ByResource, Memo
 
 _MOST_SPANS = 512  # the SDK's own batch, and a quarter of its queue
 _SPANS_A_SLICE = 8
@@ -105,7 +105,7 @@ class SdkExporter(Exporter[list[_Parts]]):
                 rejected.append(at)
                 reason = f"the processor raised {type(error).__name__}"
             if at % _SPANS_A_SLICE == _SPANS_A_SLICE - 1:
-                background.pause()
+                threads.pause()
         if hasattr(self._target, "force_flush"):
             self._target.force_flush()
         return Outcome(rejected=rejected, reason=reason)

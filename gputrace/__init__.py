@@ -8,10 +8,10 @@ from gputrace.capture.batches import batch
 from gputrace.capture.groups import group
 from gputrace.capture.phases import phases
 from gputrace.capture.task import Task, current_task
-from gputrace.capture.tracing import enqueue, trace
+from gputrace.capture.trace import enqueue, trace
 from gputrace.control import configure, flush, shutdown, stats
 from gputrace.errors import ConfigError, InputError
-from gputrace.record import Record
+from gputrace.schema.record import Record
 from gputrace.version import VERSION as _VERSION
 
 if _typing.TYPE_CHECKING:

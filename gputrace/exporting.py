@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
-from gputrace.record import Record
+from gputrace.schema.record import Record
 
 if TYPE_CHECKING:
-    from gputrace.settings import Settings
+    from gputrace.settings.table import Settings
 
 __all__ = ["Exporter", "Outcome"]
 

@@ -11,19 +11,21 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-from gputrace import background, inheriting, sources
-from gputrace.capture import census, device
-from gputrace.capture.identity import otel
+from gputrace.capture import device_timing
+from gputrace.core import entry, open_spans
+from gputrace.core.buffer import buffer
+from gputrace.core.identity import otel
 from gputrace.errors import ConfigError
-from gputrace.pipeline import entry, exits, forks, resource
-from gputrace.pipeline.buffer import buffer
-from gputrace.pipeline.service import Pipeline
-from gputrace.pipeline.watching import FileWatcher
-from gputrace.settings import Settings, parse
+from gputrace.pipeline import resource
+from gputrace.pipeline.pipeline import Pipeline
+from gputrace.process import exit, fork, threads
+from gputrace.settings import children, sources
+from gputrace.settings.file import FileWatcher
+from gputrace.settings.table import Settings, parse
 
 if TYPE_CHECKING:
-    from gputrace.pipeline.sigterm import StandIn
-    from gputrace.record import Attributes
+    from gputrace.process.sigterm import SigtermFlusher
+    from gputrace.schema.record import Attributes
 
 _SHORTEST_EXIT_S = 0.1  # enough for local files, whatever exit_timeout is
 _OPENED_BY = {"export", "settings_file", "metrics", "spool_dir", "elasticsearch_ca_file"}
@@ -38,7 +40,7 @@ class Runtime:
         self._detected: Attributes = {}
         self._last: Pipeline | None = None
         self._watcher: FileWatcher | None = None
-        self._stand_in: StandIn | None = None
+        self._sigterm_flusher: SigtermFlusher | None = None
         self._hooked = False
         self._closer: int | None = None
         self._closed_by = self._exit_spent_s = 0.0
@@ -64,7 +66,7 @@ class Runtime:
                 self._complain(error)
                 return
             self._configured, self.borrowed = configured, False
-            inheriting.publish(sources.to_json(configured))
+            children.publish(sources.to_json(configured))
             self._guard_sigterm()
             if not all(isinstance(target, str) for target in given.get("export", ())):
                 atexit.register(self._begin_exit)  # ahead of the hook of the provider that the SDK object belongs to
@@ -73,7 +75,7 @@ class Runtime:
         try:
             self.configure({})
         except Exception:
-            background.report_fault()
+            threads.report_fault()
 
     def borrow(self) -> Pipeline:
         """The pipeline; if tracing is off, one with no destination."""
@@ -88,14 +90,14 @@ class Runtime:
         outcome = "Tracing is off." if self.pipeline is None else "The last good settings stay."
         if str(error) != self._last_error:
             self._last_error = str(error)
-            background.log(logging.ERROR, f"{error} {outcome}")
+            threads.log(logging.ERROR, f"{error} {outcome}")
 
     def _apply(self, settings: Settings) -> None:
         if self.pipeline is None:
             otel.load()
             importlib.import_module("gputrace.cuda.timer")  # or the first exec would be timed importing it
             self._detected = resource.detect()
-            background.forget_warnings()
+            threads.forget_warnings()
             self._start(settings)
             self._hook()
         else:
@@ -104,29 +106,29 @@ class Runtime:
 
     def _start(self, settings: Settings) -> None:
         entry.ids.seed()  # a forked child would repeat its parent's
-        self.pipeline = Pipeline(settings, resource.for_this_process(self._detected), census)
+        self.pipeline = Pipeline(settings, resource.for_this_process(self._detected), open_spans)
         self._closer, self._exit_spent_s = None, 0.0
         buffer.on = True
 
     def _hook(self) -> None:
         if not self._hooked:
             self._hooked = True
-            exits.watch_atexit(self._begin_exit, self._finish_exit)
-            exits.watch_os(self._finish_exit, self._resume)
-            forks.watch(self._after_fork)
+            exit.watch_atexit(self._begin_exit, self._finish_exit)
+            exit.watch_os(self._finish_exit, self._resume)
+            fork.watch(self._after_fork)
 
     def _guard_sigterm(self) -> None:
         if self.pipeline is None or not self.pipeline.settings.flush_on_sigterm:
-            if self._stand_in is not None:
-                self._stand_in.remove()
+            if self._sigterm_flusher is not None:
+                self._sigterm_flusher.remove()
             return
-        if self._stand_in is None:
-            from gputrace.pipeline.sigterm import StandIn
+        if self._sigterm_flusher is None:
+            from gputrace.process.sigterm import SigtermFlusher
 
-            self._stand_in = StandIn(self.close)
-        if not self._stand_in.wanted and not self._stand_in.install():
+            self._sigterm_flusher = SigtermFlusher(self.close)
+        if not self._sigterm_flusher.wanted and not self._sigterm_flusher.install():
             message = "tracing was turned on outside the main thread, so SIGTERM will not flush"
-            background.warn("sigterm", f"{message}; configure it there, or set flush_on_sigterm=false")
+            threads.warn("sigterm", f"{message}; configure it there, or set flush_on_sigterm=false")
 
     def _watch_file(self, path: str | None) -> None:
         if self._watcher is not None and self._watcher.path != path:
@@ -141,7 +143,7 @@ class Runtime:
         if not os.path.exists(path):
             if not known:
                 return self._remember_file({})
-            background.warn(("missing", path), f"settings_file {path} does not exist; it is read once it does")
+            threads.warn(("missing", path), f"settings_file {path} does not exist; it is read once it does")
             return self._from_file
         try:
             return self._remember_file(sources.from_file(path))
@@ -171,7 +173,9 @@ class Runtime:
             return True
         started = time.monotonic()
         # What is finished must not wait for a hung kernel.
-        settled = device.settle(started) or (pipeline.hurry(started + timeout) and device.settle(started + timeout))
+        settled = device_timing.settle(started) or (
+            pipeline.hurry(started + timeout) and device_timing.settle(started + timeout)
+        )
         return pipeline.flush(started + max(timeout, 0.01)) and settled
 
     def stats(self) -> dict[str, Any]:
@@ -182,14 +186,14 @@ class Runtime:
         else:
             names = ("processed", "failed", "cancelled", "abandoned", "sampled_out", "exported", "dropped", "waiting")
             figures = {**dict.fromkeys(names, 0), "models": {}, "destinations": {}}
-        return {"pending": census.pending(), "untimed": device.untimed(), **figures}
+        return {"pending": open_spans.pending(), "untimed": device_timing.untimed(), **figures}
 
     def shutdown(self) -> None:
         """Turn tracing off, and forget the keywords."""
         with self._lock:
             self.close()
             if self._configured is not None:
-                inheriting.publish(None)
+                children.publish(None)
             self._configured, self.borrowed, self._last_error = None, False, ""
             self._guard_sigterm()
 
@@ -198,31 +202,31 @@ class Runtime:
 
         Returns false to a signal handler that interrupted it: then it is the interrupted call that ends the process.
         """
-        pipeline, me = self.pipeline, background.get_ident()
+        pipeline, me = self.pipeline, threads.get_ident()
         if pipeline is None:
             return True
         budget_s = max(0.9 * pipeline.settings.exit_timeout - self._exit_spent_s, _SHORTEST_EXIT_S)
         deadline = time.monotonic() + budget_s
         if self._closer is not None:
             while self._closer != me and self.pipeline is pipeline and time.monotonic() < self._closed_by:
-                background.pause(0.002)
+                threads.pause(0.002)
             return self._closer != me
         self._closer, self._closed_by = me, deadline + 0.1
         buffer.on = False
         try:
-            if not device.settle(0):
+            if not device_timing.settle(0):
                 pipeline.hurry(deadline)
-                device.settle(deadline - budget_s / 3)
-            census.abandon_all()
-            device.give_up()
+                device_timing.settle(deadline - budget_s / 3)
+            open_spans.abandon_all()
+            device_timing.give_up()
             pipeline.close(deadline)
         except Exception:
-            background.report_fault()
+            threads.report_fault()
         finally:
             self._watch_file(None)
             self.pipeline, self._last = None, pipeline
-            if self._stand_in is not None and self._stand_in.received:
-                self._stand_in.die()
+            if self._sigterm_flusher is not None and self._sigterm_flusher.received:
+                self._sigterm_flusher.die()
         return True
 
     def _begin_exit(self) -> None:
@@ -245,9 +249,9 @@ class Runtime:
         parent, self.pipeline, self._last, self._watcher = self.pipeline, None, None, None
         self._lock = _thread.RLock()
         was_on, buffer.on = buffer.on, False
-        census.disown_all()
-        if self._stand_in is not None:
-            self._stand_in.after_fork()
+        open_spans.disown_all()
+        if self._sigterm_flusher is not None:
+            self._sigterm_flusher.after_fork()
         if parent is not None:
             parent.forget()
         if parent is None or not was_on:

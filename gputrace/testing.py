@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from gputrace.capture import device
+from gputrace.capture import device_timing
 
 if TYPE_CHECKING:
-    from gputrace.pipeline.service import Pipeline
-    from gputrace.record import Record
+    from gputrace.pipeline.pipeline import Pipeline
+    from gputrace.schema.record import Record
 
 __all__ = ["capture"]
 
@@ -63,7 +63,7 @@ def capture() -> Iterator[Sequence[Record]]:
     try:
         yield captured
     finally:
-        device.settle(time.monotonic() + _PATIENCE_S)
+        device_timing.settle(time.monotonic() + _PATIENCE_S)
         pipeline.drain(time.monotonic() + _PATIENCE_S)
         pipeline.call(lambda: listeners.remove(listener))
         captured.pipeline = None

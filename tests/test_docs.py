@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from gputrace.attributes import ATTRIBUTES
+from gputrace.schema.attributes import ATTRIBUTES
 
 from support.paths import ROOT
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 import gputrace
-from gputrace.attributes import ATTRIBUTES
 from gputrace.cli.main import gputrace as cli
+from gputrace.schema.attributes import ATTRIBUTES
 from gputrace.settings import TABLE
 
 PINNED = Path(__file__).parent / "fixtures/public-surface.txt"

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gputrace.analysis.holders import Holders, count_workers, executor_holders, stream_holders
+from gputrace.analysis.holds import Holders, count_workers, executor_holders, stream_holders
 from gputrace.analysis.intervals import covered_positions, split_by, weighted_overlap_ns
-from gputrace.analysis.table import ABSENT, Floats, Ints, Table, shorten
+from gputrace.analysis.table.table import ABSENT, Floats, Ints, Table, shorten
 
 Wait = Literal["queue", "gpu_wait"]
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gputrace.analysis.figures import Figures, figures
 from gputrace.analysis.intervals import split_by
-from gputrace.analysis.table import BATCH, TASK, Ints, Label, Table
+from gputrace.analysis.statistics import Figures, figures
+from gputrace.analysis.table.table import BATCH, TASK, Ints, Label, Table
 from gputrace.analysis.tail import slowest_first
 
 

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gputrace.analysis.noise import Estimate, estimate, log_ns
-from gputrace.analysis.selection import EVERYTHING, Selection, split_groups
-from gputrace.analysis.table import PHASES, RESULTS, Label, Table
-from gputrace.record import AttributeValue
+from gputrace.analysis.table.selection import EVERYTHING, Selection, split_groups
+from gputrace.analysis.table.table import PHASES, RESULTS, Label, Table
+from gputrace.schema.record import AttributeValue
 
 TIMES = ("total", *PHASES)
 

@@ -8,7 +8,7 @@ import numpy as np
 from gputrace.analysis.blame import Blame
 from gputrace.analysis.groups import Group
 from gputrace.analysis.intervals import run_starts, split_by, union_ns
-from gputrace.analysis.table import ABSENT, BATCH, TASK, Ints, Table, shorten
+from gputrace.analysis.table.table import ABSENT, BATCH, TASK, Ints, Table, shorten
 from gputrace.analysis.wording import duration, percent
 
 _FEWEST = 10  # tasks or execs, before a pattern is more than chance

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gputrace.analysis.blame import Blame
-from gputrace.analysis.figures import Figures, figures
 from gputrace.analysis.marks import figures_by_group
-from gputrace.analysis.selection import split_groups
-from gputrace.analysis.table import ABSENT, PHASES, RESULTS, Ints, Label, shorten
+from gputrace.analysis.statistics import Figures, figures
+from gputrace.analysis.table.selection import split_groups
+from gputrace.analysis.table.table import ABSENT, PHASES, RESULTS, Ints, Label, shorten
 from gputrace.analysis.tail import Tail, explain_tail
-from gputrace.record import AttributeValue
+from gputrace.schema.record import AttributeValue
 
 
 @dataclass(frozen=True, slots=True)

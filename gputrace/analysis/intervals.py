@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gputrace.analysis.table import Floats, Ints, Mask
+from gputrace.analysis.table.table import Floats, Ints, Mask
 
 _NEVER = np.iinfo(np.int64).min
 

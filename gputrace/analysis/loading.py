@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
-from gputrace.attributes import BY_FIELD
 from gputrace.readers.recording import Recording
-from gputrace.record import Record
+from gputrace.schema.attributes import BY_FIELD
+from gputrace.schema.record import Record
 
 _PANDAS_TYPES = {int: "Int64", float: "float64", bool: "boolean"}  # the nullable ones keep nanoseconds exact
 _NOT_COLUMNS = ("kind", "dropped", "resource", "attributes", "marks", "links", "trace_state")

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gputrace.analysis.figures import Figures, figures
 from gputrace.analysis.intervals import split_by
-from gputrace.analysis.table import Ints, Sparse, Table
+from gputrace.analysis.statistics import Figures, figures
+from gputrace.analysis.table.table import Ints, Sparse, Table
 
 
 def figures_by_group(table: Table, columns: Mapping[str, Sparse], group_of: Ints) -> dict[int, dict[str, Figures]]:

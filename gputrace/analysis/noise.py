@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gputrace.analysis.figures import quantiles
-from gputrace.analysis.table import Floats, Ints
+from gputrace.analysis.statistics import quantiles
+from gputrace.analysis.table.table import Floats, Ints
 
 STATISTICS = {"p10": 0.1, "p50": 0.5, "p95": 0.95, "p99": 0.99, "mean": None}
 

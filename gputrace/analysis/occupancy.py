@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gputrace.analysis.blame import Blame
-from gputrace.analysis.holders import Holders
+from gputrace.analysis.holds import Holders
 from gputrace.analysis.intervals import split_by, union_ns
-from gputrace.analysis.table import ABSENT, Device, Executor, Ints, Table
+from gputrace.analysis.table.table import ABSENT, Device, Executor, Ints, Table
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gputrace.analysis.blame import Blame
-from gputrace.analysis.building import build_table
 from gputrace.analysis.critical_path import CriticalPath, critical_paths
 from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
-from gputrace.analysis.selection import EVERYTHING, Selection
 from gputrace.analysis.sentences import tail_sentences
-from gputrace.analysis.table import GROUP, RESULTS, Ints, Table, shorten
+from gputrace.analysis.table.builder import build_table
+from gputrace.analysis.table.selection import EVERYTHING, Selection
+from gputrace.analysis.table.table import GROUP, RESULTS, Ints, Table, shorten
 from gputrace.analysis.wording import counted
-from gputrace.record import Record
+from gputrace.schema.record import Record
 
 _MOST_SENTENCES = 5
 _MOST_NAMED = 3

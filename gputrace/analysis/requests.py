@@ -9,7 +9,7 @@ import numpy as np
 from gputrace.analysis.blame import Blame, Wait
 from gputrace.analysis.critical_path import steps_of
 from gputrace.analysis.marks import values_of
-from gputrace.analysis.table import ABSENT, GROUP, KINDS, PHASES, RESULTS, Ints, Label, Table
+from gputrace.analysis.table.table import ABSENT, GROUP, KINDS, PHASES, RESULTS, Ints, Label, Table
 from gputrace.analysis.tail import TAIL_PHASES, exclusive_ns, slowest_first
 from gputrace.errors import InputError
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from gputrace.analysis.groups import Group
-from gputrace.analysis.table import ABSENT, Table
+from gputrace.analysis.table.table import ABSENT, Table
 from gputrace.analysis.tail import Cause, Tail
 from gputrace.analysis.wording import duration, percent
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gputrace.analysis.blame import Blame
 from gputrace.analysis.intervals import overlap_ns
-from gputrace.analysis.table import KEPT, Floats, Ints, Label, Table
+from gputrace.analysis.table.table import KEPT, Floats, Ints, Label, Table
 
 TAIL_PHASES = ("queue", "prepare", "exec", "gpu_wait", "gpu", "async")  # the first wins a tie
 

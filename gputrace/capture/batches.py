@@ -7,16 +7,16 @@ from contextlib import AbstractContextManager
 from sys import _getframe
 from typing import Any
 
-from gputrace.capture import steps
-from gputrace.capture.creation import add_details, create, states_of
-from gputrace.capture.frames import compiling, style_of
-from gputrace.capture.identity import identity_of
+from gputrace.capture.caller_frame import compiling, style_of
 from gputrace.capture.labels import AttributeMap, Labels
-from gputrace.capture.sites import completed, site_for
-from gputrace.capture.state import HOLD, RUNNING, SENT, State, running
+from gputrace.capture.start import add_details, create, states_of
 from gputrace.capture.task import NO_TASK, Task, handle_of
-from gputrace.pipeline.buffer import buffer
-from gputrace.pipeline.entry import RawLink, Site
+from gputrace.core import steps
+from gputrace.core.buffer import buffer
+from gputrace.core.entry import RawLink, Site
+from gputrace.core.identity import identity_of
+from gputrace.core.sites import completed, site_for
+from gputrace.core.span import HOLD, RUNNING, SENT, State, running
 
 _BATCH = "batch"
 
@@ -27,74 +27,74 @@ class BatchState(State):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.kind = "batch"
-        self.riders: list[State] = []
+        self.members: list[State] = []
 
     def wants_timing(self) -> bool:
-        return buffer.gpu_timing == "sampled" and any(identity_of(rider).sampled for rider in self.riders)
+        return buffer.gpu_timing == "sampled" and any(identity_of(member).sampled for member in self.members)
 
     def leave(self, error: BaseException | None, result: object = None) -> None:
-        riders = self.riders
+        members = self.members
         super().leave(error)
-        for rider in riders:
-            if rider.stage == RUNNING:
-                rider.completed_ns = self.completed_ns
-                rider.stop_running()
+        for member in members:
+            if member.stage == RUNNING:
+                member.completed_ns = self.completed_ns
+                member.stop_running()
 
     def deliver(self) -> None:
-        riders, self.riders = self.riders, []
+        members, self.members = self.members, []
         super().deliver()
         device: Any = self.device
-        for at, rider in enumerate(riders):
-            if rider.stage >= SENT:
+        for at, member in enumerate(members):
+            if member.stage >= SENT:
                 continue
-            rider.batch, rider.completed_ns = self, self.completed_ns
+            member.batch, member.completed_ns = self, self.completed_ns
             if device is not None:
-                rider.device = device._replace(share_ns=(device.share_ns + at) // len(riders))
+                member.device = device._replace(share_ns=(device.share_ns + at) // len(members))
             if self.attributes:
-                rider.attributes = self.attributes | (rider.attributes or {})
+                member.attributes = self.attributes | (member.attributes or {})
             if self.marks:
-                rider.marks = [*(rider.marks or ()), *self.marks]
+                member.marks = [*(member.marks or ()), *self.marks]
             if self.result == "abandoned":
-                rider.abandon()
+                member.abandon()
                 continue
             if self.result != "ok":
-                rider.note_result(self.result, self.failure)
-                rider.stop_holding()
-            rider.release(_BATCH, self.ended_ns)
+                member.note_result(self.result, self.failure)
+                member.stop_holding()
+            member.release(_BATCH, self.ended_ns)
 
 
 def begin_batch(
     states: list[State], labels: Labels, function: str | None, hold: bool, holds_executor: bool, in_coroutine: bool
 ) -> State | None:
     """Enter one exec for these tasks. Labels that are not given are those that all the members share."""
-    riders = [state for state in states if state.start_exec()]
-    if not riders:
+    members = [state for state in states if state.start_exec()]
+    if not members:
         return None
     site = site_for(labels.model, labels.action, labels.model_version, function, labels.executor, labels.pool)
-    sites = {rider.site for rider in riders}
+    sites = {member.site for member in members}
     shared = {name: {getattr(other, name) for other in sites} for name in ("model", "action", "executor", "pool")}
     site = completed(site, **{name: found.pop() for name, found in shared.items() if len(found) == 1})
     state = create(BatchState, site, labels.parent)
     add_details(state, labels.action_id, labels.size, labels.attributes, labels.after)
-    sizes = [rider.size for rider in riders if rider.size is not None]
+    sizes = [member.size for member in members if member.size is not None]
     if state.size is None and sizes:
         state.size = min(sum(sizes), (1 << 63) - 1)
-    state.stage, state.riders, state.batch_size = RUNNING, riders, len(riders)
-    state.links += tuple([(*rider.ids(), "member") for rider in riders])
+    state.stage, state.members, state.batch_size = RUNNING, members, len(members)
+    state.links += tuple([(*member.ids(), "member") for member in members])
     to_batch: tuple[RawLink] = ((*state.ids(), "batch"),)
     inherited = {"model": site.model, "action": site.action, "executor": site.executor, "pool": site.pool}
     member_sites = {other: completed(other, function=function, **inherited) for other in sites}
-    for rider in riders:
-        running[rider] = None
-        rider.site, rider.batch_size, rider.detailed = member_sites[rider.site], len(riders), True
-        rider.links += to_batch
-        rider.keep_open(_BATCH)
+    for member in members:
+        running[member] = None
+        member.site, member.batch_size, member.detailed = member_sites[member.site], len(members), True
+        member.links += to_batch
+        member.keep_open(_BATCH)
         if hold:
-            rider.keep_open(HOLD)
+            member.keep_open(HOLD)
     state.enter(labels.stream, holds_executor, in_coroutine)
-    for rider in riders:
-        rider.seat, rider.executor, rider.started_ns = state.seat, state.executor, state.started_ns
-        rider.holds_executor, rider.outermost = holds_executor, state.outermost
+    for member in members:
+        member.worker, member.executor, member.started_ns = state.worker, state.executor, state.started_ns
+        member.holds_executor, member.outermost = holds_executor, state.outermost
     return state
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from time import monotonic_ns
 from typing import Any
 
-from gputrace.background import warn
-from gputrace.capture import device
-from gputrace.capture.state import State
+from gputrace.capture import device_timing
+from gputrace.core.span import State
+from gputrace.process.threads import warn
 
 _DEEPEST = 16
 
@@ -21,7 +21,7 @@ def complete_when(state: State, awaited: object) -> None:
         for future in futures:
             future.add_done_callback(_Wait(state).future_done)
         if are_ready is not None:
-            device.when_ready(are_ready, _Wait(state).done)
+            device_timing.when_ready(are_ready, _Wait(state).done)
     except Exception:
         warn("complete_when", f"complete_when takes futures or JAX arrays, not a {type(awaited).__name__}")
         state.release(meanwhile, None)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 
-from gputrace import background
-from gputrace.capture import device
-from gputrace.capture.device import DeviceError
+from gputrace.capture import device_timing
+from gputrace.capture.device_timing import DeviceError
 from gputrace.cuda.driver import DriverError
 from gputrace.cuda.reader import PATIENCE_NS
 from gputrace.cuda.streams import LEGACY_STREAM, PER_THREAD_STREAM
+from gputrace.process import threads
 
 _ATTEMPTS = 3
 
@@ -24,7 +24,7 @@ class StreamWait:
 
     def __init__(self, stream: object) -> None:
         self._stream = stream
-        self._timing: device.Timing | None = None
+        self._timing: device_timing.Timing | None = None
         self._error: DriverError | None = None
         self._find_stream()
         # Nothing can be launched on a device that has faulted, so a step that did not ask for it is not held to it.
@@ -44,7 +44,7 @@ class StreamWait:
         timing, error = self._timing, self._error
         if timing is not None:
             try:
-                recorded = device.record_end(timing, lambda outcome: _report(outcome, done), prompt=True)
+                recorded = device_timing.record_end(timing, lambda outcome: _report(outcome, done), prompt=True)
             except DriverError as failure:
                 recorded, error = False, failure
             if recorded:
@@ -55,29 +55,29 @@ class StreamWait:
                 return
             # Another thread cannot ask about a stream whose handle depends on the thread.
             if timing.handle != PER_THREAD_STREAM and timing.green is None:
-                device.poller.watch(_IdleTest(timing), lambda error: done(error, None), prompt=True)
+                device_timing.poller.watch(_IdleTest(timing), lambda error: done(error, None), prompt=True)
                 return
         done(_unseen(error), None)
 
     def _find_stream(self) -> None:
         try:
-            self._timing, self._error = device.start(self._stream, has_start=False), None
+            self._timing, self._error = device_timing.start(self._stream, has_start=False), None
         except DriverError as error:
             self._error = error.with_traceback(None)
         except Exception:
-            background.report_fault()
+            threads.report_fault()
 
 
 class _IdleTest:
     """Asks the stream itself, where no event could be recorded on it."""
 
-    def __init__(self, timing: device.Timing) -> None:
+    def __init__(self, timing: device_timing.Timing) -> None:
         self._timing = timing
         self._answered_ns = monotonic_ns()
 
     def __call__(self) -> bool:
         try:
-            is_idle = device.is_idle(self._timing)
+            is_idle = device_timing.is_idle(self._timing)
         except DriverError as error:
             if error.ends_context or monotonic_ns() - self._answered_ns > PATIENCE_NS:
                 raise _unseen(error) from None
@@ -97,5 +97,5 @@ def _report(outcome: Any, done: Done) -> None:
 
 def _unseen(error: DriverError | None) -> DeviceError:
     if error is not None and error.sticky:
-        return device.fault(error)
+        return device_timing.fault(error)
     return DeviceError(f"the end of the work on the GPU could not be seen: {error or 'no CUDA event is free'}")

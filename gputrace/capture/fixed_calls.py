@@ -5,11 +5,11 @@ from sys import modules
 from time import monotonic_ns
 from typing import Any
 
-from gputrace.capture.creation import create
-from gputrace.capture.identity import otel
 from gputrace.capture.placement import check_stream
-from gputrace.capture.seats import this_thread
-from gputrace.capture.state import (
+from gputrace.capture.start import create
+from gputrace.core.entry import Site, draw_random_ids
+from gputrace.core.identity import otel
+from gputrace.core.span import (
     ENDED,
     RUNNING,
     State,
@@ -19,7 +19,7 @@ from gputrace.capture.state import (
     running,
     set_innermost,
 )
-from gputrace.pipeline.entry import Site, draw_bits
+from gputrace.core.worker import this_thread
 
 _new = object.__new__
 
@@ -33,9 +33,9 @@ class _Unread(State):
     __slots__ = ()
 
     def __getattribute__(self, name: str) -> Any:
-        bits = draw_bits(192)
+        random_ids = draw_random_ids(192)
         if type(self) is _Unread:  # no call until the class has changed, so no other thread can be here too
-            self.bits, self.kind, self.detailed = bits, "task", False
+            self.random_ids, self.kind, self.detailed = random_ids, "task", False
             self.holds_executor = self.outermost = True
             self.parent = self.identity = self.attributes = self.exported = self.group = self.outer = None
             self.enqueued_ns = self.dequeued_ns = self.completed_ns = self.ended_ns = None
@@ -64,9 +64,9 @@ class FixedCall:
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call the function as a task: the same as `__call__`, the call and `leave`, in that order."""
-        thread, seat = this_thread.current
+        thread, worker = this_thread.current
         has_stream = self._stream is not None or "torch" in modules or "cupy" in modules
-        if has_stream or seat.holder is not None or get_innermost() is not None or otel.current():
+        if has_stream or worker.holder is not None or get_innermost() is not None or otel.current():
             state = self.__call__(args, kwargs, True, False)
             try:
                 result = function(*args, **kwargs)
@@ -79,16 +79,16 @@ class FixedCall:
         state.site = site = self._site
         state.executor = executor = site.executor or thread._name  # type: ignore[attr-defined]
         state.started_ns = started_ns = monotonic_ns()
-        state.seat, state.stage, state.token = seat, RUNNING, None
+        state.worker, state.stage, state.token = worker, RUNNING, None
         try:
-            running[state], seat.holder = None, state
+            running[state], worker.holder = None, state
             state.token = token = set_innermost(state)
             result = function(*args, **kwargs)
             now = monotonic_ns()
             if get_innermost() is state and type(state) is _Unread and state in running:
-                state.stage, seat.holder = ENDED, None
+                state.stage, worker.holder = ENDED, None
                 del running[state]
-                put_finished((site, 0, seat, executor, None, None, started_ns, now, None))
+                put_finished((site, 0, worker, executor, None, None, started_ns, now, None))
                 reset_innermost(token)
                 state.token = None  # it holds the program's context, and a copy of that context holds the state
             else:

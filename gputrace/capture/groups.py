@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from time import monotonic_ns
 
-from gputrace.capture.creation import add_details, create
-from gputrace.capture.frames import compiling
+from gputrace.capture.caller_frame import compiling
 from gputrace.capture.labels import AttributeMap, Labels
-from gputrace.capture.pinning import pin_context
-from gputrace.capture.sites import site_for
-from gputrace.capture.state import RUNNING, State, innermost, running
+from gputrace.capture.start import add_details, create
 from gputrace.capture.task import NO_TASK, Task
-from gputrace.pipeline.buffer import buffer
-from gputrace.pipeline.entry import Site
+from gputrace.core.buffer import buffer
+from gputrace.core.contextvar_guard import pin_context
+from gputrace.core.entry import Site
+from gputrace.core.sites import site_for
+from gputrace.core.span import RUNNING, State, innermost, running
 
 _BLOCK = "block"
 

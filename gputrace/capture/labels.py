@@ -7,10 +7,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from gputrace.background import warn
-from gputrace.capture.creation import add_details, create
-from gputrace.capture.sites import site_for
-from gputrace.capture.state import State
+from gputrace.capture.start import add_details, create
+from gputrace.core.sites import site_for
+from gputrace.core.span import State
+from gputrace.process.threads import warn
 
 Text: TypeAlias = str | int | Callable[..., object] | None
 Size: TypeAlias = int | Callable[..., object] | None

@@ -9,17 +9,17 @@ from collections.abc import Callable, Hashable
 from time import monotonic_ns
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from gputrace.background import warn
-from gputrace.capture import arrivals
 from gputrace.capture.batches import begin_batch
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, new_state
 from gputrace.capture.placement import check_stream
-from gputrace.capture.sites import completed
-from gputrace.capture.state import INHERITED, SENT, State
 from gputrace.capture.task import Task, begin_exec, end_hold
-from gputrace.capture.tracing import queued
+from gputrace.capture.trace import queued
 from gputrace.capture.wrapping import Activity, Begin, Function, full_name_of, name_of, wrap
-from gputrace.pipeline.buffer import buffer
+from gputrace.core import arrivals
+from gputrace.core.buffer import buffer
+from gputrace.core.sites import completed
+from gputrace.core.span import INHERITED, SENT, State
+from gputrace.process.threads import warn
 
 P = ParamSpec("P")
 R = TypeVar("R")

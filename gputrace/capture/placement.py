@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gputrace.background import warn
-from gputrace.capture import device
+from gputrace.capture import device_timing
 from gputrace.capture.arguments import is_array, members_of
+from gputrace.process.threads import warn
 
 if TYPE_CHECKING:
-    from gputrace.capture.state import State
+    from gputrace.core.span import State
 
 CPU = -1
 
@@ -64,7 +64,7 @@ def _first_weight(module: Any, step: int) -> int | None:
 def check_stream(state: State, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
     """Warn if a timed call's arrays are on another device than the stream that it is timed on."""
     try:
-        if not device.has_several_devices() or (ordinal := device_of_arguments(args, kwargs)) is None:
+        if not device_timing.has_several_devices() or (ordinal := device_of_arguments(args, kwargs)) is None:
             return
         if ordinal != (timed := state.timing.context.ordinal):
             warn(

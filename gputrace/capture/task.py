@@ -7,11 +7,12 @@ from sys import _getframe, modules
 from time import monotonic_ns
 from typing import Any, Self
 
-from gputrace.background import warn
-from gputrace.capture import completion, handover, identity, steps, values
-from gputrace.capture.frames import compiling, style_of
-from gputrace.capture.identity import otel
-from gputrace.capture.state import ENDED, HOLD, QUEUED, RUNNING, SENT, State, first_open, get_innermost
+from gputrace.capture import completion, pickling
+from gputrace.capture.caller_frame import compiling, style_of
+from gputrace.core import identity, steps, values
+from gputrace.core.identity import otel
+from gputrace.core.span import ENDED, HOLD, QUEUED, RUNNING, SENT, State, first_open, get_innermost
+from gputrace.process.threads import warn
 
 _MOST_MARKS = 128
 
@@ -121,7 +122,7 @@ class Task:
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (Task, ()) if self._state is None else (_unpickle, (handover.send(self._state),))
+        return (Task, ()) if self._state is None else (_unpickle, (pickling.send(self._state),))
 
     def __copy__(self) -> Self:
         return self
@@ -156,8 +157,8 @@ class CompiledTask(Task):
 NO_TASK = Task()
 
 
-def _unpickle(parcel: tuple[Any, ...]) -> Task:
-    return Task(handover.receive(parcel))
+def _unpickle(sent: tuple[Any, ...]) -> Task:
+    return Task(pickling.receive(sent))
 
 
 def handle_of(state: State) -> Task:

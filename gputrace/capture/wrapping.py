@@ -8,12 +8,12 @@ import sys
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Protocol, cast
 
-from gputrace.capture import steps
 from gputrace.capture.fixed_calls import FixedCall
 from gputrace.capture.labels import Evaluator, Labels
-from gputrace.capture.pinning import pin_context
-from gputrace.capture.state import State, innermost
-from gputrace.pipeline.buffer import buffer
+from gputrace.core import steps
+from gputrace.core.buffer import buffer
+from gputrace.core.contextvar_guard import pin_context
+from gputrace.core.span import State, innermost
 
 # cloudpickle (Dask, Ray, joblib) sends a wrapper from `__main__` by value, with every global that its code names. So
 # wrappers name only modules, classes, functions and `buffer`, which all travel by reference.

@@ -7,7 +7,7 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from gputrace.capture.labels import Evaluator, Labels
-from gputrace.capture.tracing import labels_of_wrapper
+from gputrace.capture.trace import labels_of_wrapper
 
 
 class Call(NamedTuple):

@@ -9,9 +9,9 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from gputrace.capture.labels import Labels
-from gputrace.capture.state import State
+from gputrace.core.span import State
 from gputrace.flow.calls import Call, call_of
-from gputrace.flow.outstanding import chosen_stream, error_of
+from gputrace.flow.pending_work import chosen_stream, error_of
 from gputrace.flow.runs import Run, current_run
 from gputrace.flow.steps import Step
 

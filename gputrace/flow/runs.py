@@ -7,10 +7,10 @@ from concurrent.futures import CancelledError, Future
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Literal, Self
 
-from gputrace.capture.failures import is_cancellation
 from gputrace.capture.groups import group
 from gputrace.capture.labels import AttributeMap
-from gputrace.capture.state import SENT, State
+from gputrace.core.failures import is_cancellation
+from gputrace.core.span import SENT, State
 
 if TYPE_CHECKING:
     from gputrace.flow.nodes import Node

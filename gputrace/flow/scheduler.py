@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from gputrace import background
-from gputrace.capture import device, steps
+from gputrace.capture import device_timing
+from gputrace.core import steps
 from gputrace.flow.calls import Call
-from gputrace.flow.crew import Crew
 from gputrace.flow.nodes import Node, scheduler_here
+from gputrace.flow.thread_pool import ThreadPool
+from gputrace.process import threads
 
 _MOST_COMPLETERS = 32  # one is the rule; more are started only while callbacks keep the others busy
 
@@ -23,7 +24,7 @@ _active: set[Node] = set()  # of every executor: the nodes that wait for no othe
 class Scheduler:
     def __init__(self, name: str, size: int) -> None:
         self.name = name
-        self.workers, self.completions = Crew(name, size), Crew(f"{name}-callbacks", _MOST_COMPLETERS)
+        self.workers, self.completions = ThreadPool(name, size), ThreadPool(f"{name}-callbacks", _MOST_COMPLETERS)
         self._changed = threading.Condition()
         self._open: dict[Node, None] = {}
         self._arriving = 0
@@ -76,7 +77,7 @@ class Scheduler:
     def release(self) -> None:
         """Nobody can submit any more. The collector may call this inside one of our own locks, hence the thread."""
         if not self._is_closing:
-            background.spawn(lambda: self.shutdown(wait=False, cancel_futures=False))
+            threads.spawn(lambda: self.shutdown(wait=False, cancel_futures=False))
 
     def _is_drained(self) -> bool:
         return self._is_closing and not self._open and not self._arriving
@@ -92,7 +93,7 @@ def _drain() -> None:
     """As a standard pool does at exit. A node that waits for some other future may wait for ever, so it is left."""
     try:
         while _active:
-            device.settle(time.monotonic())  # polls, if the thread for that can no longer be started
+            device_timing.settle(time.monotonic())  # polls, if the thread for that can no longer be started
             time.sleep(0.002)
     finally:
         _active.clear()  # after Ctrl-C, do not wait again

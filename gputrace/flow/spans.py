@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from time import monotonic_ns
 
-from gputrace.capture.creation import add_details
 from gputrace.capture.labels import Labels, new_state
 from gputrace.capture.placement import check_stream
-from gputrace.capture.sites import completed, site_for
-from gputrace.capture.state import QUEUED, State
+from gputrace.capture.start import add_details
 from gputrace.capture.task import begin_exec
-from gputrace.capture.tracing import queued
+from gputrace.capture.trace import queued
 from gputrace.capture.wrapping import full_name_of, name_of
+from gputrace.core.sites import completed, site_for
+from gputrace.core.span import QUEUED, State
 from gputrace.flow.calls import Call
 
 _OUTSTANDING = "outstanding"

@@ -5,15 +5,15 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from gputrace import background
-from gputrace.capture import steps
 from gputrace.capture.labels import Labels
-from gputrace.capture.state import State
+from gputrace.core import steps
+from gputrace.core.buffer import buffer
+from gputrace.core.span import State
 from gputrace.cuda import streams
 from gputrace.flow.calls import Call
-from gputrace.flow.outstanding import Outstanding, chosen_stream
+from gputrace.flow.pending_work import Outstanding, chosen_stream
 from gputrace.flow.spans import Span
-from gputrace.pipeline.buffer import buffer
+from gputrace.process import threads
 
 
 class Step:
@@ -31,7 +31,7 @@ class Step:
             try:
                 self._span = Span(call, pool, earlier, continues=continues and bool(earlier), may_wait=may_wait)
             except Exception:
-                background.report_fault()
+                threads.report_fault()
 
     @property
     def state(self) -> State | None:

@@ -5,15 +5,15 @@ from sys import _getframe, modules
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from gputrace.background import report_fault
-from gputrace.capture import placement
+from gputrace.capture import device_use, placement
 from gputrace.capture.arguments import rows_of, subject_of
-from gputrace.capture.state import State
+from gputrace.core.buffer import buffer
+from gputrace.core.entry import Site
+from gputrace.core.span import State
 from gputrace.cuda.streams import CurrentOn
-from gputrace.integrations import device_use, work
-from gputrace.integrations.imports import when_imported
-from gputrace.pipeline.buffer import buffer
-from gputrace.pipeline.entry import Site
+from gputrace.integrations import api
+from gputrace.process.patching import when_imported
+from gputrace.process.threads import report_fault
 
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}
 
@@ -29,7 +29,7 @@ def attach(module: Any) -> None:
         # In this order: Dynamo must get no further, and most calls are of a layer inside a traced one.
         if dynamo_loaded and (torch.compiler.is_dynamo_compiling() or frame_hook()):
             return call(self, *args, **kwargs)
-        if work.is_hushed() or (state := _begin(self, args, kwargs)) is None:
+        if api.inside_explicit_task() or (state := _begin(self, args, kwargs)) is None:
             return call(self, *args, **kwargs)
         try:
             result = call(self, *args, **kwargs)
@@ -59,7 +59,7 @@ def _begin(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> State 
             return None
         if (stream := _stream_of(module, args, kwargs)) is not False:
             device_use.note_work(stream)
-        return work.begin(site, rows_of(subject_of(args, kwargs, lists=False)), args, kwargs, stream)
+        return api.begin(site, rows_of(subject_of(args, kwargs, lists=False)), args, kwargs, stream)
     except Exception:
         report_fault()
         return None
@@ -87,11 +87,11 @@ def _site_of(module: Any) -> Site | None:
         module = module._modules[inside]
     kind = type(module)
     if kind.__name__.endswith("ScriptModule") or kind.__name__.endswith("TracedModule"):
-        return work.site_of(getattr(module, "original_name", kind.__name__), "forward", None)
-    if work.is_traced(vars(module).get("forward") or kind.forward):
+        return api.site_of(getattr(module, "original_name", kind.__name__), "forward", None)
+    if api.is_traced(vars(module).get("forward") or kind.forward):
         return None
     if (site := _sites.get(kind)) is None:
-        site = _sites[kind] = work.site_of(kind.__name__, "forward", f"{kind.__module__}.{kind.__qualname__}.forward")
+        site = _sites[kind] = api.site_of(kind.__name__, "forward", f"{kind.__module__}.{kind.__qualname__}.forward")
     return site
 
 

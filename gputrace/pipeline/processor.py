@@ -7,18 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from gputrace import background
-from gputrace.pipeline.buffer import Overflow, buffer
-from gputrace.pipeline.entry import Entry, Row
-from gputrace.pipeline.recording import Recorder
+from gputrace.core.buffer import Overflow, buffer
+from gputrace.core.entry import Entry, Row
+from gputrace.pipeline.blame import Window
 from gputrace.pipeline.sampling import Choice, Sampler
 from gputrace.pipeline.statistics import Statistics, busy_ns
-from gputrace.pipeline.window import Window
-from gputrace.record import Attributes, Record
+from gputrace.pipeline.to_record import Recorder
+from gputrace.process import threads
+from gputrace.schema.record import Attributes, Record
 
 if TYPE_CHECKING:
-    from gputrace.pipeline.delivery import Destination
-    from gputrace.pipeline.metrics import Metrics
+    from gputrace.delivery.destination import Destination
+    from gputrace.metrics import Metrics
 
 _ROUND = 2048  # entries that go into the window together, so that a task can be blamed on one that ended after it
 _SLICE_S = 0.0003  # well under a millisecond, as the cost of an entry varies
@@ -59,7 +59,7 @@ class Processor:
                 self.sampler.window = self._recorder.window = Window()
         self.routes = routes
 
-    def drain(self, *, politely: bool, deadline: float = float("inf")) -> bool:
+    def drain(self, *, yield_gil: bool, deadline: float = float("inf")) -> bool:
         """Process what is in the buffer now, and return whether that was done by the deadline."""
         self._recorder.follow_wall_clock()
         entries, left = self._entries, len(self._entries)
@@ -68,7 +68,7 @@ class Processor:
             self._let_destinations_catch_up()
             taken = [entries.popleft() for _ in range(min(left, _ROUND))]
             left -= len(taken)
-            self._process_round(taken, politely and len(entries) < 2 * buffer.roomy)
+            self._process_round(taken, yield_gil and len(entries) < 2 * buffer.roomy)
         self._count_overflow()
         return left <= 0
 
@@ -78,11 +78,11 @@ class Processor:
             busy = self.routes and all(route.destination.catching_up for route in self.routes)
             if not busy or len(self._entries) > buffer.limit // 2:
                 return
-            background.pause(_WAIT_S)
+            threads.pause(_WAIT_S)
 
-    def _process_round(self, taken: list[Any], politely: bool) -> None:
+    def _process_round(self, taken: list[Any], yield_gil: bool) -> None:
         if self.metrics is not None or self.listeners or not self.sampler.takes_rows:
-            taken = self._in_slices(_as_entries, taken, politely)
+            taken = self._in_slices(_as_entries, taken, yield_gil)
         rows: list[Row] = [item for item in taken if type(item) is tuple]
         entries: list[Entry] = []
         if len(rows) < len(taken):
@@ -92,13 +92,13 @@ class Processor:
         window.add(taken)
         if self._recorder.blamed:  # so a question is likely, which would otherwise index them all in one go
             self._recorder.blamed = False
-            while politely and window.index(_STEP):
+            while yield_gil and window.index(_STEP):
                 self._share_gil()
-        records = self._in_slices(self._process_rows, rows, politely)
-        self._offer(records + self._in_slices(self._process, entries, politely))
+        records = self._in_slices(self._process_rows, rows, yield_gil)
+        self._offer(records + self._in_slices(self._process, entries, yield_gil))
 
-    def _in_slices(self, work: Callable[[list[Any]], list[Any]], items: list[Any], politely: bool) -> list[Any]:
-        if not politely:
+    def _in_slices(self, work: Callable[[list[Any]], list[Any]], items: list[Any], yield_gil: bool) -> list[Any]:
+        if not yield_gil:
             return work(items)
         results = []
         for at in range(0, len(items), _STEP):
@@ -108,7 +108,7 @@ class Processor:
 
     def _share_gil(self) -> None:
         if time.perf_counter() > self._slice_ends:
-            background.pause()
+            threads.pause()
             self._slice_ends = time.perf_counter() + _SLICE_S
 
     def _process_rows(self, rows: list[Row]) -> list[Record]:

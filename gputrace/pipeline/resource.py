@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 
-from gputrace.record import Attributes, AttributeValue
+from gputrace.schema.record import Attributes, AttributeValue
 from gputrace.version import VERSION
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from gputrace.pipeline.buffer import buffer
-from gputrace.pipeline.entry import Entry, Row, draw_bits
+from gputrace.core.buffer import buffer
+from gputrace.core.entry import Entry, Row, draw_random_ids
+from gputrace.pipeline.blame import Window
 from gputrace.pipeline.slowness import Slowness
-from gputrace.pipeline.window import Window
-from gputrace.settings import Settings
-from gputrace.tracecontext import RANDOM_BITS, threshold_of, weight_of, with_threshold
+from gputrace.schema.tracecontext import RANDOM_BITS, threshold_of, weight_of, with_threshold
+from gputrace.settings.table import Settings
 
 Kept = Literal["error", "slow", "blocker"] | None
 Choice = tuple[Entry, float | None, str, Kept]  # with its weight, its trace state, and why it is kept if not sampled
@@ -40,8 +40,8 @@ class Sampler:
         chosen = rows
         if threshold:
             # Only those that pass need whole ids, whose low bits must be the ones that passed.
-            passed = [(row, low) for row in rows if (low := row[1] & RANDOM_BITS or draw_bits(56)) >= threshold]
-            chosen = [row if row[1] else (row[0], draw_bits(136) << 56 | low, *row[2:]) for row, low in passed]
+            passed = [(row, low) for row in rows if (low := row[1] & RANDOM_BITS or draw_random_ids(56)) >= threshold]
+            chosen = [row if row[1] else (row[0], draw_random_ids(136) << 56 | low, *row[2:]) for row, low in passed]
         self.sampled_out += len(rows) - len(chosen)
         return chosen, weight_of(threshold) if chosen else 0.0, with_threshold("", threshold)
 
@@ -55,7 +55,7 @@ class Sampler:
                 sampled, threshold, state = source.sampled, source.threshold, source.state
             else:
                 threshold = thresholds.get(entry.site.model, default) if per_model else default
-                sampled, state = entry.bits & RANDOM_BITS >= threshold, ""
+                sampled, state = entry.random_ids & RANDOM_BITS >= threshold, ""
             if entry.kind != "task":
                 # A batch's own trace has nothing else in it unless it has a parent or a child, so its members decide.
                 if entry.wanted or (sampled and (source is not None or entry.kind == "group")):
@@ -93,7 +93,7 @@ class Sampler:
             state = with_threshold(source.state, source.threshold if source.sampled else None)
         else:
             threshold = buffer.threshold(entry.site.model)
-            state = with_threshold("", threshold if entry.bits & RANDOM_BITS >= threshold else None)
+            state = with_threshold("", threshold if entry.random_ids & RANDOM_BITS >= threshold else None)
         chosen.append((entry, None, state, None))
 
     def _follow_member(self, member: Entry, batch: Entry, chosen: list[Choice]) -> None:
@@ -101,15 +101,15 @@ class Sampler:
         if member.exported:
             self._choose_container(batch, chosen)
         elif self._slowness is not None:
-            if batch.members is None:
-                batch.members = []
-            batch.members.append(member)
+            if batch.skipped_members is None:
+                batch.skipped_members = []
+            batch.skipped_members.append(member)
 
     def _rescue(self, blocker: Entry, chosen: list[Choice]) -> None:
         """Export it if it was skipped; if it has not been decided on yet, then when it is."""
         blocker.wanted = True
         if blocker.kind == "batch":
-            members, blocker.members = blocker.members or [], None
+            members, blocker.skipped_members = blocker.skipped_members or [], None
             if members:
                 self._choose_container(blocker, chosen)
             for member in members:

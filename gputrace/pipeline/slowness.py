@@ -2,8 +2,8 @@
 
 from array import array
 
-from gputrace.pipeline.buffer import OTHER
-from gputrace.pipeline.entry import Label
+from gputrace.core.buffer import OTHER
+from gputrace.core.entry import Label
 
 _HISTORY = 4096
 _MOST_LABELS = 256

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from gputrace.pipeline.buffer import OTHER
-from gputrace.pipeline.entry import Entry, Row, Seat, StreamTime
+from gputrace.core.buffer import OTHER
+from gputrace.core.entry import Entry, Row, StreamTime, Worker
 from gputrace.pipeline.status import Status
 
 _MOST_MODELS = 1000
@@ -56,10 +56,10 @@ class Statistics:
             tasks += 1
             tally = models.get(entry.site.model) or self._tally(entry.site.model)
             tally.processed += 1
-            if entry.outermost and (seat := entry.seat) is not None:
+            if entry.outermost and (worker := entry.worker) is not None:
                 tally.busy_ns += busy_ns(entry)
-                if seat.counted_in is not self:
-                    self._count_worker(seat, entry.site.executor)
+                if worker.counted_in is not self:
+                    self._count_worker(worker, entry.site.executor)
             if entry.detailed:
                 tally.count_result(entry.result, 1)
                 if entry.device is not None:
@@ -69,17 +69,17 @@ class Statistics:
 
     def count_rows(self, rows: Sequence[Row]) -> None:
         models = self._models
-        for site, _, seat, _, _, _, started_ns, completed_ns, _ in rows:
+        for site, _, worker, _, _, _, started_ns, completed_ns, _ in rows:
             tally = models.get(site.model) or self._tally(site.model)
             tally.processed += 1
             tally.busy_ns += completed_ns - started_ns
-            if seat.counted_in is not self:
-                self._count_worker(seat, site.executor)
+            if worker.counted_in is not self:
+                self._count_worker(worker, site.executor)
         self.processed += len(rows)
 
-    def _count_worker(self, seat: Seat, name: str | None) -> None:
+    def _count_worker(self, worker: Worker, name: str | None) -> None:
         """Threads that were given one executor's name are one worker."""
-        seat.counted_in = self
+        worker.counted_in = self
         self._workers += name not in self._executors
         if name is not None and len(self._executors) < _MOST_MODELS:
             self._executors.add(name)

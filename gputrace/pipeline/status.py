@@ -4,7 +4,7 @@ import logging
 import sys
 from dataclasses import dataclass
 
-from gputrace import background
+from gputrace.process import threads
 
 _HOUR_NS = 3600e9
 
@@ -47,7 +47,7 @@ class Status:
             logger.setLevel(logging.INFO)
         for line in self.lines():
             if logger.hasHandlers():
-                background.log(logging.INFO, line, to=logger)
+                threads.log(logging.INFO, line, to=logger)
             elif sys.stderr is not None and not sys.stderr.closed:
                 sys.stderr.write(f"gputrace: {line}\n")
 

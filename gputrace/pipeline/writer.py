@@ -4,23 +4,23 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from gputrace import background
-from gputrace.pipeline.bell import Bell
+from gputrace.process import threads
+from gputrace.process.wakeup import Wakeup
 
 
 class Writer:
     def __init__(self, tick: Callable[[], float]) -> None:
         """`tick` does the regular work, and returns the seconds until it is due again."""
         self._tick = tick
-        self._requests: deque[tuple[Callable[[], object], Bell]] = deque()
-        self._bell = Bell()
+        self._requests: deque[tuple[Callable[[], object], Wakeup]] = deque()
+        self._wakeup = Wakeup()
         self._stopped = False
         self._threaded = False
         self._ident: int | None = None
-        self.wake = self._bell.ring
+        self.wake = self._wakeup.wake
 
     def start(self) -> None:
-        self._threaded = background.spawn(self._work)
+        self._threaded = threads.spawn(self._work)
 
     def stop(self) -> None:
         self._stopped, self._ident = True, None
@@ -28,30 +28,30 @@ class Writer:
 
     def call(self, request: Callable[[], object], deadline: float) -> bool:
         """Have `request` run, and return whether it had by the deadline."""
-        if not self._threaded or background.get_ident() == self._ident:  # as from a handler of our own log lines
+        if not self._threaded or threads.get_ident() == self._ident:  # as from a handler of our own log lines
             _guarded(request)
             return True
-        done = Bell()
+        done = Wakeup()
         self._requests.append((request, done))
         self.wake()
         return not self._stopped and done.wait(deadline - time.monotonic())
 
     def _work(self) -> None:
-        self._ident = background.get_ident()
+        self._ident = threads.get_ident()
         while self._requests or not self._stopped:
             while self._requests:
                 request, done = self._requests.popleft()
                 _guarded(request)
-                done.ring()
+                done.wake()
                 del request
             if not self._stopped:
                 idle_s = _guarded(self._tick)
-                self._bell.wait(idle_s if isinstance(idle_s, float) else 1.0)
+                self._wakeup.wait(idle_s if isinstance(idle_s, float) else 1.0)
 
 
 def _guarded(work: Callable[[], object]) -> object:
     try:
         return work()
     except Exception:
-        background.report_fault()
+        threads.report_fault()
         return None

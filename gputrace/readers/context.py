@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gputrace.record import Attributes
+from gputrace.schema.record import Attributes
 
 
 @dataclass(frozen=True)

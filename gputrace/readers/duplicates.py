@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from gputrace.record import Record
+from gputrace.schema.record import Record
 
 
 class SeenSpans:

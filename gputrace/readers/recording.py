@@ -11,16 +11,16 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from gputrace.errors import InputError
-from gputrace.readers import kineto
 from gputrace.readers.context import Context, ReadOptions
 from gputrace.readers.duplicates import SeenSpans
-from gputrace.readers.fields import NewerFormat
 from gputrace.readers.files import File, Format, NotARecording, detect, files_under, in_natural_order
-from gputrace.readers.spans import SpanReader
+from gputrace.readers.kineto import records as kineto
+from gputrace.readers.spans.lines import SpanReader
 from gputrace.readers.triton import clock, run
 from gputrace.readers.triton.otel import TritonSpans
 from gputrace.readers.triton.records import Server
-from gputrace.record import Attributes, Record
+from gputrace.readers.validation import NewerFormat
+from gputrace.schema.record import Attributes, Record
 
 __all__ = ["NothingRecorded", "ReadOptions", "Recording"]
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from gputrace.analysis.building import build_table
 from gputrace.analysis.diff import DEFAULT_GATES, compare, profile
+from gputrace.analysis.table.builder import build_table
 
 from support.saving import save
 from support.scenes import MS, batch, on_stream, span

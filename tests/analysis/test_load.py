@@ -4,7 +4,7 @@ import pytest
 
 import gputrace
 from gputrace.errors import InputError
-from gputrace.record import Mark
+from gputrace.schema.record import Mark
 
 from support.saving import save
 from support.scenes import EPOCH_NS, MS, batch, span

@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
-from gputrace.analysis.building import build_table
-from gputrace.analysis.parallel import read_table
 from gputrace.analysis.report import analyse
 from gputrace.analysis.requests import slowest_requests
-from gputrace.cli.report_json import report_json, requests_json
+from gputrace.analysis.table.builder import build_table
+from gputrace.analysis.table.parallel import read_table
+from gputrace.cli.views.json import report_json, requests_json
 from gputrace.readers.recording import Recording
-from gputrace.record import Link, Mark
+from gputrace.schema.record import Link, Mark
 
 from support.saving import save
 from support.scenes import EPOCH_NS, MS, gpu_server, span

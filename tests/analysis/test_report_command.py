@@ -12,13 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from gputrace.analysis.building import build_table
 from gputrace.analysis.diff import DEFAULT_GATES, compare, profile
 from gputrace.analysis.report import analyse
-from gputrace.cli.diff_views import diff_json
-from gputrace.cli.report_json import report_json
+from gputrace.analysis.table.builder import build_table
+from gputrace.cli.views.diff import diff_json
+from gputrace.cli.views.json import report_json
 from gputrace.errors import InputError
-from gputrace.record import Link, Mark
+from gputrace.schema.record import Link, Mark
 
 from support.saving import save
 from support.scenes import EPOCH_NS, MS, gpu_server, on_stream, process, span

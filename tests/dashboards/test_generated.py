@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from gputrace.exporters.elasticsearch_template import index_template
-from gputrace.instruments import INSTRUMENTS
+from gputrace.schema.metrics import INSTRUMENTS
 
 from support import installing, servers
 from support.paths import ROOT

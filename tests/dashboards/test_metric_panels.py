@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from gputrace.pipeline.metrics import Metrics
+from gputrace.metrics import Metrics
 from gputrace.settings import Settings
 
 from support import known_workload, panel_queries, servers

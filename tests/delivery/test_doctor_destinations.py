@@ -1,6 +1,6 @@
 """`gputrace doctor` names the cause when a destination fails."""
 
-from gputrace.cli.doctor_destinations import check_destinations
+from gputrace.cli.commands.doctor_destinations import check_destinations
 from gputrace.settings import Settings
 
 from support.receivers import OtlpStub

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gputrace
-from gputrace import background
-from gputrace.pipeline import spool
-from gputrace.pipeline.delivery import Destination, Sender, open_exporter
-from gputrace.record import Record
+from gputrace.delivery import spool
+from gputrace.delivery.destination import Destination, Sender, open_exporter
+from gputrace.process import threads
+from gputrace.schema.record import Record
 from gputrace.settings import Settings
 
 from support.delivering import counts, dropped_in, run_tasks
@@ -269,7 +269,7 @@ def test_delivery_goes_on_under_gevent_and_starts_no_event_loop(certificate, pyt
 
 
 def test_with_no_thread_to_be_had_waiting_does_the_work(receiver, monkeypatch):
-    monkeypatch.setattr(background, "spawn", lambda work: False)
+    monkeypatch.setattr(threads, "spawn", lambda work: False)
     receiver.faults.append(503)
     destination = Destination(f"otlp:{receiver.url}", Settings(), {})
     destination.offer(records(3), 3)

@@ -176,9 +176,9 @@ def test_the_page_passes_promtool_and_is_what_the_sdk_would_serve(run):
     from opentelemetry.exporter.prometheus import PrometheusMetricReader
     from prometheus_client import CollectorRegistry, generate_latest
 
-    from gputrace.instruments import INSTRUMENTS
-    from gputrace.pipeline.metrics import encoding, exposition
-    from gputrace.pipeline.metrics.totals import Totals
+    from gputrace.metrics import encoding, exposition
+    from gputrace.metrics.totals import Totals
+    from gputrace.schema.metrics import INSTRUMENTS
 
     from support.known_workload import every_task
 

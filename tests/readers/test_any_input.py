@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gputrace.delivery.registry import open_exporter
 from gputrace.errors import InputError
-from gputrace.pipeline.plugins import open_exporter
 from gputrace.readers.context import Context
-from gputrace.readers.following import Follower
-from gputrace.readers.positions import open_state, save_state
+from gputrace.readers.follow import Follower
+from gputrace.readers.follow_state import open_state, save_state
 from gputrace.readers.recording import Recording
 from gputrace.settings import Settings
 

@@ -9,10 +9,10 @@ import time
 import pytest
 
 from gputrace.errors import InputError
-from gputrace.held_file import HeldFile
+from gputrace.process.held_file import HeldFile
 from gputrace.readers.context import Context
-from gputrace.readers.following import Follower
-from gputrace.readers.positions import open_state, save_state
+from gputrace.readers.follow import Follower
+from gputrace.readers.follow_state import open_state, save_state
 
 from support.every_field import RECORDS
 from support.paths import ROOT

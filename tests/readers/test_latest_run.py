@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gputrace.cli.runs import latest_run, new_run_directory, remember_run
+from gputrace.cli.latest_run import latest_run, new_run_directory, remember_run
 from gputrace.errors import InputError
 
 

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gputrace.attributes import ATTRIBUTES
+from gputrace.delivery.registry import open_exporter
 from gputrace.errors import InputError
-from gputrace.pipeline.plugins import open_exporter
 from gputrace.readers.recording import NothingRecorded, Recording
-from gputrace.record import Link, Mark, Record
+from gputrace.schema.attributes import ATTRIBUTES
+from gputrace.schema.record import Link, Mark, Record
 from gputrace.settings import Settings
 
 from support.every_field import ADDITIONS, RECORDS

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from gputrace.errors import InputError
-from gputrace.record import Mark
+from gputrace.schema.record import Mark
 
 from support.triton_traces import (
     US,

@@ -1,6 +1,6 @@
 """The records in tests/fixtures/format-1/. Those files are what release 0.1.0 wrote: never write them again."""
 
-from gputrace.record import Link, Mark, Record
+from gputrace.schema.record import Link, Mark, Record
 
 RESOURCE = {"service.name": "search", "host.name": "gpu-1.example", "process.pid": 4242, "zones": ("a", "b")}
 START_NS = 1_790_000_000_123_456_789

@@ -10,7 +10,7 @@
 import dataclasses
 import os
 
-from gputrace.record import Record
+from gputrace.schema.record import Record
 
 _KINDS = (
     (360, "embed", "infer", (1.2, 0.1, 0.5, 0.6, 0.2, 0.8, 0.1, None), {"batch_size": 8}),

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import random
 
-from gputrace.record import Link, Record
+from gputrace.schema.record import Link, Record
 
 EPOCH_NS = 1_790_000_000_123_456_789
 US, MS = 1000, 1_000_000

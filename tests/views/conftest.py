@@ -1,8 +1,8 @@
 import pytest
 
-from gputrace.analysis.building import build_table
 from gputrace.analysis.report import analyse
-from gputrace.cli.html import write_html
+from gputrace.analysis.table.builder import build_table
+from gputrace.cli.views.html.page import write_html
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from gputrace.analysis.selection import Selection
+from gputrace.analysis.table.selection import Selection
 
 from support.saving import save
 from support.scenes import MARKUP, MS, US, batch, gpu_server, markup_everywhere, span, stuck_behind

@@ -11,8 +11,8 @@ import pytest
 
 import gputrace
 from gputrace.errors import ConfigError
-from gputrace.exporters.perfetto import PerfettoExporter
-from gputrace.record import Mark
+from gputrace.exporters.perfetto.exporter import PerfettoExporter
+from gputrace.schema.record import Mark
 from gputrace.settings import Settings
 
 from support.saving import save

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from gputrace.readers.context import Context
 from gputrace.readers.files import File
-from gputrace.readers.scanner import Scanner
+from gputrace.readers.json_scanner import Scanner
 from gputrace.readers.triton.trace_file import TraceFile
 
 _STAMP = re.compile(r'"ns"\s*:\s*"?(\d{1,18})"?\s*[,}]', re.ASCII)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from gputrace.readers.context import Context
 from gputrace.readers.files import File
-from gputrace.readers.positions import Position, State
-from gputrace.readers.scanner import Scanner
+from gputrace.readers.follow_state import Position, State
+from gputrace.readers.json_scanner import Scanner
 from gputrace.readers.triton import clock, run
 from gputrace.readers.triton.records import Server
 from gputrace.readers.triton.trace_file import Bookmark, TraceFile
-from gputrace.record import Record
+from gputrace.schema.record import Record
 
 _STEP_REQUESTS = 10_000
 _PREVIEW_REQUESTS = 2_000

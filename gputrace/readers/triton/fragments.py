@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from gputrace.readers.scanner import Malformed, OverLimit, Scanner, valid_text
+from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner, valid_text
 
 _LONGEST_ID = 1 << 16  # characters in a request id that is not valid JSON
 

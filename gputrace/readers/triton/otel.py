@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from gputrace.readers import fields
+from gputrace.readers import validation
 from gputrace.readers.context import Context
-from gputrace.readers.otlp_json import Span, attributes_of, decode_pairs
+from gputrace.readers.spans.otlp_schema import Span, attributes_of, decode_pairs
 from gputrace.readers.triton.records import Server
 from gputrace.readers.triton.request import Request
-from gputrace.record import Attributes, Record
+from gputrace.schema.record import Attributes, Record
 
 SCOPE_NAME = "triton-server"
 
@@ -50,9 +50,9 @@ class TritonSpans:
             try:
                 labels = {key: str(value) for key, value in attributes_of(decode_pairs(span.attributes)).items()}
                 piece = Piece(
-                    trace_id=fields.hex_id(span.trace_id, 32),
-                    span_id=fields.hex_id(span.span_id, 16),
-                    parent_span_id=fields.hex_id(span.parent_span_id, 16) if span.parent_span_id else None,
+                    trace_id=validation.hex_id(span.trace_id, 32),
+                    span_id=validation.hex_id(span.span_id, 16),
+                    parent_span_id=validation.hex_id(span.parent_span_id, 16) if span.parent_span_id else None,
                     stamps=[(event.name, event.time_unix_nano) for event in span.events],
                     resource=scalars,
                     arrived=self.now,

@@ -4,9 +4,9 @@ import itertools
 from sys import intern
 
 from gputrace.readers.context import Context
-from gputrace.readers.fields import LATEST_NS, LONGEST_NS, derive_ids
 from gputrace.readers.triton.request import Request
-from gputrace.record import Attributes, AttributeValue, Link, Mark, Record
+from gputrace.readers.validation import LATEST_NS, LONGEST_NS, derive_ids
+from gputrace.schema.record import Attributes, AttributeValue, Link, Mark, Record
 
 # A batch's members are written when their own top-level requests end, so it stays open for this many later batches.
 _OPEN_BATCHES = 10_000

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from gputrace.readers.context import Context
 from gputrace.readers.files import File
-from gputrace.readers.scanner import Scanner
+from gputrace.readers.json_scanner import Scanner
 from gputrace.readers.triton.records import Server
 from gputrace.readers.triton.trace_file import TraceFile
-from gputrace.record import Attributes, AttributeValue, Record
+from gputrace.schema.record import Attributes, AttributeValue, Record
 
 _ROLLED = re.compile(r"(\.[0-9]+)?(\.gz)?$")
 

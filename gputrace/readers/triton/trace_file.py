@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from gputrace.readers.context import Context
-from gputrace.readers.fields import derive_ids
-from gputrace.readers.scanner import OverLimit, Scanner
+from gputrace.readers.json_scanner import OverLimit, Scanner
 from gputrace.readers.triton.fragments import Fragment, Sign, fragments
 from gputrace.readers.triton.request import Request
+from gputrace.readers.validation import derive_ids
 
 # Fragments of one family may lie apart, so a family is given out only after this many other requests have begun.
 _QUIET_IF_WHOLE = 5_000

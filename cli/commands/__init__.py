@@ -1,0 +1,1 @@
+"""The subcommands. Each is the `command` of the module with its name."""

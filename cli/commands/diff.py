@@ -1,0 +1,97 @@
+"""`gputrace diff`: compare two recordings, and fail on a regression."""
+
+import math
+import re
+
+import click
+
+from gputrace.analysis.diff import DEFAULT_GATES, TIMES, Metric, Profile, compare, profile
+from gputrace.analysis.noise import STATISTICS
+from gputrace.analysis.report import loss_warnings
+from gputrace.analysis.table.parallel import read_table
+from gputrace.analysis.table.selection import Selection
+from gputrace.errors import InputError
+from gputrace.readers.recording import ReadOptions
+
+from ..filters import filter_flags
+from ..reading import open_recording, read_flags
+from ..views.diff import diff_json, print_diff
+from ..views.json import print_json
+from ..views.summary import MOST_ROWS
+from ..views.terminal import Terminal
+
+
+def _threshold(text: str) -> float:
+    number = text.strip().removesuffix("%")
+    try:
+        value = float(number)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ValueError("it must be a share such as 10% or 0.1")
+    if "%" in text:
+        return value / 100
+    if value >= 1:
+        raise ValueError(f"{value:g} is ambiguous. Write {value:g}% or {value * 100:g}%")
+    return value
+
+
+def _metrics(text: str) -> list[Metric]:
+    metrics = []
+    for word in text.lower().split(","):
+        phase, *rest = re.split(r"[.:]", word.strip(), maxsplit=1)
+        metric = Metric(phase.removesuffix("_ns"), rest[0].replace("median", "p50") if rest else "p50")
+        if metric.phase not in TIMES or metric.statistic not in STATISTICS:
+            raise ValueError(f"write one of {', '.join(TIMES)}, then a dot and one of {', '.join(STATISTICS)}")
+        metrics.append(metric)
+    return metrics
+
+
+@click.command("diff")
+@click.argument("before")
+@click.argument("after")
+@click.option("--fail-over", type=_threshold, default="10%", metavar="SHARE", help="The slowdown that fails [10%]")
+@click.option("--gate", type=_metrics, multiple=True, metavar="METRIC", help="As total.p99 [exec.p50,gpu.p50]")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON")
+@filter_flags
+@click.option("--rows", type=click.IntRange(1), default=MOST_ROWS, metavar="N", help=f"Groups to show [{MOST_ROWS}]")
+@read_flags
+def command(
+    before: str,
+    after: str,
+    fail_over: float,
+    gate: tuple[list[Metric], ...],
+    as_json: bool,
+    selection: Selection,
+    by: str | None,
+    rows: int,
+    read_options: ReadOptions,
+) -> int:
+    """Compare two recordings by model, action and phase.
+
+    The status is 1 if a gated metric grew by more than both --fail-over and the noise.
+    """
+    gates = tuple(dict.fromkeys(metric for metrics in gate for metric in metrics)) or DEFAULT_GATES
+    warnings: list[str] = []
+    refusals: list[InputError] = []
+
+    def read(path: str) -> list[Profile]:
+        with open_recording([path], read_options) as recording:
+            table = read_table(recording, by)
+        if not len(table.tasks):
+            raise InputError(f"{path}: the recording holds no task.")
+        warnings.extend(f"{path}: {warning}" for warning in loss_warnings(table, recording.skipped))
+        try:
+            selection.check(table)
+        except InputError as refusal:
+            refusals.append(refusal)
+        return profile(table, gates, selection)
+
+    diff = compare(read(before), read(after), gates, fail_over)
+    if len(refusals) == 2:  # on one side only, it is a group that appeared or vanished
+        raise refusals[0]
+    if as_json:
+        print_json(diff_json(diff, by, warnings))
+    else:
+        print_diff(Terminal(), diff, by, warnings, rows)
+    return int(diff.regression)

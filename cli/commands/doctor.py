@@ -1,0 +1,94 @@
+"""`gputrace doctor`: check the GPU timing and each destination on this machine."""
+
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+import click
+
+from gputrace import native
+from gputrace.settings import sources
+
+from ..options import given_settings, setting_flags
+from .doctor_destinations import check_destinations
+from .doctor_verdict import verdict
+
+_PATIENCE_S = 180
+_TOLERANCE_NS, _TOLERANCE_SHARE = 200_000, 0.02
+
+
+@click.command()
+@setting_flags()
+def command(**flags: object) -> int:
+    """Check the GPU timing and each destination on this machine.
+
+    It also tries spool_dir, if that is set. On each visible GPU it takes a context and 64 MiB, and runs about a second
+    of work. The status is 1 if a check fails; having no GPU is not a failure.
+    """
+    settings = sources.resolve({}, given_settings(flags))
+    if (reason := native.why_unused()) is None:
+        click.echo("Native extension: in use")
+    else:
+        click.echo(f"Native extension: not in use, as {reason}. Device timing is as safe without it, and slower.")
+    gpus_pass = _check_gpus()
+    return 0 if check_destinations(settings) and gpus_pass else 1
+
+
+def _check_gpus() -> bool:
+    lines, trouble = _run_probe()
+    passed = []
+    for facts in lines:
+        if "absent" in facts:
+            click.echo(f"No GPU: {facts['absent']}. Device timing was not checked; host phases work without it.")
+        elif "version" in facts:
+            click.echo(f"CUDA {facts['version']} driver, {facts['count']} GPU{'s' * (facts['count'] != 1)}")
+        elif "error" in facts:
+            passed.append(verdict(False, f"{facts['name']}: {facts['error']}"))
+        else:
+            passed += _judge(facts)
+    if trouble:
+        passed.append(verdict(False, f"the GPU check {trouble}"))
+    return all(passed)
+
+
+def _run_probe() -> tuple[list[dict[str, Any]], str | None]:
+    """What the probe printed, and what went wrong with its process, if anything."""
+    probe = [sys.executable, "-P", "-m", "gputrace.cli.programs.gpu_probe"]
+    try:
+        done = subprocess.run(
+            probe, capture_output=True, timeout=_PATIENCE_S, env=os.environ | {"GPUTRACE_DISABLED": "1"}
+        )
+    except subprocess.TimeoutExpired as late:
+        output, trouble = late.stdout or b"", f"did not finish in {_PATIENCE_S} s"
+    else:
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        output, trouble = done.stdout, f"ended with status {done.returncode} {last_words}" if done.returncode else ""
+    # A sitecustomize, or the driver, may print too.
+    ours = (b'{"absent"', b'{"version"', b'{"name"')
+    return [json.loads(line) for line in output.splitlines() if line.startswith(ours)], trouble.strip() or None
+
+
+def _judge(facts: dict[str, Any]) -> list[bool]:
+    # A busy host only ever makes a synchronise return late, so the closest round is the fair one.
+    name = facts["name"]
+    closest = min(facts["idle"], key=lambda one: abs(one["synchronised_ns"] - one["gpu_ns"]))
+    gpu_ns, synchronised_ns = closest["gpu_ns"], closest["synchronised_ns"]
+    tolerance_ns = max(_TOLERANCE_NS, _TOLERANCE_SHARE * synchronised_ns)
+    passed = [
+        verdict(
+            abs(gpu_ns - synchronised_ns) <= tolerance_ns,
+            f"{name}: gpu is {gpu_ns / 1e6:.2f} ms, against {synchronised_ns / 1e6:.2f} ms by synchronising",
+        )
+    ]
+    for state in ("idle", "backlogged"):
+        early_ns = min(one["end_early_ns"] for one in facts[state])
+        side = "before" if early_ns >= 0 else "after"
+        passed.append(
+            verdict(
+                -_TOLERANCE_NS / 4 <= early_ns <= tolerance_ns,
+                f"{name}: {state}, the task ends {abs(early_ns) / 1e3:.0f} µs {side} a synchronise returns",
+            )
+        )
+    return passed

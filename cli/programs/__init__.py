@@ -1,0 +1,1 @@
+"""Programs that a command runs in a process of their own."""

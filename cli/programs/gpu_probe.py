@@ -1,0 +1,141 @@
+"""Run by `gputrace doctor` in a process of its own, as it starts CUDA: time some work on each GPU, in two ways.
+
+It needs only the driver. It prints a line of JSON for the driver, and one for each device.
+"""
+
+import ctypes
+import json
+import time
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from gputrace.capture import device_timing
+from gputrace.cuda.driver import SONAME
+from gputrace.cuda.timeline import Times
+
+_NO_GPU = (34, 100)  # the toolkit's stub library, and no device
+_WORK_NS = 20_000_000
+_BUFFER_BYTES = 64 << 20
+_MOST_FILLS = 400  # two lots stay within the launch queue
+_ROUNDS = 15
+
+
+class ProbeError(Exception):
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    """One piece of work, as gputrace timed it, and as the host's clock did around a synchronise."""
+
+    gpu_ns: int
+    synchronised_ns: int
+    end_early_ns: int  # how long before the synchronise returned gputrace says that the work ended
+
+
+class _Program:
+    """Stands for the user's program, so it may do all that gputrace never does."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.library = library
+
+    def __call__(self, function: str, *arguments: object) -> None:
+        if code := getattr(self.library, function)(*arguments):
+            name = c_char_p()
+            self.library.cuGetErrorName(code, byref(name))
+            raise ProbeError(f"{function} gave {name.value.decode() if name.value else f'CUDA error {code}'}", code)
+
+
+def _make_work(call: _Program, stream: c_void_p) -> Callable[[], None]:
+    if not hasattr(call.library, "cuMemsetD32Async"):
+        return lambda: time.sleep(_WORK_NS / 1e9)  # stream time includes gaps, so a pause still tests the clocks
+    memory = c_uint64()
+    call("cuMemAlloc_v2", byref(memory), c_size_t(_BUFFER_BYTES))
+
+    def fill(times: int) -> None:
+        for _ in range(times):
+            call("cuMemsetD32Async", memory, 0, c_size_t(_BUFFER_BYTES // 4), stream)
+
+    def time_one_fill() -> float:
+        started = time.monotonic_ns()
+        fill(10)
+        call("cuStreamSynchronize", stream)
+        return (time.monotonic_ns() - started) / 10
+
+    times = min(_MOST_FILLS, 1 + int(_WORK_NS / min(time_one_fill() for _ in range(5))))
+    return lambda: fill(times)
+
+
+def _round(call: _Program, stream: c_void_p, work: Callable[[], None], behind_backlog: bool) -> Round:
+    outcomes: list[Times | device_timing.DeviceError | None] = []
+    if behind_backlog:
+        work()
+    timing = device_timing.begin(stream.value, False)
+    started = time.monotonic_ns()
+    if timing is None:
+        raise ProbeError("gputrace could not record an event")
+    work()
+    device_timing.end(timing, outcomes.append)
+    call("cuStreamSynchronize", stream)
+    returned = time.monotonic_ns()
+    if not device_timing.settle(time.monotonic() + 5):
+        raise ProbeError("gputrace did not notice that the work had finished")
+    if not isinstance(outcome := outcomes[0], Times):
+        raise ProbeError(str(outcome or "gputrace could not read its events"))
+    return Round(outcome.gpu_ns, returned - started, returned - outcome.end_ns)
+
+
+def _measure(call: _Program, ordinal: int) -> dict[str, Any]:
+    context, stream = c_void_p(), c_void_p()
+    call("cuDevicePrimaryCtxRetain", byref(context), ordinal)
+    try:
+        call("cuCtxPushCurrent_v2", context)
+        try:
+            call("cuStreamCreate", byref(stream), 1)
+            work = _make_work(call, stream)
+            _round(call, stream, work, False)  # fills the pool of events
+            return {
+                "idle": [asdict(_round(call, stream, work, False)) for _ in range(_ROUNDS)],
+                "backlogged": [asdict(_round(call, stream, work, True)) for _ in range(_ROUNDS // 2)],
+            }
+        finally:
+            call.library.cuCtxPopCurrent_v2(byref(context))
+    finally:
+        call.library.cuDevicePrimaryCtxRelease_v2(ordinal)
+
+
+def _say(**facts: object) -> None:
+    print(json.dumps(facts), flush=True)
+
+
+def main() -> None:
+    version, count = c_int(), c_int()
+    try:
+        call = _Program(ctypes.CDLL(SONAME))
+        call("cuInit", 0)
+        call("cuDriverGetVersion", byref(version))
+        call("cuDeviceGetCount", byref(count))
+    except OSError:
+        return _say(absent=f"no CUDA driver ({SONAME}) was found")
+    except ProbeError as error:
+        if error.code in _NO_GPU:
+            return _say(absent="the CUDA driver sees no device")
+        return _say(name="CUDA driver", error=str(error))
+    _say(version=f"{version.value // 1000}.{version.value % 1000 // 10}", count=count.value)
+    for ordinal in range(count.value):
+        name = ctypes.create_string_buffer(256)
+        call.library.cuDeviceGetName(name, len(name), ordinal)
+        label = f"cuda:{ordinal} ({name.value.decode(errors='replace')})"
+        try:
+            _say(name=label, **_measure(call, ordinal))
+        except ProbeError as error:
+            _say(name=label, error=str(error))
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Reports and comparisons, formatted for the terminal, as JSON and as HTML."""

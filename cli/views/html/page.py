@@ -1,0 +1,79 @@
+"""The report as one HTML file that needs no network."""
+
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from gputrace.analysis.report import Report, heaviest
+from gputrace.analysis.sentences import tail_sentences
+from gputrace.analysis.table.table import Table, shorten
+from gputrace.analysis.tail import TAIL_PHASES
+from gputrace.analysis.wording import counted, duration, percent
+from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
+from gputrace.version import VERSION
+
+from .charts import batch_sizes, latency, phase_shares, queue_depth
+from .names import Names
+from .timeline import timeline
+
+_ASSETS = Path(__file__).with_name("assets")
+_LARGEST_PAGE = 4_800_000
+_MOST_GROUPS = 200
+_TIMELINE_BUDGETS = (24_000, 8_000, 2_000, 200)  # rows; the later ones are for recordings with very many long names
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_ASSETS),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.filters.update(
+        duration=duration, percent=percent, counted=counted, shorten=shorten, number="{:,.0f}".format
+    )
+    environment.globals.update(
+        asset=lambda name: Markup((_ASSETS / name).read_text(encoding="utf-8")),
+        HOST_PHASES=HOST_PHASES,
+        STREAM_PHASES=STREAM_PHASES,
+        TAIL_PHASES=TAIL_PHASES,
+        VERSION=VERSION,
+    )
+    return environment.get_template("report.html.j2")
+
+
+def _sentences(report: Report, table: Table) -> list[tuple[str, int]]:
+    """Each with the slowest task of the group that it is about. The strongest, which a terminal ends on, is first."""
+    explained = heaviest(report.groups, len(report.sentences))
+    rows = {tail_sentences(table, [group])[0]: int(group.tail.rows[0]) for group in explained}
+    return [(sentence, rows[sentence]) for sentence in reversed(report.sentences)]
+
+
+def write_html(path: str | os.PathLike[str], report: Report, table: Table) -> None:
+    names, template = Names(report, table), _template()
+    charts = {"latency": latency(report, table), "depth": queue_depth(report, table, names)}
+    sentences = _sentences(report, table)
+    subjects = [row for _, row in sentences]
+    groups = sorted(report.groups, key=lambda group: -(group.total.sum if group.total else 0))[:_MOST_GROUPS]
+    context = {
+        "report": report,
+        "names": names,
+        "groups": groups,
+        "shares": [phase_shares(table, group) for group in groups],
+        "sentences": sentences,
+        "batches": batch_sizes(report, table),
+        "started": datetime.fromtimestamp(report.start_ns // 10**9, UTC),
+        "span_ns": max(1, report.end_ns - report.start_ns),
+    }
+    for budget in _TIMELINE_BUDGETS:
+        data = charts | {"span_ns": context["span_ns"], "timeline": timeline(report, table, names, subjects, budget)}
+        page = template.render(context, data=data).encode(errors="replace")
+        if len(page) <= _LARGEST_PAGE:
+            break
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(page)

@@ -1,0 +1,134 @@
+"""The data behind the HTML timeline, in columns: tasks, a bar for each exec and its device work, and waits."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gputrace.analysis.blame import Charges
+from gputrace.analysis.intervals import run_starts, split_by
+from gputrace.analysis.report import Report
+from gputrace.analysis.table.table import ABSENT, BATCH, PHASES, RESULTS, TASK, Ints, Table
+from gputrace.timeline_lanes import Lanes
+
+from .choice import choose
+from .names import Names
+
+_MOST_LEVELS = 32
+_MOST_CAUSES = 5
+_LIT_PER_ROW = 4  # of the budget, over all the waits
+
+
+def _natural(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _first_of_each_exec(rows: Ints, exec_of: Ints, preference: Ints) -> Ints:
+    """In the order of the execs' numbers; a lower `preference` wins."""
+    rows = rows[np.lexsort((preference, exec_of[rows]))]
+    return rows[run_starts(exec_of[rows])]
+
+
+def _levels(starts: Ints, ends: Ints, families: Sequence[int | None]) -> list[int]:
+    """How far down its track each bar is, given bars in order."""
+    lanes = Lanes()
+    places = [lanes.place(*bar) for bar in zip(starts.tolist(), ends.tolist(), families, strict=True)]
+    level_of = {place: level for level, place in enumerate(sorted(set(places)))}
+    return [min(level_of[place], _MOST_LEVELS - 1) for place in places]
+
+
+def _tracks(table: Table, execs: Ints, phase: str, names: Sequence[str], origin_ns: int) -> list[dict[str, Any]]:
+    codes = (table.executor if phase == "exec" else table.stream)[execs]
+    starts, ends = (time - origin_ns for time in table.interval_ns(phase, execs))
+    nests = table.holds_executor[execs] & (table.thread[execs] != ABSENT)
+    families = np.where(nests, table.thread[execs], ABSENT) if phase == "exec" else np.zeros(len(execs), int)
+    measured = np.flatnonzero(table.phase_ns[phase][execs] >= 0)
+    tracks = []
+    for code, at in split_by(codes[measured]):
+        bars = measured[at][np.lexsort((-ends[measured[at]], starts[measured[at]]))]
+        levels = _levels(starts[bars], ends[bars], [None if f == ABSENT else f for f in families[bars].tolist()])
+        name = "unnamed" if code == ABSENT else names[code]
+        tracks.append({"name": name, "phase": phase, "execs": bars.tolist(), "levels": levels})
+    return sorted(tracks, key=lambda track: _natural(str(track["name"])))
+
+
+def _causes(table: Table, waits: Sequence[Charges]) -> list[tuple[int, str, int, int]]:
+    """A label, a phase, the time waited behind it, and the number of its execs; longest first."""
+    causes = []
+    for charges in waits:
+        labels = table.label[charges.rows]
+        time, execs = np.bincount(labels, charges.blocked_ns), np.bincount(labels)
+        for label in np.argsort(-time)[: min(_MOST_CAUSES, np.count_nonzero(time))].tolist():
+            causes.append((label, str(charges.phase), round(float(time[label])), int(execs[label])))
+    return sorted(causes, key=lambda cause: -cause[2])[:_MOST_CAUSES]
+
+
+def _waits(table: Table, waits: dict[int, list[Charges]], bar_of: Ints, most_lit: int) -> dict[int, dict[str, Any]]:
+    found = {}
+    for row, charged in waits.items():
+        lit = {}
+        for charges in charged:
+            bars = bar_of[charges.rows[np.argsort(-charges.blocked_ns, kind="stable")]]
+            lit[charges.phase] = bars[bars != ABSENT][: most_lit // 8].tolist()
+            most_lit -= len(lit[charges.phase])
+        found[row] = {
+            "causes": _causes(table, charged),
+            "lit": lit,
+            "blockers": sum(len(charges.rows) for charges in charged),
+            "explained_ns": round(sum(float(charges.blocked_ns.sum()) for charges in charged)),
+        }
+    return found
+
+
+def timeline(report: Report, table: Table, names: Names, wanted: Sequence[int], budget: int) -> dict[str, Any] | None:
+    """The page knows a task by its row, and an exec by its position in `execs`."""
+    if not len(report.rows):
+        return None
+    choice, exec_of = choose(report, table, wanted, budget), report.blame.on_executors.exec_of
+    ran = np.flatnonzero(choice.kept & (exec_of != ABSENT))
+    # A batch's bar stands for its slowest member, and has the batch's own name if there is one.
+    execs = _first_of_each_exec(ran, exec_of, np.where(table.kind[ran] == TASK, -table.total_ns[ran], 1))
+    labelled = np.array([any(label) for label in table.labels])[table.label[ran]]
+    exec_labels = table.label[_first_of_each_exec(ran, exec_of, np.where(labelled & (table.kind[ran] == BATCH), 0, 1))]
+    bar_by_exec = np.full(len(table) + 1, ABSENT, np.int32)  # the extra one is for rows with no exec
+    bar_by_exec[exec_of[execs]] = np.arange(len(execs))
+    bar_of = bar_by_exec[exec_of]
+
+    rows = np.union1d(execs, choice.slowest)
+    shown = set(rows.tolist())
+    waits = _waits(table, {r: w for r, w in choice.waits.items() if r in shown}, bar_of, budget * _LIT_PER_ROW)
+    labels = {*table.label[rows].tolist(), *exec_labels.tolist(), *(c[0] for w in waits.values() for c in w["causes"])}
+    drawn = {table.labels[code] for code in exec_labels.tolist()}
+    tracks = _tracks(table, execs, "exec", names.executors, report.start_ns)
+    # In a profiler's trace the executors are the streams.
+    taken = {track["name"] for track in tracks}
+    streams = [t for t in _tracks(table, execs, "gpu", names.streams, report.start_ns) if t["name"] not in taken]
+
+    def blocked_share(row: int) -> float:
+        return float(waits[row]["explained_ns"] / max(1, table.total_ns[row])) if row in waits else 0.0
+
+    return {
+        "labels": {code: (str(table.labels[code]), names.colour(table.labels[code])) for code in sorted(labels)},
+        "key": [(str(label), names.colour(label)) for label in names.leading if label in drawn],
+        "results": RESULTS,
+        "tasks": {
+            "row": rows.tolist(),
+            "label": table.label[rows].tolist(),
+            "start": (table.start_ns[rows] - report.start_ns).tolist(),
+            "total": table.total_ns[rows].tolist(),
+            **{phase: table.phase_ns[phase][rows].tolist() for phase in PHASES},
+            "batch": table.batch_size[rows].tolist(),
+            "result": table.result[rows].tolist(),
+            "bar": bar_of[rows].tolist(),
+            "trace": [table.trace_id(row) for row in rows.tolist()],
+        },
+        "execs": {"row": execs.tolist(), "label": exec_labels.tolist()},
+        "tracks": tracks + streams,
+        "slowest": choice.slowest,
+        "opening": max(filter(blocked_share, wanted), key=blocked_share, default=None),
+        "waits": waits,
+        "whole": choice.whole and [(a - report.start_ns, b - report.start_ns) for a, b in choice.whole],
+        "execs_in_all": int(exec_of.max()) + 1,
+        "sampled": report.estimated,
+    }

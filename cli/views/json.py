@@ -1,0 +1,95 @@
+"""The report as JSON. Keys are only ever added within a version."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from gputrace.analysis.critical_path import CriticalPath
+from gputrace.analysis.groups import Group
+from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
+from gputrace.analysis.report import Report
+from gputrace.analysis.requests import Request
+from gputrace.analysis.statistics import Figures
+from gputrace.analysis.table.table import PHASES
+
+VERSION = 1
+
+
+def print_json(value: dict[str, Any]) -> None:
+    click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+def _figures(figures: Figures | None) -> dict[str, float] | None:
+    if figures is None:
+        return None
+    mean = int(figures.mean) if figures.mean.is_integer() else figures.mean
+    return {"mean": mean, "p50": figures.p50, "p95": figures.p95, "p99": figures.p99, "max": figures.max}
+
+
+def _group(group: Group, by: str | None) -> dict[str, Any]:
+    return {
+        **group.label._asdict(),
+        **({} if by is None else {"by": group.by_value}),
+        "count": group.count,
+        **{result: count for result, count in group.results.items() if result != "ok"},
+        "batches": group.batches,
+        "total_ns": _figures(group.total),
+        **{f"{phase}_ns": _figures(figures) for phase, figures in group.phases.items()},
+        "tail": {
+            "phase": group.tail.phase,
+            "share": group.tail.share,
+            "blocked_by": [{**cause.label._asdict(), "share": cause.share} for cause in group.tail.blocked_by],
+        },
+        "tail_complete": group.tail.complete,
+        "marks": {name: _figures(figures) for name, figures in group.marks.items()},
+        "timings": {name: _figures(figures) for name, figures in group.timings.items()},
+    }
+
+
+def _executor(use: ExecutorUse) -> dict[str, Any]:
+    return {**use.executor._asdict(), "workers": use.workers, "busy_ns": use.busy_ns, "busy_share": use.busy_share}
+
+
+def _device(use: DeviceUse) -> dict[str, Any]:
+    models = [{"model": model.model, "gpu_ns": model.gpu_ns, "share": model.share} for model in use.models]
+    return {**use.device._asdict(), "busy_ns": use.busy_ns, "busy_share": use.busy_share, "models": models}
+
+
+def _critical_path(path: CriticalPath) -> dict[str, Any]:
+    steps = [{**step.label._asdict(), "critical_ns": step.critical_ns} for step in path.steps]
+    slowest = {"trace_id": path.trace_id, "total_ns": path.total_ns, "linked": path.linked, "steps": steps}
+    return {**path.label._asdict(), "count": path.count, "total_ns": _figures(path.total), "slowest": slowest}
+
+
+def requests_json(requests: Sequence[Request]) -> list[dict[str, Any]]:
+    plain = ("kind", "trace_id", "span_id", "action_id", "result", "error_type", "executor", "size", "batch_size")
+    return [
+        {
+            **request.label._asdict(),
+            **{name: getattr(request, name) for name in (*plain, "depth", "critical", "start_ns", "total_ns")},
+            **dict.fromkeys(f"{phase}_ns" for phase in PHASES),
+            **{f"{phase}_ns": end - start for phase, (start, end) in request.phases.items()},
+            "marks": request.marks,
+            "blocked_by": [
+                {**a.label._asdict(), "phase": a.phase, "blocked_ns": a.blocked_ns, "trace_id": a.trace_id}
+                for a in request.ahead
+            ],
+        }
+        for request in requests
+    ]
+
+
+def report_json(report: Report) -> dict[str, Any]:
+    plain = ("tasks", "failed", "dropped", "skipped_records", "estimated", "start_ns", "end_ns", "by")
+    return {
+        "version": VERSION,
+        **{name: getattr(report, name) for name in plain},
+        "groups": [_group(group, report.by) for group in report.groups],
+        "executors": [_executor(use) for use in report.executors],
+        "devices": [_device(use) for use in report.devices],
+        "critical_paths": [_critical_path(path) for path in report.critical_paths],
+        "findings": [{"kind": finding.kind, "text": finding.text} for finding in report.findings],
+        "notes": [*report.warnings, *report.notes],
+    }

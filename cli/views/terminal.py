@@ -1,0 +1,127 @@
+"""Text and tables that fit the terminal, in which nothing from a recording can act as markup or a control code."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text
+
+from gputrace.analysis.table.table import shorten
+from gputrace.escaping import printable
+
+_PIPE_WIDTH = 100
+_NARROWEST, _NARROWEST_NAME = 40, 12
+_GAP = "  "
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=[nµum]?s\b)")
+_GLUE = "\ue000"  # a space at which no line breaks; `printable` keeps it out of other text
+
+
+def _quote(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    plain = (chr(byte) if chr(byte).isalnum() and byte < 128 else f"\\x{byte:02x}" for byte in os.fsencode(word))
+    return f"$'{''.join(plain)}'"
+
+
+@dataclass(slots=True)
+class Column:
+    title: str
+    cells: Sequence[str]
+    left: bool = False  # names go left, and are shortened to fit; figures go right
+    over: str = ""  # a heading that neighbours share
+
+    @property
+    def width(self) -> int:
+        return max(map(cell_len, (self.title, *self.cells)))
+
+    @property
+    def is_empty(self) -> bool:
+        return all(cell == "-" for cell in self.cells)
+
+
+def _width(columns: Sequence[Column]) -> int:
+    return sum(column.width for column in columns) + len(_GAP) * (len(columns) - 1)
+
+
+class Terminal:
+    def __init__(self, *, stderr: bool = False) -> None:
+        stream = sys.stderr if stderr else sys.stdout
+        self._console = Console(file=stream, highlight=False, soft_wrap=True)
+        sized = stream.isatty() or os.environ.get("COLUMNS", "").isdigit()
+        self.width = max(_NARROWEST, self._console.width) if sized else _PIPE_WIDTH
+        self._plain = bool(os.environ.get("NO_COLOR"))
+
+    def safe(self, text: str) -> str:
+        """As it will be printed, so that it can be measured."""
+        encoding = self._console.encoding
+        text = printable(text if encoding.startswith("utf") else text.replace("µs", "us"))
+        return text.encode(encoding, "backslashreplace").decode(encoding)
+
+    @staticmethod
+    def fit(name: str, width: int) -> str:
+        return set_cell_size(shorten(name, width * len(name) // max(1, cell_len(name))), width)
+
+    def line(self, text: str = "", style: str = "") -> None:
+        self._console.print(Text(self.safe(text).rstrip(), "" if self._plain else style))
+
+    def sentence(self, text: str, style: str = "") -> None:
+        glued = Text(_BEFORE_UNIT.sub(_GLUE, self.safe(text)))
+        for number, line in enumerate(glued.wrap(self._console, self.width - len(_GAP))):
+            self.line(_GAP * bool(number) + line.plain.replace(_GLUE, " "), style)
+
+    def heading(self, text: str) -> None:
+        self.line()
+        self.sentence(text, "bold")
+
+    def next_step(self, *words: str | os.PathLike[str]) -> None:
+        """A command to paste, so it is quoted and never wrapped."""
+        self.line("Next: " + " ".join(_quote(os.fspath(word)) for word in words), "cyan")
+
+    def table(self, names: Sequence[Column], *blocks: Sequence[Column]) -> None:
+        """Blocks stand side by side if they fit. If not, unmeasured columns go, then each block gets its own table."""
+        for column in (*names, *(column for block in blocks for column in block)):
+            column.title, column.cells = self.safe(column.title), [self.safe(cell) for cell in column.cells]
+        figures = [column for block in blocks for column in block]
+        if _width([*names, *figures]) > self.width:
+            figures = [column for column in figures if not column.is_empty]
+        if _width([*names, *figures]) <= self.width:
+            self._print([*names, *figures])
+            return
+        blocks = tuple(kept for block in blocks if (kept := [column for column in block if not column.is_empty]))
+        for number, block in enumerate(blocks or [[]]):
+            if number:
+                self.line()
+            self._print([*names, *block])
+
+    def _print(self, columns: Sequence[Column]) -> None:
+        widths = [column.width for column in columns]
+        for _ in range(_width(columns) - self.width):
+            widest = max(range(len(columns)), key=lambda at: widths[at] * columns[at].left)
+            widths[widest] -= columns[widest].left and widths[widest] > _NARROWEST_NAME
+        if over := self._headings(columns, widths):
+            self.line(over, "dim")
+        fitted = [self._fit_column(column, width) for column, width in zip(columns, widths, strict=True)]
+        for number, cells in enumerate(zip(*fitted, strict=True)):
+            self.line(_GAP.join(cells), "" if number else "dim")
+
+    def _headings(self, columns: Sequence[Column], widths: Sequence[int]) -> str:
+        """Each starts over its first column, or further left if that is what it takes to fit."""
+        line, room = "", self.width
+        for at in reversed(range(len(columns))):
+            if (over := columns[at].over) and (not at or over != columns[at - 1].over):
+                offset = max(0, min(sum(widths[:at]) + len(_GAP) * at, room - len(over)))
+                line, room = " " * offset + over + line[offset + len(over) :], offset - len(_GAP)
+        return line
+
+    def _fit_column(self, column: Column, width: int) -> list[str]:
+        if not column.left:
+            return [" " * (width - cell_len(cell)) + cell for cell in (column.title, *column.cells)]
+        cells = [self.fit(cell, width) for cell in column.cells]
+        # Names that differ only near their end would look alike with their middle cut out.
+        ends = [self.fit(f"...{cell[3 - width :]}" if len(cell) > width else cell, width) for cell in column.cells]
+        return [self.fit(column.title, width), *(ends if len(set(ends)) > len(set(cells)) else cells)]

@@ -1,0 +1,1 @@
+"""Records as bytes, in each format that a destination takes."""

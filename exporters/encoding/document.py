@@ -1,0 +1,113 @@
+"""A span as one JSON object on one line of ASCII: the document of `ndjson:` and Elasticsearch."""
+
+import json
+import time
+from collections.abc import Sequence
+from json.encoder import encode_basestring_ascii as quoted
+from operator import attrgetter
+from typing import Any
+
+from gputrace.schema.attributes import BY_KEY
+from gputrace.schema.record import Attributes, Record, Scalar
+from gputrace.version import FORMAT_VERSION
+
+from .span_parts import phases_in_hex, user_key
+from .templates import MEASURES, ByResource, Memo, Templates, label_attributes
+
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
+_measures = attrgetter(*MEASURES)
+_MEASURE_KEYS = [f',"{name}":' for name in MEASURES]
+
+
+def _members(values: dict[str, Any]) -> str:
+    """An object's members, to be added to another's."""
+    return f",{_to_json(values)[1:-1]}" if values else ""
+
+
+def _present(**values: object) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value not in (None, "")}
+
+
+def _label_members(record: Record, name: str = "") -> str:
+    """It ends with the object `gputrace`, left open. `kind` is that object's first key, which `max_disk` relies on."""
+    members = _present(name=name or record.name, trace_state=record.trace_state)
+    if record.thread_id is not None:
+        members["thread"] = {"id": record.thread_id}
+    if record.function is not None:
+        members["code"] = {"function": {"name": record.function}}
+    ours = {BY_KEY[key].field: value for key, value in label_attributes(record) if key.startswith("gputrace.")}
+    if name:
+        ours = _present(kind="phase", model=record.model, action=record.action)
+    return _members(members | {"gputrace": ours | {"format_version": FORMAT_VERSION}})[:-1]
+
+
+def _resource_members(resource: Attributes) -> str:
+    members: dict[str, Any] = {
+        group: {"name": str(resource[f"{group}.name"])} for group in ("service", "host") if f"{group}.name" in resource
+    }
+    if type(pid := resource.get("process.pid")) is int:
+        members["process"] = {"pid": pid}
+    return _members(members | {"resource": dict(resource)})
+
+
+def _as_text(value: Scalar) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _other_members(record: Record) -> str:
+    members: dict[str, Any] = {}
+    if error := _present(type=record.error_type, message=record.error_message, stack_trace=record.error_stack):
+        members["error"] = error
+    if record.attributes:
+        members["attributes"] = attributes = {user_key(key): value for key, value in record.attributes.items()}
+        members["labels"] = [
+            f"{key}={_as_text(item)}"
+            for key, value in attributes.items()
+            for item in (value if isinstance(value, tuple) else (value,))
+        ]
+    if record.marks:
+        members["marks"] = [{"name": name, "offset_ns": time_ns - record.start_ns} for name, time_ns in record.marks]
+    if record.links:
+        members["links"] = [link._asdict() for link in record.links]
+    return _members(members)
+
+
+class Documents:
+    """With `for_bulk`, each document follows the line that tells Elasticsearch to create it."""
+
+    def __init__(self, *, phase_spans: bool, for_bulk: bool = False) -> None:
+        self.phase_spans = phase_spans
+        self._for_bulk = for_bulk
+        self._labels = Templates(_label_members)
+        self._resources = ByResource(_resource_members)
+        self._seconds: Memo[int, str] = Memo(lambda second: time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second)))
+
+    def encode(self, records: Sequence[Record]) -> list[str]:
+        """For each record, its lines."""
+        items = []
+        for r, labels in zip(records, self._labels.of(records), strict=True):
+            for key, value in zip(_MEASURE_KEYS, _measures(r), strict=True):
+                if value is not None:
+                    labels += f"{key}{value}"
+            if r.action_id is not None:
+                labels += f',"action_id":{quoted(r.action_id)}'
+            rest = f',"parent_span_id":"{r.parent_span_id}"' if r.parent_span_id else ""
+            if r.attributes or r.links or r.marks or r.error_type or r.error_message or r.error_stack:
+                rest += _other_members(r)
+            lines = self._lines(r, r.span_id, r.start_ns, r.end_ns, labels, rest)
+            if self.phase_spans:
+                for name, span_id, start_ns, end_ns in phases_in_hex(r):
+                    parent = f',"parent_span_id":"{r.span_id}"'
+                    lines += self._lines(r, span_id, start_ns, end_ns, _label_members(r, name), parent)
+            items.append(lines)
+        return items
+
+    def _lines(self, record: Record, span_id: str, start_ns: int, end_ns: int, labels: str, rest: str) -> str:
+        # With its own id, a document that is sent twice is stored once.
+        action = f'{{"create":{{"_id":"{record.trace_id}-{span_id}"}}}}\n' if self._for_bulk else ""
+        second, fraction = divmod(start_ns, 1_000_000_000)
+        return (
+            f'{action}{{"@timestamp":"{self._seconds[second]}.{fraction:09}Z","trace_id":"{record.trace_id}",'
+            f'"span_id":"{span_id}"{labels},"total_ns":{end_ns - start_ns}}}{self._resources.of(record.resource)}'
+            f"{rest}}}\n"
+        )

@@ -1,0 +1,162 @@
+"""Spans as OTLP/JSON, in lines short enough for the Collector. The text is ASCII, so its length is its size."""
+
+from collections.abc import Iterator, Sequence
+from json.encoder import encode_basestring_ascii as quoted
+
+from gputrace.schema.attributes import FORMAT_KEY, RELATION_KEY, SCOPE_NAME
+from gputrace.schema.record import Attributes, AttributeValue, Record
+from gputrace.version import FORMAT_VERSION, VERSION
+
+from .grouping import runs
+from .shrinking import shrunk, shrunk_attributes
+from .span_parts import events, phase_attributes, phases_in_hex, user_key
+from .templates import ByResource, Memo, Templates, label_attributes
+
+LONGEST_LINE = 100_000
+_LONGEST_RESOURCE = 20_000
+
+
+def _value(value: AttributeValue) -> str:
+    if isinstance(value, str):
+        return f'{{"stringValue":{quoted(value)}}}'
+    if isinstance(value, bool):
+        return '{"boolValue":true}' if value else '{"boolValue":false}'
+    if isinstance(value, int):
+        return f'{{"intValue":"{value}"}}'
+    if isinstance(value, float):
+        return f'{{"doubleValue":{value}}}'
+    return f'{{"arrayValue":{{"values":[{",".join(map(_value, value))}]}}}}'
+
+
+def _attributes(values: Attributes) -> str:
+    return ",".join([f'{{"key":{quoted(key)},"value":{_value(value)}}}' for key, value in values.items()])
+
+
+# The resource comes last: the Collector tells files apart by their first kilobyte, which must reach a span's id.
+_OPENING = (
+    f'{{"resourceSpans":[{{"scopeSpans":[{{"scope":{{"name":"{SCOPE_NAME}","version":"{VERSION}",'
+    f'"attributes":[{_attributes({FORMAT_KEY: FORMAT_VERSION})}]}},"spans":['
+)
+
+
+def _closing(resource: Attributes) -> str:
+    limit = _LONGEST_RESOURCE
+    while len(text := _attributes(resource)) > _LONGEST_RESOURCE:
+        resource = shrunk_attributes(resource, limit := limit // 2)
+    return f']}}],"resource":{{"attributes":[{text}]}}}}]}}\n'
+
+
+def _body(name: str, trace_state: str, attributes: Attributes) -> str:
+    """From a span's name up to the end of these attributes, with the list left open."""
+    state = f'"traceState":{quoted(trace_state)},' if trace_state else ""
+    return f'"name":{quoted(name)},"kind":1,{state}"attributes":[{_attributes(attributes)}'
+
+
+def _after_attributes(record: Record) -> str:
+    text = ""
+    if happened := events(record):
+        listed = ",".join(
+            f'{{"timeUnixNano":"{time_ns}","name":{quoted(name)},"attributes":[{_attributes(attributes)}]}}'
+            for name, time_ns, attributes in happened
+        )
+        text += f',"events":[{listed}]'
+    if record.links:
+        listed = ",".join(
+            f'{{"traceId":"{trace_id}","spanId":"{span_id}",'
+            f'"attributes":[{{"key":"{RELATION_KEY}","value":{{"stringValue":"{relation}"}}}}]}}'
+            for trace_id, span_id, relation in record.links
+        )
+        text += f',"links":[{listed}]'
+    if record.result == "failed":
+        text += f',"status":{{"code":2,"message":{quoted(record.error_message or "")}}}'
+    return text
+
+
+def _phase_spans(task: Record) -> str:
+    return "".join(
+        f',{{"traceId":"{task.trace_id}","spanId":"{span_id}","parentSpanId":"{task.span_id}",'
+        f'"startTimeUnixNano":"{start_ns}","endTimeUnixNano":"{end_ns}",'
+        f"{_body(name, task.trace_state, phase_attributes(task))}]}}"
+        for name, span_id, start_ns, end_ns in phases_in_hex(task)
+    )
+
+
+class JsonSpans:
+    def __init__(self, *, phase_spans: bool) -> None:
+        self.phase_spans = phase_spans
+        # Where model names never recur, and so each record needs a template of its own, the other labels still do.
+        label = Memo[tuple[str, AttributeValue], str](lambda pair: _attributes(dict([pair]))).__getitem__
+        self._bodies = Templates(lambda r: _body(r.name, r.trace_state, {}) + ",".join(map(label, label_attributes(r))))
+        self._keys: Memo[str, str] = Memo(lambda key: f',{{"key":{quoted(user_key(key))},"value":')
+        self._closings = ByResource(_closing)
+
+    def encode(self, records: Sequence[Record]) -> list[tuple[str, str]]:
+        """For each record, the closing of a line of its resource, and its spans."""
+        items = []
+        resource, closing, room = None, "", 0
+        for record, span in zip(records, self._spans(records), strict=True):
+            if record.resource is not resource:
+                closing = self._closings.of(resource := record.resource)
+                room = LONGEST_LINE - len(_OPENING) - len(closing)
+            items.append((closing, span if len(span) < room else self._cut_to_fit(record, room)))
+        return items
+
+    def _cut_to_fit(self, record: Record, room: int) -> str:
+        limit = room
+        while len(span := self._spans([shrunk(record, limit)])[0]) >= room:
+            limit = limit * 2 // 3
+        return span
+
+    def _spans(self, records: Sequence[Record]) -> list[str]:
+        # This loop is most of what a task costs in the background, so each field is spelled out.
+        spans = []
+        keys, phase_spans = self._keys, self.phase_spans
+        for r, body in zip(records, self._bodies.of(records), strict=True):
+            own = ""
+            if r.queue_ns is not None:
+                own += f',{{"key":"gputrace.queue_ns","value":{{"intValue":"{r.queue_ns}"}}}}'
+            if r.prepare_ns is not None:
+                own += f',{{"key":"gputrace.prepare_ns","value":{{"intValue":"{r.prepare_ns}"}}}}'
+            if r.exec_ns is not None:
+                own += f',{{"key":"gputrace.exec_ns","value":{{"intValue":"{r.exec_ns}"}}}}'
+            if r.async_ns is not None:
+                own += f',{{"key":"gputrace.async_ns","value":{{"intValue":"{r.async_ns}"}}}}'
+            if r.gpu_wait_ns is not None:
+                own += f',{{"key":"gputrace.gpu_wait_ns","value":{{"intValue":"{r.gpu_wait_ns}"}}}}'
+            if r.gpu_ns is not None:
+                own += f',{{"key":"gputrace.gpu_ns","value":{{"intValue":"{r.gpu_ns}"}}}}'
+            if r.gpu_share_ns is not None:
+                own += f',{{"key":"gputrace.gpu_share_ns","value":{{"intValue":"{r.gpu_share_ns}"}}}}'
+            if r.size is not None:
+                own += f',{{"key":"gputrace.size","value":{{"intValue":"{r.size}"}}}}'
+            if r.batch_size is not None:
+                own += f',{{"key":"gputrace.batch_size","value":{{"intValue":"{r.batch_size}"}}}}'
+            if r.blocker_ns is not None:
+                own += f',{{"key":"gputrace.blocker_ns","value":{{"intValue":"{r.blocker_ns}"}}}}'
+            if r.dropped is not None:
+                own += f',{{"key":"gputrace.dropped","value":{{"intValue":"{r.dropped}"}}}}'
+            if r.action_id is not None:
+                own += f',{{"key":"gputrace.action_id","value":{{"stringValue":{quoted(r.action_id)}}}}}'
+            if r.attributes:
+                for key, value in r.attributes.items():
+                    if type(value) is int:
+                        own += f'{keys[key]}{{"intValue":"{value}"}}}}'
+                    else:
+                        own += f"{keys[key]}{_value(value)}}}"
+            rest = f',"parentSpanId":"{r.parent_span_id}"' if r.parent_span_id else ""
+            if r.links or r.marks or r.result == "failed" or r.error_type or r.error_message or r.error_stack:
+                rest += _after_attributes(r)
+            span = (
+                f'{{"traceId":"{r.trace_id}","spanId":"{r.span_id}","startTimeUnixNano":"{r.start_ns}",'
+                f'"endTimeUnixNano":"{r.end_ns}",{body}{own}]{rest}}}'
+            )
+            spans.append(span + _phase_spans(r) if phase_spans else span)
+        return spans
+
+
+def lines(closing: str, spans: list[str], longest: int) -> Iterator[tuple[int, bytes]]:
+    """Lines of spans that share a resource, each with the number of items in it."""
+    for run in runs(spans, min(longest, LONGEST_LINE) - len(_OPENING) - len(closing)):
+        run[0] = _OPENING + run[0]
+        run[-1] += closing
+        yield len(run), ",".join(run).encode()

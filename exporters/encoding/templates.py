@@ -1,0 +1,82 @@
+"""Encode once what many records share. Nearly all of a span's bytes are the same as those of an earlier span."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
+
+from gputrace.schema.attributes import ATTRIBUTES
+from gputrace.schema.record import Attributes, AttributeValue, Record
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+_MOST_ENTRIES = 2048
+
+# In the order of the tuple in `Templates.of`, and the first twelve in that of `Record`. Every other
+# attribute differs from record to record.
+_LABELS = (
+    *("kind", "model", "action", "model_version", "function", "executor", "pool", "thread_id", "holds_executor"),
+    *("result", "weight", "trace_state", "device", "device_uuid", "stream", "kept", "queue_inferred", "error_type"),
+    *("blocker_model", "blocker_action", "gpu_overlapped"),
+)
+_LABEL_ATTRIBUTES = [(row.key, row.type, attrgetter(row.field)) for row in ATTRIBUTES if row.field in _LABELS]
+MEASURES = tuple(row.field for row in ATTRIBUTES if row.type is int and row.field not in _LABELS)
+
+
+class Memo(dict[Key, Value]):
+    """A bounded cache of a function, read by subscript, which costs far less than a call."""
+
+    def __init__(self, make: Callable[[Key], Value]) -> None:
+        self._make = make
+
+    def __missing__(self, key: Key) -> Value:
+        if len(self) >= _MOST_ENTRIES:
+            self.clear()
+        value = self[key] = self._make(key)
+        return value
+
+
+class ByResource(Generic[Value]):
+    """The same for resources, which are known by identity."""
+
+    def __init__(self, make: Callable[[Attributes], Value]) -> None:
+        self._make = make
+        self._known: dict[int, tuple[Attributes, Value]] = {}
+
+    def of(self, resource: Attributes) -> Value:
+        if id(resource) not in self._known:
+            if len(self._known) >= _MOST_ENTRIES:
+                self._known.clear()
+            self._known[id(resource)] = resource, self._make(resource)  # holding it keeps its id from being reused
+        return self._known[id(resource)][1]
+
+
+class Templates(Generic[Value]):
+    """`make` turns a record that has only labels into whatever an encoder keeps for them."""
+
+    def __init__(self, make: Callable[[Record], Value]) -> None:
+        def template(labels: tuple[Any, ...]) -> Value:
+            r = Record("", "", 0, 0, {}, *labels[:12])
+            r.device, r.device_uuid, r.stream, r.kept, r.queue_inferred, r.error_type = labels[12:18]
+            r.blocker_model, r.blocker_action, r.gpu_overlapped = labels[18:]
+            return make(r)
+
+        self._known = Memo(template)
+
+    def of(self, records: Sequence[Record]) -> list[Value]:
+        # Spelled out, this is four times as fast as `attrgetter`.
+        known = self._known
+        return [
+            known[
+                r.kind, r.model, r.action, r.model_version, r.function, r.executor, r.pool, r.thread_id,
+                r.holds_executor, r.result, r.weight, r.trace_state, r.device, r.device_uuid, r.stream, r.kept,
+                r.queue_inferred, r.error_type, r.blocker_model, r.blocker_action, r.gpu_overlapped,
+            ]
+            for r in records
+        ]  # fmt: skip
+
+
+def label_attributes(record: Record) -> Iterator[tuple[str, AttributeValue]]:
+    for key, kind, read in _LABEL_ATTRIBUTES:
+        if (value := read(record)) is not None:
+            yield key, kind(value)

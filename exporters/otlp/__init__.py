@@ -1,0 +1,1 @@
+"""The OTLP destinations, over HTTP and gRPC."""

@@ -1,0 +1,57 @@
+"""`otlp` and `otlp:URL`: OTLP over HTTP, in protobuf."""
+
+import contextlib
+import json
+
+from gputrace.exporting import Outcome
+from gputrace.settings.table import Settings
+
+from ..encoding.protobuf_wire import Message
+from ..transport.http import Answer, HttpClient, Unanswered
+from .base import OtlpExporter
+from .environment import OtlpVariables, Signal
+
+_PROTOBUF = "application/x-protobuf"
+
+
+def open_otlp(address: str, settings: Settings, signal: Signal = "traces") -> OtlpExporter:
+    """With no URL, the variables choose the transport as well."""
+    if not address and OtlpVariables(signal).wants_grpc():
+        from .grpc import OtlpGrpcExporter
+
+        return OtlpGrpcExporter("", settings, signal)
+    return OtlpHttpExporter(address, settings, signal)
+
+
+class OtlpHttpExporter(OtlpExporter):
+    def __init__(self, address: str, settings: Settings, signal: Signal = "traces") -> None:
+        variables = OtlpVariables(signal)
+        super().__init__(variables.http_endpoint(address), settings, gzip=variables.wants_gzip())
+        self.name = f"otlp:{self.endpoint.origin}{self.endpoint.path}"
+        self._client = HttpClient(self.endpoint, variables.timeout_s())
+        self._headers = {"content-type": _PROTOBUF} | ({"content-encoding": "gzip"} if self.gzip else {})
+
+    def post(self, body: bytes, count: int) -> Outcome:
+        try:
+            answer = self._client.request("POST", self.endpoint.path, body, self._headers, self.deadline)
+        except Unanswered as error:
+            return Outcome(retry=range(count), reason=str(error))
+        kind = answer.headers.get_content_type()
+        if not answer.ok:
+            text = answer.body[:1000].decode(errors="replace") if kind != "text/html" else ""
+            return self._client.failure(answer, count, Message(answer.body).text(2) if kind == _PROTOBUF else text)
+        if kind == "text/html" and answer.body:
+            return Outcome(rejected=range(count), reason="it answered with a web page, so it is not an OTLP receiver")
+        if kind == "application/json":
+            return self._success_in_json(answer)
+        partial = Message(answer.body).message(1)
+        return self.success(partial.integer(1), partial.text(2))
+
+    def _success_in_json(self, answer: Answer) -> Outcome:
+        with contextlib.suppress(ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            partial = json.loads(answer.body)["partialSuccess"]
+            return self.success(int(partial["rejectedSpans"]), str(partial.get("errorMessage", "")))
+        return Outcome()
+
+    def close(self) -> None:
+        self._client.close()

@@ -1,0 +1,1 @@
+"""Connections and files that carry encoded records."""

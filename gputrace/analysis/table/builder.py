@@ -1,0 +1,263 @@
+"""Stream records into a `Table`, a chunk at a time, so that few `Record` objects are alive at once."""
+
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from operator import attrgetter
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gputrace.analysis.table.columns import Codes, Column, SparseColumns
+from gputrace.analysis.table.table import (
+    ABSENT,
+    KEPT,
+    KINDS,
+    PHASES,
+    RESULTS,
+    TASK,
+    Device,
+    Executor,
+    Ints,
+    Label,
+    Sparse,
+    Stream,
+    Table,
+)
+from gputrace.errors import InputError
+from gputrace.schema.attributes import BY_FIELD, BY_KEY
+from gputrace.schema.record import AttributeValue, Record
+
+_INTEGERS = (*(f"{phase}_ns" for phase in PHASES), "gpu_share_ns", "size", "batch_size", "blocker_ns")
+_CODED = {"label": "label", "blocker": "label", "state": "state", "place": "place", "by": "by"}  # column: its codes
+_CHUNK_ROWS = 1024
+_MOST_BY_VALUES = 10_000
+_HEAVIEST = 2.0**56  # the smallest share that a sampling threshold can express
+_NO_SPAN = "0" * 16
+
+_PROCESS = ("host.name", "process.pid", "service.instance.id")  # an import may have only the last
+_STATE = attrgetter("kind", "result", "kept", "holds_executor", "queue_inferred", "error_type", "gpu_overlapped")
+_PLACE = attrgetter("executor", "pool", "thread_id", "device", "device_uuid", "stream")
+
+
+def _getter(attribute: str) -> Callable[[Record], AttributeValue | None]:
+    """Looks among the user's attributes, then ours, then the resource's."""
+    ours = BY_KEY.get(attribute) or BY_FIELD.get(attribute)
+
+    def get(record: Record) -> AttributeValue | None:
+        value = record.attributes.get(attribute)
+        if value is None and ours:
+            value = getattr(record, ours.field)
+        return record.resource.get(attribute) if value is None else value
+
+    return get
+
+
+def _words(hex_ids: Iterable[str]) -> NDArray[np.uint64]:
+    return np.frombuffer(bytes.fromhex("".join(hex_ids)), ">u8")
+
+
+def _salt(trace_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """To add to a span's id, which is unique only in its trace. The multipliers keep counted ids from cancelling."""
+    return (trace_ids[:, 0] * np.uint64(0x9E3779B97F4A7C15) + trace_ids[:, 1]) * np.uint64(0xBF58476D1CE4E5B9)
+
+
+def _gather(values: Sequence[int], codes: Ints, dtype: DTypeLike) -> NDArray[Any]:
+    small = np.array(values, dtype)
+    if len(small) and (small == small[0]).all():
+        return np.broadcast_to(small[0], len(codes))
+    return small[codes]
+
+
+class TableBuilder:
+    def __init__(self, by: str | None) -> None:
+        self.by = by
+        self.rows = 0
+        self.integers = {name: Column(np.int64) for name in ("start_ns", "end_ns", *_INTEGERS)}
+        self.ids = {name: Column(np.uint64, 0) for name in ("trace", "span", "parent")}
+        self.weight = Column(np.float64, 1)
+        self.coded: dict[str, Column] = {name: Column(np.int32) for name in _CODED}
+        self.codes: dict[str, Codes] = defaultdict(Codes)
+        self.marks, self.timings = SparseColumns(), SparseColumns()
+        self.after_rows, self.after_spans = array("i"), array("Q")
+        self.action_ids: list[tuple[int, bytes]] = []
+        self.losses: dict[str, tuple[str, int]] = {}
+
+    def _spans(self, records: Iterable[Record]) -> Iterator[Record]:
+        for record in records:
+            if record.kind in KINDS:
+                yield record
+            elif record.kind == "loss" and record.dropped:
+                self.losses[record.trace_id + record.span_id] = record.action or "unknown", record.dropped
+
+    def read(self, records: Iterable[Record]) -> Self:
+        spans = self._spans(records)
+        try:
+            while chunk := list(islice(spans, _CHUNK_ROWS)):
+                self._add(chunk)
+        except OverflowError:
+            raise InputError("The recording has a time or a size that does not fit 64 bits.") from None
+        return self
+
+    def merge(self, other: Self) -> None:
+        """Append what another builder has read."""
+        for name, column in (self.integers | self.ids).items():
+            column.extend_array((other.integers | other.ids)[name].finish())
+        self.weight.extend_array(other.weight.finish())
+        for name, codes in _CODED.items():
+            self.coded[name].extend_array(self.codes[codes].translate(other.codes[codes], other.coded[name].finish()))
+        self._check_by()
+        self.marks.merge(other.marks, self.rows)
+        self.timings.merge(other.timings, self.rows)
+        self.after_rows.extend(row + self.rows for row in other.after_rows)
+        self.after_spans.extend(other.after_spans)
+        self.action_ids += [(row + self.rows, chunk) for row, chunk in other.action_ids]
+        self.losses |= other.losses
+        self.rows += other.rows
+
+    def has_duplicates(self) -> bool:
+        keys = np.sort(self.ids["span"].finish() + _salt(self.ids["trace"].finish().reshape(-1, 2)))
+        return bool((keys[1:] == keys[:-1]).any())
+
+    def _add(self, chunk: list[Record]) -> None:
+        for name, column in self.integers.items():
+            column.extend(list(map(attrgetter(name), chunk)))
+        self.weight.extend([1.0 if r.weight is None else r.weight for r in chunk])
+        self.ids["trace"].extend_array(_words([r.trace_id for r in chunk]))
+        self.ids["span"].extend_array(_words([r.span_id for r in chunk]))
+        self.ids["parent"].extend_array(_words([r.parent_span_id or _NO_SPAN for r in chunk]))
+        action_ids = [r.action_id for r in chunk]
+        self.action_ids.append((self.rows, msgspec.json.encode(action_ids) if any(action_ids) else b""))
+        self._add_codes(chunk)
+        self._add_sparse(chunk)
+        self.rows += len(chunk)
+
+    def _add_codes(self, chunk: list[Record]) -> None:
+        labels, states, places = self.codes["label"], self.codes["state"], self.codes["place"]
+        self.coded["label"].extend([labels[r.model, r.action] for r in chunk])
+        self.coded["blocker"].extend([labels[r.blocker_model, r.blocker_action] if r.blocker_ns else -1 for r in chunk])
+        self.coded["state"].extend([states[state] for state in map(_STATE, chunk)])
+        resources = {id(r.resource): r.resource for r in chunk}
+        processes = {key: tuple(map(resource.get, _PROCESS)) for key, resource in resources.items()}
+        self.coded["place"].extend([places[processes[id(r.resource)], _PLACE(r)] for r in chunk])
+        if self.by is not None:
+            values = self.codes["by"]  # the type keeps True apart from 1
+            self.coded["by"].extend([values.optional((v, type(v)), v) for v in map(_getter(self.by), chunk)])
+            self._check_by()
+
+    def _check_by(self) -> None:
+        if len(self.codes["by"]) > _MOST_BY_VALUES:
+            raise InputError(f"{self.by} has over {_MOST_BY_VALUES:,} values, too many to split a report by.")
+
+    def _add_sparse(self, chunk: list[Record]) -> None:
+        for row, record in enumerate(chunk, self.rows):
+            if record.attributes:
+                for key, value in record.attributes.items():
+                    if type(value) is int and key.endswith("_ns"):
+                        self.timings.add(key, row, value)
+            for name, time_ns in record.marks:
+                self.marks.add(name, row, time_ns - record.start_ns)
+            for link in record.links:
+                if link.relation == "after":
+                    self.after_rows.append(row)
+                    self.after_spans.append(int(link.span_id, 16))
+
+    def _states(self) -> dict[str, Any]:
+        states, codes, errors = self.codes["state"], self.coded.pop("state").finish(), Codes()
+        return {
+            "kind": _gather([KINDS.index(s[0]) for s in states], codes, np.int8),
+            "result": _gather([RESULTS.index(s[1] if s[1] in RESULTS else "unknown") for s in states], codes, np.int8),
+            "kept": _gather([KEPT.index(s[2]) if s[2] in KEPT else ABSENT for s in states], codes, np.int8),
+            "holds_executor": _gather([s[3] is not False for s in states], codes, bool),
+            "queue_inferred": _gather([bool(s[4]) for s in states], codes, bool),
+            "gpu_overlapped": _gather([bool(s[6]) for s in states], codes, bool),
+            "error_type": _gather([errors.optional(s[5], s[5]) for s in states], codes, np.int32),
+            "error_types": list(errors),
+        }
+
+    def _places(self) -> dict[str, Any]:
+        executors, pools, threads, streams, devices = (Codes() for _ in range(5))
+        named_devices: dict[int, Device] = {}
+        found: dict[str, list[int]] = {name: [] for name in ("executor", "pool", "thread", "stream", "device")}
+        for process, (executor, pool, thread, device, uuid, stream) in self.codes.pop("place", ()):
+            host, pid, instance = process
+            found["executor"].append(executors.optional(Executor(executor, host, pid, instance), executor))
+            found["pool"].append(pools.optional((pool,) if "@" in (pool or "") else (pool, process), pool))
+            found["thread"].append(threads.optional(thread, thread))
+            found["stream"].append(streams.optional(Stream(device, stream, *process), device or uuid or stream or None))
+            found["device"].append(code := devices.optional((host or instance, uuid or device), uuid or device or None))
+            if code != ABSENT:
+                # Processes may number one device differently; the choice must not depend on the order of the files.
+                named = Device(device or uuid, uuid, host, None if host else instance)
+                named_devices[code] = min(named_devices.get(code, named), named, key=attrgetter("name"))
+        codes = self.coded.pop("place").finish()
+        return {name: _gather(values, codes, np.int32) for name, values in found.items()} | {
+            "executors": list(executors),
+            "pools": [key[0] for key in pools],
+            "streams": list(streams),
+            "devices": list(named_devices.values()),
+        }
+
+    def _relations(self, span_ids: NDArray[np.uint64], trace_ids: NDArray[np.uint64]) -> dict[str, Any]:
+        parent_ids = self.ids.pop("parent").finish()
+        children = np.flatnonzero(parent_ids)
+        followers = np.asarray(self.after_rows)
+        if not len(children) and not len(followers):
+            return {"parent": np.broadcast_to(np.int32(ABSENT), self.rows), "after": Sparse(followers, followers)}
+
+        def find(keys: NDArray[np.uint64], wanted: NDArray[np.uint64]) -> Ints:
+            if not len(wanted):
+                return np.empty(0, int)
+            order = np.argsort(keys)
+            rows = order[np.searchsorted(keys, wanted, sorter=order).clip(max=self.rows - 1)]
+            return np.where(keys[rows] == wanted, rows, ABSENT)
+
+        linked = np.asarray(self.after_spans)
+        keys = _salt(trace_ids)
+        parent_ids, link_ids = parent_ids[children] + keys[children], linked + keys[followers]
+        keys += span_ids
+        parent = np.full(self.rows, ABSENT, np.int32)
+        parent[children], earlier = find(keys, parent_ids), find(keys, link_ids)
+        earlier[earlier < 0] = find(span_ids, linked[earlier < 0])  # a link may lead to another trace
+        return {"parent": parent, "after": Sparse(followers[earlier >= 0], earlier[earlier >= 0])}
+
+    def finish(self) -> Table:
+        """Uses the builder up, so that each column is freed as soon as it can be."""
+        integers: dict[str, Any] = {name: self.integers.pop(name).finish() for name in list(self.integers)}
+        span_ids, trace_ids = self.ids["span"].finish(), self.ids["trace"].finish().reshape(-1, 2)
+        states, weight = self._states(), self.weight.finish()
+        if self.rows and not 0 <= weight.min() <= weight.max() <= _HEAVIEST:
+            weight = weight.clip(0, _HEAVIEST)
+        dropped: Counter[str] = Counter()
+        for reason, count in self.losses.values():
+            dropped[reason] += count
+        integers["total_ns"] = integers.pop("end_ns") - integers["start_ns"]
+        return Table(
+            phase_ns={phase: integers.pop(f"{phase}_ns") for phase in PHASES},
+            **integers,
+            **states,
+            **self._places(),
+            **self._relations(span_ids, trace_ids),
+            weight=weight,
+            label=self.coded["label"].finish(),
+            labels=[Label(*key) for key in self.codes["label"]],
+            blocker=self.coded["blocker"].finish(),
+            by=self.by,
+            by_value=np.broadcast_to(np.int32(ABSENT), self.rows) if self.by is None else self.coded["by"].finish(),
+            by_values=[value for value, _ in self.codes["by"]],
+            trace_ids=trace_ids,
+            span_ids=span_ids,
+            action_ids=self.action_ids,
+            marks=self.marks.finish(),
+            timings=self.timings.finish(),
+            dropped=dict(dropped),
+            estimated=bool((((weight != 1) | (states["kept"] != ABSENT)) & (states["kind"] == TASK)).any()),
+        )
+
+
+def build_table(records: Iterable[Record], by: str | None = None) -> Table:
+    """Read `records` once. `by` names an attribute that will split the groups of a report."""
+    return TableBuilder(by).read(records).finish()

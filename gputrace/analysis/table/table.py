@@ -1,0 +1,168 @@
+"""A recording as columns: a row for each task, batch and group."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gputrace.schema.record import AttributeValue, Result
+
+Ints: TypeAlias = NDArray[np.integer[Any]]
+Floats: TypeAlias = NDArray[np.float64]
+Mask: TypeAlias = NDArray[np.bool_]
+
+ABSENT = -1  # in every integer column
+KINDS = ("task", "batch", "group")
+TASK, BATCH, GROUP = range(3)
+RESULTS: tuple[Result, ...] = ("ok", "failed", "cancelled", "abandoned", "unknown")
+KEPT = ("error", "slow", "blocker")
+PHASES = ("queue", "prepare", "exec", "async", "gpu_wait", "gpu")
+
+_LONGEST_NAME = 60
+
+
+def shorten(name: str, width: int = _LONGEST_NAME) -> str:
+    """Keep both ends of a long name: kernels often differ only in the last template argument."""
+    if len(name) <= width:
+        return name
+    end = (width - 3) // 3
+    return f"{name[: width - 3 - end]}...{name[len(name) - end :]}"
+
+
+class Label(NamedTuple):
+    model: str | None
+    action: str | None
+
+    def __str__(self) -> str:
+        return "/".join(shorten(part) for part in self if part) or "unlabelled work"
+
+    @property
+    def order(self) -> tuple[str, str]:
+        return self.model or "", self.action or ""
+
+
+class Executor(NamedTuple):
+    name: str
+    host: AttributeValue | None
+    pid: AttributeValue | None
+    instance: AttributeValue | None
+
+
+class Device(NamedTuple):
+    name: str
+    uuid: str | None
+    host: AttributeValue | None
+    instance: AttributeValue | None  # stands in for a missing host
+
+
+class Stream(NamedTuple):
+    device: str | None
+    name: str | None
+    host: AttributeValue | None
+    pid: AttributeValue | None
+    instance: AttributeValue | None
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.device, self.name and f"stream {shorten(self.name)}")))
+
+
+class Sparse(NamedTuple):
+    """A value that few rows have. `rows` ascends."""
+
+    rows: Ints
+    values: Ints
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """Read-only columns of one length, in the order read. A code column indexes the list with its plural name."""
+
+    kind: Ints  # KINDS
+    result: Ints  # RESULTS
+    kept: Ints  # KEPT
+    start_ns: Ints  # since the Unix epoch
+    total_ns: Ints
+    phase_ns: Mapping[str, Ints]  # by the names in PHASES
+    gpu_share_ns: Ints
+    size: Ints
+    batch_size: Ints
+    weight: Floats
+    holds_executor: Mask
+    queue_inferred: Mask
+    gpu_overlapped: Mask
+    label: Ints
+    executor: Ints
+    pool: Ints
+    thread: Ints  # equal for rows of one thread
+    stream: Ints
+    device: Ints
+    error_type: Ints
+    by_value: Ints
+    blocker: Ints  # a label: what the traced process itself saw the task wait behind longest
+    blocker_ns: Ints
+    parent: Ints  # a row
+    after: Sparse  # the row that a row ran after, once for each link
+    trace_ids: NDArray[np.uint64]  # two columns
+    span_ids: NDArray[np.uint64]
+    action_ids: Sequence[tuple[int, bytes]]  # first rows and JSON lists, as a million `str` would not fit
+    marks: Mapping[str, Sparse]  # the time from the start to the first mark of each name
+    timings: Mapping[str, Sparse]  # the user's integer attributes that end in `_ns`
+
+    labels: Sequence[Label]
+    executors: Sequence[Executor]
+    pools: Sequence[str]
+    streams: Sequence[Stream]
+    devices: Sequence[Device]
+    error_types: Sequence[str]
+    by: str | None
+    by_values: Sequence[AttributeValue]
+    dropped: Mapping[str, int]  # by reason
+    estimated: bool  # some tasks were sampled out
+
+    def __len__(self) -> int:
+        return len(self.kind)
+
+    @property
+    def tasks(self) -> Ints:
+        """The rows that are tasks."""
+        return np.flatnonzero(self.kind == TASK)
+
+    def spent_ns(self, phase: str, rows: Ints) -> Ints:
+        """The length of a phase, with 0 where it is absent."""
+        return np.maximum(self.phase_ns[phase][rows], 0)
+
+    def end_ns(self, rows: Ints) -> Ints:
+        return self.start_ns[rows] + self.total_ns[rows]
+
+    def interval_ns(self, phase: str, rows: Ints) -> tuple[Ints, Ints]:
+        """When a phase began and ended. An absent one is empty."""
+        start = self.start_ns[rows]
+        for earlier in _EARLIER_PHASES[phase]:
+            start = start + self.spent_ns(earlier, rows)
+        return start, start + self.spent_ns(phase, rows)
+
+    def trace_id(self, row: int) -> str:
+        return "{:016x}{:016x}".format(*self.trace_ids[row].tolist())
+
+    def span_id(self, row: int) -> str:
+        return f"{int(self.span_ids[row]):016x}"
+
+    def action_id(self, row: int) -> str | None:
+        first, chunk = self.action_ids[bisect_right(self.action_ids, row, key=itemgetter(0)) - 1]
+        found: str | None = msgspec.json.decode(chunk)[row - first] if chunk else None
+        return found
+
+
+_EARLIER_PHASES = {
+    "queue": (),
+    "prepare": ("queue",),
+    "exec": ("queue", "prepare"),
+    "async": ("queue", "prepare", "exec"),
+    "gpu_wait": ("queue", "prepare"),
+    "gpu": ("queue", "prepare", "gpu_wait"),
+}

@@ -1,0 +1,1 @@
+"""What `gputrace run` loads into the processes under it."""

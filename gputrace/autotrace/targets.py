@@ -1,0 +1,134 @@
+"""`--trace package.module:function`: make each call of a function that has no decorator a task."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from gputrace.autotrace import main_module
+from gputrace.capture.arguments import rows_of, subject_of
+from gputrace.capture.labels import Labels, new_state
+from gputrace.capture.placement import check_stream, device_of_arguments
+from gputrace.capture.wrapping import Begin, Function, full_name_of, wrap
+from gputrace.core.span import RUNNING, State
+from gputrace.cuda.streams import CurrentOn
+from gputrace.integrations import api
+from gputrace.process.patching import when_imported
+from gputrace.process.threads import report_fault
+from gputrace.queue_waits.consumers import consumer_with_items
+from gputrace.settings.run_plan import leave_note, note_on
+
+_ABSENT = object()
+
+
+class Target:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.module, _, name = text.partition(":")
+        self.path = name.split(".")
+
+    def attach(self, module: Any) -> bool:
+        """Return whether the search is over. If it was in vain, a note says why."""
+        owner, name = module, self.path[-1]
+        for at, part in enumerate(self.path):
+            try:
+                found = getattr(owner, part, _ABSENT)
+            except Exception:  # a property, or a lazy import that failed
+                found = _ABSENT
+            if found is _ABSENT:
+                self.note_missing(f"{'.'.join(self.path[:at]) or self.module} has no {part}")
+                return at > 0 and inspect.isclass(owner)
+            if at < len(self.path) - 1:
+                owner = found
+        if not (inspect.isroutine(found) or isinstance(found, functools.partial)):
+            kind = "a class; name one of its methods" if inspect.isclass(found) else "not a function or a method"
+            self.note_missing(f"{name} is {kind}")
+            return found is not None
+        try:
+            if not api.is_traced(found):
+                _replace(owner, name, found)
+        except (AttributeError, TypeError, ValueError):
+            self.note_missing(f"{name} cannot be replaced, as its owner is immutable")
+        else:
+            leave_note(note_on(self.text, "found"))
+        return True
+
+    def note_missing(self, why: str) -> None:
+        leave_note(note_on(self.text, "missing"), why)
+
+
+def _replace(owner: Any, name: str, function: Any) -> None:
+    if inspect.isclass(owner):
+        function = inspect.getattr_static(owner, name)
+        if not callable(function) and not isinstance(function, classmethod):  # such as a partialmethod
+            function = getattr(owner, name)
+        bound = not isinstance(function, staticmethod)
+        setattr(owner, name, _traced(function, name, owner, bound))
+    elif inspect.ismodule(owner):
+        traced = _traced(function, name, type(function.__self__) if inspect.ismethod(function) else None, False)
+        setattr(owner, name, traced)
+        # Pickle looks a function up where it was defined, and insists on finding the same one.
+        home = sys.modules.get(getattr(function, "__module__", None) or "")
+        if home is not None and vars(home).get(own_name := getattr(function, "__name__", "")) is function:
+            setattr(home, own_name, traced)
+    else:
+        setattr(owner, name, _traced(function, name, type(owner), False))
+
+
+def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
+    """With `bound`, the model is the class of the first argument: a base class's method serves several models."""
+
+    def prepare(inner: Function) -> Begin:
+        full_name = full_name_of(inner)
+
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds: bool, in_coroutine: bool) -> State | None:
+            try:
+                actual = kind
+                if bound and args:
+                    actual = args[0] if isinstance(args[0], type) else type(args[0])
+                    args = args if _holds_several(actual) else args[1:]
+                size = rows_of(subject_of(args, kwargs, lists=True))
+                stream = _stream_of(args, kwargs)
+                labels = Labels(None if actual is None else actual.__name__, action, size=size, stream=stream)
+                if (state := api.begin_joined(labels, full_name, args, kwargs, holds, in_coroutine)) is None:
+                    state = new_state(labels, full_name)
+                    state.stage = RUNNING
+                    state.enter(stream, holds, in_coroutine)
+                if state.timing is not None:
+                    check_stream(state, args, kwargs)
+            except Exception:
+                report_fault()
+                return None
+            return state
+
+        return begin
+
+    traced = wrap(function, prepare)
+    if not inspect.isfunction(function) and inspect.isfunction(traced):
+        for name in dir(function):  # such as `cache_clear`
+            with contextlib.suppress(Exception):
+                if not name.startswith("_"):
+                    setattr(traced, name, getattr(function, name))
+    return traced
+
+
+def _stream_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CurrentOn | None:
+    """A target cannot be given `stream=`, so its tensors choose the device."""
+    ordinal = device_of_arguments(args, kwargs) if "torch" in sys.modules else None
+    return None if ordinal is None else CurrentOn(ordinal)
+
+
+def _holds_several(kind: type) -> bool:
+    """Whether `self` is one of the jobs that this consumer took, and not a replica borrowed to serve one."""
+    consumer = consumer_with_items()
+    return consumer is not None and sum(taken.kind is kind for taken in consumer.held) > 1
+
+
+def attach(texts: Sequence[str]) -> None:
+    targets = [Target(text) for text in texts]
+    for target in targets:
+        if target.module != "__main__":
+            when_imported(target.module, target.attach)
+    main_module.watch(targets)

@@ -1,0 +1,270 @@
+"""Device time for an exec: two events on its stream, read later by the polling thread. Nothing here raises."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from gputrace.capture.poller import Found, Poller
+from gputrace.cuda import streams
+from gputrace.process import threads
+
+if TYPE_CHECKING:
+    from gputrace.cuda.timeline import Interval
+    from gputrace.cuda.timeline import Times as Times
+    from gputrace.cuda.timer import Timer
+    from gputrace.cuda.timer import Timing as Timing
+
+# A search for the driver that fails costs as much as fifty tasks, so after a burst they are spaced out.
+_SEARCH_EVERY_S, _SEARCH_BURST_S = 0.05, 1.0
+_NOTICEABLE_NS = 1_000_000
+_AT_CAP = "too much work is pending on the device"
+
+
+class DeviceError(RuntimeError):
+    """The device faulted while the work was pending, or its end could not be seen."""
+
+
+_modules: dict[str, Any] = sys.modules
+_timer: Timer | None = None
+_next_search = 0.0
+_is_unusable = False  # as CUDA is in the child of a process that had started it
+_untimed = 0
+
+
+def begin(stream: object, in_coroutine: bool, basis: int = 0) -> Timing | None:
+    """Start timing an exec on `stream`, or on its framework's current stream if that is None. None means host only.
+
+    `basis` is one of the reasons in `cuda.timeline` for timing it there.
+    """
+    # Other coroutines launch work on the current stream too, or switch it.
+    if in_coroutine and (stream is None or type(stream) is streams.CurrentOn):
+        return None
+    try:
+        return start(stream, True, basis)
+    except Exception as error:
+        count_failure(error)
+        return None
+
+
+def start(stream: object, has_start: bool, basis: int = 0) -> Timing | None:
+    """As `begin`, but it raises what the driver reports. Without `has_start`, it only finds the stream."""
+    if stream is None or type(stream) is streams.CurrentOn:
+        if "cupy" not in _modules:
+            try:
+                if not _modules["torch"].cuda.is_initialized():
+                    return None
+            except Exception:  # absent, or half imported
+                return None
+        if (timer := _timer or _find_driver(not has_start)) is None:
+            return None
+        located = streams.current(bool(timer.device_count) or timer.has_context(), stream)
+        return None if located is None else timer.begin(located, False, has_start, basis)
+    if (located := streams.locate(stream)) is None:
+        name = type(stream).__name__
+        threads.warn("not a stream", f"stream= got a value of type {name} that is not a CUDA stream; no GPU time")
+        return None
+    timer = _timer or _find_driver(not has_start)
+    return None if timer is None else timer.begin(located, True, has_start, basis)
+
+
+def end(timing: Timing, done: Callable[[Times | DeviceError | None], None]) -> None:
+    """Finish timing an exec. `done` is called once: by the polling thread, or at once if there is nothing to read."""
+
+    def read(outcome: Any) -> None:
+        done(count_failure(outcome) if isinstance(outcome, Exception) else outcome)
+
+    recorded: bool | None = False
+    failure = None
+    try:
+        if timing.interval.start:
+            recorded = record_end(timing, read, prompt=False)
+        if recorded is False:
+            _count_untimed(_AT_CAP)
+    except Exception as error:
+        failure = count_failure(error)
+    finally:  # also on Ctrl-C, or the task would stay open
+        if not recorded:
+            try:
+                done(failure)
+            except Exception:
+                threads.report_fault()
+
+
+def end_all(timings: list[Timing], done: Callable[[Times | DeviceError | None], None]) -> None:
+    """As `end`, for an exec on several streams. Its times are those of the stream that finishes last."""
+    from gputrace.cuda.timeline import SUSPECTED
+
+    outcomes: list[Times | DeviceError | None] = []
+
+    def gather(interval: Interval, outcome: Times | DeviceError | None) -> None:
+        # A stream that was only suspected counts if nothing else can explain its being busy.
+        if isinstance(outcome, tuple) and interval.basis == SUSPECTED:
+            waited_ns = outcome.start_ns + interval.lead_ns - interval.start_recorded_ns
+            outcome = None if outcome.overlapped or waited_ns > _NOTICEABLE_NS else outcome
+        outcomes.append(outcome)
+        if len(outcomes) == len(timings):
+            faults = [each for each in outcomes if isinstance(each, DeviceError)]
+            times = [each for each in outcomes if isinstance(each, tuple)]
+            done(faults[0] if faults else max(times, key=lambda each: each.end_ns, default=None))
+
+    for timing in timings:
+        end(timing, functools.partial(gather, timing.interval))
+
+
+def record_end(timing: Timing, read: Callable[[Any], None], prompt: bool) -> bool | None:
+    """Record the second event, and have `read` called with its `Times`, a `DriverError`, or None if it is given up on.
+
+    That happens only if the result is true. None means host only by the rules, and False that no event is free.
+    """
+    timer, recorded = _timer, None
+    if timer is None:  # in a forked child
+        return None
+    poller.expect(timing.interval, read, prompt)
+    try:
+        recorded = timer.end(timing)
+    finally:  # also on Ctrl-C, which must not leave the stream's later work unread
+        if recorded:
+            timer.reader.busy[timing.timeline] = timing.context
+            poller.attend(prompt)
+        else:
+            poller.withdraw(timing.interval)
+            drop(timing)
+    return recorded
+
+
+def drop(timing: Timing) -> None:
+    """Forget an exec that will not be timed after all."""
+    timing.drop()
+    if _timer is not None and timing.interval.has_end_mark:
+        _timer.reader.busy[timing.timeline] = timing.context
+        poller.poll_soon()
+
+
+def is_idle(timing: Timing) -> bool:
+    """Whether the exec's stream has finished all its work. It raises what the driver reports."""
+    assert _timer is not None
+    return _timer.is_idle(timing)
+
+
+def has_context() -> bool:
+    return _timer is not None and _timer.has_context()
+
+
+def has_several_devices() -> bool:
+    return _timer is not None and _timer.device_count > 1
+
+
+def when_ready(is_ready: Callable[[], bool], done: Callable[[BaseException | None], None]) -> None:
+    """Call `done` once `is_ready()` is true, or with what it raises. Beyond a cap, call it at once."""
+    try:
+        if poller.has_room_to_watch():
+            poller.watch(is_ready, done, prompt=False)
+        else:
+            _count_untimed("too many results are pending")
+            done(None)
+    except Exception:
+        threads.report_fault()
+
+
+def current_stream() -> object | None:
+    """The current stream of the framework in use, as its own object."""
+    if "torch" in _modules or "cupy" in _modules:
+        with contextlib.suppress(Exception):
+            if (timer := _timer or _find_driver(True)) is not None:
+                return streams.current_object(timer.has_context())
+    return None
+
+
+def settle(deadline: float) -> bool:
+    """Wait, until `deadline` on `time.monotonic`, for all that is pending now. It works without the polling thread."""
+    return poller.settle(deadline)
+
+
+def give_up() -> None:
+    """Stop waiting for the tasks that are pending, after which the polling thread leaves the driver alone.
+
+    Futures that wait for the device go on waiting until the program exits, and then they fail.
+    """
+    global _untimed
+    error = None if threading.main_thread().is_alive() else DeviceError("the program exited before the work was done")
+    abandoned = poller.give_up(error)
+    _untimed += abandoned
+
+
+def untimed() -> int:
+    """How many tasks have no device time because of a cap or a failure."""
+    return _untimed
+
+
+def count_failure(error: Exception) -> DeviceError | None:
+    """Count a task that `error` left untimed. If the device has faulted, return the error that fails the task."""
+    global _untimed
+    from gputrace.cuda.driver import DriverError
+
+    if not isinstance(error, DriverError):
+        _untimed += 1
+        threads.report_fault()
+    elif error.sticky:
+        _untimed += 1
+        return fault(error)
+    else:
+        _count_untimed(str(error))
+    return None
+
+
+def fault(error: Exception) -> DeviceError:
+    threads.warn(
+        ("device fault", str(error)),
+        f"the GPU reported {error}: tasks pending on it are marked failed, and later ones get no GPU time",
+    )
+    return DeviceError(f"the GPU reported {error}; the fault may be another task's")
+
+
+def _count_untimed(reason: str) -> None:
+    global _untimed
+    _untimed += 1
+    if "DEINITIALIZED" not in reason:  # the process is exiting
+        threads.warn(("untimed", reason), f"some tasks have no GPU time: {reason}")
+
+
+def _find_driver(for_future: bool) -> Timer | None:
+    """A future cannot do without the search: it would be done before the work of the step that loaded the driver."""
+    global _timer, _next_search
+    if _is_unusable or ((now := monotonic()) < _next_search and not for_future):
+        return None
+    _next_search = min(max(_next_search, now - _SEARCH_BURST_S), now) + _SEARCH_EVERY_S
+    try:
+        from gputrace.cuda.driver import Driver
+        from gputrace.cuda.timer import Timer
+
+        timer = Timer(Driver())
+    except (OSError, ImportError, AttributeError):  # not loaded yet, or a platform without it
+        return None
+    if _timer is None:
+        _timer = timer
+        os.register_at_fork(after_in_child=_forget_parent)
+    return _timer
+
+
+def _read_devices() -> Found:
+    if _timer is None or not _timer.reader.busy:
+        return Found((), False, False)
+    finished: list[tuple[Hashable, object]]
+    finished, has_more = _timer.reader.read()  # type: ignore[assignment]
+    return Found(finished, has_more, _timer.reader.needs_frequent_reads)
+
+
+def _forget_parent() -> None:
+    global _timer, _is_unusable, _untimed
+    _is_unusable |= _timer is not None and _timer.has_seen_cuda
+    _timer, _untimed = None, 0
+
+
+poller = Poller(_read_devices)

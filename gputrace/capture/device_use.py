@@ -1,0 +1,167 @@
+"""Time an automatic task on a device only once there is evidence that its thread uses one.
+
+A pool runs all kinds of work. Timing a task that only waits would give it the stream time of other threads' work.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from sys import modules
+from typing import Any
+
+from gputrace.capture import device_timing
+from gputrace.capture.caller_frame import compiling
+from gputrace.capture.device_references import CURRENT_DEVICE, referenced_device
+from gputrace.core.buffer import buffer
+from gputrace.core.span import RUNNING, State, get_innermost
+from gputrace.cuda.streams import PER_THREAD_STREAM, CurrentOn, current, locate
+from gputrace.cuda.timeline import SEEN, SEEN_INSIDE, SUSPECTED
+from gputrace.process.threads import report_fault
+
+_MOST_NOTED = 8
+_UNWATCHED = contextlib.nullcontext()
+
+
+class _Thread(threading.local):
+    watch: "Watch | None" = None
+
+
+_thread = _Thread()
+_hooked: dict[str, object] = {}
+
+
+class Watch:
+    """The evidence for one task. It is gathered until the end of a `with` block."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._noted: set[Hashable] = set()
+        self._outer, _thread.watch = _thread.watch, self
+        self._allocations: Any = None
+
+    def note(self, basis: int, stream: object) -> None:
+        state = self._state
+        if state.stage != RUNNING or not state.holds_executor or (basis == SUSPECTED and self._noted):
+            return
+        is_current = stream is None or type(stream) is CurrentOn
+        located = current(device_timing.has_context(), stream) if is_current else locate(stream)  # type: ignore[arg-type]
+        if (key := (basis, located and located[:2])) in self._noted or len(self._noted) >= _MOST_NOTED:
+            return
+        self._noted.add(key)
+        if basis == SEEN and get_innermost() is not state:
+            basis = SEEN_INSIDE
+        if (timing := device_timing.begin(stream, False, basis)) is None:
+            return
+        for earlier in filter(None, (state.timing, *state.other_timings)):
+            if earlier.timeline is timing.timeline:
+                earlier.interval.basis = min(earlier.interval.basis, basis)
+                device_timing.drop(timing)
+                return
+        timing.interval.lead_ns = timing.interval.start_recorded_ns - (state.started_ns or 0)
+        if state.timing is None:
+            state.timing = timing
+        else:
+            state.other_timings += (timing,)
+
+    def watch_allocations(self, cupy: Any) -> None:
+        if self._outer is None and (kind := _allocation_hook(cupy)) is not None:
+            self._allocations = kind().__enter__()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        _thread.watch = self._outer
+        if self._allocations is not None:
+            self._allocations.__exit__(None, None, None)
+
+
+def watch(
+    state: State | None, function: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> contextlib.AbstractContextManager[None]:
+    """A block for the call of `function`, inside an exec that has begun with no stream."""
+    if state is None or ("torch" not in modules and "cupy" not in modules):
+        return _UNWATCHED
+    if buffer.gpu_timing != "all" and not state.wants_timing():
+        return _UNWATCHED
+    watching = Watch(state)
+    try:
+        _hook_frameworks()
+        if "cupy" in _hooked:
+            watching.watch_allocations(modules["cupy"])
+        if _hooked and (ordinal := referenced_device(function, args, kwargs)) is not None:
+            watching.note(SUSPECTED, None if ordinal == CURRENT_DEVICE else CurrentOn(ordinal))
+    except Exception:
+        report_fault()
+    return watching
+
+
+def note_work(stream: object = None) -> None:
+    """This thread is about to launch work on a stream, or on the current one."""
+    _note(SEEN, stream)
+
+
+def _note(basis: int, stream: object) -> None:
+    if (watching := _thread.watch) is not None:
+        try:
+            watching.note(basis, stream)
+        except Exception:
+            report_fault()
+
+
+def _note_current(stream: object) -> None:
+    if _thread.watch is not None and (located := locate(stream)) is not None:
+        if located[0] >= PER_THREAD_STREAM:
+            _note(SEEN, stream)
+        else:  # as when a block that used another stream ends
+            _note(SUSPECTED, None)
+
+
+def _hook_frameworks() -> None:
+    """Not at their import: a program with no pool task on a device has no need of these hooks."""
+    torch_cuda: Any
+    cupy_cuda: Any
+    torch_cuda, cupy_cuda = (getattr(modules.get(name), "cuda", None) for name in ("torch", "cupy"))
+    token = object()  # of two threads that come at once, one finds its own
+    if getattr(torch_cuda, "is_initialized", bool)() and _hooked.setdefault("torch", token) is token:
+        _after(torch_cuda, "set_stream", _note_current)
+        _after(getattr(torch_cuda, "Stream", None), "__enter__", _note_current)
+    if hasattr(cupy_cuda, "get_current_stream") and _hooked.setdefault("cupy", token) is token:
+        base = getattr(getattr(cupy_cuda, "stream", None), "_BaseStream", None)
+        _after(base, "__enter__", _note_current)
+        _after(base, "use", _note_current)
+        # Other libraries ask for the stream to launch their own kernels on it.
+        _after(cupy_cuda, "get_current_stream", lambda _: _note(SUSPECTED, None))
+        if base is not None:  # where pickle looks for it
+            cupy_cuda.stream.get_current_stream = cupy_cuda.get_current_stream
+
+
+def _after(owner: Any, name: str, notice: Callable[[object], None]) -> None:
+    """Give `notice` the first argument of each call of a function, once it has returned."""
+    if (function := getattr(owner, name, None)) is None:
+        return
+
+    @functools.wraps(function)
+    def noticed(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if not compiling():
+            notice(next(iter(args or kwargs.values()), None))
+        return result
+
+    setattr(owner, name, noticed)
+
+
+@functools.cache
+def _allocation_hook(cupy: Any) -> Any:
+    """CuPy calls a memory hook only for the thread that entered it."""
+    if not hasattr(cupy.cuda, "MemoryHook"):
+        return None
+
+    class Allocations(cupy.cuda.MemoryHook):  # type: ignore[misc]
+        name = "gputrace"
+
+        def malloc_preprocess(self, **_: object) -> None:
+            _note(SEEN, None)
+
+    return Allocations

@@ -1,0 +1,1 @@
+"""The span, and the state that capture writes and the pipeline reads."""

@@ -1,0 +1,39 @@
+"""Convert each set of labels once."""
+
+from gputrace.core import values
+from gputrace.core.entry import Site
+
+_MOST_SITES = 4096
+_sites: dict[tuple[object, ...], Site] = {}
+
+
+def site_for(*labels: object) -> Site:
+    """The site of a model, action, model version, function, executor and pool."""
+    try:
+        if (site := _sites.get(labels)) is not None:
+            return site
+    except Exception:  # not hashable
+        pass
+    converted = [None if item is None else values.label(item) for item in labels]
+    site = Site(*converted)
+    for item, text in zip(labels, converted, strict=True):
+        if item is not text and type(item) is not int and not (type(item) is str and len(item) <= 1024):
+            return site  # it could be, or could hold, a tensor
+    if len(_sites) >= _MOST_SITES:
+        _sites.clear()
+    _sites[labels] = site
+    return site
+
+
+def completed(
+    site: Site,
+    model: str | None = None,
+    action: str | None = None,
+    model_version: str | None = None,
+    function: str | None = None,
+    executor: str | None = None,
+    pool: str | None = None,
+) -> Site:
+    """`site`, with these in place of the labels that it lacks."""
+    model, action, version = site.model or model, site.action or action, site.model_version or model_version
+    return site_for(model, action, version, site.function or function, site.executor or executor, site.pool or pool)

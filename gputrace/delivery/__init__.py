@@ -1,0 +1,1 @@
+"""Getting records accepted by each destination, and accounting for those that are not."""

@@ -1,0 +1,198 @@
+"""What a destination has yet to accept, and the count of where every task offered to it has gone."""
+
+import _thread
+import itertools
+import math
+import time
+import zlib
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gputrace.delivery import spool, spool_format
+from gputrace.delivery.sender import count_tasks
+from gputrace.process import threads
+from gputrace.schema.record import Record
+
+# Records in a parcel. A larger one makes a longer slice of work, but needs fewer turns at the GIL.
+_PARCEL, _CROWDED_PARCEL = 400, 4000
+_CROWDED = 4000
+_PACK_ALWAYS, _PACK_IF_STALLED = 80_000, 10_000
+_STALL_S = 0.5
+_PACK_SLICE = 200
+
+Part = Sequence[Record] | bytes  # as offered, or packed and compressed
+
+
+class Counts(NamedTuple):
+    """Tasks, not spans. Their sum is all that was offered or counted as lost."""
+
+    exported: int
+    dropped: int
+    waiting: int
+
+
+@dataclass(slots=True, eq=False)
+class PendingRequest:
+    """Offers gathered for one request."""
+
+    number: int  # 0 for a spool file of another process, whose tasks are in no count of ours
+    tasks: int = 0
+    held: int = 0  # its records in memory
+    parts: list[Part] = field(default_factory=list)
+    path: str | None = None  # its file in the spool
+    since: float = field(default_factory=time.monotonic)
+    sealed: bool = False  # nothing more may join it
+    gone: bool = False
+
+
+def packed(records: Sequence[Record], *, yield_gil: bool) -> list[bytes]:
+    lines: list[bytes] = []
+    for start in range(0, len(records), _PACK_SLICE):
+        if lines and yield_gil:
+            threads.pause()
+        lines.append(spool_format.pack(records[start : start + _PACK_SLICE]))
+    return lines
+
+
+class Backlog:
+    """A queue of parcels, oldest first; those in the spool come before those in memory. Safe from any thread."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.counts = Counts(0, 0, 0)  # replaced whole, so that reading needs no lock
+        self.held = 0
+        self.last_number = 0
+        self._requests: deque[PendingRequest] = deque()
+        self._moved_at = 0.0
+        self._lock = _thread.RLock()  # a signal handler may enter while its own thread is inside
+
+    @property
+    def crowded(self) -> bool:
+        return self.held > min(_CROWDED, self.capacity // 2)
+
+    @property
+    def catching_up(self) -> bool:
+        """Whether the sender has several parcels in hand, and is getting through them."""
+        return self.held > 3 * _PARCEL and time.monotonic() - self._moved_at < _STALL_S / 5
+
+    def head(self) -> PendingRequest | None:
+        with self._lock:
+            return self._requests[0] if self._requests else None
+
+    def add(self, records: Sequence[Record], tasks: int) -> bool:
+        """Queue the records, and return whether the sender has reason to wake."""
+        if len(records) > _CROWDED_PARCEL:
+            for start in range(0, len(records), _PARCEL):
+                self.add(some := records[start : start + _PARCEL], count_tasks(some))
+            return True
+        stalled = self.held > _PACK_IF_STALLED and time.monotonic() - self._moved_at > _STALL_S
+        part: Part = records
+        if stalled or self.held > _PACK_ALWAYS:
+            # Records share their long texts, such as a stack, and packing alone would copy one for each.
+            part = zlib.compress(b"".join(packed(records, yield_gil=False)), 1)
+        with self._lock:
+            if was_empty := not self._requests:
+                self._moved_at = time.monotonic()
+            if was_empty or self._requests[-1].sealed:
+                self.last_number += 1
+                self._requests.append(PendingRequest(self.last_number))
+            tail = self._requests[-1]
+            tail.parts.append(part)
+            tail.tasks += tasks
+            tail.held += len(records)
+            self.held += len(records)
+            tail.sealed = tail.held >= min(_CROWDED_PARCEL if self.crowded else _PARCEL, self.capacity // 4)
+            self.count(waiting=tasks)
+            return was_empty or tail.sealed
+
+    def adopt(self, files: Sequence[spool.Spooled]) -> None:
+        with self._lock:
+            self._requests.extendleft(
+                PendingRequest(0, file.tasks, path=file.path, sealed=True) for file in reversed(files)
+            )
+
+    def count(self, *, exported: int = 0, dropped: int = 0, waiting: int = 0) -> None:
+        with self._lock:
+            before = self.counts
+            self.counts = Counts(before.exported + exported, before.dropped + dropped, before.waiting + waiting)
+
+    def seal(self, request: PendingRequest) -> list[Part]:
+        """Close the parcel to further offers, and return what it has in memory."""
+        with self._lock:
+            request.sealed = True
+            return request.parts
+
+    def load(self, request: PendingRequest) -> list[Record]:
+        """Seal the parcel and return its records. Raises `OSError` or `ValueError` for a bad spool file."""
+        parts = self.seal(request)
+        if not parts and request.path:
+            return spool.read(request.path)
+        records: list[Record] = []
+        for part in parts:
+            if isinstance(part, bytes):
+                for line in zlib.decompress(part).splitlines():
+                    records += spool_format.unpack(line)
+                    if not self.crowded:
+                        threads.pause()
+            else:
+                records += part
+        return records
+
+    def settle(self, request: PendingRequest, accepted: int, rejected: int, left: Sequence[Record]) -> bool:
+        """Count part of the parcel's tasks, and keep what is `left`. False if the parcel had been given up."""
+        with self._lock:
+            if request.gone:
+                return False
+            request.tasks -= accepted + rejected
+            if request.number:
+                self.count(exported=accepted, dropped=rejected, waiting=-accepted - rejected)
+            self._moved_at = time.monotonic()
+            if left and not request.path:
+                self._replace_parts(request, [left], len(left))
+            elif not left:
+                self._remove(request)
+        if not left and request.path:
+            spool.remove(request.path)
+        return True
+
+    def give_up(self, request: PendingRequest) -> int:
+        """Count the parcel's tasks as dropped, and return how many they were."""
+        with self._lock:
+            if request.gone:
+                return 0
+            self._remove(request)
+            if request.number:
+                self.count(dropped=request.tasks, waiting=-request.tasks)
+        if request.path:
+            spool.remove(request.path)
+        return request.tasks
+
+    def in_memory(self, before: float = math.inf) -> list[PendingRequest]:
+        """The parcels that are not in the spool and were begun before that time, oldest first."""
+        with self._lock:
+            newest_first = itertools.takewhile(lambda request: not request.path, reversed(self._requests))
+            return [request for request in newest_first if request.since < before][::-1]
+
+    def oldest_spooled(self, but: PendingRequest | None) -> PendingRequest | None:
+        with self._lock:
+            return next((p for p in itertools.islice(self._requests, 2) if p.path and p is not but), None)
+
+    def move_to(self, request: PendingRequest, path: str) -> None:
+        """Let go of the parcel's records, which the spool now holds."""
+        with self._lock:
+            if not request.gone:
+                request.path = path
+                self._replace_parts(request, [], 0)
+                return
+        spool.remove(path)
+
+    def _replace_parts(self, request: PendingRequest, parts: list[Part], held: int) -> None:
+        self.held += held - request.held
+        request.parts, request.held = parts, held
+
+    def _remove(self, request: PendingRequest) -> None:
+        request.gone = request.sealed = True
+        self._requests.remove(request)
+        self._replace_parts(request, [], 0)

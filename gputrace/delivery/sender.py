@@ -1,0 +1,154 @@
+"""Get records accepted by an exporter: encode them, split what is too large, and retry what may yet succeed."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gputrace.exporting import Exporter, Outcome
+from gputrace.process import threads
+from gputrace.schema.record import Record
+
+_SLICE_S = 0.0003
+_FIRST_BACKOFF_S = 0.1
+_LONGEST_BACKOFF_S = 5.0
+_LONGEST_RETRY_AFTER_S = 300.0
+_MOST_RECORDS = 5000
+_SLICED_WRITE = 300  # records: about half a millisecond of joining and writing
+
+Piece = tuple[list[Record], list[Any]]  # records, and their items
+
+
+def count_tasks(records: Sequence[Record]) -> int:
+    return [record.kind for record in records].count("task")
+
+
+class Attempt(NamedTuple):
+    """What one request settled, in tasks."""
+
+    accepted: int
+    rejected: int
+    outcome: Outcome
+    stalled: bool = False  # every record must be sent again
+
+    @property
+    def refused(self) -> bool:
+        """Whether any record, a task or not, was rejected for good."""
+        return bool(self.outcome.rejected or self.outcome.rejected_count)
+
+
+class Result(NamedTuple):
+    """What became of the tasks given to `Sender.deliver`. `reason` is empty only if every record was accepted."""
+
+    accepted: int
+    rejected: int
+    undelivered: int
+    reason: str
+
+
+class Sender:
+    """Drives one exporter, from one thread at a time."""
+
+    def __init__(self, exporter: Exporter[Any]) -> None:
+        self.exporter = exporter
+        self.retry_at = 0.0  # when the backoff ends
+        self.allowed_at = 0.0  # when the receiver's own delay ends, which no hurry may cut short
+        self._backoff_s = _FIRST_BACKOFF_S
+        self._slice = 64
+
+    def deliver(self, records: Sequence[Record], deadline: float = math.inf) -> Result:
+        """Block until every record is accepted or rejected, or no retry fits before the `time.monotonic()` deadline."""
+        accepted = rejected = 0
+        refusal = delay = ""
+        for start in range(0, len(records), _MOST_RECORDS):
+            pieces = self.prepare(records[start : start + _MOST_RECORDS], yield_gil=lambda: False)
+            while pieces:
+                if (due := max(self.retry_at, self.allowed_at, time.monotonic())) >= deadline:
+                    left = count_tasks(records) - accepted - rejected
+                    return Result(accepted, rejected, left, delay or "the time ran out")
+                threads.pause(max(0, due - time.monotonic()))
+                attempt = self.attempt(pieces, deadline)
+                accepted += attempt.accepted
+                rejected += attempt.rejected
+                if attempt.refused:
+                    refusal = attempt.outcome.reason or "it was rejected"
+                delay = attempt.outcome.reason if attempt.outcome.retry else ""
+        return Result(accepted, rejected, 0, refusal)
+
+    def prepare(self, records: Sequence[Record], yield_gil: Callable[[], bool]) -> list[Piece]:
+        """Encode the records for `attempt`, giving way to the program between slices as long as `polite()`."""
+        items: list[Any] = []
+        while len(items) < len(records):
+            part = records[len(items) : len(items) + self._slice]
+            began = time.thread_time()
+            encoded = self._encode(part)
+            if encoded is None:
+                return self._prepare_singly(records)
+            items += encoded
+            if len(part) == self._slice:
+                fitting = int(len(part) * _SLICE_S / max(time.thread_time() - began, 1e-6))
+                self._slice = max(4, min(fitting, 2 * self._slice, 512))
+            if yield_gil():
+                threads.pause()
+        size = _SLICED_WRITE if yield_gil() and not self.exporter.remote else max(len(records), 1)
+        return [(list(records[at : at + size]), items[at : at + size]) for at in reversed(range(0, len(records), size))]
+
+    def attempt(self, pieces: list[Piece], deadline: float = math.inf) -> Attempt:
+        """Send the last piece once, and put back whatever of it should be sent again."""
+        records, items = pieces[-1]
+        outcome = self._send(records, items, deadline)
+        pieces.pop()
+        if outcome.too_large:
+            if half := len(records) // 2:
+                pieces += [(records[half:], items[half:]), (records[:half], items[:half])]
+                return Attempt(0, 0, outcome)
+            outcome = Outcome(rejected=(0,), reason=outcome.reason or "one span alone is too large")
+        settled = count_tasks(records)
+        if outcome.retry:
+            again = [records[at] for at in outcome.retry]
+            pieces.append((again, [items[at] for at in outcome.retry]))
+            settled -= count_tasks(again)
+        # Each span that the receiver did not name may have been a task.
+        rejected = min(settled, count_tasks([records[at] for at in outcome.rejected]) + outcome.rejected_count)
+        stalled = len(outcome.retry) == len(records)
+        self._pace(outcome, progress=not stalled)
+        return Attempt(settled - rejected, rejected, outcome, stalled)
+
+    def _encode(self, records: Sequence[Record]) -> list[Any] | None:
+        try:
+            items = self.exporter.encode(records)
+        except Exception:
+            threads.report_fault()
+            return None
+        return items if len(items) == len(records) else None
+
+    def _prepare_singly(self, records: Sequence[Record]) -> list[Piece]:
+        """Keep a record that cannot be encoded from costing its neighbours. Its piece has no items."""
+        encoded = [(record, self._encode([record])) for record in records]
+        good = [record for record, items in encoded if items], [items[0] for _, items in encoded if items]
+        bad: Piece = [record for record, items in encoded if not items], []
+        return [piece for piece in (bad, good) if piece[0]]
+
+    def _send(self, records: Sequence[Record], items: Sequence[Any], deadline: float) -> Outcome:
+        if not items:
+            return Outcome(rejected=range(len(records)), reason="the span cannot be encoded")
+        self.exporter.deadline = deadline
+        try:
+            return self.exporter.send(items)
+        except (Exception, SystemExit) as error:
+            # The exporter may be the program's own, and the error's text may hold its credentials.
+            return Outcome(rejected=range(len(items)), reason=f"the exporter raised {type(error).__name__}")
+
+    def _pace(self, outcome: Outcome, *, progress: bool) -> None:
+        if progress:
+            self._backoff_s = _FIRST_BACKOFF_S
+        if not outcome.retry:
+            self.retry_at = 0.0
+            return
+        now = time.monotonic()
+        jitter = 0.5 + os.urandom(1)[0] / 512  # `random` would disturb a program that seeded it
+        self.retry_at = now + self._backoff_s * jitter
+        self._backoff_s = min(2 * self._backoff_s, _LONGEST_BACKOFF_S)
+        if outcome.retry_after_s is not None:
+            self.allowed_at = now + min(outcome.retry_after_s, _LONGEST_RETRY_AFTER_S)

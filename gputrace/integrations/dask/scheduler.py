@@ -1,0 +1,200 @@
+"""The part of the Dask plugin that runs in the scheduler, which alone knows when a task is ready or is lost."""
+
+import json
+import logging
+import pickle
+from collections import deque
+from dataclasses import dataclass
+from itertools import islice
+from time import monotonic, monotonic_ns
+from typing import Any
+
+from distributed import SchedulerPlugin
+from tornado.ioloop import PeriodicCallback
+
+from gputrace.capture.pickling import clock_name
+from gputrace.core.buffer import buffer
+from gputrace.core.entry import Failure, draw_random_ids
+from gputrace.integrations.dask.status import Ledger
+from gputrace.integrations.dask.tasks import NAME, Ticket
+from gputrace.integrations.dask.worker import NOTE_VERSION, Recorder, configure_process
+from gputrace.process import threads
+from gputrace.runtime import runtime
+from gputrace.settings import sources
+from gputrace.settings.table import Settings, parse
+
+_MOST_LINKS = 128
+_TICK_MS = 250
+_OWN_SETTINGS = ("stats_interval", "capacity")
+_KILLED = Failure("distributed.scheduler.KilledWorker", "too many workers died while they had this task", "")
+
+
+@dataclass(slots=True)
+class _Attempt:
+    random_ids: int
+    ready_ns: int
+    after: tuple[int, ...] = ()
+    worker: tuple[str, str] | None = None
+    is_open: bool = True
+
+
+class Bookkeeper(SchedulerPlugin):  # type: ignore[misc]
+    name = NAME
+
+    def __init__(self) -> None:
+        self._own_settings: dict[str, Any] = {}
+
+    async def start(self, scheduler: Any) -> None:
+        if isinstance(older := scheduler.plugins.get(NAME), Bookkeeper) and older is not self:
+            older._stop()
+            scheduler.remove_plugin(NAME)
+        self._scheduler, self._clock, self._ledger = scheduler, clock_name(), Ledger()
+        self._attempts: dict[Any, _Attempt] = {}  # the latest at each key
+        self._pending = 0
+        self._lately_finished: dict[str, deque[float]] = {}
+        self._logged_at = monotonic()
+        self._ledger.survey(scheduler.workers)
+        # No public hook comes before a task is sent to its worker.
+        scheduler._task_to_msg = self._message_for
+        self._ticker = PeriodicCallback(self._tick, _TICK_MS)
+        self._ticker.start()
+
+    async def before_close(self) -> None:
+        if hasattr(self, "_ticker"):
+            self._ledger.survey(self._scheduler.workers)
+            if self._setting("stats_interval"):
+                self._log_status()
+            self._ticker.stop()
+
+    def add_worker(self, scheduler: Any, worker: str) -> None:
+        self._ledger.survey(scheduler.workers)
+
+    def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
+        self._ledger.survey(scheduler.workers)
+        self._lately_finished.pop(worker, None)
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if not isinstance(msg, dict):
+            return
+        if topic == NAME:  # a worker is closing, and has flushed
+            self._lately_finished.pop(msg["worker"], None)
+            self._ledger.note_devices(msg["worker"], msg)
+        elif topic == "all" and msg.get("action") == "remove-worker" and not msg.get("expected"):
+            self._warn_of_loss(msg["worker"])
+
+    def _warn_of_loss(self, address: str) -> None:
+        since = monotonic() - self._setting("flush_interval")
+        if buffer.on and (at_risk := sum(at >= since for at in self._lately_finished.get(address, ()))):
+            message = f"the Dask worker {address} died, and may not have written the last {at_risk:,} of its tasks"
+            threads.log(logging.WARNING, message)
+
+    def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        attempt = self._attempts.get(key)
+        if finish in ("queued", "no-worker"):
+            self._open_attempt(key)
+        elif finish != "processing" and attempt is not None and attempt.is_open:
+            attempt.is_open = False
+            self._pending -= 1
+            if attempt.worker is not None:
+                self._end(key, attempt, finish, kwargs.get("startstops") or ())
+        if finish == "forgotten":
+            self._attempts.pop(key, None)
+
+    def _open_attempt(self, key: Any) -> _Attempt:
+        attempt = self._attempts.get(key)
+        if attempt is None or not attempt.is_open:
+            attempt = self._attempts[key] = _Attempt(draw_random_ids(192), monotonic_ns())
+            self._pending += 1
+        return attempt
+
+    def _message_for(self, task: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        message: dict[str, Any] = type(self._scheduler)._task_to_msg(self._scheduler, task, *args, **kwargs)
+        try:
+            attempt = self._open_attempt(task.key)  # it is open already if it was queued, or has been stolen
+            attempt.worker = (str(task.processing_on.name), task.processing_on.address)
+            earlier = (self._attempts.get(other.key) for other in task.dependencies)
+            attempt.after = tuple(islice((other.random_ids for other in earlier if other is not None), _MOST_LINKS))
+            note = {
+                "version": NOTE_VERSION,
+                "bits": f"{attempt.random_ids:x}",
+                "after": [f"{random_ids:x}" for random_ids in attempt.after],
+                "clock": self._clock,
+                "ready_ns": attempt.ready_ns,
+                "waited_ns": monotonic_ns() - attempt.ready_ns,
+            }
+            message["annotations"] = {**message["annotations"], NAME: note}
+        except Exception:
+            threads.report_fault()
+        return message
+
+    def _end(self, key: Any, attempt: _Attempt, finish: str, startstops: Any) -> None:
+        assert attempt.worker is not None
+        address = attempt.worker[1]
+        if finish != "memory" and address not in self._scheduler.workers:
+            self._ledger.count("failed" if finish == "erred" else "abandoned", ())
+            self._record_lost(key, attempt, is_final=finish == "erred")
+        elif finish in ("memory", "erred"):
+            self._ledger.count("ok" if finish == "memory" else "failed", startstops)
+            self._lately_finished.setdefault(address, deque()).append(monotonic())
+        attempt.after = ()
+
+    def _record_lost(self, key: Any, attempt: _Attempt, is_final: bool) -> None:
+        """Whether it had started is not known. If its worker did write it, the two spans have the same ids."""
+        if not buffer.on:
+            return
+        ticket = Ticket.for_key(key, self._scheduler.tasks[key].annotations)
+        state = ticket._replace(
+            random_ids=attempt.random_ids, after=attempt.after, enqueued_ns=attempt.ready_ns, worker=attempt.worker
+        ).new_state()
+        if is_final:
+            state.note_result("failed", _KILLED)
+        state.abandon()
+
+    def _tick(self) -> None:
+        if self._scheduler.plugins.get(NAME) is not self:  # Dask does not tell a plugin that it was unregistered
+            self._stop()
+            return
+        self._ledger.survey(self._scheduler.workers)
+        now = monotonic()
+        for times in self._lately_finished.values():
+            while times and times[0] < now - self._setting("flush_interval"):
+                times.popleft()
+        if (interval := self._setting("stats_interval")) and now - self._logged_at >= interval:
+            self._logged_at = now
+            self._log_status()
+
+    def _log_status(self) -> None:
+        self._ledger.status(self._pending, self._setting("capacity")).log()
+
+    def _setting(self, name: str) -> Any:
+        pipeline = runtime.pipeline
+        return self._own_settings.get(name, getattr(_DEFAULTS if pipeline is None else pipeline.settings, name))
+
+    def _stop(self) -> None:
+        self._ticker.stop()
+        if vars(self._scheduler).get("_task_to_msg") == self._message_for:
+            del self._scheduler._task_to_msg
+
+
+_DEFAULTS = Settings()
+
+
+class Plugin(Bookkeeper):
+    """Trace every task of a cluster, on its present and future workers: `client.register_plugin(Plugin(...))`.
+
+    The keywords are settings, and are added to those that this process gave to `gputrace.configure`. The scheduler and
+    the workers are configured with them, except `stats_interval` and `capacity`, which are for the cluster as a whole.
+    """
+
+    def __init__(self, **settings: object) -> None:
+        self._settings = json.loads(sources.to_json(sources.inherited() | parse(settings)))
+        self._own_settings = {name: self._settings.pop(name) for name in _OWN_SETTINGS if name in self._settings}
+
+    async def start(self, scheduler: Any) -> None:
+        configure_process(self._settings)
+        recorder = pickle.dumps(Recorder(self._settings))
+        replies = await scheduler.register_worker_plugin(None, recorder, NAME, idempotent=False)
+        for address, reply in replies.items():
+            if reply["status"] != "OK":
+                raise RuntimeError(f"gputrace could not start on the worker {address}: {reply['exception_text']}")
+        await super().start(scheduler)

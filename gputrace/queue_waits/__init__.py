@@ -1,0 +1,1 @@
+"""Which item of a standard queue a call was for, and how long that item waited."""

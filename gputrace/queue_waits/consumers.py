@@ -1,0 +1,172 @@
+"""What each consumer has taken from queues, and has done no traced work for yet."""
+
+import itertools
+import os
+import threading
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from gputrace.capture.arguments import LARGEST_BATCH, rows_of, subject_of
+from gputrace.core.span import State
+from gputrace.queue_waits import matching
+from gputrace.queue_waits.enqueue_times import QueueState, Stamp
+from gputrace.queue_waits.items import DequeuedItem, key_of
+
+_MOST_LEFT_OVER = 256
+_FEW = 8
+
+_numbers = itertools.count(1)
+
+
+class Arrival(NamedTuple):
+    """The wait of one task, before its work began."""
+
+    enqueued_ns: int | None
+    dequeued_ns: int | None
+    parent: object
+    pool: str | None
+    inferred: bool
+    queue: str | None = None
+    executor: str | None = None  # where that is not the thread
+
+
+class Consumer:
+    __slots__ = ("_fruitless", "_spent", "held", "number", "offer", "owner", "served", "surplus", "work")
+
+    def __init__(self, owner: object = None) -> None:
+        self.owner = owner
+        self.number = next(_numbers)
+        self.served: frozenset[int] = frozenset()  # the other hands whose items its latest work was for
+        self.held: list[DequeuedItem] = []
+        self.offer: list[Arrival] | None = None  # from a pool, to the traced function that it is about to call
+        self.work: State | None = None  # the latest task that had one item to itself
+        self._spent: list[DequeuedItem] = []  # some of those that the latest work used up
+        self.surplus = 0  # how many more items than rows that work had
+        self._fruitless = False  # it takes and takes, and does no traced work
+
+    def take(self, item: object, queue_state: QueueState, stamp: Stamp, now_ns: int) -> None:
+        held, taken = self.held, DequeuedItem(item, queue_state, stamp, now_ns)
+        if not self._fruitless and taken.look_inside(item):  # the program traces this item's wait itself
+            return
+        taken.is_result = self.number in stamp.answers
+        if self._spent:
+            self._begin_round()
+        if queue_state.one_at_a_time:
+            held.clear()
+        elif len(held) >= (_FEW if self._fruitless else LARGEST_BATCH):
+            self._fruitless = True
+            del held[: -_FEW // 2]
+        held.append(taken)
+
+    def _begin_round(self) -> None:
+        for taken in self._spent:
+            taken.queue_state.kept += 1
+        self._spent, self.surplus, self.work = [], 0, None
+        if self.held:
+            self.held[:] = [taken for taken in self.held[-_MOST_LEFT_OVER:] if not taken.is_finished]
+            for taken in self.held:
+                taken.left_over = True
+
+    def drop(self) -> None:
+        self.held.clear()
+        self.offer, self.surplus = None, 0
+
+    def acknowledge(self, queue_state: QueueState) -> None:
+        for taken in reversed(self.held[-_FEW:]):
+            if taken.queue_state is queue_state and not taken.acknowledged:
+                taken.acknowledged = True
+                return
+
+    def give(self, item: object, queue_state: QueueState) -> Stamp | None:
+        """The consumer puts an item in a queue. If it is just putting it back, return when it was first put there."""
+        address = id(item)
+        for among in (self.held, self._spent):
+            for taken in among[-_FEW:] if among else ():
+                if taken.address == address and not taken.is_gone and taken.key == key_of(item):
+                    among.remove(taken)
+                    if taken.queue_state is not queue_state:
+                        return None
+                    beside_work = self._spent and all(other.queue_state is not queue_state for other in self._spent)
+                    if among is self.held and not beside_work:
+                        return taken.stamp
+                    queue_state.returned += 1
+                    self._take_back(taken)
+                    return None
+        return None
+
+    def _take_back(self, taken: DequeuedItem) -> None:
+        """How long a connection lay in its pool is no task's wait. The task may have been written out by now."""
+        work = self.work
+        if (
+            work is not None
+            and work.queue_inferred
+            and work.dequeued_ns == taken.dequeued_ns
+            and taken.queue_state.lends
+        ):
+            work.enqueued_ns = work.dequeued_ns = work.queue_inferred = None
+
+    def claim(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], name: str, rows: int | None) -> list[Arrival]:
+        """Give up the items that a call is the work for."""
+        held = self.held
+        if (offer := self.offer) is not None:
+            self.offer = None
+            return offer
+        subject = subject_of(args, kwargs, lists=True)
+        rows = rows_of(subject) if rows is None else rows
+        if not held:
+            self._note_further_work(rows)
+            return []
+        if chosen := matching.by_identity(held, args, kwargs, rows):
+            inferred, among = False, set(chosen)
+            later = [taken for taken in held if taken not in among and not taken.queue_state.lends]
+        else:
+            inferred = True
+            if self._fruitless:
+                del held[:-1]
+            chosen, later = matching.by_inference(held, subject, rows, name)
+            self.surplus = max(len(chosen) - rows, 0) if rows else 0
+        self._spent = [*held[-_FEW:]] if not later else [*self._spent[-_FEW:], *chosen[-_FEW:]]
+        self._fruitless = False
+        self.served = frozenset([taken.stamp.producer for taken in chosen]) - {self.number}
+        held[:] = later
+        return [
+            Arrival(
+                t.stamp.enqueued_ns, t.dequeued_ns, t.stamp.parent, t.queue_state.pool, inferred, t.queue_state.name
+            )
+            for t in chosen
+        ]
+
+    def _note_further_work(self, rows: int | None) -> None:
+        """Calls whose rows add up to what was taken show that the consumer divides it."""
+        if rows == self.surplus and self._spent:
+            self._spent[-1].queue_state.splits = True
+        self.surplus = max(self.surplus - rows, 0) if rows else 0
+
+
+class _ThreadConsumers(threading.local):
+    def __init__(self) -> None:
+        self.consumer = Consumer()  # not in a context variable: a worker may run each item in the context of its sender
+
+
+of_thread = _ThreadConsumers()
+# An asyncio task's. Tasks that it starts see it too, so that `create_task(handle(item))` finds the item.
+of_task: ContextVar[Consumer | None] = ContextVar("gputrace.hand", default=None)
+
+
+def consumer_with_items() -> Consumer | None:
+    """The hand that the next traced call here concerns, if there is one."""
+    own, consumer = of_thread.consumer, of_task.get()
+    if own.offer is not None:
+        return own
+    if consumer is not None and (consumer.held or (consumer.surplus and not own.held)):
+        return consumer
+    return own if own.held or own.surplus else None
+
+
+def _forget_parent() -> None:
+    of_thread.__init__()  # type: ignore[misc]
+    of_task.set(None)
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,94 @@
+"""When each item in one of the program's queues was put there. No item is referred to: only its address is noted."""
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Container
+from typing import NamedTuple
+
+_MOST_ITEMS = 100_000  # in one queue; later ones are counted, but their wait is absent
+_MOST_CONSUMERS = 2  # enough to tell that it is a pool
+_SLACK = 1024
+
+_numbers = itertools.count(1)
+
+
+class Stamp(NamedTuple):
+    enqueued_ns: int | None
+    parent: object
+    producer: int = 0  # the number of the hand that put it
+    answers: Container[int] = ()  # the producers of the items that this one has just worked on
+
+
+UNSTAMPED = Stamp(None, None)
+
+
+class QueueState:
+    """What is known of one queue."""
+
+    __slots__ = (
+        *("_consumers", "_stamps", "ignored", "kept", "name", "one_at_a_time", "pool", "returned", "splits", "watch"),
+    )
+
+    def __init__(self) -> None:
+        self._stamps: dict[int, Stamp | deque[Stamp]] = {}  # several where one object is in the queue several times
+        self._consumers: set[int] = set()
+        self.watch: object = None
+        self.name = f"queue-{next(_numbers)}"
+        self.pool: str | None = None
+        self.ignored = False
+        self.one_at_a_time = False  # its consumer is known to finish with each item before taking the next
+        self.splits = False  # its consumer has been seen to divide what it took among several calls
+        self.kept = self.returned = 0  # items that led to work, and were then put back or not
+
+    @property
+    def lends(self) -> bool:
+        """Whether it holds things that are borrowed for the work, such as connections, and not the work itself."""
+        return self.returned > self.kept
+
+    def note_consumer(self, thread: int) -> None:
+        if thread not in self._consumers:
+            self._consumers.add(thread)
+            if len(self._consumers) >= _MOST_CONSUMERS:
+                self.pool = self.name
+
+    def stamp(self, address: int, stamp: Stamp, depth: int) -> None:
+        """`depth` is the queue's length. Stamps beyond it are of items that the program removed behind our back."""
+        stamps = self._stamps
+        if len(stamps) > 2 * depth + _SLACK:
+            for stale in list(stamps)[: len(stamps) - depth - _SLACK // 2]:
+                stamps.pop(stale, None)
+        earlier = stamps.get(address)
+        if earlier is None or not depth:
+            if depth < _MOST_ITEMS:
+                stamps[address] = stamp
+        elif isinstance(earlier, deque):
+            earlier.append(stamp)
+        else:
+            stamps[address] = deque((earlier, stamp), _MOST_ITEMS)
+
+    def unstamp(self, address: int, newest: bool) -> Stamp:
+        stamps = self._stamps
+        found = stamps.get(address, UNSTAMPED)
+        if isinstance(found, deque):
+            try:
+                stamp = found.pop() if newest else found.popleft()
+            except IndexError:  # another consumer got there first
+                return UNSTAMPED
+            if found:
+                return stamp
+            found = stamp
+        stamps.pop(address, None)
+        if not stamps:
+            stamps.clear()  # gives back the room that a backlog took
+        return found
+
+
+# By address, and not on the queue itself, which the program may copy or pickle.
+queue_states: dict[int, QueueState] = {}
+
+
+def new_queue_state(queue: object) -> QueueState:
+    queue_state, address, forget = QueueState(), id(queue), queue_states.pop
+    queue_state.watch = weakref.ref(queue, lambda _: forget(address, None))
+    return queue_states.setdefault(address, queue_state)

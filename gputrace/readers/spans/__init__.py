@@ -1,0 +1,1 @@
+"""gputrace's own spans, as OTLP/JSON and as documents."""

@@ -1,0 +1,153 @@
+"""Files of JSON objects, one a line or pretty-printed: OTLP export requests, and our own documents."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from gputrace.readers import validation
+from gputrace.readers.context import Context
+from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner
+from gputrace.readers.spans import otlp
+from gputrace.readers.spans.ndjson import Document, DocumentReader, decode_documents, loosely_decoded
+from gputrace.readers.spans.otlp_attributes import AttributeReader
+from gputrace.readers.spans.otlp_schema import (
+    Described,
+    Request,
+    Span,
+    attributes_of,
+    decode_envelope,
+    decode_request,
+    decode_span,
+)
+from gputrace.readers.triton import otel
+from gputrace.schema.attributes import FORMAT_KEY
+from gputrace.schema.record import Record
+
+# Between two objects there may be the punctuation of an array, or the byte-order mark of a file that was appended.
+_CONTENT = re.compile(r"[^\s,\[\]\ufeff]")
+_OUR_START = re.compile(r'\{\s*"(?:resourceSpans|@timestamp)"')
+_LINE_END_OR_OUR_START = re.compile(rf"[\r\n]|{_OUR_START.pattern}")
+_UNINDENTED_OR_OUR_START = re.compile(rf"(?<=[\r\n])\{{|{_OUR_START.pattern}")
+_OPENS_A_BLOCK = re.compile(r"\{[ \t]*[\r\n]")
+_SNAKE_CASE = re.compile(r"_([a-z])")
+_MOST_OVER_LIMIT = 100  # each is slow to refuse, so the rest of such a file is left
+_BAD = (ValueError, OverflowError, RecursionError)
+
+
+class SpanReader:
+    """Triton's own spans are passed to `triton`, which joins them."""
+
+    def __init__(self, context: Context, triton: otel.TritonSpans) -> None:
+        self._context = context
+        self._triton = triton
+        self._attributes = AttributeReader()
+        self._documents = DocumentReader(context)
+
+    def read(self, text: Iterable[str]) -> Iterator[list[Record]]:
+        scanner, over_limit = Scanner(text), 0
+        lines_tried_to = line_tried_to = 0  # no text is tried twice in the same way
+        while over_limit < _MOST_OVER_LIMIT and scanner.find(_CONTENT):
+            records = None
+            if scanner.position >= line_tried_to:
+                end = scanner.line_end()
+                line_tried_to = scanner.position + end - scanner.at
+                if scanner.position >= lines_tried_to and scanner.text.startswith('{"@timestamp"', scanner.at):
+                    last_end = max(end, scanner.text.rfind("\n"))
+                    lines_tried_to = scanner.position + last_end - scanner.at
+                    records = self._take_lines(scanner, last_end)
+                records = self._take_lines(scanner, end) if records is None else records
+            try:
+                yield self._take_slowly(scanner) if records is None else records
+            except Malformed as error:
+                self._context.skip(str(error))
+                over_limit += isinstance(error, OverLimit)
+                indented = _OPENS_A_BLOCK.match(scanner.text, scanner.at)
+                scanner.at += 1
+                scanner.find(_UNINDENTED_OR_OUR_START if indented else _LINE_END_OR_OUR_START)
+
+    def _take_lines(self, scanner: Scanner, end: int) -> list[Record] | None:
+        """The usual case: a request that fills its line, or lines of documents."""
+        text = scanner.text[scanner.at : end]
+        try:
+            found = decode_request(text) if "resourceSpans" in text[:24] else decode_documents(text)
+        except _BAD:
+            return None
+        scanner.at = end
+        return self._from_documents(found) if isinstance(found, list) else self._from_request(found)
+
+    def _take_slowly(self, scanner: Scanner) -> list[Record]:
+        if scanner.text[scanner.at] != "{":
+            raise Malformed
+        value, source = scanner.value()
+        try:
+            return self._from_object(value, source)
+        except validation.NewerFormat:
+            raise
+        except _BAD:
+            self._context.skip()
+            return []
+
+    def _from_object(self, value: dict[str, Any], source: str) -> list[Record]:
+        if "resource_spans" in value:  # protobuf's own field names
+            return self._from_spans_one_by_one(msgspec.json.encode(_camel_case(value)))
+        if "resourceSpans" in value:
+            try:
+                request = decode_request(source)
+            except _BAD:
+                return self._from_spans_one_by_one(msgspec.json.encode(value))
+            return self._from_request(request)
+        if isinstance(value.get("gputrace"), dict):
+            return self._from_documents([loosely_decoded(json.loads(source))])
+        if value and not value.keys() & {"resourceMetrics", "resourceLogs"}:
+            self._context.skip("it holds no gputrace spans")
+        return []
+
+    def _from_spans_one_by_one(self, source: bytes) -> list[Record]:
+        """So that one bad span does not cost the others on its line."""
+        request: Any = decode_envelope(source)
+        for resource in request.resource_spans:
+            for scope in resource.scope_spans:
+                spans = []
+                for raw in scope.spans:
+                    with contextlib.suppress(*_BAD):
+                        spans.append(decode_span(raw))
+                if len(spans) < len(scope.spans):
+                    self._context.skip(count=len(scope.spans) - len(spans))
+                scope.spans = spans
+        return self._from_request(request)
+
+    def _from_request(self, request: Request[Span]) -> list[Record]:
+        records: list[Record] = []
+        for group in request.resource_spans:
+            resource = self._context.resource(attributes_of(group.resource.attributes) if group.resource else {})
+            for scoped in group.scope_spans:
+                if scoped.scope and scoped.scope.name == otel.SCOPE_NAME:
+                    self._triton.add(scoped.spans, resource)
+                    continue
+                if scoped.scope:
+                    _check_format(scoped.scope)
+                records += otlp.read_spans(scoped.spans, resource, self._attributes, self._context)
+        self._context.found += len(records)
+        self._context.problem = self._context.problem or "it holds no gputrace spans"
+        return records
+
+    def _from_documents(self, documents: list[Document]) -> list[Record]:
+        records = self._documents.records(documents)
+        self._context.found += len(records)
+        return records
+
+
+def _check_format(scope: Described) -> None:
+    validation.check_version(attributes_of(scope.attributes).get(FORMAT_KEY))
+    if scope.name == "gputrace" and str(scope.version).isdecimal():  # a release has dots, so this is a format's number
+        validation.check_version(scope.version)
+
+
+def _camel_case(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_SNAKE_CASE.sub(lambda match: match[1].upper(), key): _camel_case(item) for key, item in value.items()}
+    return [_camel_case(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,106 @@
+"""Turn the text of a span's attributes into a record's fields, without decoding what repeats from span to span.
+
+Decoding every attribute takes twice the time that a report may. As we write them, they start with labels, which are
+known by their text, and go on with integers, which are lifted out together. Any other layout is decoded in full.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from operator import attrgetter
+from typing import Annotated, Any, TypeAlias
+
+import msgspec
+
+from gputrace.readers import validation
+from gputrace.readers.spans.otlp_schema import decode_pairs
+from gputrace.schema.attributes import ATTRIBUTES, BY_KEY
+from gputrace.schema.record import Record
+
+Row: TypeAlias = list[Any]  # a record's fields in order: `Record(*row)` takes half the time of keywords
+
+_FIELDS = [field.name for field in dataclasses.fields(Record)]
+_PLACES = {row.key: _FIELDS.index(row.field) for row in ATTRIBUTES}
+_INTEGER_PLACES = {row.key: _PLACES[row.key] for row in ATTRIBUTES if row.type is int}
+_KIND, _RESULT, _ATTRIBUTES = (_FIELDS.index(name) for name in ("kind", "result", "attributes"))
+_BLANK = list(attrgetter(*_FIELDS)(Record(trace_id="", span_id="", start_ns=0, end_ns=0, kind="phase")))
+_RECENT_LABELS = 6
+
+_DIGITS = b"0123456789"
+_INTEGER_LESS_DIGITS = re.compile(r'\{"key":"([\w.]+)","value":\{"intValue":""\}\}[,\]]')
+# Leaves `,5  ,7  ` of two integer attributes. A digit in a key would stand after a space, which is not JSON.
+_TO_LIST = bytes.maketrans(b"V}", b", "), bytes(set(range(256)) - set(_DIGITS + b"V}"))
+_decode_integers = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(le=validation.LONGEST_NS)]]).decode
+
+
+class AttributeReader:
+    def __init__(self) -> None:
+        self._recent: list[tuple[bytes, Row]] = []
+
+    def row(self, text: bytes) -> Row | None:
+        """None for a phase, and for a span that is not ours."""
+        for labels, row in self._recent:  # noqa: B007 (comparing a few is faster than hashing one)
+            if text.startswith(labels):
+                break
+        else:
+            if b"gputrace.kind" not in text:
+                return None
+            labels, row = self._leading_labels(text)
+        rest, row = text[len(labels) :], row.copy()
+        row[_ATTRIBUTES] = {}
+        if places := _integer_places(rest.translate(None, _DIGITS)):
+            try:
+                numbers = _decode_integers(b"[0 %b]" % rest.translate(*_TO_LIST))
+            except ValueError:
+                _decode_into(row, b"[" + rest)
+            else:
+                for at, place in places:
+                    row[place] = numbers[at]
+        else:
+            _decode_into(row, b"[" + rest)
+        return row if row[_KIND] in validation.KINDS else None
+
+    def _leading_labels(self, text: bytes) -> tuple[bytes, Row]:
+        """The text up to the first duration, and the row that it gives."""
+        labels = text[: max(1, text.rfind(b'{"key"', 0, text.find(b'_ns",') + 1))]
+        if len(labels) == 1 or not (row := _label_row(labels)):
+            return b"[", _BLANK
+        self._recent = [(labels, row), *self._recent[: _RECENT_LABELS - 1]]
+        return labels, row
+
+
+@functools.lru_cache(maxsize=4096)
+def _label_row(text: bytes) -> Row | None:
+    row = _BLANK.copy()
+    row[_ATTRIBUTES] = {}
+    with contextlib.suppress(ValueError):
+        _decode_into(row, text.rstrip().removesuffix(b",") + b"]")
+        return None if row[_ATTRIBUTES] else row
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _integer_places(less_digits: bytes) -> list[tuple[int, int]] | None:
+    """Where each number goes in the row, if the text is nothing but our own integer attributes."""
+    if b"stringValue" in less_digits:
+        return None
+    parts = _INTEGER_LESS_DIGITS.split(less_digits.decode())
+    if any(parts[::2]) or not all(key in _INTEGER_PLACES for key in parts[1::2]):
+        return None
+    return [(at, _INTEGER_PLACES[key]) for at, key in enumerate(parts[1::2], 1)]
+
+
+def _decode_into(row: Row, text: bytes) -> None:
+    for pair in decode_pairs(text):
+        place, number = _INTEGER_PLACES.get(pair.key), pair.value.int_value
+        if place and number is not None and 0 <= number <= validation.LONGEST_NS:
+            row[place] = number
+        elif (value := pair.value.plain()) is None:
+            continue
+        elif place := _PLACES.get(pair.key):
+            row[place] = validation.field_value(BY_KEY[pair.key], value)
+        else:
+            row[_ATTRIBUTES][validation.user_key(pair.key)] = validation.attribute_value(value)
+    if row[_RESULT] not in validation.RESULTS:
+        row[_RESULT] = "unknown"

@@ -1,0 +1,1 @@
+"""The data that gputrace's parts exchange: the record, and the tables of attributes and metrics."""

@@ -1,0 +1,92 @@
+"""The metrics: the table behind both ways of serving them, the dashboards and the docs."""
+
+from typing import Literal, NamedTuple
+
+from gputrace.schema.attributes import BY_FIELD
+
+NONE = "(none)"  # the label of a task that has no model, or no action
+OTHER = "(other)"  # the label that those beyond the limit share
+
+# The attribute key of each label. Those that spans also have are named as they are there.
+LABEL_KEYS = {"service": "service.name", "phase": "gputrace.phase", "destination": "gputrace.destination"} | {
+    field: BY_FIELD[field].key for field in ("model", "action", "result", "device", "blocker_model", "blocker_action")
+}
+
+DURATION_BOUNDS_NS = (
+    *(10**3 * micros for micros in (10, 25, 50, 100, 250, 500)),
+    *(10**power * step for power in (4, 5, 6, 7) for step in (100, 150, 200, 300, 500, 750)),
+    *(10**9 * seconds for seconds in (10, 20, 30, 60, 120, 300)),
+)
+BATCH_BOUNDS = tuple(2**power for power in range(11))
+
+
+def prometheus_label(label: str) -> str:
+    return LABEL_KEYS[label].replace(".", "_")
+
+
+class Instrument(NamedTuple):
+    """One metric. Its figures are kept as integers, so time is counted in nanoseconds until it is served."""
+
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    unit: Literal["s", "{task}"]
+    labels: tuple[str, ...]
+    description: str
+    bounds: tuple[int, ...] = ()
+
+    @property
+    def prometheus_name(self) -> str:
+        unit, kind = "_seconds" if self.unit == "s" else "", "_total" if self.kind == "counter" else ""
+        return self.name.replace(".", "_") + unit + kind
+
+    def in_unit(self, figure: int) -> float:
+        return figure / 1e9 if self.unit == "s" else figure
+
+
+_WHO = ("service", "model", "action")
+
+TASKS = Instrument("gputrace.tasks", "counter", "{task}", (*_WHO, "result"), "Tasks that ended")
+TASK_DURATION = Instrument(
+    "gputrace.task.duration", "histogram", "s", _WHO, "Time from enqueued to async-complete", DURATION_BOUNDS_NS
+)
+PHASE_DURATION = Instrument(
+    "gputrace.phase.duration",
+    "histogram",
+    "s",
+    (*_WHO, "phase"),
+    "Time that a task spent in a phase",
+    DURATION_BOUNDS_NS,
+)
+QUEUE_DEPTH = Instrument("gputrace.queue.depth", "gauge", "{task}", _WHO, "Tasks that are waiting in a queue")
+EXECUTOR_BUSY = Instrument("gputrace.executor.busy", "counter", "s", _WHO, "Time that tasks kept executors busy")
+DEVICE_TIME = Instrument(
+    "gputrace.device.time", "counter", "s", (*_WHO, "device"), "Stream time, with each instant of a stream counted once"
+)
+BATCH_SIZE = Instrument(
+    "gputrace.batch.size", "histogram", "{task}", _WHO, "Size of the batch that each batched task ran in", BATCH_BOUNDS
+)
+BLOCKED_TIME = Instrument(
+    "gputrace.blocked.time",
+    "counter",
+    "s",
+    (*_WHO, "blocker_model", "blocker_action"),
+    "Time that tasks spent behind what each waited behind longest",
+)
+DROPPED = Instrument(
+    "gputrace.dropped", "counter", "{task}", ("service", "destination"), "Tasks that a destination never got"
+)
+
+INSTRUMENTS = {
+    instrument.name: instrument
+    for instrument in (
+        TASKS,
+        TASK_DURATION,
+        PHASE_DURATION,
+        QUEUE_DEPTH,
+        EXECUTOR_BUSY,
+        DEVICE_TIME,
+        BATCH_SIZE,
+        BLOCKED_TIME,
+        DROPPED,
+    )
+}

@@ -1,0 +1,126 @@
+"""Where settings come from, and which source wins."""
+
+import codecs
+import json
+import os
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+from gputrace.errors import ConfigError
+from gputrace.settings import units
+from gputrace.settings.table import TABLE, Settings, parse
+
+# How `gputrace run` and `configure()` reach other processes. The last two hold JSON objects of settings.
+RUN_DIRECTORIES = "GPUTRACE_RUN_DIRECTORIES"  # a JSON list: a `run` inside a `run` adds its own
+RUN_FLAGS = "GPUTRACE_RUN_FLAGS"
+INHERITED = "GPUTRACE_INHERITED"
+
+_LARGEST_FILE = 1 << 20
+
+
+def disabled() -> bool:
+    return os.environ.get("GPUTRACE_DISABLED", "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def from_environment(unless: Container[str] = ()) -> dict[str, Any]:
+    """The `OTEL_*` variables, overridden by the `GPUTRACE_*` ones. Those of the settings in `unless` are not read."""
+    values = {} if "sample_rate" in unless else _from_otel_sampler()
+    for name, row in TABLE.items():
+        if name not in unless and (text := os.environ.get(row.variable, "").strip()):
+            try:
+                values |= parse({name: text})
+            except ConfigError as error:
+                raise ConfigError(f"{row.variable}: {error}") from None
+    return values
+
+
+def _from_otel_sampler() -> dict[str, Any]:
+    sampler = os.environ.get("OTEL_TRACES_SAMPLER", "").strip().lower().removeprefix("parentbased_")
+    if sampler == "always_off":
+        return parse({"sample_rate": 0})
+    if sampler != "traceidratio":
+        return {}
+    try:
+        return parse({"sample_rate": os.environ.get("OTEL_TRACES_SAMPLER_ARG") or 1})
+    except ConfigError as error:
+        raise ConfigError(f"OTEL_TRACES_SAMPLER_ARG: {error}") from None
+
+
+def _json_variable(name: str, kind: type) -> Any:
+    try:
+        value = json.loads(os.environ[name]) if os.environ.get(name) else kind()
+    except ValueError:
+        value = None
+    if not isinstance(value, kind):
+        raise ConfigError(f"{name} is set by gputrace for its child processes, and was altered. Unset it.")
+    return value
+
+
+def run_directories() -> list[str]:
+    return [units.path(directory) for directory in _json_variable(RUN_DIRECTORIES, list)]
+
+
+def run_flags() -> dict[str, Any]:
+    return parse(_json_variable(RUN_FLAGS, dict))
+
+
+def inherited() -> dict[str, Any]:
+    """What a parent process gave to `configure()`."""
+    return parse(_json_variable(INHERITED, dict))
+
+
+def to_json(values: Mapping[str, Any]) -> str:
+    """Parsed settings, for a child process. SDK objects cannot follow it there."""
+    portable = dict(values)
+    if "export" in portable:
+        portable["export"] = [target for target in portable["export"] if isinstance(target, str)]
+    return json.dumps(portable)
+
+
+def from_file(path: str) -> dict[str, Any]:
+    """The settings in a TOML file, at its top level or under `[gputrace]`."""
+    import tomllib
+
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+        if len(data) > _LARGEST_FILE:
+            raise ValueError("it is larger than 1 MiB")
+        table = tomllib.loads(_decode(data).replace("\r\n", "\n").replace("\r", "\n"))
+        if isinstance(table.get("gputrace"), dict):
+            table = table.pop("gputrace") | table
+        if "settings_file" in table:
+            raise ValueError("it cannot name another settings_file")
+        return parse({name.replace("-", "_"): value for name, value in table.items()})
+    except FileNotFoundError:  # it may be written later
+        return {}
+    except OSError as error:
+        raise ConfigError(f"settings_file {path}: {error.strerror}.") from None
+    except RecursionError:
+        raise ConfigError(f"settings_file {path}: it is nested too deeply.") from None
+    except ValueError as error:
+        raise ConfigError(f"settings_file {path}: {error}") from None
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252")
+
+
+def resolve(
+    configured: Mapping[str, Any],
+    flags: Mapping[str, Any] | None = None,
+    read_file: Callable[[str], Mapping[str, Any]] = from_file,
+) -> Settings:
+    """The settings in force, given the parsed keywords of `configure()` and the parsed flags of a command."""
+    values = dict(configured) | run_flags() | dict(flags or {})
+    values = from_environment(unless=values) | values
+    if values.get("settings_file"):
+        values |= read_file(values["settings_file"])
+    recordings = [f"file:{directory}" for directory in run_directories()]
+    values["export"] = (*values.get("export", ()), *(r for r in recordings if r not in values.get("export", ())))
+    return Settings(**values)
