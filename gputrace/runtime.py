@@ -115,7 +115,7 @@ class Runtime:
             self._hooked = True
             exit.watch_atexit(self._begin_exit, self._finish_exit)
             exit.watch_os(self._finish_exit, self._resume)
-            fork.watch(self._after_fork)
+            fork.restart_in_child(self._after_fork)
 
     def _guard_sigterm(self) -> None:
         if self.pipeline is None or not self.pipeline.settings.flush_on_sigterm:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gputrace.process import threads
+from gputrace.process.fork import reset_in_child
 
 Result = TypeVar("Result")
 
@@ -54,7 +55,7 @@ def _leave_to_parent() -> None:
     _opened.clear()
 
 
-os.register_at_fork(after_in_child=_leave_to_parent)
+reset_in_child(_leave_to_parent)
 
 
 class TlsSocket:

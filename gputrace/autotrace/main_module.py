@@ -11,7 +11,7 @@ import sys
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
-from gputrace.process.patching import when_imported
+from gputrace.process.import_hooks import when_imported
 from gputrace.process.threads import report_fault
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import os
 import sys
 
 from gputrace.core.buffer import buffer
-from gputrace.process.patching import when_imported
+from gputrace.process.import_hooks import when_imported
 from gputrace.settings import run_plan
 
 # The module that the program imports, and the function of ours that then gets it.

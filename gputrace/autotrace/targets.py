@@ -15,7 +15,7 @@ from gputrace.capture.wrapping import Begin, Function, full_name_of, wrap
 from gputrace.core.span import RUNNING, State
 from gputrace.cuda.streams import CurrentOn
 from gputrace.integrations import api
-from gputrace.process.patching import when_imported
+from gputrace.process.import_hooks import when_imported
 from gputrace.process.threads import report_fault
 from gputrace.queue_waits.consumers import consumer_with_items
 from gputrace.settings.run_plan import leave_note, note_on

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 import threading
 from collections.abc import Callable, Hashable
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from gputrace.capture.poller import Found, Poller
 from gputrace.cuda import streams
 from gputrace.process import threads
+from gputrace.process.fork import reset_in_child
 
 if TYPE_CHECKING:
     from gputrace.cuda.timeline import Interval
@@ -249,7 +249,7 @@ def _find_driver(for_future: bool) -> Timer | None:
         return None
     if _timer is None:
         _timer = timer
-        os.register_at_fork(after_in_child=_forget_parent)
+        reset_in_child(_forget_parent)
     return _timer
 
 

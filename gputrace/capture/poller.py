@@ -1,12 +1,12 @@
 """One thread that asks whether work is done, and tells those who wait for it. It sleeps while nobody does."""
 
 import contextlib
-import os
 from collections.abc import Callable, Container, Hashable, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
 from gputrace.process import threads
+from gputrace.process.fork import reset_in_child
 
 # Taking the GIL costs the program as much as reading ten tasks does, so polls are rare unless somebody is waiting.
 _PROMPT_S, _FREQUENT_S, _LAZY_S = 0.0004, 0.002, 0.025
@@ -82,7 +82,7 @@ class Poller:
         if self._started.acquire(blocking=False):
             if not self._is_fork_safe:
                 self._is_fork_safe = True
-                os.register_at_fork(after_in_child=self._reset)
+                reset_in_child(self._reset)
             if not threads.spawn(self._run):
                 self._started.release()
                 return False

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from gputrace.flow.calls import Call
 from gputrace.flow.nodes import Node, scheduler_here
 from gputrace.flow.thread_pool import ThreadPool
 from gputrace.process import threads
+from gputrace.process.fork import reset_in_child
 
 _MOST_COMPLETERS = 32  # one is the rule; more are started only while callbacks keep the others busy
 
@@ -103,5 +103,5 @@ def _drain() -> None:
 with contextlib.suppress(RuntimeError):
     threading._register_atexit(_drain)  # type: ignore[attr-defined]
 atexit.register(_drain)
-os.register_at_fork(after_in_child=_active.clear)
-os.register_at_fork(after_in_child=steps.running.clear)
+reset_in_child(_active.clear)
+reset_in_child(steps.running.clear)

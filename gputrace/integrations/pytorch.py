@@ -12,7 +12,7 @@ from gputrace.core.entry import Site
 from gputrace.core.span import State
 from gputrace.cuda.streams import CurrentOn
 from gputrace.integrations import api
-from gputrace.process.patching import when_imported
+from gputrace.process.import_hooks import when_imported
 from gputrace.process.threads import report_fault
 
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}

@@ -1,4 +1,4 @@
-"""Make a fork beside our threads as safe, and as quiet, as one without them."""
+"""The one hook on `fork`. It makes a fork beside our threads as safe, and as quiet, as one without them."""
 
 import contextlib
 import os
@@ -9,44 +9,61 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from gputrace.process import threads as background
+from gputrace.process import threads
 
 _IGNORE_THREADS = ("ignore", re.compile(r"This process \(pid=\d+\) is multi-threaded"), DeprecationWarning, None, 0)
 
 _masks: dict[int, set[Any]] = {}
+_resets: list[Callable[[], object]] = []
+_restart: list[Callable[[], object]] = []
 
 
-def watch(in_child: Callable[[], object]) -> None:
-    def after_in_child() -> None:
-        background.forget_threads()
-        try:
-            in_child()
-        finally:
-            _restore_signals()
+def reset_in_child(reset: Callable[[], object]) -> None:
+    """Have `reset` called in every forked child, to forget what is the parent's."""
+    if not _resets:
+        os.register_at_fork(before=_before, after_in_parent=_restore_signals, after_in_child=_after_in_child)
+    _resets.append(reset)
 
-    os.register_at_fork(before=_before, after_in_parent=_restore_signals, after_in_child=after_in_child)
+
+def restart_in_child(restart: Callable[[], object]) -> None:
+    """Have `restart` called in every forked child, after all the resets."""
+    reset_in_child(threads.forget_threads)
+    _restart.append(restart)
+
+
+def _after_in_child() -> None:
+    try:
+        for step in (*_resets, *_restart):
+            try:
+                step()
+            except Exception:
+                threads.report_fault()
+    finally:
+        _restore_signals()
 
 
 def _before() -> None:
+    if not _restart:  # tracing has never been on
+        return
     # Until the child has a wake-up pipe of its own, a SIGTERM for it would be taken for the parent's.
-    _masks[background.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    _masks[threads.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     if sys.version_info >= (3, 12):
         _excuse_own_threads()
 
 
 def _restore_signals() -> None:
-    if (mask := _masks.pop(background.get_ident(), None)) is not None:
+    if (mask := _masks.pop(threads.get_ident(), None)) is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _excuse_own_threads() -> None:
     """Python warns of a fork beside other threads. The program has earned that only if some are its own."""
     try:
-        threads = len(os.listdir("/proc/self/task"))
+        count = len(os.listdir("/proc/self/task"))
     except OSError:
-        threads = len(sys._current_frames())
+        count = len(sys._current_frames())
     filters: Any = warnings.filters
     with contextlib.suppress(ValueError):
         filters.remove(_IGNORE_THREADS)
-    if threads - background.thread_count() <= 1:
+    if count - threads.thread_count() <= 1:
         filters.insert(0, _IGNORE_THREADS)

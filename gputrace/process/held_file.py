@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import os
 
+from gputrace.process.fork import reset_in_child
+
 _held: set["HeldFile"] = set()
 
 
@@ -73,4 +75,4 @@ def _leave_to_parent() -> None:
         file.close()
 
 
-os.register_at_fork(after_in_child=_leave_to_parent)
+reset_in_child(_leave_to_parent)

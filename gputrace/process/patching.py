@@ -1,64 +1,73 @@
-"""Act when the program imports a module, without importing it for the program."""
+"""Replace attributes of other people's modules and classes, in a way that can be undone.
 
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+A replacement must do just what the original does while tracing is off, as it cannot always be taken away.
+"""
+
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
-from gputrace.process.threads import report_fault
-
-Attach = Callable[[Any], object]
-
-_waiting: dict[str, list[Attach]] = {}
+_ABSENT = object()
 
 
-def when_imported(name: str, attach: Attach) -> None:
-    """Call `attach` with the module once its body has run, which may be now."""
-    _waiting.setdefault(name, []).append(attach)
-    if name in sys.modules:
-        _imported(name)
-    elif _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
+class _Patch:
+    def __init__(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        self._owner, self._name, self._make = owner, name, make
+        self._original = self._own = self._replacement = _ABSENT
+        self._is_applied = False
+
+    def apply(self) -> None:
+        if self._is_applied:
+            return
+        self._own = vars(self._owner).get(self._name, _ABSENT)  # a class may only inherit the attribute
+        found = getattr(self._owner, self._name) if self._own is _ABSENT else self._own
+        if found is not self._replacement:
+            if found is not self._original:
+                self._original, self._replacement = found, self._make(found)
+            setattr(self._owner, self._name, self._replacement)
+        elif self._own is found:  # somebody who had kept it has put it back
+            self._own = self._original
+        self._is_applied = True
+
+    def undo(self) -> None:
+        """If another library has wrapped the replacement, taking it away would take that library's away too."""
+        if self._is_applied and vars(self._owner).get(self._name) is self._replacement:
+            if self._own is _ABSENT:
+                delattr(self._owner, self._name)
+            else:
+                setattr(self._owner, self._name, self._own)
+            self._is_applied = False
 
 
-def _imported(name: str) -> None:
-    module = sys.modules.get(name)  # not always the one that was executed: some replace themselves
-    for attach in () if module is None else _waiting.pop(name, ()):
+_patches: dict[tuple[int, str, object], _Patch] = {}
+_is_on = True
+
+
+def patch(owner: Any, name: str, make: Callable[[Any], Any], key: object = None) -> None:
+    """Set `owner.name` to `make(original)`, now or when tracing is next turned on.
+
+    A second patch of the same attribute is ignored, unless it has another `key`.
+    """
+    new = _Patch(owner, name, make)
+    if _patches.setdefault((id(owner), name, key), new) is new and _is_on:
         try:
-            attach(module)
-        except Exception:
-            report_fault()
+            new.apply()
+        except BaseException:
+            del _patches[id(owner), name, key]
+            raise
 
 
-class _Finder:
-    @classmethod
-    def find_spec(cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _waiting:
-            return None
-        # Another tool's finder may hand the question back to all the others, ours among them.
-        attaches = _waiting.pop(name)
-        try:
-            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-        finally:
-            _waiting[name] = attaches
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec)  # type: ignore[assignment]
-        return spec
+def undo_all() -> None:
+    """Take off every patch that is still ours, the latest first."""
+    global _is_on
+    _is_on = False
+    for each in reversed(list(_patches.values())):
+        each.undo()
 
 
-class _Loader:
-    """Stands in for the real loader only until the module runs, which therefore never sees it."""
-
-    def __init__(self, spec: ModuleSpec) -> None:
-        self._spec = spec
-        self._real: Any = spec.loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_real"), name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._spec.loader = module.__loader__ = self._real
-        self._real.exec_module(module)
-        _imported(self._spec.name)
+def apply_all() -> None:
+    global _is_on
+    _is_on = True
+    for each in list(_patches.values()):
+        with contextlib.suppress(AttributeError):  # the program has deleted it
+            each.apply()

@@ -1,7 +1,6 @@
 """What each consumer has taken from queues, and has done no traced work for yet."""
 
 import itertools
-import os
 import threading
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gputrace.capture.arguments import LARGEST_BATCH, rows_of, subject_of
 from gputrace.core.span import State
+from gputrace.process.fork import reset_in_child
 from gputrace.queue_waits import matching
 from gputrace.queue_waits.enqueue_times import QueueState, Stamp
 from gputrace.queue_waits.items import DequeuedItem, key_of
@@ -169,4 +169,4 @@ def _forget_parent() -> None:
     of_task.set(None)
 
 
-os.register_at_fork(after_in_child=_forget_parent)
+reset_in_child(_forget_parent)
