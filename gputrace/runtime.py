@@ -12,9 +12,10 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from gputrace.capture import device_timing
-from gputrace.core import entry, open_spans
+from gputrace.core import open_spans
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import otel
+from gputrace.core.span import id_generator
 from gputrace.errors import ConfigError
 from gputrace.pipeline import resource
 from gputrace.pipeline.pipeline import Pipeline
@@ -105,7 +106,7 @@ class Runtime:
         self._watch_file(settings.settings_file)
 
     def _start(self, settings: Settings) -> None:
-        entry.ids.seed()  # a forked child would repeat its parent's
+        id_generator.seed()  # a forked child would repeat its parent's
         self.pipeline = Pipeline(settings, resource.for_this_process(self._detected), open_spans)
         self._closer, self._exit_spent_s = None, 0.0
         buffer.on = True

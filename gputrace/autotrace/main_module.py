@@ -8,23 +8,34 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from gputrace.process.import_hooks import when_imported
+from gputrace.process.patching import patch
 from gputrace.process.threads import report_fault
-
-if TYPE_CHECKING:
-    from gputrace.autotrace.targets import Target
 
 _MAIN_NAMES = ("__main__", "__mp_main__")  # the second is what a spawned worker calls its parent's
 
 
+class Sought(Protocol):
+    """A target, as far as the search needs to know it."""
+
+    module: str
+    path: list[str]
+
+    def attach(self, module: Any) -> bool: ...
+    def note_missing(self, why: str) -> None: ...
+
+
 class _Follower:
-    def __init__(self, targets: list[Target]) -> None:
+    """A trace function that follows the main module's own frame, and attaches each target as its name appears."""
+
+    def __init__(self, targets: Sequence[Sought]) -> None:
         self._targets = targets
         self._begun = False
-        self._seen: dict[Target, int] = {}  # what each first name was bound to when it was last tried
+        self._seen: dict[Sought, int] = {}  # what each first name was bound to when it was last tried
 
     def start(self) -> None:
         if sys.gettrace() is None or isinstance(sys.gettrace(), _Follower):
@@ -59,7 +70,7 @@ class _Follower:
             sys.settrace(None)
         return None
 
-    def _try(self, target: Target, namespace: dict[str, Any]) -> bool:
+    def _try(self, target: Sought, namespace: dict[str, Any]) -> bool:
         value = namespace.get(target.path[0])
         if value is None or self._seen.get(target) == id(value):
             return False
@@ -77,16 +88,14 @@ def _module_of(namespace: dict[str, Any]) -> Any:
 
 
 class _Namespace:
-    """For a runner, such as a profiler, that gives the script globals with no module."""
+    """Stands for a module, where a runner such as a profiler gives the script globals with none."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.__dict__ = namespace
 
 
-def watch(targets: list[Target]) -> None:
-    def wrap_runner(runpy: Any) -> None:
-        run_code = runpy._run_code
-
+def watch(targets: Sequence[Sought]) -> None:
+    def following(run_code: Any) -> Any:
         @functools.wraps(run_code)
         def followed(
             code: Any, namespace: Any, initial: Any = None, mod_name: Any = None, *args: Any, **kw: Any
@@ -95,8 +104,9 @@ def watch(targets: list[Target]) -> None:
                 _Follower(targets).start()
             return run_code(code, namespace, initial, mod_name, *args, **kw)
 
-        runpy._run_code = followed
+        return followed
 
-    when_imported("runpy", wrap_runner)  # for `-m`, and for the workers of `multiprocessing`
+    # For `-m`, and for the workers of `multiprocessing`.
+    when_imported("runpy", lambda runpy: patch(runpy, "_run_code", following))
     if sys.argv[:1] != ["-m"]:
         _Follower(targets).start()

@@ -1,29 +1,18 @@
 """Attach the hooks in a process under `gputrace run`, before the program's first line."""
 
-import importlib
 import os
 import sys
 
 from gputrace.core.buffer import buffer
-from gputrace.process.import_hooks import when_imported
+from gputrace.integrations import table
+from gputrace.queue_waits import consumers
 from gputrace.settings import run_plan
-
-# The module that the program imports, and the function of ours that then gets it.
-_AUTOMATIC = {
-    "queue": "queues:attach",
-    "asyncio.queues": "queues:attach_asyncio",
-    "concurrent.futures.thread": "futures:attach_threads",
-    "concurrent.futures.process": "futures:attach_processes",
-    "torch.nn.modules.module": "pytorch:attach",  # before the rest of PyTorch takes note of `Module.__call__`
-    "distributed": "dask:attach",
-    "dask.local": "dask:attach_local",
-}
 
 _started = False
 
 
 def start(loaded_before: set[str]) -> None:
-    """Importing gputrace has turned tracing on, unless this is the `gputrace` command or a setting is wrong."""
+    """Attach the hooks if importing gputrace turned tracing on. A wrong setting, or our own command, leaves it off."""
     global _started
     if _started:  # a `run` inside a `run` of another installation has two bootstraps
         return
@@ -37,29 +26,16 @@ def start(loaded_before: set[str]) -> None:
 
 
 def _attach(wanted: run_plan.Plan) -> None:
-    if wanted.auto:
-        from gputrace.integrations import api
-
-        api.join_decorators()
-        for module, hook in _AUTOMATIC.items():
-            _attach_later(module, hook)
-    if wanted.cupy_kernels:
-        _attach_later("cupy", "cupy:attach")
+    consumers.is_tracking = wanted.auto
+    table.attach([option for option in ("auto", "cupy_kernels") if getattr(wanted, option)])
     if wanted.targets:
         from gputrace.autotrace import targets
 
         targets.attach(wanted.targets)
 
 
-def _attach_later(module: str, hook: str) -> None:
-    file, _, function = hook.partition(":")
-    when_imported(
-        module, lambda found: getattr(importlib.import_module(f"gputrace.integrations.{file}"), function)(found)
-    )
-
-
 def _unshadow(loaded: set[str]) -> None:
-    """The program's directory joins the path after us, and its own `token.py` must still win over the one we loaded."""
+    """Unload the modules that the program has its own of, such as a `token.py`: its directory joins the path later."""
     script = sys.argv[0] if sys.argv else ""
     home = "." if script in ("", "-", "-c", "-m") else os.path.realpath(script)
     home = home if os.path.isdir(home) else os.path.dirname(home)

@@ -8,29 +8,32 @@ from collections.abc import Sequence
 from typing import Any
 
 from gputrace.autotrace import main_module
-from gputrace.capture.arguments import rows_of, subject_of
-from gputrace.capture.labels import Labels, new_state
-from gputrace.capture.placement import check_stream, device_of_arguments
-from gputrace.capture.wrapping import Begin, Function, full_name_of, wrap
-from gputrace.core.span import RUNNING, State
+from gputrace.capture.calls import begin_call
+from gputrace.capture.labels import Labels, site_of
+from gputrace.capture.placement import device_of_arguments
+from gputrace.capture.wrapping import Begin, Function, full_name_of, is_traced, wrap
+from gputrace.core.arguments import rows_of, subject_of
+from gputrace.core.span import Span
 from gputrace.cuda.streams import CurrentOn
-from gputrace.integrations import api
 from gputrace.process.import_hooks import when_imported
+from gputrace.process.patching import patch
 from gputrace.process.threads import report_fault
-from gputrace.queue_waits.consumers import consumer_with_items
+from gputrace.queue_waits import consumers
 from gputrace.settings.run_plan import leave_note, note_on
 
 _ABSENT = object()
 
 
 class Target:
+    """A function that `--trace` names."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.module, _, name = text.partition(":")
         self.path = name.split(".")
 
     def attach(self, module: Any) -> bool:
-        """Return whether the search is over. If it was in vain, a note says why."""
+        """Wrap the function, and return whether the search is over. If it was not found, a note says why."""
         owner, name = module, self.path[-1]
         for at, part in enumerate(self.path):
             try:
@@ -47,7 +50,7 @@ class Target:
             self.note_missing(f"{name} is {kind}")
             return found is not None
         try:
-            if not api.is_traced(found):
+            if not is_traced(found):
                 _replace(owner, name, found)
         except (AttributeError, TypeError, ValueError):
             self.note_missing(f"{name} cannot be replaced, as its owner is immutable")
@@ -59,31 +62,31 @@ class Target:
         leave_note(note_on(self.text, "missing"), why)
 
 
-def _replace(owner: Any, name: str, function: Any) -> None:
-    if inspect.isclass(owner):
-        function = inspect.getattr_static(owner, name)
+def _replace(owner: Any, name: str, found: Any) -> None:
+    def traced(function: Any) -> Any:
+        if not inspect.isclass(owner):
+            kind = type(found.__self__) if inspect.ismethod(found) else None
+            return _traced(function, name, kind if inspect.ismodule(owner) else type(owner), False)
+        if name not in vars(owner):  # it is inherited
+            function = inspect.getattr_static(owner, name)
         if not callable(function) and not isinstance(function, classmethod):  # such as a partialmethod
             function = getattr(owner, name)
-        bound = not isinstance(function, staticmethod)
-        setattr(owner, name, _traced(function, name, owner, bound))
-    elif inspect.ismodule(owner):
-        traced = _traced(function, name, type(function.__self__) if inspect.ismethod(function) else None, False)
-        setattr(owner, name, traced)
-        # Pickle looks a function up where it was defined, and insists on finding the same one.
-        home = sys.modules.get(getattr(function, "__module__", None) or "")
-        if home is not None and vars(home).get(own_name := getattr(function, "__name__", "")) is function:
-            setattr(home, own_name, traced)
-    else:
-        setattr(owner, name, _traced(function, name, type(owner), False))
+        return _traced(function, name, owner, not isinstance(function, staticmethod))
+
+    patch(owner, name, traced, key=__name__)
+    # Pickle looks a function up where it was defined, and insists on finding the same one.
+    home = sys.modules.get(getattr(found, "__module__", None) or "") if inspect.ismodule(owner) else None
+    if home is not None and vars(home).get(own_name := getattr(found, "__name__", "")) is found:
+        patch(home, own_name, lambda _: getattr(owner, name), key=__name__)
 
 
 def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
-    """With `bound`, the model is the class of the first argument: a base class's method serves several models."""
+    """The wrapper. With `bound`, the model is the first argument's class, as a base's method serves several."""
 
     def prepare(inner: Function) -> Begin:
         full_name = full_name_of(inner)
 
-        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds: bool, in_coroutine: bool) -> State | None:
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds: bool, in_coroutine: bool) -> Span | None:
             try:
                 actual = kind
                 if bound and args:
@@ -92,16 +95,10 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
                 size = rows_of(subject_of(args, kwargs, lists=True))
                 stream = _stream_of(args, kwargs)
                 labels = Labels(None if actual is None else actual.__name__, action, size=size, stream=stream)
-                if (state := api.begin_joined(labels, full_name, args, kwargs, holds, in_coroutine)) is None:
-                    state = new_state(labels, full_name)
-                    state.stage = RUNNING
-                    state.enter(stream, holds, in_coroutine)
-                if state.timing is not None:
-                    check_stream(state, args, kwargs)
+                return begin_call(site_of(labels, full_name), labels, args, kwargs, holds, in_coroutine)
             except Exception:
                 report_fault()
                 return None
-            return state
 
         return begin
 
@@ -115,14 +112,14 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
 
 
 def _stream_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CurrentOn | None:
-    """A target cannot be given `stream=`, so its tensors choose the device."""
+    """The current stream of its tensors' device, as a target cannot be given `stream=`."""
     ordinal = device_of_arguments(args, kwargs) if "torch" in sys.modules else None
     return None if ordinal is None else CurrentOn(ordinal)
 
 
 def _holds_several(kind: type) -> bool:
     """Whether `self` is one of the jobs that this consumer took, and not a replica borrowed to serve one."""
-    consumer = consumer_with_items()
+    consumer = consumers.with_items()
     return consumer is not None and sum(taken.kind is kind for taken in consumer.held) > 1
 
 

@@ -5,32 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from sys import _getframe
-from typing import Any
 
 from gputrace.capture.caller_frame import compiling, style_of
-from gputrace.capture.labels import AttributeMap, Labels
-from gputrace.capture.start import add_details, create, states_of
+from gputrace.capture.labels import AttributeMap, Labels, site_of
+from gputrace.capture.start import spans_of, start
 from gputrace.capture.task import NO_TASK, Task, handle_of
-from gputrace.core import steps
-from gputrace.core.buffer import buffer
-from gputrace.core.entry import RawLink, Site
-from gputrace.core.identity import identity_of
-from gputrace.core.sites import completed, site_for
-from gputrace.core.span import HOLD, RUNNING, SENT, State, running
+from gputrace.core import observers
+from gputrace.core.sites import Site, completed
+from gputrace.core.span import HOLD, RUNNING, SENT, RawLink, Span, running
 
 _BATCH = "batch"
 
 
-class BatchState(State):
-    """Its members wait for it to end, and then take over its timings, its result and what was set on it."""
+class BatchSpan(Span):
+    """The span of a batch. Its members end with it, and take over its timings, its result and what was set on it."""
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.kind = "batch"
-        self.members: list[State] = []
-
-    def wants_timing(self) -> bool:
-        return buffer.gpu_timing == "sampled" and any(identity_of(member).sampled for member in self.members)
 
     def leave(self, error: BaseException | None, result: object = None) -> None:
         members = self.members
@@ -41,9 +33,9 @@ class BatchState(State):
                 member.stop_running()
 
     def deliver(self) -> None:
-        members, self.members = self.members, []
+        members, self.members = self.members, ()
         super().deliver()
-        device: Any = self.device
+        device = self.device
         for at, member in enumerate(members):
             if member.stage >= SENT:
                 continue
@@ -64,24 +56,23 @@ class BatchState(State):
 
 
 def begin_batch(
-    states: list[State], labels: Labels, function: str | None, hold: bool, holds_executor: bool, in_coroutine: bool
-) -> State | None:
+    spans: list[Span], labels: Labels, function: str | None, hold: bool, holds_executor: bool, in_coroutine: bool
+) -> Span | None:
     """Enter one exec for these tasks. Labels that are not given are those that all the members share."""
-    members = [state for state in states if state.start_exec()]
+    members = [span for span in spans if span.start_exec()]
     if not members:
         return None
-    site = site_for(labels.model, labels.action, labels.model_version, function, labels.executor, labels.pool)
+    site = site_of(labels, function)
     sites = {member.site for member in members}
     shared = {name: {getattr(other, name) for other in sites} for name in ("model", "action", "executor", "pool")}
     site = completed(site, **{name: found.pop() for name, found in shared.items() if len(found) == 1})
-    state = create(BatchState, site, labels.parent)
-    add_details(state, labels.action_id, labels.size, labels.attributes, labels.after)
+    span = start(site, labels, BatchSpan)
     sizes = [member.size for member in members if member.size is not None]
-    if state.size is None and sizes:
-        state.size = min(sum(sizes), (1 << 63) - 1)
-    state.stage, state.members, state.batch_size = RUNNING, members, len(members)
-    state.links += tuple([(*member.ids(), "member") for member in members])
-    to_batch: tuple[RawLink] = ((*state.ids(), "batch"),)
+    if span.size is None and sizes:
+        span.size = min(sum(sizes), (1 << 63) - 1)
+    span.members, span.batch_size, span.detailed = members, len(members), True
+    span.links += tuple([(*member.ids(), "member") for member in members])
+    to_batch: tuple[RawLink] = ((*span.ids(), "batch"),)
     inherited = {"model": site.model, "action": site.action, "executor": site.executor, "pool": site.pool}
     member_sites = {other: completed(other, function=function, **inherited) for other in sites}
     for member in members:
@@ -91,11 +82,11 @@ def begin_batch(
         member.keep_open(_BATCH)
         if hold:
             member.keep_open(HOLD)
-    state.enter(labels.stream, holds_executor, in_coroutine)
+    span.enter(labels.stream, holds_executor, in_coroutine)
     for member in members:
-        member.worker, member.executor, member.started_ns = state.worker, state.executor, state.started_ns
-        member.holds_executor, member.outermost = holds_executor, state.outermost
-    return state
+        member.worker, member.executor, member.started_ns = span.worker, span.executor, span.started_ns
+        member.holds_executor, member.outermost = holds_executor, span.outermost
+    return span
 
 
 class _Batch:
@@ -104,21 +95,21 @@ class _Batch:
     def __init__(self, tasks: Iterable[Task], labels: Labels, hold: bool) -> None:
         self._tasks = list(tasks) if isinstance(tasks, Iterable) else [tasks]  # held, or they would be abandoned
         self._labels, self._hold = labels, hold
-        self._entered: State | None = None
+        self._entered: Span | None = None
 
     def __enter__(self) -> Task:
         if compiling():
             return NO_TASK
-        if steps.running:
-            steps.note_stream(self._labels.stream)
-        states = states_of(self._tasks, "batch")
-        self._entered = begin_batch(states, self._labels, None, self._hold, *style_of(_getframe(1)))
+        spans = spans_of(self._tasks, "batch")
+        self._entered = begin_batch(spans, self._labels, None, self._hold, *style_of(_getframe(1)))
+        if self._entered is None and observers.of_thread:
+            observers.tell_thread(None, self._labels.stream)
         return NO_TASK if self._entered is None else handle_of(self._entered)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._entered is not None:
-            state, self._entered = self._entered, None
-            state.leave(error)
+            span, self._entered = self._entered, None
+            span.leave(error)
 
 
 def batch(

@@ -6,27 +6,27 @@ from time import monotonic_ns
 from typing import Any
 
 from gputrace.capture import device_timing
-from gputrace.core.span import State
+from gputrace.core.span import Span
 from gputrace.process.threads import warn
 
 _DEEPEST = 16
 
 
-def complete_when(state: State, awaited: object) -> None:
+def complete_when(span: Span, awaited: object) -> None:
     # One reason for each thing awaited, and one held meanwhile, so that a future that is done already ends nothing.
     meanwhile = object()
-    state.keep_open(meanwhile)
+    span.keep_open(meanwhile)
     try:
         futures, are_ready = parts_of(awaited)
         for future in futures:
-            future.add_done_callback(_Wait(state).future_done)
+            future.add_done_callback(_Wait(span).future_done)
         if are_ready is not None:
-            device_timing.when_ready(are_ready, _Wait(state).done)
+            device_timing.when_ready(are_ready, _Wait(span).done)
     except Exception:
         warn("complete_when", f"complete_when takes futures or JAX arrays, not a {type(awaited).__name__}")
-        state.release(meanwhile, None)
+        span.release(meanwhile, None)
     else:
-        _release(state, meanwhile, None)
+        _release(span, meanwhile, None)
 
 
 def parts_of(awaited: object) -> tuple[list[Any], Callable[[], bool] | None]:
@@ -46,10 +46,10 @@ def error_of(future: Any) -> BaseException | None:
     return error
 
 
-def _release(state: State, reason: object, at_ns: int | None) -> None:
-    state.release(reason, at_ns)
-    if not state.waits:
-        state.end_unstarted()
+def _release(span: Span, reason: object, at_ns: int | None) -> None:
+    span.release(reason, at_ns)
+    if not span.waits:
+        span.end_unstarted()
 
 
 def _leaves(value: object, depth: int) -> Iterator[Any]:
@@ -69,25 +69,25 @@ def _is_ready(array: Any) -> bool:
 
 
 class _Wait:
-    def __init__(self, state: State) -> None:
-        self._state, self._reason = state, object()
-        state.keep_open(self._reason)
+    def __init__(self, span: Span) -> None:
+        self._span, self._reason = span, object()
+        span.keep_open(self._reason)
 
     def future_done(self, future: Any) -> None:
         if future.cancelled():
-            self._state.note_result("cancelled", None)
-            self._state.stop_holding()
+            self._span.note_result("cancelled", None)
+            self._span.stop_holding()
             self.done(None)
         else:
             self.done(error_of(future))
 
     def done(self, error: BaseException | None) -> None:
         if error is not None:
-            self._state.note_error(error)
-        _release(self._state, self._reason, monotonic_ns())
+            self._span.note_error(error)
+        _release(self._span, self._reason, monotonic_ns())
 
     def __del__(self) -> None:
         """The future was collected, and so will never be done."""
-        if self._reason in (self._state.waits or ()):
-            self._state.note_result("abandoned", None)
+        if self._reason in (self._span.waits or ()):
+            self._span.note_result("abandoned", None)
             self.done(None)

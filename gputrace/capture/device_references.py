@@ -63,7 +63,7 @@ class _Search:
 
     def __init__(self, roots: Iterable[object]) -> None:
         self._waiting = deque(roots)
-        self._names = {"__call__"}  # that the code uses: an object's other attributes are not followed
+        self._names = {"__call__", "func", "args"}  # those that the code uses, and those of a Dask task
         self._owners: list[object] = []
         self._home: str | None = None
         self._named: int | None = None  # a device's name counts only in code that puts tensors somewhere

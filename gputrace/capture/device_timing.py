@@ -6,11 +6,16 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Hashable
-from time import monotonic
+from collections.abc import Callable, Hashable, Sequence
+from time import monotonic, monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 from gputrace.capture.poller import Found, Poller
+from gputrace.core import observers
+from gputrace.core.buffer import buffer
+from gputrace.core.identity import identity_of
+from gputrace.core.observers import Observer
+from gputrace.core.span import RUNNING, SENT, WAITING, Span
 from gputrace.cuda import streams
 from gputrace.process import threads
 from gputrace.process.fork import reset_in_child
@@ -24,6 +29,7 @@ if TYPE_CHECKING:
 # A search for the driver that fails costs as much as fifty tasks, so after a burst they are spaced out.
 _SEARCH_EVERY_S, _SEARCH_BURST_S = 0.05, 1.0
 _NOTICEABLE_NS = 1_000_000
+_DEVICE = "device"
 _AT_CAP = "too much work is pending on the device"
 
 
@@ -36,6 +42,54 @@ _timer: Timer | None = None
 _next_search = 0.0
 _is_unusable = False  # as CUDA is in the child of a process that had started it
 _untimed = 0
+
+
+class _DeviceObserver(Observer):
+    """Times each exec that has a stream, and keeps its span open until the device has finished."""
+
+    def on_start(self, span: Span | None, stream: object, in_coroutine: bool) -> None:
+        if stream is False or (stream is None and "torch" not in _modules and "cupy" not in _modules) or span is None:
+            return
+        if is_wanted(span) and (timing := begin(stream, in_coroutine)) is not None:
+            span.timings = (timing,)
+
+    def on_end(self, span: Span) -> None:
+        if not (timings := span.timings):
+            return
+        if span.stage != RUNNING:  # abandoned meanwhile, but its events must go back
+            stop_timing(span)
+            return
+        span.timings = ()
+        span.keep_open(_DEVICE)
+        done = functools.partial(_device_done, span)
+        end(timings[0], done) if len(timings) == 1 else _end_all(timings, done)
+
+
+def is_wanted(span: Span) -> bool:
+    """Whether the `gpu_timing` setting asks for this span to be timed."""
+    setting = buffer.gpu_timing
+    return setting == "all" or (setting == "sampled" and any(identity_of(s).sampled for s in span.members or [span]))
+
+
+def stop_timing(span: Span) -> None:
+    timings, span.timings = span.timings, ()
+    for timing in timings:
+        drop(timing)
+
+
+def _device_done(span: Span, outcome: Times | DeviceError | None) -> None:
+    if span.stage >= SENT:
+        return
+    if isinstance(outcome, DeviceError):
+        span.note_error(outcome)
+        span.release(_DEVICE, monotonic_ns())
+    elif outcome is None:
+        span.release(_DEVICE, None)
+    else:
+        span.device, span.detailed = outcome, True
+        span.release(_DEVICE, outcome.end_ns)
+        if span.stage == WAITING:
+            buffer.notice(span)
 
 
 def begin(stream: object, in_coroutine: bool, basis: int = 0) -> Timing | None:
@@ -97,7 +151,7 @@ def end(timing: Timing, done: Callable[[Times | DeviceError | None], None]) -> N
                 threads.report_fault()
 
 
-def end_all(timings: list[Timing], done: Callable[[Times | DeviceError | None], None]) -> None:
+def _end_all(timings: Sequence[Timing], done: Callable[[Times | DeviceError | None], None]) -> None:
     """As `end`, for an exec on several streams. Its times are those of the stream that finishes last."""
     from gputrace.cuda.timeline import SUSPECTED
 
@@ -268,3 +322,4 @@ def _forget_parent() -> None:
 
 
 poller = Poller(_read_devices)
+observers.everywhere.append(_DeviceObserver())

@@ -13,56 +13,53 @@ from typing import Any
 from gputrace.capture import device_timing
 from gputrace.capture.caller_frame import compiling
 from gputrace.capture.device_references import CURRENT_DEVICE, referenced_device
-from gputrace.core.buffer import buffer
-from gputrace.core.span import RUNNING, State, get_innermost
+from gputrace.core.span import RUNNING, Span, get_innermost
 from gputrace.cuda.streams import PER_THREAD_STREAM, CurrentOn, current, locate
 from gputrace.cuda.timeline import SEEN, SEEN_INSIDE, SUSPECTED
+from gputrace.process.patching import patch
 from gputrace.process.threads import report_fault
 
 _MOST_NOTED = 8
 _UNWATCHED = contextlib.nullcontext()
 
 
-class _Thread(threading.local):
+class _Watching(threading.local):
     watch: "Watch | None" = None
 
 
-_thread = _Thread()
-_hooked: dict[str, object] = {}
+_thread = _Watching()
+_hooked: set[str] = set()
 
 
 class Watch:
     """The evidence for one task. It is gathered until the end of a `with` block."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, span: Span) -> None:
+        self._span = span
         self._noted: set[Hashable] = set()
         self._outer, _thread.watch = _thread.watch, self
         self._allocations: Any = None
 
     def note(self, basis: int, stream: object) -> None:
-        state = self._state
-        if state.stage != RUNNING or not state.holds_executor or (basis == SUSPECTED and self._noted):
+        span = self._span
+        if span.stage != RUNNING or not span.holds_executor or (basis == SUSPECTED and self._noted):
             return
         is_current = stream is None or type(stream) is CurrentOn
         located = current(device_timing.has_context(), stream) if is_current else locate(stream)  # type: ignore[arg-type]
         if (key := (basis, located and located[:2])) in self._noted or len(self._noted) >= _MOST_NOTED:
             return
         self._noted.add(key)
-        if basis == SEEN and get_innermost() is not state:
+        if basis == SEEN and get_innermost() is not span:
             basis = SEEN_INSIDE
         if (timing := device_timing.begin(stream, False, basis)) is None:
             return
-        for earlier in filter(None, (state.timing, *state.other_timings)):
+        for earlier in span.timings:
             if earlier.timeline is timing.timeline:
                 earlier.interval.basis = min(earlier.interval.basis, basis)
                 device_timing.drop(timing)
                 return
-        timing.interval.lead_ns = timing.interval.start_recorded_ns - (state.started_ns or 0)
-        if state.timing is None:
-            state.timing = timing
-        else:
-            state.other_timings += (timing,)
+        timing.interval.lead_ns = timing.interval.start_recorded_ns - (span.started_ns or 0)
+        span.timings += (timing,)
 
     def watch_allocations(self, cupy: Any) -> None:
         if self._outer is None and (kind := _allocation_hook(cupy)) is not None:
@@ -77,15 +74,28 @@ class Watch:
             self._allocations.__exit__(None, None, None)
 
 
-def watch(
-    state: State | None, function: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+def traced_call(
+    span: Span | None, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Any:
+    """Call a function inside the exec that `span` has entered, if there is one, and then leave the exec."""
+    if span is None:
+        return function(*args, **kwargs)
+    try:
+        with _watch(span, function, args, kwargs) if span.automatic else _UNWATCHED:
+            result = function(*args, **kwargs)
+    except BaseException as error:
+        span.leave(error)
+        raise
+    span.leave(None)
+    return result
+
+
+def _watch(
+    span: Span, function: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> contextlib.AbstractContextManager[None]:
-    """A block for the call of `function`, inside an exec that has begun with no stream."""
-    if state is None or ("torch" not in modules and "cupy" not in modules):
+    if ("torch" not in modules and "cupy" not in modules) or not device_timing.is_wanted(span):
         return _UNWATCHED
-    if buffer.gpu_timing != "all" and not state.wants_timing():
-        return _UNWATCHED
-    watching = Watch(state)
+    watching = Watch(span)
     try:
         _hook_frameworks()
         if "cupy" in _hooked:
@@ -97,8 +107,8 @@ def watch(
     return watching
 
 
-def note_work(stream: object = None) -> None:
-    """This thread is about to launch work on a stream, or on the current one."""
+def note_device_work(stream: object = None) -> None:
+    """Note that this thread is about to launch work on a stream, or on the current one."""
     _note(SEEN, stream)
 
 
@@ -119,42 +129,45 @@ def _note_current(stream: object) -> None:
 
 
 def _hook_frameworks() -> None:
-    """Not at their import: a program with no pool task on a device has no need of these hooks."""
+    """Hook the ways to choose a stream. It waits for a pool task, as no other program needs these hooks."""
     torch_cuda: Any
     cupy_cuda: Any
     torch_cuda, cupy_cuda = (getattr(modules.get(name), "cuda", None) for name in ("torch", "cupy"))
-    token = object()  # of two threads that come at once, one finds its own
-    if getattr(torch_cuda, "is_initialized", bool)() and _hooked.setdefault("torch", token) is token:
+    if "torch" not in _hooked and getattr(torch_cuda, "is_initialized", bool)():
+        _hooked.add("torch")
         _after(torch_cuda, "set_stream", _note_current)
         _after(getattr(torch_cuda, "Stream", None), "__enter__", _note_current)
-    if hasattr(cupy_cuda, "get_current_stream") and _hooked.setdefault("cupy", token) is token:
+    if "cupy" not in _hooked and hasattr(cupy_cuda, "get_current_stream"):
+        _hooked.add("cupy")
         base = getattr(getattr(cupy_cuda, "stream", None), "_BaseStream", None)
         _after(base, "__enter__", _note_current)
         _after(base, "use", _note_current)
         # Other libraries ask for the stream to launch their own kernels on it.
         _after(cupy_cuda, "get_current_stream", lambda _: _note(SUSPECTED, None))
         if base is not None:  # where pickle looks for it
-            cupy_cuda.stream.get_current_stream = cupy_cuda.get_current_stream
+            patch(cupy_cuda.stream, "get_current_stream", lambda _: cupy_cuda.get_current_stream)
 
 
 def _after(owner: Any, name: str, notice: Callable[[object], None]) -> None:
     """Give `notice` the first argument of each call of a function, once it has returned."""
-    if (function := getattr(owner, name, None)) is None:
-        return
 
-    @functools.wraps(function)
-    def noticed(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        if not compiling():
-            notice(next(iter(args or kwargs.values()), None))
-        return result
+    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def noticed(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            if not compiling():
+                notice(next(iter(args or kwargs.values()), None))
+            return result
 
-    setattr(owner, name, noticed)
+        return noticed
+
+    if hasattr(owner, name):
+        patch(owner, name, wrap)
 
 
 @functools.cache
 def _allocation_hook(cupy: Any) -> Any:
-    """CuPy calls a memory hook only for the thread that entered it."""
+    """A class of CuPy's memory hooks, which are called only for the thread that entered them."""
     if not hasattr(cupy.cuda, "MemoryHook"):
         return None
 

@@ -1,4 +1,4 @@
-"""Several tasks for one action."""
+"""`group`: one parent for the several tasks of an action."""
 
 from __future__ import annotations
 
@@ -7,24 +7,23 @@ from contextlib import AbstractContextManager
 from time import monotonic_ns
 
 from gputrace.capture.caller_frame import compiling
-from gputrace.capture.labels import AttributeMap, Labels
-from gputrace.capture.start import add_details, create
+from gputrace.capture.labels import AttributeMap, Labels, site_of
+from gputrace.capture.start import start
 from gputrace.capture.task import NO_TASK, Task
 from gputrace.core.buffer import buffer
 from gputrace.core.contextvar_guard import pin_context
-from gputrace.core.entry import Site
-from gputrace.core.sites import site_for
-from gputrace.core.span import RUNNING, State, innermost, running
+from gputrace.core.sites import Site
+from gputrace.core.span import Span, innermost
 
 _BLOCK = "block"
 
 
-class GroupState(State):
-    """It is RUNNING inside its block. Each of its open tasks is a reason for it to stay open afterwards."""
+class GroupSpan(Span):
+    """The span of a group. It is RUNNING inside its block, and each of its open tasks keeps it open afterwards."""
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self.kind = "group"
+        self.kind, self.detailed = "group", True
 
     def leave(self, error: BaseException | None, result: object = None) -> None:
         now = monotonic_ns()
@@ -37,35 +36,26 @@ class GroupState(State):
         self.stop_running()
 
 
-def begin_group(labels: Labels) -> GroupState:
-    """Open a group, without making it innermost. The caller must `leave` it."""
-    site = site_for(labels.model, labels.action, labels.model_version, None, None, None)
-    state = create(GroupState, site, labels.parent)
-    add_details(state, labels.action_id, labels.size, labels.attributes, labels.after)
-    state.stage, state.enqueued_ns = RUNNING, monotonic_ns()
-    state.keep_open(_BLOCK)
-    running[state] = None
-    return state
-
-
 class _Group:
     __slots__ = ("_entered", "_labels")
 
     def __init__(self, labels: Labels) -> None:
         self._labels = labels
-        self._entered: list[GroupState | None] = []
+        self._entered: list[Span | None] = []
 
     def __enter__(self) -> Task:
-        state = None if compiling() or not buffer.on else begin_group(self._labels)
-        self._entered.append(state)
-        if state is None:
+        if compiling() or not buffer.on:
+            self._entered.append(None)
             return NO_TASK
-        innermost.set(state)
-        return Task(state)
+        span = start(site_of(self._labels), self._labels, GroupSpan)
+        span.open_block(_BLOCK)
+        self._entered.append(span)
+        innermost.set(span)
+        return Task(span)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if (state := self._entered.pop()) is not None:
-            state.leave(error)
+        if (span := self._entered.pop()) is not None:
+            span.leave(error)
 
 
 def group(

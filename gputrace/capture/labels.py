@@ -1,4 +1,4 @@
-"""The labels of a decorator, each of which may be a function of the call."""
+"""A task's labels. On a decorator, each may be a function of the call."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from gputrace.capture.start import add_details, create
-from gputrace.core.sites import site_for
-from gputrace.core.span import State
+from gputrace.core.sites import Site, site_for
 from gputrace.process.threads import warn
 
 Text: TypeAlias = str | int | Callable[..., object] | None
@@ -18,6 +16,8 @@ AttributeMap: TypeAlias = Mapping[str, object] | Callable[..., Mapping[str, obje
 
 
 class Labels(NamedTuple):
+    """The labels as the program gave them. The hot paths use a plain tuple in the same order."""
+
     model: Any = None
     action: Any = None
     model_version: Any = None
@@ -31,14 +31,12 @@ class Labels(NamedTuple):
     stream: Any = None
 
 
-def new_state(labels: Labels | tuple[Any, ...], function: str | None, action: str | None = None) -> State:
-    """A task with labels that are all values. `action` is the default for its label."""
-    model, given_action, version, executor, pool, action_id, size, attributes, after, parent, _ = labels
-    site = site_for(model, action if given_action is None else given_action, version, function, executor, pool)
-    state = create(State, site, parent)
-    if action_id is not None or size is not None or attributes is not None or after is not None:
-        add_details(state, action_id, size, attributes, after)
-    return state
+NO_LABELS = Labels()
+
+
+def site_of(labels: tuple[Any, ...], function: str | None = None, action: str | None = None) -> Site:
+    """The site of labels that are all values. `action` is the default for its label."""
+    return site_for(labels[0], action if labels[1] is None else labels[1], labels[2], function, labels[3], labels[4])
 
 
 class Evaluator:

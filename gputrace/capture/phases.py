@@ -10,16 +10,16 @@ from time import monotonic_ns
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from gputrace.capture.batches import begin_batch
-from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, new_state
+from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, site_of
 from gputrace.capture.placement import check_stream
+from gputrace.capture.start import queued, start
 from gputrace.capture.task import Task, begin_exec, end_hold
-from gputrace.capture.trace import queued
 from gputrace.capture.wrapping import Activity, Begin, Function, full_name_of, name_of, wrap
-from gputrace.core import arrivals
 from gputrace.core.buffer import buffer
 from gputrace.core.sites import completed
-from gputrace.core.span import INHERITED, SENT, State
+from gputrace.core.span import INHERITED, SENT, Span
 from gputrace.process.threads import warn
+from gputrace.queue_waits import consumers
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -116,7 +116,7 @@ class Phases:
         return requests, isinstance(found, list)
 
     def _start(self, key: Hashable, request: object, enqueued_ns: int | None) -> Task:
-        task = queued(new_state(self._evaluate((request,), {}), None), enqueued_ns)
+        task = queued(start(site_of(labels := self._evaluate((request,), {})), labels), enqueued_ns)
         if (older := self._tasks.pop(key, None)) is not None:
             older.__del__()  # nothing can reach it any more
         self._tasks[key] = task
@@ -128,8 +128,8 @@ class Phases:
     def _waiting(self, key: Hashable, request: object) -> Task:
         """The task that is open under this key, or else a new one."""
         task = self._tasks.get(key)
-        state = task and task._state
-        return task if task and state and state.stage < SENT else self._start(key, request, None)
+        span = task and task._span
+        return task if task and span and span.stage < SENT else self._start(key, request, None)
 
     def _forget(self, key: Hashable, task: Task) -> None:
         if self._tasks.get(key) is task:
@@ -148,7 +148,7 @@ class Phases:
     def _put(self, started: Keyed, error: BaseException | None) -> None:
         for key, task in started if error is not None else ():
             task.__exit__(None, error, None)
-            if task._state and task._state.stage >= SENT:
+            if task._span and task._span.stage >= SENT:
                 self._forget(key, task)
 
     def _prepare_dequeue(self, function: Function, request: Request = None) -> Begin:
@@ -175,33 +175,33 @@ class Phases:
             requests, several = self._requests(find, args, kwargs)
             if not requests:
                 return None
-            if arrivals.source is not None:
-                arrivals.source.forget()
+            if (consumer := consumers.with_items()) is not None:  # the program accounts for these items itself
+                consumer.drop()
             tasks = {key: self._waiting(key, item) for key, item in requests}
-            states = [task._state for task in tasks.values() if task._state]
-            for state in states:
-                state.site = completed(state.site, action=name, function=full_name)
+            spans = [task._span for task in tasks.values() if task._span]
+            for span in spans:
+                span.site = completed(span.site, action=name, function=full_name)
             if not self._hold:
                 for key, task in tasks.items():
                     self._forget(key, task)
             chosen = (self._stream((requests[0][1],), {}) if stream is None else own_stream(args, kwargs))[-1]
             if several:
-                begun = begin_batch(states, Labels(stream=chosen), full_name, self._hold, holds, in_coroutine)
+                begun = begin_batch(spans, Labels(stream=chosen), full_name, self._hold, holds, in_coroutine)
             else:
                 begun = begin_exec(tasks[requests[0][0]], chosen, self._hold, holds, in_coroutine)
-            if begun is not None and begun.timing is not None:
-                check_stream(begun, args, kwargs)
+            if begun is not None and begun.timings:
+                check_stream(begun, args, kwargs, chosen)
             if begun is None or not self._hold:
                 return begun
             return _Then(lambda error, result=None: self._leave_held(begun, tasks, error))
 
         return begin
 
-    def _leave_held(self, state: State, tasks: dict[Hashable, Task], error: BaseException | None) -> None:
+    def _leave_held(self, span: Span, tasks: dict[Hashable, Task], error: BaseException | None) -> None:
         """A request that failed may or may not get a reply. Only its key's hash waits for one."""
-        state.leave(error)
+        span.leave(error)
         for key, task in tasks.items():
-            if task._state is not None and task._state.result != "ok":
+            if task._span is not None and task._span.result != "ok":
                 self._forget(key, task)
                 self._failed.append(hash(key))
 
@@ -214,7 +214,7 @@ class Phases:
             ending: Keyed = []
             for key, item in self._requests(find, args, kwargs)[0]:
                 task = self._tasks.get(key)
-                known = task is not None and task._state is not None and task._state.stage != INHERITED
+                known = task is not None and task._span is not None and task._span.stage != INHERITED
                 if task and known:
                     ending.append((key, task))
                 elif hash(key) not in self._failed:
@@ -226,8 +226,8 @@ class Phases:
     def _start_unseen(self, key: Hashable, request: object) -> Task:
         """A task first met at its last phase, which is then its only one."""
         task = self._start(key, request, None)
-        if task._state is not None:
-            task._state.completed_ns = monotonic_ns()
+        if task._span is not None:
+            task._span.completed_ns = monotonic_ns()
         return task
 
     def _replied(self, ending: Keyed, error: BaseException | None) -> None:

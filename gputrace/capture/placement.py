@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gputrace.capture import device_timing
-from gputrace.capture.arguments import is_array, members_of
+from gputrace.core.arguments import is_array, members_of
+from gputrace.cuda.streams import CurrentOn
 from gputrace.process.threads import warn
 
 if TYPE_CHECKING:
-    from gputrace.core.span import State
+    from gputrace.core.span import Span
 
 CPU = -1
 
@@ -61,15 +63,32 @@ def _first_weight(module: Any, step: int) -> int | None:
     return None
 
 
-def check_stream(state: State, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+def stream_of_module(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
+    """The current stream of the device that holds its weights, or else its input. False if it runs on the CPU."""
+    torch = sys.modules["torch"]
+    if not torch.cuda.is_initialized():
+        return None
+    ordinal = of_weights = device_of_weights(module)
+    if ordinal is None or ordinal == CPU:
+        ordinal = device_of_arguments(args, kwargs)
+    if ordinal is not None:
+        return CurrentOn(ordinal)
+    # Offloaded weights move during the call. A build with no CUDA has every tensor on the CPU, so that says nothing.
+    is_on_cpu = of_weights == CPU and torch.version.cuda and "_hf_hook" not in vars(module)
+    return False if is_on_cpu else None
+
+
+def check_stream(span: Span, args: tuple[Any, ...], kwargs: Mapping[str, Any], stream: object) -> None:
     """Warn if a timed call's arrays are on another device than the stream that it is timed on."""
     try:
         if not device_timing.has_several_devices() or (ordinal := device_of_arguments(args, kwargs)) is None:
             return
-        if ordinal != (timed := state.timing.context.ordinal):
+        if ordinal != (timed := span.timings[0].context.ordinal) and not (
+            type(stream) is CurrentOn and stream.device == timed
+        ):
             warn(
-                ("other device", state.site.function, ordinal),
-                f"{state.site.function} was given tensors on cuda:{ordinal}, but is timed on a stream of cuda:{timed}, "
+                ("other device", span.site.function, ordinal),
+                f"{span.site.function} was given tensors on cuda:{ordinal}, but is timed on a stream of cuda:{timed}, "
                 f"so its GPU time leaves out its work on cuda:{ordinal}. Give stream=, or make that device current",
             )
     except Exception:  # another thread changed a container, or ended the task

@@ -1,104 +1,121 @@
-"""Make the state of a new span, and find its parent."""
+"""Start a span, under its parent. Every task, batch and group begins here."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
+from gputrace.capture.labels import NO_LABELS
 from gputrace.capture.task import Task
 from gputrace.core import identity, values
-from gputrace.core.entry import Site
 from gputrace.core.identity import identity_of, otel
-from gputrace.core.span import SENT, State, first_open, get_innermost
+from gputrace.core.sites import Site
+from gputrace.core.span import SENT, Span, first_open, get_innermost
 from gputrace.process.threads import warn
 
-S = TypeVar("S", bound=State)
-
 _MOST_LINKS = 128
+_new = object.__new__
 
 
-def create(kind: type[S], site: Site, parent: object = None) -> S:
-    """A state whose parent is `parent`, or else the innermost open task, group or OpenTelemetry span."""
-    state = kind(site)
-    state.otel_context = context = otel.current()
+def start(site: Site, labels: tuple[Any, ...] = NO_LABELS, kind: type[Span] = Span) -> Span:
+    """A span whose parent is that of `labels`, or else the innermost open task, group or OpenTelemetry span."""
+    span = kind(site)
+    _, _, _, _, _, action_id, size, attributes, after, parent, _ = labels
+    span.otel_context = context = otel.current()
     outer = get_innermost()
     if outer is not None or context or parent is not None:
-        state.outer = first_open(outer)
+        span.outer = first_open(outer)
         try:
-            if parent is None or not _adopt_given(state, parent):
-                _adopt_surrounding(state, context)
+            if parent is None or not _adopt_given(span, parent):
+                _adopt_surrounding(span, context)
         except Exception:
             message = "parent must be a task, an OpenTelemetry context or a traceparent string"
             warn("parent", f"{message}, not a {type(parent).__name__}; it is ignored")
-    return state
+    if action_id is not None or size is not None or attributes is not None or after is not None:
+        add_details(span, action_id, size, attributes, after)
+    return span
 
 
-def _adopt_given(state: State, parent: object) -> bool:
+def queued(span: Span, enqueued_ns: int | None) -> Task:
+    """Put a new span in its queue phase, and give its handle."""
+    span.enqueued_ns = enqueued_ns
+    span.outer = span.otel_context = None  # its exec will have surroundings of its own
+    span.wait_in_queue()
+    task = _new(Task)  # a third of the cost of calling the class
+    task._span = span
+    return task
+
+
+def _adopt_given(span: Span, parent: object) -> bool:
     if isinstance(parent, Task):
-        parent = parent._state
+        parent = parent._span
         if parent is None:
             return False
-    if isinstance(parent, State):
-        _adopt(state, parent)
+    if isinstance(parent, Span):
+        _adopt(span, parent)
     elif isinstance(parent, str | bytes):  # a header that is missing or malformed is no parent
         text = parent if isinstance(parent, str) else parent.decode("latin-1")
-        state.parent = identity.from_traceparent(text, state.site.model)
-        return state.parent is not None
-    elif (span := identity.span_in(parent)) is not None:
-        state.parent = identity.from_span(span, state.site.model)
+        span.parent = identity.from_traceparent(text, span.site.model)
+        return span.parent is not None
+    elif (foreign := identity.span_in(parent)) is not None:
+        span.parent = identity.from_span(foreign, span.site.model)
     return True
 
 
-def _adopt_surrounding(state: State, context: Any) -> None:
-    outer = state.outer
-    span = identity.span_in(context) if context and (outer is None or context is not outer.otel_context) else None
-    if span is None or (outer is not None and outer.otel_context and span == identity.span_in(outer.otel_context)):
+def _adopt_surrounding(span: Span, context: Any) -> None:
+    outer = span.outer
+    foreign = identity.span_in(context) if context and (outer is None or context is not outer.otel_context) else None
+    if foreign is None or (
+        outer is not None and outer.otel_context and foreign == identity.span_in(outer.otel_context)
+    ):
         if outer is not None:
-            _adopt(state, outer)
-    elif outer is not None and span.trace_id == (above := identity_of(outer, state.site.model)).trace_id:
-        _adopt(state, outer)
-        if span.span_id != above.span_id:
-            state.parent = above._replace(span_id=span.span_id, sampled=above.sampled and bool(span.trace_flags & 1))
+            _adopt(span, outer)
+    elif outer is not None and foreign.trace_id == (above := identity_of(outer, span.site.model)).trace_id:
+        _adopt(span, outer)
+        if foreign.span_id != above.span_id:
+            span.parent = above._replace(
+                span_id=foreign.span_id, sampled=above.sampled and bool(foreign.trace_flags & 1)
+            )
     else:
-        state.parent = identity.from_span(span, state.site.model)
+        span.parent = identity.from_span(foreign, span.site.model)
         if outer is not None:
-            _join_group(state, outer)
+            _join_group(span, outer)
 
 
-def _adopt(state: State, parent: State) -> None:
-    state.parent = identity_of(parent, state.site.model)
-    _join_group(state, parent)
+def _adopt(span: Span, parent: Span) -> None:
+    span.parent = identity_of(parent, span.site.model)
+    _join_group(span, parent)
 
 
-def _join_group(state: State, parent: State) -> None:
+def _join_group(span: Span, parent: Span) -> None:
     group = parent if parent.kind == "group" else parent.group
     if group is not None and group.stage < SENT:
-        group.keep_open(state.random_ids)
-        state.group = group
+        group.keep_open(span.random_ids)
+        span.group = group
         if group.action_id is not None:
-            state.action_id, state.detailed = group.action_id, True
+            span.action_id, span.detailed = group.action_id, True
 
 
-def add_details(state: State, action_id: object, size: object, attributes: Any, after: Any) -> None:
-    """The labels that differ from task to task."""
-    state.detailed = True
+def add_details(span: Span, action_id: object, size: object, attributes: Any, after: Any) -> None:
+    """Set the labels that differ from task to task."""
+    span.detailed = True
     if action_id is not None:
-        state.action_id = values.label(action_id)
+        span.action_id = values.label(action_id)
     if size is not None:
-        state.size = values.size(size)
+        span.size = values.size(size)
     if attributes is not None:
-        state.add_attributes(attributes)
+        span.add_attributes(attributes)
     if after is not None:
-        earlier = states_of([after] if isinstance(after, Task) else after, "after")
-        state.links = tuple((*other.ids(), "after") for other in earlier[:_MOST_LINKS])
+        earlier = spans_of([after] if isinstance(after, Task) else after, "after")
+        span.links = tuple((*other.ids(), "after") for other in earlier[:_MOST_LINKS])
 
 
-def states_of(tasks: Iterable[object], parameter: str) -> list[State]:
-    """The states of the tasks that were made while tracing was on."""
+def spans_of(tasks: Iterable[object], parameter: str) -> list[Span]:
+    """The spans of the tasks that were made while tracing was on."""
     try:
         given = [task for task in tasks if task is not None]
     except TypeError:
         given = [tasks]
     if not all(isinstance(task, Task) for task in given):
         warn(("tasks", parameter), f"{parameter} takes a list of tasks from gputrace.enqueue; other items are ignored")
-    return [task._state for task in given if isinstance(task, Task) and task._state is not None]
+    return [task._span for task in given if isinstance(task, Task) and task._span is not None]

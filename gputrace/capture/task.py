@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from gputrace.capture import completion, pickling
 from gputrace.capture.caller_frame import compiling, style_of
-from gputrace.core import identity, steps, values
+from gputrace.core import identity, observers, values
 from gputrace.core.identity import otel
-from gputrace.core.span import ENDED, HOLD, QUEUED, RUNNING, SENT, State, first_open, get_innermost
+from gputrace.core.span import ENDED, HOLD, QUEUED, RUNNING, SENT, Span, first_open, get_innermost
 from gputrace.process.threads import warn
 
 _MOST_MARKS = 128
@@ -23,106 +23,106 @@ class Task:
     It is small, and can be pickled: the process that executes it exports it. While tracing is off it does nothing.
     """
 
-    __slots__ = ("__weakref__", "_state")
+    __slots__ = ("__weakref__", "_span")
 
-    def __init__(self, _state: State | None = None) -> None:
-        self._state = _state
+    def __init__(self, _span: Span | None = None) -> None:
+        self._span = _span
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """An exception in the `enqueue` block fails the task, unless somebody has dequeued it."""
-        state = self._state
+        span = self._span
         # If it was pickled, then it is the send that failed.
-        if error is not None and state is not None and state.dequeued_ns is None and state.take_back():
+        if error is not None and span is not None and span.dequeued_ns is None and span.take_back():
             self.fail(error)
 
     def dequeue(self) -> None:
         """End the queue phase. Entering the exec implies it."""
-        state = self._state
-        if state is None:
+        span = self._span
+        if span is None:
             return
-        if state.stage != QUEUED and not state.take_back():
-            state.misuse("dequeue")
-        elif state.dequeued_ns is None:
-            state.dequeued_ns = monotonic_ns()
+        if span.stage != QUEUED and not span.take_back():
+            span.misuse("dequeue")
+        elif span.dequeued_ns is None:
+            span.dequeued_ns = monotonic_ns()
 
     def exec(self, *, stream: object = None, hold: bool = False) -> AbstractContextManager[Task, None]:
         """The block that submits the work. With `hold`, the task stays open until its `async_complete` block ends."""
-        if self._state is not None:
+        if self._span is not None:
             block = _Exec()
             block.task, block.stream = self, stream
             block.hold, block.entered = hold, None
             return block
-        if not compiling() and steps.running:
-            steps.note_stream(stream)
+        if not compiling() and observers.of_thread:
+            observers.tell_thread(None, stream)
         return self
 
     def async_complete(self) -> AbstractContextManager[Task, None]:
         """The block in which the program waits for the result of an `exec(hold=True)`. The task ends with it."""
-        return self if self._state is None else _AsyncComplete(self)
+        return self if self._span is None else _AsyncComplete(self)
 
     def complete_when(self, awaited: object) -> None:
         """Keep the task open until a future is done, or JAX arrays are ready."""
-        if not compiling() and steps.running:
-            steps.note_awaited(awaited)
-        if (state := self._open("complete_when")) is not None:
-            completion.complete_when(state, awaited)
+        if not compiling() and observers.of_thread:
+            observers.tell_awaited(awaited)
+        if (span := self._open("complete_when")) is not None:
+            completion.complete_when(span, awaited)
 
     def set(self, /, **attributes: object) -> None:
         """Add attributes to the span."""
-        if (state := self._open("set")) is not None:
-            state.add_attributes(attributes)
+        if (span := self._open("set")) is not None:
+            span.add_attributes(attributes)
 
     def mark(self, name: str) -> None:
         """Note an instant, such as a first token, as a span event."""
-        if (state := self._open("mark")) is None:
+        if (span := self._open("mark")) is None:
             return
         now = monotonic_ns()
-        if state.marks is None:
-            state.marks, state.detailed = [], True
-        if len(state.marks) < _MOST_MARKS:
-            state.marks.append((values.label(name) or "mark", now))
+        if span.marks is None:
+            span.marks, span.detailed = [], True
+        if len(span.marks) < _MOST_MARKS:
+            span.marks.append((values.label(name) or "mark", now))
         else:
             warn("marks", f"a task keeps its first {_MOST_MARKS} marks; later ones are left out")
 
     def fail(self, error: BaseException | str) -> None:
         """Fail the task. It ends now, or as soon as its exec and its device work have."""
-        if (state := self._open("fail")) is not None:
-            state.note_error(error)
-            state.end_unstarted()
+        if (span := self._open("fail")) is not None:
+            span.note_error(error)
+            span.end_unstarted()
 
     def cancel(self) -> None:
         """Cancel the task. It ends now, or as soon as its exec and its device work have."""
-        if (state := self._open("cancel")) is not None:
-            state.note_result("cancelled", None)
-            state.stop_holding()
-            state.end_unstarted()
+        if (span := self._open("cancel")) is not None:
+            span.note_result("cancelled", None)
+            span.stop_holding()
+            span.end_unstarted()
 
     def as_current(self) -> AbstractContextManager[None, None]:
         """A block in which this task is the current OpenTelemetry span, so that other spans nest under it."""
-        return nullcontext() if self._state is None else identity.as_current_span(self._state)  # type: ignore[return-value]
+        return nullcontext() if self._span is None else identity.as_current_span(self._span)  # type: ignore[return-value]
 
     @property
     def traceparent(self) -> str:
         """The W3C header that makes this task a parent in another service. Empty while tracing is off."""
-        return "" if self._state is None else identity.published(self._state).traceparent
+        return "" if self._span is None else identity.published(self._span).traceparent
 
-    def _open(self, what: str) -> State | None:
-        state = None if "torch._dynamo" in modules and compiling() else self._state
-        if state is None or state.stage < SENT:
-            return state
-        if state.stage == SENT and state.is_copy:
-            state.take_back()
-            return state
+    def _open(self, what: str) -> Span | None:
+        span = None if "torch._dynamo" in modules and compiling() else self._span
+        if span is None or span.stage < SENT:
+            return span
+        if span.stage == SENT and span.is_copy:
+            span.take_back()
+            return span
         # One that we gave up on, or that is another process's, is no fault of the program's.
-        if state.stage == ENDED and state.result != "abandoned":
-            state.misuse(what)
+        if span.stage == ENDED and span.result != "abandoned":
+            span.misuse(what)
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (Task, ()) if self._state is None else (_unpickle, (pickling.send(self._state),))
+        return (Task, ()) if self._span is None else (_unpickle, (pickling.send(self._span),))
 
     def __copy__(self) -> Self:
         return self
@@ -131,18 +131,18 @@ class Task:
         return self
 
     def __repr__(self) -> str:
-        site = self._state and self._state.site
+        site = self._span and self._span.site
         return f"<Task model={site.model!r} action={site.action!r}>" if site else "<Task that records nothing>"
 
     def __del__(self) -> None:
-        state = self._state
-        if state is None or state.stage >= SENT:
+        span = self._span
+        if span is None or span.stage >= SENT:
             return
-        if state.stage == QUEUED and not state.waits:
-            state.abandon()
-        elif state.waits and HOLD in state.waits:
-            state.note_result("abandoned", None)
-            state.release(HOLD, monotonic_ns())
+        if span.stage == QUEUED and not span.waits:
+            span.abandon()
+        elif span.waits and HOLD in span.waits:
+            span.note_result("abandoned", None)
+            span.release(HOLD, monotonic_ns())
 
 
 class CompiledTask(Task):
@@ -161,11 +161,11 @@ def _unpickle(sent: tuple[Any, ...]) -> Task:
     return Task(pickling.receive(sent))
 
 
-def handle_of(state: State) -> Task:
+def handle_of(span: Span) -> Task:
     """The one handle of a state whose exec is open."""
-    task: Task | None = state.handle
+    task: Task | None = span.handle
     if task is None:
-        task = state.handle = Task(state)
+        task = span.handle = Task(span)
     return task
 
 
@@ -179,19 +179,19 @@ def current_task() -> Task:
     return NO_TASK if scope is None else handle_of(scope)
 
 
-def begin_exec(task: Task, stream: object, hold: bool, holds_executor: bool, in_coroutine: bool) -> State | None:
+def begin_exec(task: Task, stream: object, hold: bool, holds_executor: bool, in_coroutine: bool) -> Span | None:
     """Enter the exec of a task that was enqueued. The caller must `leave` the state that it gets."""
-    state = task._state
-    if state is None or not state.start_exec():
+    span = task._span
+    if span is None or not span.start_exec():
         return None
-    state.handle = task
+    span.handle = task
     if hold:
-        state.keep_open(HOLD)
+        span.keep_open(HOLD)
     if (outer := get_innermost()) is not None:
-        state.outer = first_open(outer)
-    state.otel_context = otel.current()
-    state.enter(stream, holds_executor, in_coroutine)
-    return state
+        span.outer = first_open(outer)
+    span.otel_context = otel.current()
+    span.enter(stream, holds_executor, in_coroutine)
+    return span
 
 
 class _Exec:
@@ -202,7 +202,7 @@ class _Exec:
     task: Task
     stream: object
     hold: bool
-    entered: tuple[State | None, Any] | None  # a stack: entering twice is a misuse, whose exit must change nothing
+    entered: tuple[Span | None, Any] | None  # a stack: entering twice is a misuse, whose exit must change nothing
 
     def __enter__(self) -> Task:
         holds_executor, in_coroutine = style_of(_getframe(1))
@@ -210,20 +210,20 @@ class _Exec:
         return self.task
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        state, self.entered = self.entered or (None, None)
-        if state is not None:
-            state.leave(error)
+        span, self.entered = self.entered or (None, None)
+        if span is not None:
+            span.leave(error)
 
 
 def end_hold(task: Task, error: BaseException | None) -> None:
     """The program has finished waiting for the task's result."""
-    state = task._state
-    if state is None or state.stage >= SENT:
+    span = task._span
+    if span is None or span.stage >= SENT:
         return
     if error is not None:
-        state.note_error(error)
-    state.release(HOLD, monotonic_ns())
-    state.end_unstarted()
+        span.note_error(error)
+    span.release(HOLD, monotonic_ns())
+    span.end_unstarted()
 
 
 class _AsyncComplete:
@@ -233,8 +233,8 @@ class _AsyncComplete:
         self._task = task
 
     def __enter__(self) -> Task:
-        state = self._task._state
-        if state is not None and state.result == "ok":  # a held task that failed has ended early, and rightly
+        span = self._task._span
+        if span is not None and span.result == "ok":  # a held task that failed has ended early, and rightly
             self._task._open("async_complete")
         return self._task
 

@@ -9,20 +9,18 @@ from typing import Any, ParamSpec, TypeVar, overload
 from weakref import WeakKeyDictionary
 
 from gputrace.capture.caller_frame import compiling, style_of
-from gputrace.capture.fixed_calls import FixedCall
-from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, new_state
-from gputrace.capture.placement import check_stream
-from gputrace.capture.start import add_details, create
+from gputrace.capture.calls import begin_call
+from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, site_of
+from gputrace.capture.start import queued, start
 from gputrace.capture.task import NO_TASK, CompiledTask, Task, handle_of
 from gputrace.capture.wrapping import Begin, Function, full_name_of, name_of, wrap
-from gputrace.core import arrivals, steps
+from gputrace.core import observers
 from gputrace.core.buffer import buffer
 from gputrace.core.sites import site_for
-from gputrace.core.span import HOLD, RUNNING, State, innermost
+from gputrace.core.span import Span, innermost
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_new = object.__new__
 
 # So that `gputrace.flow` can make one task, with these labels and a queue phase, of a function that is submitted to it.
 labels_of_wrapper: WeakKeyDictionary[Function, tuple[Any, ...]] = WeakKeyDictionary()
@@ -35,79 +33,56 @@ class Trace:
 
     def __init__(self, labels: tuple[Any, ...], hold: bool) -> None:
         self._labels, self._hold = labels, hold
-        self._open: list[State | None] = []  # one object may be entered by several threads
+        self._open: list[Span | None] = []  # one object may be entered by several threads
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        traced: Callable[P, R] = wrap(function, self._prepare_joined, self._labels[-1])
+        traced: Callable[P, R] = wrap(function, self._prepare, self._labels[-1])
         if not self._hold:
             labels_of_wrapper[getattr(traced, "__func__", traced)] = self._labels
         return traced
 
-    def _prepare_joined(self, function: Function) -> Begin:
-        begin, source = self._prepare(function), arrivals.source
-        return begin if source is None or self._hold else source.joined(begin, function, Labels(*self._labels))
-
     def _prepare(self, function: Function) -> Begin:
-        labels, hold = Labels(*self._labels), self._hold
-        evaluate, name, full_name = Evaluator(labels, function), name_of(function), full_name_of(function)
+        labels, hold = self._labels, self._hold
+        evaluate, name, full_name = Evaluator(Labels(*labels), function), name_of(function), full_name_of(function)
+        fixed = None if evaluate.computed else site_of(labels, full_name, name)
 
-        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds_executor: bool, in_coroutine: bool) -> State:
-            values = evaluate(args, kwargs)
-            state = new_state(values, full_name, name)
-            state.stage = RUNNING
-            if hold:
-                _hold(state)
-            state.enter(values[-1], holds_executor, in_coroutine)
-            if state.timing is not None:
-                check_stream(state, args, kwargs)
-            return state
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds_executor: bool, in_coroutine: bool) -> Span:
+            values = labels if fixed else evaluate(args, kwargs)
+            site = fixed or site_of(values, full_name, name)
+            return begin_call(site, values, args, kwargs, holds_executor, in_coroutine, hold)
 
-        if evaluate.computed or hold or any(label is not None for label in labels[5:-1]):
-            return begin
-        action, stream = name if labels.action is None else labels.action, labels.stream
-        site = site_for(labels.model, action, labels.model_version, full_name, labels.executor, labels.pool)
-
-        return FixedCall(site, stream)
+        return begin
 
     def __enter__(self) -> Task:
         if ("torch._dynamo" in modules and compiling()) or not buffer.on:
-            if not compiling() and steps.running:
-                steps.note_stream(self._labels[-1])
+            if not compiling() and observers.of_thread:
+                observers.tell_thread(None, self._labels[-1])
             self._open.append(None)
             return NO_TASK
         frame = _getframe(1)
-        if arrivals.source is not None and not self._hold:
-            joined = arrivals.source.begin_block(self._labels, frame)
-            if joined is not None:
-                self._open.append(joined)
-                return handle_of(joined)
-        state = new_state(self._labels, None, frame.f_code.co_name)
-        self._open.append(state)
-        state.stage = RUNNING
-        task = state.handle = Task(state)
-        if self._hold:
-            _hold(state)
+        site = site_of(self._labels, None, frame.f_code.co_name)
         holds_executor, in_coroutine = style_of(frame)
-        state.enter(self._labels[-1], holds_executor, in_coroutine)
+        span = begin_call(site, self._labels, (), {}, holds_executor, in_coroutine, self._hold)
+        try:
+            task = handle_of(span)
+            self._open += (span,)
+        except BaseException as error:  # Ctrl-C, after which there will be no `__exit__`
+            span.leave(error)
+            raise
         return task
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         entered = self._open
-        state = entered[0] if len(entered) == 1 or compiling() else self._own_entry()
-        entered.remove(state)
-        if state is not None:
-            state.leave(error)
+        span = entered[0] if len(entered) == 1 or compiling() else self._own_entry()
+        entered.remove(span)
+        if span is not None:
+            span.leave(error)
 
-    def _own_entry(self) -> State | None:
+    def _own_entry(self) -> Span | None:
         scope = innermost.get()
         while scope is not None and scope not in self._open:
             scope = scope.outer
         return scope if scope is not None or None in self._open else self._open[-1]
-
-
-def _hold(state: State) -> None:
-    state.keep_open(HOLD)
-    handle_of(state)  # if the program does not take the handle, its collection abandons the task
 
 
 @overload
@@ -169,17 +144,5 @@ def enqueue(
     if not buffer.on:
         return NO_TASK
     now = monotonic_ns()
-    state = create(State, site_for(model, action, model_version, None, executor, pool), parent)
-    if action_id is not None or size is not None or attributes is not None or after is not None:
-        add_details(state, action_id, size, attributes, after)
-    return queued(state, now)
-
-
-def queued(state: State, enqueued_ns: int | None) -> Task:
-    """Put a new state in its queue phase, and give its handle."""
-    state.enqueued_ns = enqueued_ns
-    state.outer = state.otel_context = None  # its exec will have surroundings of its own
-    state.wait_in_queue()
-    task = _new(Task)  # a third of the cost of calling the class
-    task._state = state
-    return task
+    labels = (None, None, None, None, None, action_id, size, attributes, after, parent, None)
+    return queued(start(site_for(model, action, model_version, None, executor, pool), labels), now)

@@ -8,12 +8,11 @@ import sys
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Protocol, cast
 
-from gputrace.capture.fixed_calls import FixedCall
 from gputrace.capture.labels import Evaluator, Labels
-from gputrace.core import steps
+from gputrace.core import observers
 from gputrace.core.buffer import buffer
 from gputrace.core.contextvar_guard import pin_context
-from gputrace.core.span import State, innermost
+from gputrace.core.span import Span, innermost
 
 # cloudpickle (Dask, Ray, joblib) sends a wrapper from `__main__` by value, with every global that its code names. So
 # wrappers name only modules, classes, functions and `buffer`, which all travel by reference.
@@ -31,7 +30,7 @@ Begin = Callable[[tuple[Any, ...], dict[str, Any], bool, bool], Activity | None]
 
 
 def wrap(function: Any, prepare: Callable[[Function], Begin], stream: object = False) -> Any:
-    """`prepare` is called once, with the function. What it returns is called at each call while tracing is on.
+    """Wrap a function. `prepare` is called once with it, and what that returns at each call while tracing is on.
 
     `stream` is the label of that name, which a step of `gputrace.flow` needs even while tracing is off.
     """
@@ -68,20 +67,23 @@ def full_name_of(function: Function) -> str:
     return f"{module}.{name}" if module else name
 
 
+def is_traced(function: object) -> bool:
+    """Whether a call of this is a task already, which a hook must not count again."""
+    code = getattr(getattr(function, "__func__", function), "__code__", None)
+    return getattr(code, "co_filename", None) == is_traced.__code__.co_filename
+
+
 def _plain(function: Function, begin: Begin, stream: object) -> Function:
     find_stream = Evaluator(Labels(stream=stream), function)
-    run = begin.run if isinstance(begin, FixedCall) else None
 
     def traced(*args: Any, **kwargs: Any) -> Any:
-        # `frames.compiling`, inlined. It comes first so that Dynamo does not recompile when tracing is turned on.
+        # `caller_frame.compiling`, inlined. It comes first so that Dynamo does not recompile when tracing is turned on.
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
         if not buffer.on:
-            if steps.running:
-                steps.note_stream(find_stream(args, kwargs)[-1])
+            if observers.of_thread:
+                observers.tell_thread(None, find_stream(args, kwargs)[-1])
             return function(*args, **kwargs)
-        if run is not None:
-            return run(function, args, kwargs)
         activity = begin(args, kwargs, True, False)
         if activity is None:
             return function(*args, **kwargs)
@@ -118,7 +120,7 @@ class _Resumptions:
     __slots__ = ("_inside", "_outside", "activity", "produced")
 
     def __init__(self, begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any], in_coroutine: bool) -> None:
-        self._outside: State | None = innermost.get()
+        self._outside: Span | None = innermost.get()
         self.activity = begin(args, kwargs, False, in_coroutine)
         self.produced: Callable[[object], None] | None = getattr(self.activity, "produced", None)
         self.__exit__()
@@ -130,7 +132,7 @@ class _Resumptions:
 
     def __exit__(self, *_: object) -> None:
         current = innermost.get()
-        self._inside: State | None = None if current is self._outside else current
+        self._inside: Span | None = None if current is self._outside else current
         if current is not self._outside:
             innermost.set(self._outside)
         self._outside = None

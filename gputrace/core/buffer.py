@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from typing import Any
 
-from gputrace.core.entry import Entry, Label, Row
+from gputrace.core.sites import Label
 
 OTHER = "(other)"  # the label that stands for all those beyond a cap
 
@@ -14,7 +15,7 @@ Overflow = dict[tuple[str | None, str | None, str], int]  # tasks by model, acti
 
 
 class Buffer:
-    """No method blocks or takes a lock: they run in signal handlers and finalisers too."""
+    """The finished spans that wait for the writer. No method takes a lock, as they run in signal handlers too."""
 
     __slots__ = ("entries", "gpu_timing", "limit", "on", "overflow", "roomy", "thresholds", "wake")
 
@@ -29,8 +30,8 @@ class Buffer:
         return "buffer"
 
     def reset(self, wake: Callable[[], None]) -> None:
-        # A list is a notice that the exec or the device work of a task that is still open has ended.
-        self.entries: deque[Entry | Row | list[Entry]] = deque()
+        # Finished spans. One in a list is a notice: its exec or its device work has ended, but it is still open.
+        self.entries: deque[Any] = deque()
         self.overflow: Overflow = {}
         self.wake = wake
         self.resize(0)
@@ -42,26 +43,24 @@ class Buffer:
     def threshold(self, model: str | None) -> int:
         return self.thresholds.get(model, self.thresholds["*"])
 
-    def put(self, entry: Entry | Row) -> None:
+    def put(self, span: Any) -> None:
         entries = self.entries
         held = len(entries)
         if held < self.limit:
-            entries.append(entry)
+            entries.append(span)
             if held == self.roomy:
                 self.wake()
-        elif isinstance(entry, tuple):
-            self._count_overflow(entry[0].label, "ok")
-        elif entry.kind == "task":
-            self._count_overflow(entry.site.label, entry.result)
+        elif span.kind == "task":
+            self._count_overflow(span.site.label, span.result)
 
-    def notice(self, entry: Entry) -> None:
+    def notice(self, span: Any) -> None:
         """Tell blame of an exec whose task stays open. Notices give way to finished tasks."""
         if len(self.entries) < self.roomy:
-            self.entries.append([entry])
+            self.entries.append([span])
 
     def finished_tasks(self) -> int:
         held = self.entries.copy()
-        return sum(isinstance(item, tuple) or (isinstance(item, Entry) and item.kind == "task") for item in held)
+        return sum(type(item) is not list and item.kind == "task" for item in held)
 
     def _count_overflow(self, label: Label, result: str) -> None:
         overflow, key = self.overflow, (*label, result)

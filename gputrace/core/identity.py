@@ -7,13 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from gputrace.core.buffer import buffer
+from gputrace.core.span import Span, first_open, get_innermost
 from gputrace.schema import tracecontext
 from gputrace.schema.tracecontext import RANDOM_BITS, Identity
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
-
-    from gputrace.core.entry import Entry
 
 _MOST_TRACES = 8192
 
@@ -43,26 +42,34 @@ class _Otel:
 otel = _Otel()
 
 
-def identity_of(entry: Entry, first_model: str | None = None) -> Identity:
-    """`first_model` is the model of its first task, which sets the rate for a group whose own model has none."""
-    if entry.identity is None:
-        trace_id, span_id = entry.ids()
-        parent = entry.parent
+def identity_of(span: Span, first_model: str | None = None) -> Identity:
+    """A span's ids and sampling decision. Its first task's `first_model` sets the rate of a group that has none."""
+    if span.identity is None:
+        trace_id, span_id = span.ids()
+        parent = span.parent
         if parent is None:
-            model = entry.site.model
-            own_rate = first_model is None or entry.kind == "task" or model in buffer.thresholds
+            model = span.site.model
+            own_rate = first_model is None or span.kind == "task" or model in buffer.thresholds
             threshold = buffer.threshold(model if own_rate else first_model)
             identity = Identity(trace_id, span_id, trace_id & RANDOM_BITS >= threshold, threshold, "")
         else:
             identity = Identity(trace_id, span_id, parent.sampled, parent.threshold, parent.state)
-        if entry.identity is None:  # another thread may have got there meanwhile
-            entry.identity = identity
-    return entry.identity
+        if span.identity is None:  # another thread may have got there meanwhile
+            span.identity = identity
+    return span.identity
 
 
-def published(entry: Entry) -> Identity:
+def surrounding_parent() -> object:
+    """What a task that began here would take as its parent, in a form that holds none of the program's objects."""
+    scope, context = first_open(get_innermost()), otel.current()
+    if context and (scope is None or context is not scope.otel_context) and (foreign := span_in(context)) is not None:
+        return foreign
+    return scope
+
+
+def published(span: Span) -> Identity:
     """The identity of a span that other code is about to take as its parent."""
-    identity = identity_of(entry)
+    identity = identity_of(span)
     _threshold_of_trace(identity.trace_id, identity.threshold)
     return identity
 
@@ -92,24 +99,24 @@ def span_in(source: Any) -> Any:
 
     if isinstance(source, dict):
         source = trace.get_current_span(source)  # type: ignore[arg-type]
-    span = source if isinstance(source, trace.SpanContext) else source.get_span_context()
-    return span if span.is_valid else None
+    foreign = source if isinstance(source, trace.SpanContext) else source.get_span_context()
+    return foreign if foreign.is_valid else None
 
 
-def from_span(span: Any, model: str | None) -> Identity:
-    state = span.trace_state.to_header() if span.trace_state else ""
-    return _foreign(span.trace_id, span.span_id, bool(span.trace_flags & 1), state, model)
+def from_span(foreign: Any, model: str | None) -> Identity:
+    state = foreign.trace_state.to_header() if foreign.trace_state else ""
+    return _foreign(foreign.trace_id, foreign.span_id, bool(foreign.trace_flags & 1), state, model)
 
 
-def as_current_span(entry: Entry) -> AbstractContextManager[None]:
+def as_current_span(span: Span) -> AbstractContextManager[None]:
     try:
         from opentelemetry import context, trace
     except ImportError:
         return nullcontext()
 
-    identity = published(entry)
+    identity = published(span)
     state = tracecontext.with_threshold(identity.state, identity.threshold if identity.sampled else None)
-    span = trace.SpanContext(
+    foreign = trace.SpanContext(
         identity.trace_id,
         identity.span_id,
         is_remote=False,
@@ -119,7 +126,7 @@ def as_current_span(entry: Entry) -> AbstractContextManager[None]:
 
     @contextmanager
     def attached() -> Iterator[None]:
-        token = context.attach(trace.set_span_in_context(trace.NonRecordingSpan(span)))
+        token = context.attach(trace.set_span_in_context(trace.NonRecordingSpan(foreign)))
         try:
             yield
         finally:

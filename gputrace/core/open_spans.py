@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from gputrace.core.entry import Label
-from gputrace.core.span import INHERITED, QUEUED, State, idle, innermost, running
+from gputrace.core.sites import Label
+from gputrace.core.span import QUEUED, Span, idle, innermost, running
 from gputrace.core.worker import this_thread
 
 
-def _open_states() -> list[State]:
+def _open_spans() -> list[Span]:
     while True:
         try:
             # The plain dict's view, as it is copied without running any Python code.
@@ -18,26 +18,26 @@ def _open_states() -> list[State]:
 
 def pending() -> int:
     """Tasks that have started and not ended."""
-    return sum([state.kind == "task" for state in _open_states()])
+    return sum([span.kind == "task" for span in _open_spans()])
 
 
 def queue_depths() -> Counter[Label]:
-    return Counter([s.site.label for s in _open_states() if s.stage == QUEUED and s.dequeued_ns is None])
+    return Counter([s.site.label for s in _open_spans() if s.stage == QUEUED and s.dequeued_ns is None])
 
 
 def abandon_all() -> None:
     """Batches first, as they pass their timings to their members; groups last, as they end with their tasks."""
-    states = _open_states()
+    spans = _open_spans()
     for kind in ("batch", "task", "group"):
-        for state in states:
-            if state.kind == kind:
-                state.abandon()
+        for span in spans:
+            if span.kind == kind:
+                span.abandon()
 
 
 def disown_all() -> None:
     """In a forked child: what was open is the parent's to export."""
-    for state in _open_states():
-        state.stage = INHERITED
+    for span in _open_spans():
+        span.disown()
     running.clear()
     idle.clear()
     innermost.set(None)

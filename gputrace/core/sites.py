@@ -1,9 +1,31 @@
-"""Convert each set of labels once."""
+"""The labels that recur from task to task, converted once for each combination."""
 
 from gputrace.core import values
-from gputrace.core.entry import Site
+
+Label = tuple[str | None, str | None]  # a model and an action
 
 _MOST_SITES = 4096
+
+
+class Site:
+    """The labels that recur from task to task."""
+
+    __slots__ = ("action", "executor", "function", "label", "model", "model_version", "pool")
+
+    def __init__(
+        self,
+        model: str | None,
+        action: str | None,
+        model_version: str | None,
+        function: str | None,
+        executor: str | None,
+        pool: str | None,
+    ) -> None:
+        self.model, self.action, self.model_version, self.function = model, action, model_version, function
+        self.executor, self.pool = executor, pool
+        self.label: Label = (model, action)
+
+
 _sites: dict[tuple[object, ...], Site] = {}
 
 

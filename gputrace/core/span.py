@@ -1,77 +1,135 @@
-"""The life of a task, a batch or a group: how it moves from stage to stage, and ends exactly once.
+"""The span of a task, a batch or a group: its stamps, and its stages from the queue to the end.
 
-There are no locks, because these functions also run in signal handlers and finalisers. A stage is tested and changed
-with no call in between, which the GIL makes atomic.
+Only this module changes a stage. There are no locks, because its functions also run in signal handlers and finalisers.
+A stage is tested and changed with no call in between, which the GIL makes atomic.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from contextvars import ContextVar
-from sys import modules
+from random import Random
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from gputrace.capture import device_timing
-from gputrace.core import failures, steps, values
+from gputrace.core import observers, values
 from gputrace.core.buffer import buffer
 from gputrace.core.contextvar_guard import pin_context
-from gputrace.core.entry import Entry, Failure, Site, draw_random_ids
-from gputrace.core.identity import identity_of
-from gputrace.core.worker import this_thread
+from gputrace.core.worker import Worker, this_thread
 from gputrace.process.threads import report_fault, warn
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
 
-    from gputrace.schema.record import Result
+    from gputrace.core.sites import Site
+    from gputrace.core.values import Failure
+    from gputrace.cuda.timeline import Times
+    from gputrace.schema.record import AttributeValue, Kind, Result
+    from gputrace.schema.tracecontext import Identity
+
+RawLink = tuple[int, int, Literal["batch", "member", "after"]]
 
 # SENT was pickled, and is another process's to export. INHERITED came through a fork, and is still the parent's.
 QUEUED, RUNNING, WAITING, SENT, ENDED, INHERITED = range(6)
 HOLD = "hold"
-_DEVICE = "device"
+TRACE_BITS = (1 << 128) - 1
 
-innermost: ContextVar[State | None] = ContextVar("gputrace", default=None)  # the enclosing exec or group
+id_generator = Random()  # our own, so that the program's seed neither repeats ids nor is advanced by them
+draw_random_ids = id_generator.getrandbits
+innermost: ContextVar[Span | None] = ContextVar("gputrace", default=None)  # the enclosing exec or group
 # Python makes a new bound method at each call through an imported name, which the hot paths cannot afford.
-get_innermost, set_innermost, reset_innermost = innermost.get, innermost.set, innermost.reset
-put_finished = buffer.put
-running: dict[State, None] = {}
-idle: OrderedDict[State, None] = OrderedDict()  # open, but not in an exec; oldest first
+get_innermost, _put_finished = innermost.get, buffer.put
+running: dict[Span, None] = {}
+idle: OrderedDict[Span, None] = OrderedDict()  # open, but not in an exec; oldest first
 
 
-class State(Entry):
-    """An entry, and what only matters while it is open."""
+class Span:
+    """One task, batch or group, with raw stamps from `time.monotonic_ns`. The pipeline makes a `Record` of it.
 
-    __slots__ = ("group", "handle", "otel_context", "outer", "stage", "timing", "token", "waits")
+    What a plain call needs is in slots, which are three times as fast to use. The rest has its default on the class,
+    and costs nothing until it is set.
+    """
 
-    automatic = False  # made by an integration, not by the program
-    other_timings: tuple[Any, ...] = ()  # beside `timing`, for a pool task that uses several streams
+    __slots__ = (
+        *("site", "random_ids", "kind", "parent", "identity", "worker", "executor", "holds_executor", "outermost"),
+        *("enqueued_ns", "dequeued_ns", "started_ns", "completed_ns", "ended_ns", "attributes", "detailed"),
+        *("stage", "waits", "group", "outer", "otel_context", "timings", "token", "handle", "exported", "__dict__"),
+    )
+
+    # While `detailed` is false these have their defaults, which lets the pipeline skip them.
+    result: Result = "ok"
+    failure: Failure | None = None
+    device: Times | None = None
+    action_id: str | None = None
+    size: int | None = None
+    marks: list[tuple[str, int]] | None = None
+    links: tuple[RawLink, ...] = ()
+    batch: Span | None = None
+    batch_size: int | None = None
+    members: Sequence[Span] = ()  # of a batch that is open
+    queue_inferred: bool | None = None
+
+    automatic = False  # a pool's or Dask's, inside which the hooks go on recording
+    cancelled_by: tuple[str, ...] = ()  # names of further exceptions that mean no failure
     is_copy = False  # unpickled in the process that pickled it
+
+    # The pipeline's own notes.
+    wanted = False  # a slow task waited behind it
+    skipped_members: list[Span] | None = None  # of a batch
+    indexed = 0
 
     def __init__(self, site: Site) -> None:
         self.site = site
-        self.random_ids = draw_random_ids(192)
-        self.kind = "task"
-        self.parent = self.identity = self.worker = self.executor = self.holds_executor = None
-        self.enqueued_ns = self.dequeued_ns = self.started_ns = self.completed_ns = self.ended_ns = None
-        self.attributes = self.exported = None
-        self.outermost = self.detailed = False
+        self.random_ids = draw_random_ids(192)  # the span's id, and below it the trace's id if there is no parent
+        self.kind: Kind = "task"
+        self.parent: Identity | None = None
+        self.identity: Identity | None = None  # worked out only if something refers to this span
+        self.worker: Worker | None = None
+        self.executor: str | None = None
+        self.holds_executor: bool | None = None
+        self.outermost = self.detailed = False  # the first: it held its executor, inside no other exec
+        self.enqueued_ns: int | None = None
+        self.dequeued_ns: int | None = None
+        self.started_ns: int | None = None
+        self.completed_ns: int | None = None
+        self.ended_ns: int | None = None  # where the end is not the end of the exec
+        self.attributes: dict[str, AttributeValue] | None = None
         self.stage = QUEUED
         self.waits: set[object] | None = None  # what keeps it open after its exec
-        self.group: State | None = None
-        self.outer: State | None = None  # what was innermost when its exec began
+        self.group: Span | None = None
+        self.outer: Span | None = None  # what was innermost when its exec began
         self.otel_context: object = None  # and OpenTelemetry's context then
-        self.timing: Any = None
+        self.timings: tuple[Any, ...] = ()  # one for each stream that its exec is being timed on
         self.token: Any = None  # from making it innermost
         self.handle: Any = None  # its `Task`, during the exec only: for longer, the two would form a cycle
+        self.exported: bool | None = None  # None until sampling has decided
+
+    @classmethod
+    def scope_of(cls, site: Site, parent: Identity) -> Self:
+        """A scope that gives tasks their parent, whether or not that has ended, and is never exported."""
+        scope = cls(site)
+        scope.kind, scope.stage, scope.identity = "group", RUNNING, parent
+        return scope
+
+    def ids(self) -> tuple[int, int]:
+        """The trace's id and the span's."""
+        return self.parent.trace_id if self.parent else self.random_ids & TRACE_BITS, self.random_ids >> 128
+
+    def pool(self) -> str | None:
+        """The pool that was named, or the thread's unless another executor was named."""
+        site = self.site
+        return site.pool or (self.worker.pool if self.worker and not site.executor else None)
 
     def wait_in_queue(self) -> None:
+        """List it among the open spans that are not in an exec."""
         idle[self] = None
         if len(idle) > buffer.limit:
             _abandon_oldest()
 
     def enter(self, stream: object, holds_executor: bool, in_coroutine: bool) -> None:
-        """Begin the exec. The caller has moved the stage to RUNNING, and set `outer` and `otel_context`."""
+        """Begin the exec of a new span, or of one that `start_exec` has taken from its queue."""
+        if self.stage == QUEUED:
+            self.stage = RUNNING
         thread, worker = this_thread.current
         self.worker = worker
         self.executor = executor = self.site.executor or thread._name  # type: ignore[attr-defined]
@@ -87,26 +145,19 @@ class State(Entry):
                     self.outermost = True
             self.token = innermost.set(self)
             self.started_ns = monotonic_ns()
-            if stream is not None or "torch" in modules or "cupy" in modules:
-                self._time_stream(stream, in_coroutine)
+            if observers.of_thread:
+                observers.tell_thread(self, stream)
+            for observer in observers.everywhere:
+                observer.on_start(self, stream, in_coroutine)
         except BaseException as error:  # Ctrl-C, which must not leave it the parent of all that follows
             self.leave(error)
             raise
 
-    def _time_stream(self, stream: object, in_coroutine: bool) -> None:
-        if steps.running:
-            steps.note_stream(stream)
-        if stream is not False and (buffer.gpu_timing == "all" or self.wants_timing()):
-            self.timing = device_timing.begin(stream, in_coroutine)
-
-    def wants_timing(self) -> bool:
-        """Whether it is timed when not every task is."""
-        return buffer.gpu_timing == "sampled" and identity_of(self).sampled
-
-    def stop_timing(self) -> None:
-        timings, self.timing, self.other_timings = (self.timing, *self.other_timings), None, ()
-        for timing in filter(None, timings):
-            device_timing.drop(timing)
+    def open_block(self, reason: object) -> None:
+        """Begin a span that has no exec, and that `reason` keeps open."""
+        self.stage, self.enqueued_ns = RUNNING, monotonic_ns()
+        self.keep_open(reason)
+        running[self] = None
 
     def leave(self, error: BaseException | None, result: object = None) -> None:
         """End the exec."""
@@ -125,23 +176,14 @@ class State(Entry):
             self.leave_scope()
         if self.stage == RUNNING:
             self.completed_ns = now
-            if error is None and self.waits is None and self.timing is None:
-                self.stage = ENDED
-                del running[self]
-                if self.parent is None and self.identity is None and self.outermost and not self.detailed:
-                    row: Any = (
-                        self.site, self.random_ids, worker, self.executor,
-                        self.enqueued_ns, self.dequeued_ns, self.started_ns, now, self.attributes,
-                    )  # fmt: skip
-                    self.outer = self.otel_context = None
-                    put_finished(row)
-                else:
-                    self.deliver()
-            else:
-                self._await_completion(error)
-        elif self.timing is not None and self.stage == ENDED:  # abandoned meanwhile, but its events must go back
-            self.stop_timing()
-        self.handle = self.token = None
+            if error is not None:
+                self.note_error(error)
+        try:
+            for observer in observers.everywhere:
+                observer.on_end(self)
+        finally:
+            self.stop_running()
+            self.handle = self.token = None
 
     def leave_scope(self) -> None:
         """Stop being innermost, also where a suspended generator has left a block of its own open inside."""
@@ -151,61 +193,35 @@ class State(Entry):
         if scope is self:
             innermost.set(self.outer)
 
-    def _await_completion(self, error: BaseException | None) -> None:
-        if error is not None:
-            self.note_error(error)
-        timing, self.timing = self.timing, None
-        if timing is not None:
-            self.keep_open(_DEVICE)
-        self.stop_running()
-        if timing is not None and self.other_timings:
-            others, self.other_timings = self.other_timings, ()
-            device_timing.end_all([timing, *others], self._device_done)
-        elif timing is not None:
-            device_timing.end(timing, self._device_done)
-
     def stop_running(self) -> None:
+        """End the span, unless something keeps it open."""
         if self.stage != RUNNING:
             return
-        self.stage = WAITING
+        stage = self.stage = WAITING if self.waits else ENDED
         running.pop(self, None)
-        if self.waits:
-            if self.outermost:
-                buffer.notice(self)
-            self.wait_in_queue()
-        self.end_if_complete()
-
-    def _device_done(self, outcome: device_timing.Times | BaseException | None) -> None:
-        if self.stage != WAITING:
+        if stage == ENDED:
+            self.deliver()
             return
-        if isinstance(outcome, BaseException):
-            self.note_error(outcome)
-            self.release(_DEVICE, monotonic_ns())
-        elif outcome is None:
-            self.release(_DEVICE, None)
-        else:
-            self.device = outcome
-            self.detailed = True
-            self.release(_DEVICE, outcome.end_ns)
-            if self.stage == WAITING:
-                buffer.notice(self)
+        if self.outermost or self.device is not None:
+            buffer.notice(self)
+        self.wait_in_queue()
+        if self.stage == ENDED:  # another thread released it meanwhile
+            idle.pop(self, None)
 
     def keep_open(self, reason: object) -> None:
+        """Keep the span from ending until `reason` is released."""
         fresh: set[object] = set()
         if self.waits is None:
             self.waits = fresh
         self.waits.add(reason)
 
     def release(self, reason: object, at_ns: int | None) -> None:
-        """One of the things that kept it open came to an end, at `at_ns` if that is known."""
+        """Remove one of the reasons that keep it open, which ended at `at_ns` if that is known."""
         if self.stage >= SENT or not self.waits or reason not in self.waits:
             return
         if at_ns is not None and (self.ended_ns is None or at_ns > self.ended_ns):
             self.ended_ns = at_ns
         self.waits.discard(reason)
-        self.end_if_complete()
-
-    def end_if_complete(self) -> None:
         if self.stage == WAITING and not self.waits:
             self.stage = ENDED
             idle.pop(self, None)
@@ -221,11 +237,11 @@ class State(Entry):
             self.deliver()
 
     def deliver(self) -> None:
-        """Hand over an entry whose stage has just become ENDED."""
+        """Give the pipeline a span whose stage has just become ENDED."""
         if self.outer is not None:
             self.outer = first_open(self.outer)  # or each task of a long chain would keep all the earlier ones
         self.otel_context = None
-        put_finished(self)
+        _put_finished(self)
         if self.group is not None:
             self.leave_group()
 
@@ -240,10 +256,10 @@ class State(Entry):
     def note_error(self, error: object) -> None:
         """Fail or cancel it. After that only its exec and its device work keep it open."""
         try:
-            if failures.is_cancellation(error):
+            if values.is_cancellation(error) or type(error).__name__ in self.cancelled_by:
                 self.note_result("cancelled", None)
             else:
-                self.note_result("failed", failures.describe(error))
+                self.note_result("failed", values.describe(error))
         except Exception:
             self.note_result("failed", None)
             report_fault()
@@ -293,8 +309,28 @@ class State(Entry):
         self.misuse("exec")
         return False
 
+    def send(self) -> bool:
+        """Leave a task that is in its queue to the process that unpickles it. Returns whether it is that process's."""
+        if self.stage == QUEUED:
+            self.stage = SENT
+            idle.pop(self, None)
+            self.leave_group()
+        return self.stage == SENT
+
+    def receive(self, is_executable: bool, is_copy: bool) -> None:
+        """Take up an unpickled task. Of a copy beside its original, only the one that is used counts."""
+        if not is_executable:
+            self.stage = ENDED
+        elif is_copy:
+            self.stage, self.is_copy = SENT, True
+        else:
+            self.wait_in_queue()
+
+    def disown(self) -> None:
+        self.stage = INHERITED
+
     def take_back(self) -> bool:
-        """If it was pickled, it turns out to be this process's after all. Returns whether it is now in its queue."""
+        """Put a task that was pickled back in this process's queue. Returns whether it is now in its queue."""
         if self.stage == SENT:
             self.stage, self.group = QUEUED, None
             self.wait_in_queue()
@@ -308,10 +344,20 @@ class State(Entry):
         warn(("misuse", what), f"{what} is ignored: the task {self.site.action or ''} of {self.site.model} {why}")
 
 
-def first_open(scope: State | None) -> State | None:
+def first_open(scope: Span | None) -> Span | None:
     while scope is not None and scope.stage >= SENT:
         scope = scope.outer
     return scope
+
+
+def inside_explicit_task() -> bool:
+    """Whether the caller is inside any exec but a pool's or Dask's. There the automatic hooks record nothing."""
+    scope = get_innermost()
+    while scope is not None:
+        if scope.stage == RUNNING and scope.kind != "group" and not scope.automatic:
+            return True
+        scope = scope.outer
+    return False
 
 
 def _abandon_oldest() -> None:

@@ -7,7 +7,8 @@ import operator
 import sys
 from collections.abc import Mapping
 from itertools import islice
-from typing import Any
+from traceback import walk_tb
+from typing import Any, NamedTuple
 
 from gputrace.process.threads import warn
 from gputrace.schema.attributes import BY_KEY
@@ -21,6 +22,9 @@ _MOST_NESTED_ITEMS = 512
 _DEEPEST = 4
 _INT64 = 1 << 63
 _ARRAY_SIGNS = ("__cuda_array_interface__", "__dlpack__", "__array__", "shape")
+_MOST_FRAMES = 40
+_LONGEST_STACK = 8192
+_WRAPPING_PACKAGES = ("gputrace.capture.", "gputrace.core.", "gputrace.integrations.")
 
 _keys: dict[str, str] = {}
 
@@ -159,3 +163,36 @@ def error_message(error: BaseException) -> str:
         return text(str(error))
     except Exception:
         return ""
+
+
+class Failure(NamedTuple):
+    """An exception as text, which keeps none of its frames alive."""
+
+    type: str
+    message: str
+    stack: str
+
+
+def is_cancellation(error: object) -> bool:
+    # By name, since asyncio, concurrent.futures and trio each have their own, and we import none of them.
+    names = {kind.__name__ for kind in type(error).__mro__}
+    return isinstance(error, BaseException) and not names.isdisjoint(
+        ("CancelledError", "Cancelled", "GeneratorExit", "KeyboardInterrupt")
+    )
+
+
+def describe(error: object) -> Failure:
+    """The type, message and stack of `error` alone. Source lines are left out, as they would need file reads."""
+    if not isinstance(error, BaseException):
+        name = error.__name__ if isinstance(error, type) else "_OTHER"  # OpenTelemetry's word for no known type
+        return Failure(name, "" if isinstance(error, type) else label(error, LONGEST_VALUE) or "", "")
+    kind = type(error)
+    prefix = "" if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}."
+    name, message = text(prefix + kind.__qualname__, LONGEST_LABEL), error_message(error)
+    frames = [
+        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
+        for frame, line in list(walk_tb(error.__traceback__))[-_MOST_FRAMES:]
+        if not str(frame.f_globals.get("__name__")).startswith(_WRAPPING_PACKAGES)
+    ]
+    stack = f"Traceback (most recent call last):\n{''.join(frames)}{name}: {message}" if frames else ""
+    return Failure(name, message, text(stack, _LONGEST_STACK))

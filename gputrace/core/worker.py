@@ -1,14 +1,23 @@
-"""Which worker the current thread is."""
+"""The worker that each thread is."""
 
 import threading
+from typing import Any
 
 from gputrace.core import values
-from gputrace.core.entry import Worker
 
 
-class ThreadWorker(threading.local):
-    """`current` is the thread and its seat. Tasks keep only the seat: a thread object may hold the program's data."""
+class Worker:
+    """One thread that runs tasks. Spans keep this and not the thread object, which may hold the program's data."""
 
+    __slots__ = ("counted_in", "holder", "pool", "thread_id")
+
+    def __init__(self, thread_id: int, pool: str | None) -> None:
+        self.thread_id, self.pool = thread_id, pool
+        self.holder: Any = None  # the span of the outermost exec that is open on it
+        self.counted_in: object = None  # the statistics that have seen this worker
+
+
+class _ThisThread(threading.local):
     def __init__(self) -> None:
         thread = threading.current_thread()
         in_pool = getattr(getattr(thread, "_target", None), "__module__", None) == "concurrent.futures.thread"
@@ -16,4 +25,4 @@ class ThreadWorker(threading.local):
         self.current = (thread, Worker(threading.get_native_id(), pool))
 
 
-this_thread = ThreadWorker()
+this_thread = _ThisThread()

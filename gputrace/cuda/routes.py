@@ -12,7 +12,7 @@ from gputrace.cuda.timeline import Timeline
 _MOST_KEPT = 1024
 
 
-class Route:
+class StreamRoute:
     """Where a handle led when it was last used. Handles recur, so each record checks that it still does."""
 
     __slots__ = ("context", "green", "timeline")
@@ -27,27 +27,29 @@ class Routes:
     def __init__(self, driver: Driver, calls: EventCalls) -> None:
         self._driver, self._calls = driver, calls
         # By handle; for a default stream, by handle, device and the id of the thread's context.
-        self.known: dict[Hashable, Route] = {}
-        self.likeliest: Route | None = None  # for a stream that is new, as some programs make one for each request
+        self.known: dict[Hashable, StreamRoute] = {}
+        self.likeliest: StreamRoute | None = (
+            None  # for a stream that is new, as some programs make one for each request
+        )
         self._contexts: dict[int, Context] = {}
         self._timelines: dict[Hashable, tuple[Context, Timeline]] = {}
         self._sweep_at = _MOST_KEPT
 
-    def find(self, handle: int, device: int | None, current: int) -> Route | None:
+    def find(self, handle: int, device: int | None, current: int) -> StreamRoute | None:
         """None if the stream is being captured, or is the default one of a context that does not exist."""
         driver = self._driver
         if handle <= PER_THREAD_STREAM and not (current and device in (None, driver.current_device())):
             primary = driver.primary_context(device or 0)  # a new thread's first work goes to device 0
-            return Route(self._context(primary), None) if primary else None
+            return StreamRoute(self._context(primary), None) if primary else None
         if driver.is_capturing(handle):  # first: a capturing stream may refuse other questions
             return None
         if (primary := driver.green_parent(handle)) is None:
-            self.likeliest = Route(self._context(driver.stream_context(handle)), None)
+            self.likeliest = StreamRoute(self._context(driver.stream_context(handle)), None)
             return self.likeliest
         # The polling thread may not enter a green context, and the primary one's events work on its streams.
         context = self._context(primary)
         green = (current, driver.context_id()) if handle <= PER_THREAD_STREAM else None
-        return Route(context, self.timeline(context, handle, driver.stream_id(handle), False), green)
+        return StreamRoute(context, self.timeline(context, handle, driver.stream_id(handle), False), green)
 
     def timeline(self, context: Context, handle: int, stream_id: int, is_blocking: bool) -> Timeline:
         thread = _thread.get_native_id() if handle == PER_THREAD_STREAM else 0

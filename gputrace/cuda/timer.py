@@ -6,7 +6,7 @@ import threading
 from gputrace.cuda.driver import CONTEXT_IS_DESTROYED, Driver, DriverError
 from gputrace.cuda.event_calls import CAPTURING, FOREIGN_STREAM, THREAD_MOVED, event_calls
 from gputrace.cuda.reader import Reader
-from gputrace.cuda.routes import Route, Routes
+from gputrace.cuda.routes import Routes, StreamRoute
 from gputrace.cuda.streams import LEGACY_STREAM, PER_THREAD_STREAM, Located
 from gputrace.cuda.timeline import CHOSEN, MOST_PENDING, SUSPECTED, Interval, Timeline
 
@@ -18,7 +18,7 @@ class Timing:
 
     __slots__ = ("context", "green", "handle", "interval", "is_default", "is_open", "owner", "timeline")
 
-    def __init__(self, route: Route, timeline: Timeline, interval: Interval, located: Located) -> None:
+    def __init__(self, route: StreamRoute, timeline: Timeline, interval: Interval, located: Located) -> None:
         self.context, self.green, self.timeline, self.interval = route.context, route.green, timeline, interval
         self.handle, _, self.owner = located
         self.is_open = True
@@ -32,7 +32,7 @@ class Timing:
     __del__ = drop
 
 
-class _Thread(threading.local):
+class _LastContext(threading.local):
     context_id = 0  # of the context that was current at the thread's last record
 
 
@@ -43,7 +43,7 @@ class Timer:
         self.driver = driver
         self._calls = event_calls(driver)
         self._routes = Routes(driver, self._calls)
-        self._thread = _Thread()
+        self._thread = _LastContext()
         self.reader = Reader(driver, self._calls)
         self.has_seen_cuda = False
         self.device_count = 0  # known once a context is
@@ -114,7 +114,9 @@ class Timer:
         with self.driver.querying(context.handle, context.id):
             return not self.driver.is_capturing(handle) and self.driver.is_idle(handle)
 
-    def _begin_by(self, route: Route, located: Located, is_named: bool, has_start: bool, basis: int) -> Timing | None:
+    def _begin_by(
+        self, route: StreamRoute, located: Located, is_named: bool, has_start: bool, basis: int
+    ) -> Timing | None:
         handle, device, _ = located
         context, timeline, thread = route.context, route.timeline, self._thread
         is_default = handle <= LEGACY_STREAM and not is_named
@@ -133,7 +135,7 @@ class Timer:
             raise self.driver.error(CONTEXT_IS_DESTROYED if code in (THREAD_MOVED, FOREIGN_STREAM) else code)
         if found is not None:
             timeline = self._routes.timeline(context, handle, *found)
-            route = Route(context, timeline, route.green)
+            route = StreamRoute(context, timeline, route.green)
         assert timeline is not None
         self._routes.known[handle if required_id is None else (handle, device, required_id)] = route
         if timeline.is_blocking:

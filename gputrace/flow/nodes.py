@@ -9,7 +9,7 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from gputrace.capture.labels import Labels
-from gputrace.core.span import State
+from gputrace.core.span import Span
 from gputrace.flow.calls import Call, call_of
 from gputrace.flow.pending_work import chosen_stream, error_of
 from gputrace.flow.runs import Run, current_run
@@ -34,11 +34,11 @@ _here = _Here()
 class NodeFuture(Future[Any]):
     """What later nodes need to know of this one."""
 
-    last_task: State | None = None
+    last_task: Span | None = None
     run: Run | None = None
 
 
-def _tasks_of(futures: Sequence[object]) -> list[State]:
+def _tasks_of(futures: Sequence[object]) -> list[Span]:
     return [future.last_task for future in futures if isinstance(future, NodeFuture) and future.last_task is not None]
 
 
@@ -56,7 +56,7 @@ class Node:
         self._parents_left = len(parents) + 1
         self._is_claimed = self._is_stopped = False
         self.future = NodeFuture()
-        self.future.last_task = first.state
+        self.future.last_task = first.span
         self.future.add_done_callback(self._cancelled)
 
     def start(self) -> None:
@@ -130,7 +130,7 @@ class Node:
             return
         step = self._step = self._steps.pop()
         older = len(self._steps)
-        self.future.last_task = step.state or self.future.last_task
+        self.future.last_task = step.span or self.future.last_task
         _here.node = self
         try:
             self._context.run(step.execute)
@@ -139,7 +139,7 @@ class Node:
         for pushed in self._steps[older:]:
             if pushed.stream is None:
                 pushed.stream = step.stream
-        if not step.outstanding.defer(lambda: self._move_on(on_worker=False)):
+        if not step.pending.defer(lambda: self._move_on(on_worker=False)):
             self._move_on(on_worker=True)
 
     def _move_on(self, on_worker: bool) -> None:
@@ -181,7 +181,7 @@ class Node:
     def push(self, call: Call) -> None:
         assert self._step is not None
         if (stream := chosen_stream()) is not None:  # the step may have been launching work on it
-            self._step.outstanding.uses(stream)
+            self._step.pending.uses(stream)
         self._steps.append(Step(call, self._scheduler.name, _tasks_of([self.future]), continues=True, may_wait=True))
 
 

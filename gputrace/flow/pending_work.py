@@ -10,6 +10,7 @@ from typing import Any
 
 from gputrace.capture import completion, device_timing
 from gputrace.capture.device_waits import Done, StreamWait
+from gputrace.core.observers import Observer
 from gputrace.cuda.streams import PER_THREAD_STREAM, CurrentOn, current, locate
 
 
@@ -24,8 +25,8 @@ def error_of(future: Any) -> BaseException | None:
     return CancelledError() if future.cancelled() else completion.error_of(future)
 
 
-class Outstanding:
-    """It has events of its own, as a task's depend on the settings and may be given up on."""
+class PendingWork(Observer):
+    """Observes one step. It has events of its own, as a task's depend on the settings and may be given up on."""
 
     def __init__(self, stream: object) -> None:
         self.error: BaseException | None = None
@@ -54,18 +55,21 @@ class Outstanding:
             if located[:2] not in self._streams:
                 self._streams[located[:2]] = StreamWait(stream)
 
-    def awaits(self, awaited: object) -> None:
+    def on_start(self, span: object, stream: object, in_coroutine: bool) -> None:
+        self.uses(stream)
+
+    def on_awaited(self, awaited: object) -> None:
         self._awaited.append(awaited)
 
-    def take_stock(self) -> bool:
-        """The step has returned. Is there anything to wait for?"""
+    def has_any(self) -> bool:
+        """Whether there is anything to wait for, now that the step has returned."""
         if not self._is_host_only and (stream := chosen_stream()) is not None:
             self.uses(stream)
         self._streams = {key: wait for key, wait in self._streams.items() if wait.is_needed()}
         return bool(self._awaited or self._streams)
 
     def watch(self, has_failed: bool) -> None:
-        """Call it on the step's thread. Device work is awaited even after a failure: it may be using the arguments."""
+        """Start the waits, on the step's thread. A device is awaited even after a failure: it may use the arguments."""
         for wait in self._streams.values():
             wait.when_over(self._expect())
         for awaited in () if has_failed else self._awaited:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from gputrace.capture.groups import group
 from gputrace.capture.labels import AttributeMap
-from gputrace.core.failures import is_cancellation
-from gputrace.core.span import SENT, State
+from gputrace.core.span import SENT, Span
+from gputrace.core.values import is_cancellation
 
 if TYPE_CHECKING:
     from gputrace.flow.nodes import Node
@@ -50,7 +50,7 @@ class Run(Future[None]):
             attributes=attributes,
             parent=parent,
         )
-        self._span: State | None = None
+        self._span: Span | None = None
         self._lock = threading.Lock()
         self._open: dict[object, None] = {self: None}  # its block, and its nodes
         self._error: BaseException | None = None
@@ -60,7 +60,7 @@ class Run(Future[None]):
         if self._is_entered:
             raise RuntimeError("A Run can be entered only once. Make a new one for each run.")
         self._is_entered = True
-        self._span = self._group.__enter__()._state
+        self._span = self._group.__enter__()._span
         if self._span is not None:
             self._span.keep_open(_RUN)
         self._token = current_run.set(self)

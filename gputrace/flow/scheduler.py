@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from gputrace.capture import device_timing
-from gputrace.core import steps
+from gputrace.core import observers
 from gputrace.flow.calls import Call
 from gputrace.flow.nodes import Node, scheduler_here
 from gputrace.flow.thread_pool import ThreadPool
@@ -104,4 +104,4 @@ with contextlib.suppress(RuntimeError):
     threading._register_atexit(_drain)  # type: ignore[attr-defined]
 atexit.register(_drain)
 reset_in_child(_active.clear)
-reset_in_child(steps.running.clear)
+reset_in_child(observers.of_thread.clear)

@@ -1,1 +1,1 @@
-"""Tracing of libraries that have never heard of gputrace: a file a library."""
+"""Tracing of libraries that know nothing of gputrace. Each has a file that imports only `api`, and a row in `table`."""

@@ -1,164 +1,130 @@
-"""Begin a piece of traced work, with the wait of whatever its thread took from a queue as its queue phase."""
+"""All that an integration may use of gputrace. It is not public: its names change with the integrations."""
 
-from collections.abc import Mapping
-from types import FrameType
+import abc
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from gputrace.capture.batches import begin_batch
-from gputrace.capture.caller_frame import style_of
-from gputrace.capture.labels import Evaluator, Labels, new_state
-from gputrace.capture.placement import check_stream
-from gputrace.capture.start import create
-from gputrace.capture.wrapping import Begin, Function, full_name_of, name_of
-from gputrace.core import arrivals
-from gputrace.core.entry import Site
-from gputrace.core.identity import otel, span_in
+from gputrace.capture.calls import begin_call
+from gputrace.capture.device_use import note_device_work, traced_call
+from gputrace.capture.pickling import clock_name
+from gputrace.capture.placement import stream_of_module
+from gputrace.capture.start import add_details, start
+from gputrace.capture.submissions import Submission
+from gputrace.capture.wrapping import is_traced
+from gputrace.core.arguments import rows_of, subject_of
+from gputrace.core.buffer import buffer
 from gputrace.core.sites import site_for
-from gputrace.core.span import RUNNING, State, first_open, innermost
-from gputrace.core.worker import this_thread
-from gputrace.process.threads import report_fault
-from gputrace.queue_waits.consumers import Arrival, consumer_with_items
+from gputrace.core.span import TRACE_BITS, Span, draw_random_ids, inside_explicit_task
+from gputrace.core.values import Failure
+from gputrace.pipeline.status import Status
+from gputrace.process import patching
+from gputrace.process.import_hooks import when_imported
+from gputrace.process.threads import log, on_own_thread, report_fault, warn
+from gputrace.queue_waits import tracking as queue_waits
+from gputrace.runtime import runtime
+from gputrace.settings import Settings, parse, sources
+from gputrace.settings.run_plan import BOOTSTRAP
 
-Arguments = tuple[Any, ...]
-Keywords = Mapping[str, Any]
+# What is passed on from elsewhere, beside the names that are defined here.
+__all__ = [
+    "BOOTSTRAP", "Failure", "Span", "Status", "Submission", "clock_name", "draw_random_ids", "inside_explicit_task",
+    "is_traced", "log", "note_device_work", "on_own_thread", "queue_waits", "report_fault", "rows_of", "runtime",
+    "stream_of_module", "subject_of", "traced_call", "when_imported",
+]  # fmt: skip
 
-
-def inside_explicit_task() -> bool:
-    """Whether the automatic hooks record nothing here: inside any exec but a pool's or Dask's."""
-    scope = innermost.get()
-    while scope is not None:
-        if scope.stage == RUNNING and scope.kind != "group" and not scope.automatic:
-            return True
-        scope = scope.outer
-    return False
-
-
-def surrounding_parent() -> object:
-    """What a task that began here would take as its parent, in a form that holds none of the program's objects."""
-    scope, context = first_open(innermost.get()), otel.current()
-    if context and (scope is None or context is not scope.otel_context) and (span := span_in(context)) is not None:
-        return span
-    return scope
+_DEFAULTS = Settings()
 
 
-def begin(site: Site, size: int | None, args: Arguments, kwargs: Keywords, stream: object = None) -> State:
-    """Enter the exec of a plain call."""
-    if consumer_with_items() is not None:
-        labels = Labels(site.model, site.action, size=size, stream=stream)
-        if (joined := begin_joined(labels, site.function, args, kwargs, True, False)) is not None:
-            return joined
-    state = create(State, site)
-    if size is not None:
-        state.size, state.detailed = size, True
-    state.stage = RUNNING
-    state.enter(stream, True, False)
-    return state
+class Hooks:
+    """The patches of one integration. `gputrace.shutdown()` takes them off, and `configure()` puts them back."""
+
+    def __init__(self, library: str) -> None:
+        self._library = library
+        self._patched: list[tuple[Any, str]] = []
+
+    def patch(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        """Replace a function or a class with `make(original)`, which must act as the original while tracing is off."""
+        if not callable(getattr(owner, name)):
+            raise TypeError(f"{name} is not callable")
+        patching.patch(owner, name, make, key=self)
+        self._patched.append((owner, name))
+
+    @contextlib.contextmanager
+    def expecting_shape(self) -> Iterator[None]:
+        """A block that relies on the library's private parts. If it raises, the integration stands down."""
+        try:
+            yield
+        except Exception as error:
+            self.stand_down(f"gputrace does not know this version ({type(error).__name__}: {error})")
+
+    def stand_down(self, reason: str) -> None:
+        """Take the patches off for good, and say so once."""
+        warn(("stand down", self._library), f"{self._library} is not traced: {reason}")
+        while self._patched:
+            patching.remove(*self._patched.pop(), key=self)
 
 
-def claim(labels: Labels, args: Arguments, kwargs: Keywords) -> list[Arrival]:
-    """The waits that end with this call."""
-    if (consumer := consumer_with_items()) is None or inside_explicit_task():
-        return []
-    try:
-        name = " ".join(label for label in labels[:2] if type(label) is str)
-        return consumer.claim(args, kwargs, name, labels.size if type(labels.size) is int else None)
-    except Exception:
-        consumer.drop()
-        report_fault()
-        return []
+def stand_in(plain: type, module: str, members: Mapping[str, object]) -> type:
+    """A subclass to put in place of a class that cannot be changed. `isinstance` takes the two to be the same."""
+
+    def is_subclass(cls: type, other: type) -> Any:
+        return issubclass(other, plain) if cls is subclass else NotImplemented
+
+    # It has the library's own name, so that a process without gputrace can unpickle it.
+    common: dict[str, object] = {
+        "__module__": module,
+        "__doc__": plain.__doc__,
+        "__slots__": (),
+        "__subclasshook__": classmethod(is_subclass),
+    }
+    subclass = abc.ABCMeta(plain.__name__, (plain,), {**common, **members})
+    return subclass
 
 
-def waiting_task(labels: Labels, function: str | None, arrival: Arrival) -> State:
-    parent = arrival.parent if labels.parent is None else labels.parent
-    state = new_state((*labels[:9], parent, None), function)
-    state.enqueued_ns, state.dequeued_ns = arrival.enqueued_ns, arrival.dequeued_ns
-    if arrival.inferred:
-        state.queue_inferred = state.detailed = True
-    return state
+def is_on() -> bool:
+    return buffer.on
 
 
-def begin_joined(
-    labels: Labels, function: str | None, args: Arguments, kwargs: Keywords, holds_executor: bool, in_coroutine: bool
-) -> State | None:
-    """Enter one exec for the items that this call is the work for, if there are any."""
-    consumer = consumer_with_items()
-    if not (waits := claim(labels, args, kwargs)):
-        return None
-    _stand_aside()
-    if labels.pool is None and labels.executor is None:
-        thread, worker = this_thread.current
-        if waits[0].pool is not None:
-            labels = labels._replace(pool=waits[0].pool)
-        elif worker.pool is not None:  # the other threads of its pool do not serve this queue
-            labels = labels._replace(executor=waits[0].executor or thread.name)
-    if len(waits) > 1:
-        member = labels._replace(size=None, attributes=None, after=None)
-        members = [waiting_task(member, function, arrival) for arrival in waits]
-        return begin_batch(members, labels, function, False, holds_executor, in_coroutine)
-    state = waiting_task(labels, function, waits[0])
-    if consumer is not None:
-        consumer.work = state
-    state.stage = RUNNING
-    state.enter(labels.stream, holds_executor, in_coroutine)
-    return state
+def begin_task(
+    names: tuple[str | None, str, str | None],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    size: int | None = None,
+    stream: object = None,
+) -> Span:
+    """Enter the exec of a call, named by its model, action and function. Give the result to `traced_call`."""
+    model, action, function = names
+    labels = (None, None, None, None, None, None, size, None, None, None, stream)
+    return begin_call(site_for(model, action, None, function, None, None), labels, args, kwargs)
 
 
-def _stand_aside() -> None:
-    """A pool task that serves a queue is a worker's loop. What holds the thread, and takes the blame, is the work."""
-    worker = this_thread.current[1]
-    loop = worker.holder
-    if isinstance(loop, State) and loop.automatic and loop.kind == "task" and loop.device is None:
-        worker.holder, loop.holds_executor, loop.outermost = None, False, False
-        loop.stop_timing()
-        if innermost.get() is loop:  # nor are all its requests one trace
-            innermost.set(loop.outer)
+def start_attempt(
+    names: tuple[object, str, str | None],
+    action_id: str,
+    attributes: Mapping[str, object] | None,
+    random_ids: int | None,
+    after: tuple[int, ...],
+) -> Span:
+    """Start a scheduler's task, named by its model, action and pool. Its ids, and those it follows, may be given."""
+    model, action, pool = names
+    site = site_for(model, action, None, None, None, pool)
+    if random_ids is None:
+        span = start(site)
+    else:  # a trace of its own, whatever the context of the worker's event loop
+        span = Span(site)
+        span.random_ids = random_ids
+    add_details(span, action_id, None, attributes, None)
+    span.links = tuple([(ids & TRACE_BITS, ids >> 128, "after") for ids in after])
+    span.automatic = True
+    return span
 
 
-class _Decorators:
-    """Lets `gputrace.trace` take its queue phase from a standard queue, as the hooks do."""
-
-    def joined(self, alone: Begin, function: Function, labels: Labels) -> Begin:
-        if labels.action is None:
-            labels = labels._replace(action=name_of(function))
-        evaluate, full_name = Evaluator(labels, function), full_name_of(function)
-
-        def begin(args: Arguments, kwargs: dict[str, Any], holds_executor: bool, in_coroutine: bool) -> Any:
-            if consumer_with_items() is None:
-                return alone(args, kwargs, holds_executor, in_coroutine)
-            values = Labels(*evaluate(args, kwargs))
-            state = begin_joined(values, full_name, args, kwargs, holds_executor, in_coroutine)
-            if state is None:
-                state = new_state(values, full_name)
-                state.stage = RUNNING
-                state.enter(values.stream, holds_executor, in_coroutine)
-            if state.timing is not None:
-                check_stream(state, args, kwargs)
-            return state
-
-        return begin
-
-    def begin_block(self, labels: tuple[Any, ...], frame: FrameType) -> State | None:
-        if consumer_with_items() is None:
-            return None
-        given = Labels(*labels)
-        if given.action is None:
-            given = given._replace(action=frame.f_code.co_name)
-        return begin_joined(given, None, (), {}, *style_of(frame))
-
-    def forget(self) -> None:
-        if (consumer := consumer_with_items()) is not None:
-            consumer.drop()
+def settings_in_force() -> Settings:
+    return _DEFAULTS if runtime.pipeline is None else runtime.pipeline.settings
 
 
-def join_decorators() -> None:
-    arrivals.source = _Decorators()
-
-
-def site_of(model: str | None, action: str, function: str | None, pool: str | None = None) -> Site:
-    return site_for(model, action, None, function, None, pool)
-
-
-def is_traced(function: object) -> bool:
-    """Whether a call of this is a task already, which a hook must not count again."""
-    code = getattr(getattr(function, "__func__", function), "__code__", None)
-    return getattr(code, "co_filename", None) == name_of.__code__.co_filename
+def portable_settings(settings: Mapping[str, object]) -> dict[str, Any]:
+    """Those that this process was configured with, and these, as plain values for another process."""
+    return dict(json.loads(sources.to_json(sources.inherited() | parse(settings))))

@@ -6,7 +6,9 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 
-from gputrace.core.entry import Entry, Label, Row, Worker
+from gputrace.core.sites import Label
+from gputrace.core.span import Span
+from gputrace.core.worker import Worker
 
 _GENERATION = 8192  # the window holds between one and two times this many execs
 _MOST_SERIES = 256  # on one executor, pool or stream; this bounds the cost of a question
@@ -16,26 +18,26 @@ _ON_EXECUTOR, _ON_STREAM = 1, 2
 class _Series:
     """The execs of one model and action on one worker or stream. They are in order, and do not overlap."""
 
-    __slots__ = ("before", "ends", "entries", "listed", "starts")
+    __slots__ = ("before", "ends", "listed", "spans", "starts")
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.spans: list[Span] = []
         self.starts: list[int] = []
         self.ends: list[int] = []
         self.before = [0]  # running totals, so that a wait behind thousands of execs costs no more than behind one
         self.listed = range(0)
 
-    def add(self, entry: Entry, start_ns: int, end_ns: int) -> None:
+    def add(self, span: Span, start_ns: int, end_ns: int) -> None:
         if self.ends and start_ns < self.ends[-1]:
             start_ns = self.ends[-1]
             end_ns = max(start_ns, end_ns)
-        self.entries.append(entry)
+        self.spans.append(span)
         self.starts.append(start_ns)
         self.ends.append(end_ns)
         self.before.append(self.before[-1] + end_ns - start_ns)
 
     def pop(self) -> None:
-        for column in (self.entries, self.starts, self.ends, self.before):
+        for column in (self.spans, self.starts, self.ends, self.before):
             column.pop()
 
     def overlap_ns(self, since_ns: int, until_ns: int) -> int:
@@ -45,11 +47,11 @@ class _Series:
         outside_ns = max(0, since_ns - self.starts[first]) + max(0, self.ends[last - 1] - until_ns)
         return self.before[last] - self.before[first] - outside_ns
 
-    def unlisted(self, since_ns: int, until_ns: int) -> list[Entry]:
+    def unlisted(self, since_ns: int, until_ns: int) -> list[Span]:
         """The execs that overlap, less those that the previous call gave."""
         first, last = bisect_right(self.ends, since_ns), bisect_left(self.starts, until_ns)
         known, self.listed = self.listed, range(first, last)
-        return self.entries[first : min(last, known.start)] + self.entries[max(first, known.stop) : last]
+        return self.spans[first : min(last, known.start)] + self.spans[max(first, known.stop) : last]
 
 
 class _Lane:
@@ -62,22 +64,22 @@ class _Lane:
         self.workers: dict[str, Worker] = {}  # of each executor, the thread that it last ran on
         self.order: list[_Series] = []  # of a stream: the series of each exec
 
-    def add(self, entry: Entry, executor: str | None, start_ns: int, end_ns: int) -> _Series | None:
-        series = self.series.get((executor, entry.site.label))
+    def add(self, span: Span, executor: str | None, start_ns: int, end_ns: int) -> _Series | None:
+        series = self.series.get((executor, span.site.label))
         if series is None:
             if len(self.series) >= _MOST_SERIES:
                 return None
-            series = self.series[executor, entry.site.label] = _Series()
-        if executor is not None and entry.worker is not None:
-            self.workers[executor] = entry.worker
-        series.add(entry, start_ns, end_ns)
+            series = self.series[executor, span.site.label] = _Series()
+        if executor is not None and span.worker is not None:
+            self.workers[executor] = span.worker
+        series.add(span, start_ns, end_ns)
         return series
 
-    def add_to_stream(self, entry: Entry, start_ns: int, end_ns: int) -> None:
+    def add_to_stream(self, span: Span, start_ns: int, end_ns: int) -> None:
         # A nested exec ends, and so arrives, before the one around it, which alone holds the stream.
         while self.order and self.order[-1].starts[-1] >= start_ns and self.order[-1].ends[-1] <= end_ns:
             self.order.pop().pop()
-        if (series := self.add(entry, None, start_ns, end_ns)) is not None:
+        if (series := self.add(span, None, start_ns, end_ns)) is not None:
             self.order.append(series)
 
 
@@ -85,77 +87,75 @@ class Window:
     """Execs are indexed only once somebody asks, so a service whose tasks never wait pays for one append each."""
 
     def __init__(self) -> None:
-        self._recent: deque[Entry | Row] = deque(maxlen=_GENERATION)
+        self._recent: deque[Span] = deque(maxlen=_GENERATION)
         self._lanes: dict[Hashable, _Lane] = {}
         self._older: dict[Hashable, _Lane] = {}
         self._indexed = 0
 
-    def add(self, entries: Sequence[Entry | Row]) -> None:
+    def add(self, spans: Sequence[Span]) -> None:
         """Take execs in the order that they ended. One may come twice: before its task has ended, and after."""
-        self._recent.extend(entries)
+        self._recent.extend(spans)
 
     def index(self, most: int = _GENERATION) -> bool:
         """Work through up to `most` of the execs that were added, and return whether any are left."""
         recent = self._recent
         for _ in range(min(most, len(recent))):
-            entry = recent.popleft()
-            if isinstance(entry, tuple):
-                self._index(Entry.of_row(entry))
-            elif entry.batch_size is None or entry.kind == "batch":  # a batch stands for its members
-                self._index(entry)
+            span = recent.popleft()
+            if span.batch_size is None or span.kind == "batch":  # a batch stands for its members
+                self._index(span)
         return bool(recent)
 
-    def _index(self, entry: Entry) -> None:
+    def _index(self, span: Span) -> None:
         if self._indexed >= _GENERATION:
             self._older, self._lanes, self._indexed = self._lanes, {}, 0
-        if entry.outermost and not entry.indexed & _ON_EXECUTOR and entry.started_ns and entry.completed_ns:
-            entry.indexed |= _ON_EXECUTOR
-            self._lane(entry.pool() or entry.executor).add(entry, entry.executor, entry.started_ns, entry.completed_ns)
-        if (device := entry.device) is not None and not entry.indexed & _ON_STREAM:
-            entry.indexed |= _ON_STREAM
-            self._lane((device.device_uuid, device.stream)).add_to_stream(entry, device.start_ns, device.end_ns)
+        if span.outermost and not span.indexed & _ON_EXECUTOR and span.started_ns and span.completed_ns:
+            span.indexed |= _ON_EXECUTOR
+            self._lane(span.pool() or span.executor).add(span, span.executor, span.started_ns, span.completed_ns)
+        if (device := span.device) is not None and not span.indexed & _ON_STREAM:
+            span.indexed |= _ON_STREAM
+            self._lane((device.device_uuid, device.stream)).add_to_stream(span, device.start_ns, device.end_ns)
 
     def _lane(self, key: Hashable) -> _Lane:
         self._indexed += 1
         return self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
 
-    def _waits(self, entry: Entry) -> Iterator[tuple[list[_Lane], int, int]]:
+    def _waits(self, span: Span) -> Iterator[tuple[list[_Lane], int, int]]:
         """Where the task waited, and from when until when."""
         self.index()
         waits: list[tuple[Hashable, int, int]] = []
-        nested = entry.holds_executor and not entry.outermost
-        until_ns = entry.dequeued_ns or entry.started_ns or entry.ended_ns
-        if entry.enqueued_ns and until_ns and not nested:
-            waits.append((entry.pool() or entry.executor or entry.site.executor, entry.enqueued_ns, until_ns))
-        if (device := entry.device) is not None and entry.started_ns:
-            waits.append(((device.device_uuid, device.stream), entry.started_ns, device.start_ns))
+        nested = span.holds_executor and not span.outermost
+        until_ns = span.dequeued_ns or span.started_ns or span.ended_ns
+        if span.enqueued_ns and until_ns and not nested:
+            waits.append((span.pool() or span.executor or span.site.executor, span.enqueued_ns, until_ns))
+        if (device := span.device) is not None and span.started_ns:
+            waits.append(((device.device_uuid, device.stream), span.started_ns, device.start_ns))
         for key, since_ns, until_ns in waits:
             yield [lanes[key] for lanes in (self._older, self._lanes) if key in lanes], since_ns, until_ns
 
-    def longest_blocker(self, entry: Entry) -> tuple[Label, int] | None:
+    def longest_blocker(self, span: Span) -> tuple[Label, int] | None:
         """The model and action that the task waited behind longest. Each of N workers counts 1/N."""
         blocked: dict[Label, int] = {}
-        for lanes, since_ns, until_ns in self._waits(entry):
+        for lanes, since_ns, until_ns in self._waits(span):
             workers = _workers(lanes)
             worker_count = len(workers) or 1
             for lane in lanes:
                 for (_, label), series in lane.series.items():
                     if series.ends and series.ends[-1] > since_ns:
                         blocked[label] = blocked.get(label, 0) + series.overlap_ns(since_ns, until_ns) // worker_count
-            for holder, started_ns in _still_running(workers, entry, until_ns):
+            for holder, started_ns in _still_running(workers, span, until_ns):
                 label = holder.site.label
                 blocked[label] = blocked.get(label, 0) + (until_ns - max(since_ns, started_ns)) // worker_count
         longest = max(blocked, key=blocked.__getitem__, default=None)
         return (longest, blocked[longest]) if longest and blocked[longest] > 0 else None
 
-    def blockers(self, entry: Entry) -> Iterator[Entry]:
+    def blockers(self, span: Span) -> Iterator[Span]:
         """The execs that the task waited behind. Some that an earlier call gave are left out."""
-        for lanes, since_ns, until_ns in self._waits(entry):
+        for lanes, since_ns, until_ns in self._waits(span):
             for lane in lanes:
                 for series in lane.series.values():
                     if series.ends and series.ends[-1] > since_ns and series.starts[0] < until_ns:
                         yield from series.unlisted(since_ns, until_ns)
-            yield from (holder for holder, _ in _still_running(_workers(lanes), entry, until_ns))
+            yield from (holder for holder, _ in _still_running(_workers(lanes), span, until_ns))
 
 
 def _workers(lanes: list[_Lane]) -> dict[str, Worker]:
@@ -166,7 +166,7 @@ def _workers(lanes: list[_Lane]) -> dict[str, Worker]:
     )
 
 
-def _still_running(workers: dict[str, Worker], waiter: Entry, until_ns: int) -> Iterator[tuple[Entry, int]]:
+def _still_running(workers: dict[str, Worker], waiter: Span, until_ns: int) -> Iterator[tuple[Span, int]]:
     """Execs on the pool's other workers that began before the wait ended, and have not ended themselves."""
     for executor, worker in workers.items():
         holder = worker.holder

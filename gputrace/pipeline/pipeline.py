@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from gputrace.core.buffer import buffer
-from gputrace.core.entry import Label
+from gputrace.core.sites import Label
 from gputrace.delivery.destination import Destination
 from gputrace.errors import ConfigError
 from gputrace.pipeline.processor import Processor, Route

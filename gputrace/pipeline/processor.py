@@ -1,4 +1,4 @@
-"""Take finished entries from the buffer: count them, sample them, and offer their records to each destination."""
+"""Take finished spans from the buffer: count them, sample them, and offer their records to each destination."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gputrace.core.buffer import Overflow, buffer
-from gputrace.core.entry import Entry, Row
+from gputrace.core.span import Span
 from gputrace.pipeline.blame import Window
 from gputrace.pipeline.sampling import Choice, Sampler
 from gputrace.pipeline.statistics import Statistics, busy_ns
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from gputrace.delivery.destination import Destination
     from gputrace.metrics import Metrics
 
-_ROUND = 2048  # entries that go into the window together, so that a task can be blamed on one that ended after it
-_SLICE_S = 0.0003  # well under a millisecond, as the cost of an entry varies
+_ROUND = 2048  # spans that go into the window together, so that a task can be blamed on one that ended after it
+_SLICE_S = 0.0003  # well under a millisecond, as the cost of a span varies
 _STEP = 32
 _WAIT_S, _MOST_WAITS = 0.003, 5
 
@@ -47,7 +47,7 @@ class Processor:
         self.listeners: list[Callable[[list[Record]], object]] = []
         self.stop_at = float("inf")  # after which no round begins; any thread may set it
         self._recorder = Recorder(resource, self.sampler.window)
-        self._entries, self._overflow = buffer.entries, buffer.overflow
+        self._finished, self._overflow = buffer.entries, buffer.overflow
         self._overflow_counted: Overflow = {}
         self._slice_ends = 0.0
 
@@ -62,13 +62,13 @@ class Processor:
     def drain(self, *, yield_gil: bool, deadline: float = float("inf")) -> bool:
         """Process what is in the buffer now, and return whether that was done by the deadline."""
         self._recorder.follow_wall_clock()
-        entries, left = self._entries, len(self._entries)
+        spans, left = self._finished, len(self._finished)
         self._slice_ends = time.perf_counter() + _SLICE_S
         while left > 0 and time.monotonic() < min(deadline, self.stop_at):
             self._let_destinations_catch_up()
-            taken = [entries.popleft() for _ in range(min(left, _ROUND))]
+            taken = [spans.popleft() for _ in range(min(left, _ROUND))]
             left -= len(taken)
-            self._process_round(taken, yield_gil and len(entries) < 2 * buffer.roomy)
+            self._process_round(taken, yield_gil and len(spans) < 2 * buffer.roomy)
         self._count_overflow()
         return left <= 0
 
@@ -76,17 +76,13 @@ class Processor:
         """A burst waits best in the buffer: records that pile up cost thrice the memory, and long collections."""
         for _ in range(_MOST_WAITS):
             busy = self.routes and all(route.destination.catching_up for route in self.routes)
-            if not busy or len(self._entries) > buffer.limit // 2:
+            if not busy or len(self._finished) > buffer.limit // 2:
                 return
             threads.pause(_WAIT_S)
 
     def _process_round(self, taken: list[Any], yield_gil: bool) -> None:
-        if self.metrics is not None or self.listeners or not self.sampler.takes_rows:
-            taken = self._in_slices(_as_entries, taken, yield_gil)
-        rows: list[Row] = [item for item in taken if type(item) is tuple]
-        entries: list[Entry] = []
-        if len(rows) < len(taken):
-            entries = [item for item in taken if isinstance(item, Entry)]
+        spans = [item for item in taken if type(item) is not list]
+        if len(spans) < len(taken):
             taken = [item[0] if type(item) is list else item for item in taken]
         window = self.sampler.window
         window.add(taken)
@@ -94,45 +90,36 @@ class Processor:
             self._recorder.blamed = False
             while yield_gil and window.index(_STEP):
                 self._share_gil()
-        records = self._in_slices(self._process_rows, rows, yield_gil)
-        self._offer(records + self._in_slices(self._process, entries, yield_gil))
-
-    def _in_slices(self, work: Callable[[list[Any]], list[Any]], items: list[Any], yield_gil: bool) -> list[Any]:
-        if not yield_gil:
-            return work(items)
-        results = []
-        for at in range(0, len(items), _STEP):
-            self._share_gil()
-            results += work(items[at : at + _STEP])
-        return results
+        records, step = [], _STEP if yield_gil else _ROUND
+        for at in range(0, len(spans), step):
+            if yield_gil:
+                self._share_gil()
+            records += self._process(spans[at : at + step])
+        self._offer(records)
 
     def _share_gil(self) -> None:
         if time.perf_counter() > self._slice_ends:
             threads.pause()
             self._slice_ends = time.perf_counter() + _SLICE_S
 
-    def _process_rows(self, rows: list[Row]) -> list[Record]:
-        self.statistics.count_rows(rows)
-        return self._recorder.row_records(*self.sampler.choose_rows(rows))
-
-    def _process(self, entries: list[Entry]) -> list[Record]:
-        self.statistics.count(entries)
-        choices = self.sampler.choose(entries)
+    def _process(self, spans: list[Span]) -> list[Record]:
+        self.statistics.count(spans)
+        choices = self.sampler.choose(spans)
         records = self._recorder.records(choices)
         if self.metrics is not None or self.listeners:
-            self._show_all(entries, choices, records)
+            self._show_all(spans, choices, records)
         return records
 
-    def _show_all(self, entries: list[Entry], choices: list[Choice], records: list[Record]) -> None:
+    def _show_all(self, spans: list[Span], choices: list[Choice], records: list[Record]) -> None:
         """Metrics and `testing.capture` see what sampling skipped too, with a weight of 0."""
-        by_entry = {choice[0]: record for choice, record in zip(choices, records, strict=True)}
-        skipped = [entry for entry in entries if entry not in by_entry]
+        by_span = {choice[0]: record for choice, record in zip(choices, records, strict=True)}
+        skipped = [span for span in spans if span not in by_span]
         unweighted = self._recorder.records((e, 0.0 if e.kind == "task" else None, "", None) for e in skipped)
-        by_entry.update(zip(skipped, unweighted, strict=True))
+        by_span.update(zip(skipped, unweighted, strict=True))
         for listener in self.listeners:
-            listener([by_entry[entry] for entry in entries])
+            listener([by_span[span] for span in spans])
         if self.metrics is not None:
-            self.metrics.observe([(by_entry[entry], busy_ns(entry)) for entry in entries if entry.kind == "task"])
+            self.metrics.observe([(by_span[span], busy_ns(span)) for span in spans if span.kind == "task"])
 
     def _offer(self, records: list[Record]) -> None:
         if records:
@@ -173,7 +160,3 @@ class Processor:
             "models": statistics.by_model(),
             "destinations": destinations,
         }
-
-
-def _as_entries(items: list[Any]) -> list[Any]:
-    return [Entry.of_row(item) if type(item) is tuple else item for item in items]

@@ -3,7 +3,7 @@
 from array import array
 
 from gputrace.core.buffer import OTHER
-from gputrace.core.entry import Label
+from gputrace.core.sites import Label
 
 _HISTORY = 4096
 _MOST_LABELS = 256

@@ -4,7 +4,9 @@ import time
 from collections.abc import Sequence
 
 from gputrace.core.buffer import OTHER
-from gputrace.core.entry import Entry, Row, StreamTime, Worker
+from gputrace.core.span import Span
+from gputrace.core.worker import Worker
+from gputrace.cuda.timeline import Times
 from gputrace.pipeline.status import Status
 
 _MOST_MODELS = 1000
@@ -26,11 +28,11 @@ class Tally:
         return {name: getattr(self, name) for name in names}
 
 
-def busy_ns(entry: Entry) -> int:
+def busy_ns(span: Span) -> int:
     """How long the task kept an executor busy: nothing if it was nested, and an even share of its batch's exec."""
-    if not entry.outermost or entry.started_ns is None or entry.completed_ns is None:
+    if not span.outermost or span.started_ns is None or span.completed_ns is None:
         return 0
-    return (entry.completed_ns - entry.started_ns) // (entry.batch_size or 1)
+    return (span.completed_ns - span.started_ns) // (span.batch_size or 1)
 
 
 class Statistics:
@@ -48,34 +50,24 @@ class Statistics:
             model = OTHER
         return self._models.get(model) or self._models.setdefault(model, Tally())
 
-    def count(self, entries: Sequence[Entry]) -> None:
+    def count(self, spans: Sequence[Span]) -> None:
         models, tasks = self._models, 0
-        for entry in entries:
-            if entry.kind != "task":
+        for span in spans:
+            if span.kind != "task":
                 continue
             tasks += 1
-            tally = models.get(entry.site.model) or self._tally(entry.site.model)
+            tally = models.get(span.site.model) or self._tally(span.site.model)
             tally.processed += 1
-            if entry.outermost and (worker := entry.worker) is not None:
-                tally.busy_ns += busy_ns(entry)
+            if span.outermost and (worker := span.worker) is not None:
+                tally.busy_ns += busy_ns(span)
                 if worker.counted_in is not self:
-                    self._count_worker(worker, entry.site.executor)
-            if entry.detailed:
-                tally.count_result(entry.result, 1)
-                if entry.device is not None:
-                    tally.gpu_ns += entry.device.share_ns
-                    self._count_device(entry.device)
+                    self._count_worker(worker, span.site.executor)
+            if span.detailed:
+                tally.count_result(span.result, 1)
+                if span.device is not None:
+                    tally.gpu_ns += span.device.share_ns
+                    self._count_device(span.device)
         self.processed += tasks
-
-    def count_rows(self, rows: Sequence[Row]) -> None:
-        models = self._models
-        for site, _, worker, _, _, _, started_ns, completed_ns, _ in rows:
-            tally = models.get(site.model) or self._tally(site.model)
-            tally.processed += 1
-            tally.busy_ns += completed_ns - started_ns
-            if worker.counted_in is not self:
-                self._count_worker(worker, site.executor)
-        self.processed += len(rows)
 
     def _count_worker(self, worker: Worker, name: str | None) -> None:
         """Threads that were given one executor's name are one worker."""
@@ -84,7 +76,7 @@ class Statistics:
         if name is not None and len(self._executors) < _MOST_MODELS:
             self._executors.add(name)
 
-    def _count_device(self, device: StreamTime) -> None:
+    def _count_device(self, device: Times) -> None:
         # Streams overlap, so only time beyond the latest end counts. Work that is reported out of order is missed.
         latest_ns = self._device_ends.get(device.device_uuid, 0)
         if device.end_ns > latest_ns:

@@ -1,9 +1,9 @@
-"""Turn raw entries into records: stamps into phases, and the monotonic clock into wall time."""
+"""Turn raw spans into records: stamps into phases, and the monotonic clock into wall time."""
 
 import time
 from collections.abc import Iterable
 
-from gputrace.core.entry import Entry, Row, draw_random_ids
+from gputrace.core.span import Span
 from gputrace.pipeline.blame import Window
 from gputrace.pipeline.sampling import Choice
 from gputrace.schema.record import Attributes, Link, Mark, Record
@@ -29,25 +29,25 @@ class Recorder:
     def records(self, choices: Iterable[Choice]) -> list[Record]:
         records = []
         resource, offset_ns = self._resource, self._wall_offset_ns
-        for entry, weight, trace_state, kept in choices:
-            site, worker, executor = entry.site, entry.worker, entry.executor
-            enqueued, dequeued, started = entry.enqueued_ns, entry.dequeued_ns, entry.started_ns
+        for span, weight, trace_state, kept in choices:
+            site, worker, executor = span.site, span.worker, span.executor
+            enqueued, dequeued, started = span.enqueued_ns, span.dequeued_ns, span.started_ns
             queue = prepare = run = wait = None
             if started is not None:
-                start, end = enqueued or dequeued or started, entry.completed_ns or started
+                start, end = enqueued or dequeued or started, span.completed_ns or started
                 run = end - started
                 if enqueued is not None:
                     queue = (dequeued or started) - enqueued
                 if dequeued is not None:
                     prepare = started - dequeued
-                if entry.ended_ns is not None:
-                    wait = max(0, entry.ended_ns - end)
+                if span.ended_ns is not None:
+                    wait = max(0, span.ended_ns - end)
                     end += wait
             else:
-                start, end, queue, prepare, wait = _without_exec(entry)
+                start, end, queue, prepare, wait = _without_exec(span)
             if executor is None or not executor.isascii():  # a thread's name is whatever the program made it
                 executor = executor.encode("utf-8", "backslashreplace").decode() if executor else site.executor
-            digits = entry.random_ids.to_bytes(24).hex()
+            digits = span.random_ids.to_bytes(24).hex()
             # By position, as keywords would cost as much as all the rest.
             record = Record(
                 digits[16:],
@@ -55,7 +55,7 @@ class Recorder:
                 start + offset_ns,
                 end + offset_ns,
                 resource,
-                entry.kind,
+                span.kind,
                 site.model,
                 site.action,
                 site.model_version,
@@ -63,53 +63,31 @@ class Recorder:
                 executor,
                 site.pool or (worker.pool if worker and not site.executor else None),
                 worker.thread_id if worker else None,
-                entry.holds_executor,
-                entry.result if entry.detailed else "ok",
+                span.holds_executor,
+                span.result if span.detailed else "ok",
                 weight,
                 trace_state,
                 queue,
                 prepare,
                 run,
                 wait,
-                entry.attributes or _NO_ATTRIBUTES,
+                span.attributes or _NO_ATTRIBUTES,
             )
-            if (parent := entry.parent) is not None:
+            if (parent := span.parent) is not None:
                 record.trace_id, record.parent_span_id = f"{parent.trace_id:032x}", f"{parent.span_id:016x}"
             if kept is not None:
                 record.kept = kept
-            if entry.detailed:
-                _add_details(record, entry, offset_ns)
+            if span.detailed:
+                _add_details(record, span, offset_ns)
                 queue = (queue or 0) + (record.gpu_wait_ns or 0)
-            if queue is not None and queue >= _BLAME_FROM_NS and entry.kind == "task":
-                self._add_blocker(record, entry)
+            if queue is not None and queue >= _BLAME_FROM_NS and span.kind == "task":
+                self._add_blocker(record, span)
             records.append(record)
         return records
 
-    def row_records(self, rows: Iterable[Row], weight: float, trace_state: str) -> list[Record]:
-        """What `records` would make of these rows' entries, in half the time."""
-        records = []
-        resource, offset_ns = self._resource, self._wall_offset_ns
-        for row in rows:
-            site, random_ids, worker, executor, enqueued, dequeued, started, completed, attributes = row
-            queue = None if enqueued is None else (dequeued or started) - enqueued
-            if (queue is not None and queue >= _BLAME_FROM_NS) or not executor.isascii():
-                records += self.records([(Entry.of_row(row), weight, trace_state, None)])
-                continue
-            digits = (random_ids or draw_random_ids(192)).to_bytes(24).hex()
-            record = Record(
-                digits[16:], digits[:16], (enqueued or dequeued or started) + offset_ns, completed + offset_ns,
-                resource, "task", site.model, site.action, site.model_version, site.function, executor,
-                site.pool or (None if site.executor else worker.pool), worker.thread_id, True, "ok", weight,
-                trace_state,
-                queue, None if dequeued is None else started - dequeued, completed - started, None,
-                attributes or _NO_ATTRIBUTES,
-            )  # fmt: skip
-            records.append(record)
-        return records
-
-    def _add_blocker(self, record: Record, entry: Entry) -> None:
+    def _add_blocker(self, record: Record, span: Span) -> None:
         self.blamed = True
-        if (blocker := self.window.longest_blocker(entry)) is not None:
+        if (blocker := self.window.longest_blocker(span)) is not None:
             (record.blocker_model, record.blocker_action), record.blocker_ns = blocker
 
 
@@ -120,33 +98,33 @@ def _wall_offset_ns() -> int:
     return wall - (before + after) // 2
 
 
-def _without_exec(entry: Entry) -> tuple[int, int, int | None, int | None, int | None]:
+def _without_exec(span: Span) -> tuple[int, int, int | None, int | None, int | None]:
     """The start, end, queue, prepare and async of something that never ran: it has one phase at most."""
-    end = entry.ended_ns or 0
-    start = min(entry.enqueued_ns or entry.dequeued_ns or entry.completed_ns or end, end)
+    end = span.ended_ns or 0
+    start = min(span.enqueued_ns or span.dequeued_ns or span.completed_ns or end, end)
     total = end - start
-    if entry.kind != "task":
+    if span.kind != "task":
         return start, end, None, None, None
-    if entry.enqueued_ns is not None:
+    if span.enqueued_ns is not None:
         return start, end, total, None, None
-    if entry.dequeued_ns is not None:
+    if span.dequeued_ns is not None:
         return start, end, None, total, None
-    return start, end, None, None, None if entry.completed_ns is None else total
+    return start, end, None, None, None if span.completed_ns is None else total
 
 
-def _add_details(record: Record, entry: Entry, offset_ns: int) -> None:
-    record.action_id, record.size = entry.action_id, entry.size
-    record.batch_size, record.queue_inferred = entry.batch_size, entry.queue_inferred
-    if entry.failure is not None:
-        record.error_type, message, stack = entry.failure
+def _add_details(record: Record, span: Span, offset_ns: int) -> None:
+    record.action_id, record.size = span.action_id, span.size
+    record.batch_size, record.queue_inferred = span.batch_size, span.queue_inferred
+    if span.failure is not None:
+        record.error_type, message, stack = span.failure
         record.error_message, record.error_stack = message or None, stack or None
-    if entry.marks:
-        record.marks = tuple([Mark(name, at_ns + offset_ns) for name, at_ns in entry.marks])
-    if entry.links:
-        record.links = tuple([Link(f"{trace:032x}", f"{span:016x}", how) for trace, span, how in entry.links])
-    if (device := entry.device) is not None and entry.started_ns is not None:
-        record.gpu_wait_ns, record.gpu_ns = max(0, device.start_ns - entry.started_ns), device.gpu_ns
+    if span.marks:
+        record.marks = tuple([Mark(name, at_ns + offset_ns) for name, at_ns in span.marks])
+    if span.links:
+        record.links = tuple([Link(f"{trace:032x}", f"{span:016x}", how) for trace, span, how in span.links])
+    if (device := span.device) is not None and span.started_ns is not None:
+        record.gpu_wait_ns, record.gpu_ns = max(0, device.start_ns - span.started_ns), device.gpu_ns
         record.device, record.device_uuid, record.stream = device.device, device.device_uuid, device.stream
         record.gpu_overlapped = device.overlapped or None
-        if entry.kind == "task":
+        if span.kind == "task":
             record.gpu_share_ns = device.share_ns

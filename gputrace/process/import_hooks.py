@@ -6,6 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from gputrace.process import patching
 from gputrace.process.threads import report_fault
 
 Attach = Callable[[Any], object]
@@ -18,8 +19,8 @@ def when_imported(name: str, attach: Attach) -> None:
     _waiting.setdefault(name, []).append(attach)
     if name in sys.modules:
         _imported(name)
-    elif _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
+    else:
+        patching.add(_Finder, _Finder)
 
 
 def _imported(name: str) -> None:
@@ -32,6 +33,20 @@ def _imported(name: str) -> None:
 
 
 class _Finder:
+    """The entry of `sys.meta_path` that sees the imports that are waited for."""
+
+    @classmethod
+    def apply(cls) -> None:
+        if cls not in sys.meta_path:
+            sys.meta_path.insert(0, cls)
+            for name in list(_waiting):  # the program may have imported them while tracing was off
+                _imported(name)
+
+    @classmethod
+    def undo(cls) -> None:
+        if cls in sys.meta_path:
+            sys.meta_path.remove(cls)
+
     @classmethod
     def find_spec(cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _waiting:

@@ -5,9 +5,14 @@ A replacement must do just what the original does while tracing is off, as it ca
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 _ABSENT = object()
+
+
+class Undoable(Protocol):
+    def apply(self) -> None: ...
+    def undo(self) -> None: ...
 
 
 class _Patch:
@@ -19,7 +24,7 @@ class _Patch:
     def apply(self) -> None:
         if self._is_applied:
             return
-        self._own = vars(self._owner).get(self._name, _ABSENT)  # a class may only inherit the attribute
+        self._own = self._find()
         found = getattr(self._owner, self._name) if self._own is _ABSENT else self._own
         if found is not self._replacement:
             if found is not self._original:
@@ -31,15 +36,20 @@ class _Patch:
 
     def undo(self) -> None:
         """If another library has wrapped the replacement, taking it away would take that library's away too."""
-        if self._is_applied and vars(self._owner).get(self._name) is self._replacement:
+        if self._is_applied and self._find() is self._replacement:
             if self._own is _ABSENT:
                 delattr(self._owner, self._name)
             else:
                 setattr(self._owner, self._name, self._own)
             self._is_applied = False
 
+    def _find(self) -> Any:
+        """The attribute as it is stored. A class or an instance may only inherit it."""
+        stored = getattr(self._owner, "__dict__", None)
+        return getattr(self._owner, self._name) if stored is None else stored.get(self._name, _ABSENT)
 
-_patches: dict[tuple[int, str, object], _Patch] = {}
+
+_patches: dict[object, Undoable] = {}
 _is_on = True
 
 
@@ -48,13 +58,23 @@ def patch(owner: Any, name: str, make: Callable[[Any], Any], key: object = None)
 
     A second patch of the same attribute is ignored, unless it has another `key`.
     """
-    new = _Patch(owner, name, make)
-    if _patches.setdefault((id(owner), name, key), new) is new and _is_on:
+    add((id(owner), name, key), _Patch(owner, name, make))
+
+
+def add(key: object, change: Undoable) -> None:
+    """Apply a change to the process that is undone and applied again with the patches, unless `key` has one."""
+    if _patches.setdefault(key, change) is change and _is_on:
         try:
-            new.apply()
+            change.apply()
         except BaseException:
-            del _patches[id(owner), name, key]
+            del _patches[key]
             raise
+
+
+def remove(owner: Any, name: str, key: object = None) -> None:
+    """Undo a patch for good."""
+    if (change := _patches.pop((id(owner), name, key), None)) is not None:
+        change.undo()
 
 
 def undo_all() -> None:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from gputrace.capture.arguments import LARGEST_BATCH, rows_of, subject_of
-from gputrace.core.span import State
+from gputrace.core.arguments import LARGEST_BATCH, rows_of, subject_of
+from gputrace.core.span import Span, inside_explicit_task
 from gputrace.process.fork import reset_in_child
+from gputrace.process.threads import report_fault
 from gputrace.queue_waits import matching
 from gputrace.queue_waits.enqueue_times import QueueState, Stamp
 from gputrace.queue_waits.items import DequeuedItem, key_of
@@ -17,6 +18,7 @@ _MOST_LEFT_OVER = 256
 _FEW = 8
 
 _numbers = itertools.count(1)
+is_tracking = False  # whether the hooks of `gputrace run` are on; until then a traced call need not look for items
 
 
 class Arrival(NamedTuple):
@@ -32,30 +34,32 @@ class Arrival(NamedTuple):
 
 
 class Consumer:
-    __slots__ = ("_fruitless", "_spent", "held", "number", "offer", "owner", "served", "surplus", "work")
+    """A thread or an asyncio task, with the items that it has taken from queues."""
+
+    __slots__ = ("_is_untraced", "_spent", "held", "number", "offer", "owner", "served", "surplus", "work")
 
     def __init__(self, owner: object = None) -> None:
         self.owner = owner
         self.number = next(_numbers)
-        self.served: frozenset[int] = frozenset()  # the other hands whose items its latest work was for
+        self.served: frozenset[int] = frozenset()  # the other consumers whose items its latest work was for
         self.held: list[DequeuedItem] = []
         self.offer: list[Arrival] | None = None  # from a pool, to the traced function that it is about to call
-        self.work: State | None = None  # the latest task that had one item to itself
+        self.work: Span | None = None  # the latest task that had one item to itself
         self._spent: list[DequeuedItem] = []  # some of those that the latest work used up
         self.surplus = 0  # how many more items than rows that work had
-        self._fruitless = False  # it takes and takes, and does no traced work
+        self._is_untraced = False  # it has taken many items without ever starting a traced task
 
     def take(self, item: object, queue_state: QueueState, stamp: Stamp, now_ns: int) -> None:
         held, taken = self.held, DequeuedItem(item, queue_state, stamp, now_ns)
-        if not self._fruitless and taken.look_inside(item):  # the program traces this item's wait itself
+        if not self._is_untraced and taken.look_inside(item):  # the program traces this item's wait itself
             return
         taken.is_result = self.number in stamp.answers
         if self._spent:
             self._begin_round()
         if queue_state.one_at_a_time:
             held.clear()
-        elif len(held) >= (_FEW if self._fruitless else LARGEST_BATCH):
-            self._fruitless = True
+        elif len(held) >= (_FEW if self._is_untraced else LARGEST_BATCH):
+            self._is_untraced = True
             del held[: -_FEW // 2]
         held.append(taken)
 
@@ -79,7 +83,7 @@ class Consumer:
                 return
 
     def give(self, item: object, queue_state: QueueState) -> Stamp | None:
-        """The consumer puts an item in a queue. If it is just putting it back, return when it was first put there."""
+        """Note that the consumer puts an item in a queue. If it only puts it back, return the item's first stamp."""
         address = id(item)
         for among in (self.held, self._spent):
             for taken in among[-_FEW:] if among else ():
@@ -96,7 +100,7 @@ class Consumer:
         return None
 
     def _take_back(self, taken: DequeuedItem) -> None:
-        """How long a connection lay in its pool is no task's wait. The task may have been written out by now."""
+        """Remove a task's queue phase, as its item was only borrowed. The task may have been written out by now."""
         work = self.work
         if (
             work is not None
@@ -107,7 +111,7 @@ class Consumer:
             work.enqueued_ns = work.dequeued_ns = work.queue_inferred = None
 
     def claim(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], name: str, rows: int | None) -> list[Arrival]:
-        """Give up the items that a call is the work for."""
+        """Remove the items that a call is the work for, and return their waits."""
         held = self.held
         if (offer := self.offer) is not None:
             self.offer = None
@@ -122,12 +126,12 @@ class Consumer:
             later = [taken for taken in held if taken not in among and not taken.queue_state.lends]
         else:
             inferred = True
-            if self._fruitless:
+            if self._is_untraced:
                 del held[:-1]
             chosen, later = matching.by_inference(held, subject, rows, name)
             self.surplus = max(len(chosen) - rows, 0) if rows else 0
         self._spent = [*held[-_FEW:]] if not later else [*self._spent[-_FEW:], *chosen[-_FEW:]]
-        self._fruitless = False
+        self._is_untraced = False
         self.served = frozenset([taken.stamp.producer for taken in chosen]) - {self.number}
         held[:] = later
         return [
@@ -138,7 +142,7 @@ class Consumer:
         ]
 
     def _note_further_work(self, rows: int | None) -> None:
-        """Calls whose rows add up to what was taken show that the consumer divides it."""
+        """Note a later call. If the calls' rows add up to the items taken, the consumer divides its batches."""
         if rows == self.surplus and self._spent:
             self._spent[-1].queue_state.splits = True
         self.surplus = max(self.surplus - rows, 0) if rows else 0
@@ -151,17 +155,30 @@ class _ThreadConsumers(threading.local):
 
 of_thread = _ThreadConsumers()
 # An asyncio task's. Tasks that it starts see it too, so that `create_task(handle(item))` finds the item.
-of_task: ContextVar[Consumer | None] = ContextVar("gputrace.hand", default=None)
+of_task: ContextVar[Consumer | None] = ContextVar("gputrace.consumer", default=None)
 
 
-def consumer_with_items() -> Consumer | None:
-    """The hand that the next traced call here concerns, if there is one."""
+def with_items() -> Consumer | None:
+    """The consumer whose items the next traced call here may be for, if there is one."""
     own, consumer = of_thread.consumer, of_task.get()
     if own.offer is not None:
         return own
     if consumer is not None and (consumer.held or (consumer.surplus and not own.held)):
         return consumer
     return own if own.held or own.surplus else None
+
+
+def claim(label: tuple[Any, ...], size: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Arrival]:
+    """The waits that end with a call that has this model and action."""
+    if (consumer := with_items()) is None or inside_explicit_task():
+        return []
+    try:
+        name = " ".join(part for part in label if type(part) is str)
+        return consumer.claim(args, kwargs, name, size if type(size) is int else None)
+    except Exception:
+        consumer.drop()
+        report_fault()
+        return []
 
 
 def _forget_parent() -> None:

@@ -14,9 +14,11 @@ _numbers = itertools.count(1)
 
 
 class Stamp(NamedTuple):
+    """When an item was put in a queue, and by whom."""
+
     enqueued_ns: int | None
     parent: object
-    producer: int = 0  # the number of the hand that put it
+    producer: int = 0  # the number of the consumer that put it
     answers: Container[int] = ()  # the producers of the items that this one has just worked on
 
 
@@ -53,7 +55,7 @@ class QueueState:
                 self.pool = self.name
 
     def stamp(self, address: int, stamp: Stamp, depth: int) -> None:
-        """`depth` is the queue's length. Stamps beyond it are of items that the program removed behind our back."""
+        """Note an item's put. Stamps beyond the queue's `depth` are of items that were removed without a `get`."""
         stamps = self._stamps
         if len(stamps) > 2 * depth + _SLACK:
             for stale in list(stamps)[: len(stamps) - depth - _SLACK // 2]:

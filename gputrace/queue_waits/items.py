@@ -7,8 +7,7 @@ from itertools import islice
 from typing import Any
 from weakref import ref
 
-from gputrace.capture.arguments import is_array, rows_of
-from gputrace.capture.task import Task
+from gputrace.core.arguments import is_array, rows_of
 from gputrace.queue_waits.enqueue_times import QueueState, Stamp
 
 _MOST_PARTS = 8
@@ -20,7 +19,7 @@ _FUTURES = ("concurrent.futures._base", "_asyncio")
 
 
 def key_of(item: Any) -> Hashable:
-    """Stands for identity. An address alone does not, as the next object of the same size gets a dead one's."""
+    """A key that tells objects apart. An address alone does not, as a new object may get that of a dead one."""
     kind: Any = type(item)
     if kind is tuple:
         return tuple(map(id, item[:_MOST_PARTS]))
@@ -53,7 +52,7 @@ def _says_stop(item: Any) -> bool:
 
 
 class DequeuedItem:
-    """An item in a consumer's hand."""
+    """An item that a consumer has taken from a queue."""
 
     __slots__ = (
         "acknowledged",
@@ -97,7 +96,7 @@ class DequeuedItem:
             if kind is str:
                 if len(part) <= _LONGEST_TAG:
                     self.tags.append(part)
-            elif kind is Task:
+            elif _is_task(kind):
                 return True
             elif kind.__weakrefoffset__:
                 self.parts.append(ref(part))
@@ -105,7 +104,7 @@ class DequeuedItem:
                     self.futures += (ref(part),)
                 elif self.rows is None and is_array(kind):
                     self.rows = rows_of(part)
-        return self.kind is Task
+        return _is_task(self.kind)
 
     @property
     def is_signal(self) -> bool:
@@ -120,6 +119,10 @@ class DequeuedItem:
     def is_finished(self) -> bool:
         """Whether the consumer is done with it: it is acknowledged, or can be given no answer any more."""
         return self.acknowledged or any(_is_settled(weak()) for weak in self.futures)
+
+
+def _is_task(kind: type) -> bool:
+    return kind.__name__ == "Task" and kind.__module__.startswith("gputrace.")
 
 
 def _is_settled(future: Any) -> bool:

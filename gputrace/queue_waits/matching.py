@@ -1,11 +1,11 @@
-"""Decide which of the items in a consumer's hand a call is the work for."""
+"""Decide which of the items that a consumer holds a call is the work for."""
 
 import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from gputrace.capture.arguments import given_to, is_array
+from gputrace.core.arguments import given_to, is_array
 from gputrace.queue_waits.items import DequeuedItem, key_of
 
 _SHORTEST_NAME = 3
@@ -103,7 +103,7 @@ def _holding(held: list[DequeuedItem], subject: Any) -> list[DequeuedItem]:
 
 
 def _tagged(held: list[DequeuedItem], rows: int | None, name: str) -> list[DequeuedItem]:
-    """Where a batch is split by model: the items with a text that names this one, or that those which add up share."""
+    """The items for this model, of a batch that is split: they hold its name, or share a text and fit the rows."""
     if _add_up(held, rows):
         return []
     counts = Counter(tag for taken in held for tag in dict.fromkeys(taken.tags))
@@ -124,7 +124,7 @@ def _of_this_round(held: list[DequeuedItem]) -> list[DequeuedItem]:
 
 
 def _of_proven_queues(held: list[DequeuedItem]) -> list[DequeuedItem]:
-    """A second queue, with another type of item, may only lend them, until one is seen to stay out of it."""
+    """Leave out another queue's items of another type: they may be borrowed, until one is seen not to go back."""
     newest = max(held, key=lambda taken: taken.stamp.enqueued_ns or 0)
     return [
         taken

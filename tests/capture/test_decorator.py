@@ -271,7 +271,7 @@ def test_a_network_given_as_a_label_is_not_run(records):
     assert records[0].model == "<Net>"
 
 
-def test_the_short_cuts_for_plain_tasks_record_the_same_as_the_long_way(tmp_path):
+def test_a_task_is_recorded_the_same_alone_and_in_a_group(tmp_path):
     def shapes():
         bare(1)
         task = gputrace.enqueue(model="m", pool="p")

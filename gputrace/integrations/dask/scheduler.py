@@ -1,6 +1,5 @@
 """The part of the Dask plugin that runs in the scheduler, which alone knows when a task is ready or is lost."""
 
-import json
 import logging
 import pickle
 from collections import deque
@@ -12,21 +11,15 @@ from typing import Any
 from distributed import SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
-from gputrace.capture.pickling import clock_name
-from gputrace.core.buffer import buffer
-from gputrace.core.entry import Failure, draw_random_ids
-from gputrace.integrations.dask.status import Ledger
+from gputrace.integrations import api
+from gputrace.integrations.dask.status import ClusterTotals
 from gputrace.integrations.dask.tasks import NAME, Ticket
-from gputrace.integrations.dask.worker import NOTE_VERSION, Recorder, configure_process
-from gputrace.process import threads
-from gputrace.runtime import runtime
-from gputrace.settings import sources
-from gputrace.settings.table import Settings, parse
+from gputrace.integrations.dask.worker import NOTE_VERSION, WorkerRecorder, configure_process
 
 _MOST_LINKS = 128
 _TICK_MS = 250
 _OWN_SETTINGS = ("stats_interval", "capacity")
-_KILLED = Failure("distributed.scheduler.KilledWorker", "too many workers died while they had this task", "")
+_KILLED = api.Failure("distributed.scheduler.KilledWorker", "too many workers died while they had this task", "")
 
 
 @dataclass(slots=True)
@@ -38,22 +31,24 @@ class _Attempt:
     is_open: bool = True
 
 
-class Bookkeeper(SchedulerPlugin):  # type: ignore[misc]
+class SchedulerRecorder(SchedulerPlugin):  # type: ignore[misc]
+    """Gives each attempt its ids and its time of readiness, and records those whose worker died."""
+
     name = NAME
 
     def __init__(self) -> None:
         self._own_settings: dict[str, Any] = {}
 
     async def start(self, scheduler: Any) -> None:
-        if isinstance(older := scheduler.plugins.get(NAME), Bookkeeper) and older is not self:
+        if isinstance(older := scheduler.plugins.get(NAME), SchedulerRecorder) and older is not self:
             older._stop()
             scheduler.remove_plugin(NAME)
-        self._scheduler, self._clock, self._ledger = scheduler, clock_name(), Ledger()
+        self._scheduler, self._clock, self._totals = scheduler, api.clock_name(), ClusterTotals()
         self._attempts: dict[Any, _Attempt] = {}  # the latest at each key
         self._pending = 0
         self._lately_finished: dict[str, deque[float]] = {}
         self._logged_at = monotonic()
-        self._ledger.survey(scheduler.workers)
+        self._totals.survey(scheduler.workers)
         # No public hook comes before a task is sent to its worker.
         scheduler._task_to_msg = self._message_for
         self._ticker = PeriodicCallback(self._tick, _TICK_MS)
@@ -61,16 +56,16 @@ class Bookkeeper(SchedulerPlugin):  # type: ignore[misc]
 
     async def before_close(self) -> None:
         if hasattr(self, "_ticker"):
-            self._ledger.survey(self._scheduler.workers)
+            self._totals.survey(self._scheduler.workers)
             if self._setting("stats_interval"):
                 self._log_status()
             self._ticker.stop()
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
-        self._ledger.survey(scheduler.workers)
+        self._totals.survey(scheduler.workers)
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
-        self._ledger.survey(scheduler.workers)
+        self._totals.survey(scheduler.workers)
         self._lately_finished.pop(worker, None)
 
     def log_event(self, topic: str, msg: Any) -> None:
@@ -78,15 +73,15 @@ class Bookkeeper(SchedulerPlugin):  # type: ignore[misc]
             return
         if topic == NAME:  # a worker is closing, and has flushed
             self._lately_finished.pop(msg["worker"], None)
-            self._ledger.note_devices(msg["worker"], msg)
+            self._totals.note_devices(msg["worker"], msg)
         elif topic == "all" and msg.get("action") == "remove-worker" and not msg.get("expected"):
             self._warn_of_loss(msg["worker"])
 
     def _warn_of_loss(self, address: str) -> None:
         since = monotonic() - self._setting("flush_interval")
-        if buffer.on and (at_risk := sum(at >= since for at in self._lately_finished.get(address, ()))):
+        if api.is_on() and (at_risk := sum(at >= since for at in self._lately_finished.get(address, ()))):
             message = f"the Dask worker {address} died, and may not have written the last {at_risk:,} of its tasks"
-            threads.log(logging.WARNING, message)
+            api.log(logging.WARNING, message)
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         attempt = self._attempts.get(key)
@@ -103,7 +98,7 @@ class Bookkeeper(SchedulerPlugin):  # type: ignore[misc]
     def _open_attempt(self, key: Any) -> _Attempt:
         attempt = self._attempts.get(key)
         if attempt is None or not attempt.is_open:
-            attempt = self._attempts[key] = _Attempt(draw_random_ids(192), monotonic_ns())
+            attempt = self._attempts[key] = _Attempt(api.draw_random_ids(192), monotonic_ns())
             self._pending += 1
         return attempt
 
@@ -124,37 +119,37 @@ class Bookkeeper(SchedulerPlugin):  # type: ignore[misc]
             }
             message["annotations"] = {**message["annotations"], NAME: note}
         except Exception:
-            threads.report_fault()
+            api.report_fault()
         return message
 
     def _end(self, key: Any, attempt: _Attempt, finish: str, startstops: Any) -> None:
         assert attempt.worker is not None
         address = attempt.worker[1]
         if finish != "memory" and address not in self._scheduler.workers:
-            self._ledger.count("failed" if finish == "erred" else "abandoned", ())
+            self._totals.count("failed" if finish == "erred" else "abandoned", ())
             self._record_lost(key, attempt, is_final=finish == "erred")
         elif finish in ("memory", "erred"):
-            self._ledger.count("ok" if finish == "memory" else "failed", startstops)
+            self._totals.count("ok" if finish == "memory" else "failed", startstops)
             self._lately_finished.setdefault(address, deque()).append(monotonic())
         attempt.after = ()
 
     def _record_lost(self, key: Any, attempt: _Attempt, is_final: bool) -> None:
-        """Whether it had started is not known. If its worker did write it, the two spans have the same ids."""
-        if not buffer.on:
+        """Record an attempt whose worker died. If the worker did write it, the two spans have the same ids."""
+        if not api.is_on():
             return
         ticket = Ticket.for_key(key, self._scheduler.tasks[key].annotations)
-        state = ticket._replace(
+        span = ticket._replace(
             random_ids=attempt.random_ids, after=attempt.after, enqueued_ns=attempt.ready_ns, worker=attempt.worker
-        ).new_state()
+        ).start()
         if is_final:
-            state.note_result("failed", _KILLED)
-        state.abandon()
+            span.note_result("failed", _KILLED)
+        span.abandon()
 
     def _tick(self) -> None:
         if self._scheduler.plugins.get(NAME) is not self:  # Dask does not tell a plugin that it was unregistered
             self._stop()
             return
-        self._ledger.survey(self._scheduler.workers)
+        self._totals.survey(self._scheduler.workers)
         now = monotonic()
         for times in self._lately_finished.values():
             while times and times[0] < now - self._setting("flush_interval"):
@@ -164,11 +159,10 @@ class Bookkeeper(SchedulerPlugin):  # type: ignore[misc]
             self._log_status()
 
     def _log_status(self) -> None:
-        self._ledger.status(self._pending, self._setting("capacity")).log()
+        self._totals.status(self._pending, self._setting("capacity")).log()
 
     def _setting(self, name: str) -> Any:
-        pipeline = runtime.pipeline
-        return self._own_settings.get(name, getattr(_DEFAULTS if pipeline is None else pipeline.settings, name))
+        return self._own_settings.get(name, getattr(api.settings_in_force(), name))
 
     def _stop(self) -> None:
         self._ticker.stop()
@@ -176,10 +170,7 @@ class Bookkeeper(SchedulerPlugin):  # type: ignore[misc]
             del self._scheduler._task_to_msg
 
 
-_DEFAULTS = Settings()
-
-
-class Plugin(Bookkeeper):
+class Plugin(SchedulerRecorder):
     """Trace every task of a cluster, on its present and future workers: `client.register_plugin(Plugin(...))`.
 
     The keywords are settings, and are added to those that this process gave to `gputrace.configure`. The scheduler and
@@ -187,12 +178,12 @@ class Plugin(Bookkeeper):
     """
 
     def __init__(self, **settings: object) -> None:
-        self._settings = json.loads(sources.to_json(sources.inherited() | parse(settings)))
+        self._settings = api.portable_settings(settings)
         self._own_settings = {name: self._settings.pop(name) for name in _OWN_SETTINGS if name in self._settings}
 
     async def start(self, scheduler: Any) -> None:
         configure_process(self._settings)
-        recorder = pickle.dumps(Recorder(self._settings))
+        recorder = pickle.dumps(WorkerRecorder(self._settings))
         replies = await scheduler.register_worker_plugin(None, recorder, NAME, idempotent=False)
         for address, reply in replies.items():
             if reply["status"] != "OK":

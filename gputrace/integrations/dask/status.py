@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from time import monotonic_ns
 from typing import Any
 
+from gputrace.integrations.api import Status
 from gputrace.integrations.dask.tasks import NAME
-from gputrace.pipeline.status import Status
 
 
 class _ClusterStatus(Status):
@@ -14,8 +14,8 @@ class _ClusterStatus(Status):
         return f"[cluster] {tasks}", f"[cluster] {workers}"
 
 
-class Ledger:
-    """Workers and devices count for as long as they are in the cluster, so a restart does not halve the efficiency."""
+class ClusterTotals:
+    """The cluster's totals. A worker or a device counts only while it is there, so a restart costs no efficiency."""
 
     def __init__(self) -> None:
         self._processed = self._failed = self._succeeded = self._busy_ns = 0
@@ -32,7 +32,7 @@ class Ledger:
         self._busy_ns += sum(int(1e9 * (s["stop"] - s["start"])) for s in startstops if s["action"] == "compute")
 
     def survey(self, workers: Mapping[str, Any]) -> None:
-        """Call it whenever a worker comes or goes, and often between."""
+        """Count the workers. Call it whenever one comes or goes, and often between."""
         now = monotonic_ns()
         self._thread_ns += self._threads * (now - self._counted_ns)
         self._device_ns += len(self._all_devices()) * (now - self._counted_ns)

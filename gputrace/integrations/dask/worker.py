@@ -8,9 +8,8 @@ from typing import Any
 
 from distributed import WorkerPlugin
 
-from gputrace.capture.pickling import clock_name
+from gputrace.integrations.api import clock_name, runtime
 from gputrace.integrations.dask.tasks import NAME, Ticket, TracedSpec
-from gputrace.runtime import runtime
 
 NOTE_VERSION = 1  # of what the scheduler sends with a task
 
@@ -23,7 +22,9 @@ def configure_process(settings: Mapping[str, Any]) -> None:
     runtime.configure({"flush_on_sigterm": False, **settings} if quiet else dict(settings))
 
 
-class Recorder(WorkerPlugin):  # type: ignore[misc]
+class WorkerRecorder(WorkerPlugin):  # type: ignore[misc]
+    """Wraps each task that its worker is about to run."""
+
     name = NAME
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -61,7 +62,7 @@ class Recorder(WorkerPlugin):  # type: ignore[misc]
         task.run_spec = TracedSpec(spec, ticket._replace(dequeued_ns=now, worker=worker))
 
     def _device_use(self, worker: Any) -> dict[str, Any]:
-        """Sent with each heartbeat, and at the end. It is the process's, which several workers may share."""
+        """The device time of the process, which several workers may share. It goes with each heartbeat."""
         pipeline = runtime.pipeline
         busy_ns, devices = (0, []) if pipeline is None else pipeline.processor.statistics.device_use()
         return {"process": f"{self._clock}/{os.getpid()}", "busy_ns": busy_ns, "devices": devices}

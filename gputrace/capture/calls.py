@@ -1,0 +1,83 @@
+"""Begin the exec of a call. If its thread took items from a standard queue, their wait is its queue phase."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gputrace.capture import device_timing
+from gputrace.capture.batches import begin_batch
+from gputrace.capture.labels import Labels, site_of
+from gputrace.capture.placement import check_stream
+from gputrace.capture.start import start
+from gputrace.capture.task import handle_of
+from gputrace.core.sites import Site
+from gputrace.core.span import HOLD, Span, innermost
+from gputrace.core.worker import this_thread
+from gputrace.queue_waits import consumers
+from gputrace.queue_waits.consumers import Arrival
+
+
+def begin_call(
+    site: Site,
+    labels: tuple[Any, ...],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    holds_executor: bool = True,
+    in_coroutine: bool = False,
+    hold: bool = False,
+) -> Span:
+    """Start a span, or a batch for several items, and enter its exec. The caller must `leave` it."""
+    span = None
+    if consumers.is_tracking and not hold and (consumer := consumers.with_items()) is not None:
+        given = Labels(site.model, site.action, *labels[2:])
+        if waits := consumers.claim(site.label, given.size, args, kwargs):
+            span = _begin_for_items(waits, given, site.function, holds_executor, in_coroutine)
+            consumer.work = span if len(waits) == 1 else consumer.work
+    if span is None:
+        span = start(site, labels)
+        if hold:
+            span.keep_open(HOLD)
+            handle_of(span)  # if the program does not take the handle, its collection abandons the task
+        span.enter(labels[-1], holds_executor, in_coroutine)
+    if span.timings:
+        try:
+            check_stream(span, args, kwargs, labels[-1])
+        except BaseException as error:  # Ctrl-C
+            span.leave(error)
+            raise
+    return span
+
+
+def start_waited(labels: Labels, function: str | None, arrival: Arrival) -> Span:
+    """Start the task of an item whose wait has been measured."""
+    span = start(
+        site_of(labels, function), labels if labels.parent is not None else (*labels[:9], arrival.parent, None)
+    )
+    span.enqueued_ns, span.dequeued_ns = arrival.enqueued_ns, arrival.dequeued_ns
+    if arrival.inferred:
+        span.queue_inferred = span.detailed = True
+    return span
+
+
+def _begin_for_items(
+    waits: list[Arrival], labels: Labels, function: str | None, holds_executor: bool, in_coroutine: bool
+) -> Span | None:
+    thread, worker = this_thread.current
+    loop: Any = worker.holder
+    if loop is not None and loop.automatic and loop.kind == "task":
+        # A pool task that serves a queue is a worker's loop. What holds the thread and takes the blame is the work.
+        worker.holder, loop.holds_executor, loop.outermost = None, False, False
+        device_timing.stop_timing(loop)
+        if (scope := innermost.get()) is not None and scope is loop:  # nor are all its requests one trace
+            innermost.set(scope.outer)
+    if labels.pool is None and labels.executor is None:
+        if waits[0].pool is not None:
+            labels = labels._replace(pool=waits[0].pool)
+        elif worker.pool is not None:  # the other threads of its pool do not serve this queue
+            labels = labels._replace(executor=waits[0].executor or thread.name)
+    if len(waits) > 1:
+        member = labels._replace(size=None, attributes=None, after=None)
+        members = [start_waited(member, function, arrival) for arrival in waits]
+        return begin_batch(members, labels, function, False, holds_executor, in_coroutine)
+    span = start_waited(labels, function, waits[0])
+    span.enter(labels.stream, holds_executor, in_coroutine)
+    return span

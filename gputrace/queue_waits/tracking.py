@@ -1,0 +1,125 @@
+"""What a hook on a queue calls around each put and get. The queue gets and gives the very same objects."""
+
+import sys
+from _thread import get_ident
+from collections.abc import Callable
+from contextvars import ContextVar
+from logging import LogRecord
+from time import monotonic_ns
+from types import CodeType
+from typing import Any
+from weakref import ref
+
+from gputrace.core.buffer import buffer
+from gputrace.core.identity import otel, surrounding_parent
+from gputrace.core.span import Span, innermost, inside_explicit_task
+from gputrace.process.threads import on_own_thread, report_fault
+from gputrace.queue_waits.consumers import Consumer, of_task, of_thread
+from gputrace.queue_waits.enqueue_times import QueueState, Stamp, new_queue_state, queue_states
+
+# Their queues hold connections, log lines, a server's own events or prefetched data, or have a hook of their own.
+_IGNORED = (
+    *("concurrent.futures.", "dask.", "distributed.", "gputrace.", "logging.", "opentelemetry.", "redis."),
+    *("sqlalchemy.", "torch.", "urllib3.", "asyncpg.", "psycopg_pool.", "uvicorn.", "hypercorn.", "websockets."),
+)
+_ONE_AT_A_TIME = ("anyio.", "cheroot.", "multiprocessing.pool.")
+_QUEUE_MODULES = ("queue", "asyncio.queues", "gputrace.integrations.queues", __name__)
+
+# Up to Python 3.11, `wait_for(queue.get(), ...)` runs the `get` as a task of its own, as `create_task` always does.
+_asker: ContextVar[Consumer | None] = ContextVar("gputrace.asker", default=None)
+
+
+def _user() -> str:
+    """The module that is using a queue."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__") in _QUEUE_MODULES:
+        frame = frame.f_back
+    return f"{frame.f_globals.get('__name__')}."
+
+
+def _first_use(queue: object) -> QueueState:
+    state, user = new_queue_state(queue), _user()
+    state.ignored = user.startswith(_IGNORED) or on_own_thread()
+    state.one_at_a_time = user.startswith(_ONE_AT_A_TIME)
+    return state
+
+
+def after_creation(queue: object) -> None:
+    """Ignore a queue that a library made for itself, whoever comes to use it first."""
+    if _user().startswith(_IGNORED):
+        new_queue_state(queue).ignored = True
+
+
+def before_put(queue: Any, item: object, depth: Callable[[Any], int], is_asyncio: bool) -> QueueState | None:
+    """Stamp the item first, as a consumer may have it before `put` returns. If `put` raises, `unstamp` the result."""
+    if item is None or not buffer.on or type(item) is LogRecord:
+        return None
+    try:
+        state = queue_states.get(id(queue)) or _first_use(queue)
+        if state.ignored:
+            return None
+        consumer = of_task.get() if is_asyncio else of_thread.consumer
+        stamp = consumer.give(item, state) if consumer is not None else None
+        if stamp is None:
+            parent = surrounding_parent() if innermost.get() is not None or otel.current() else None
+            if isinstance(parent, Span) and parent.automatic:  # a producer's loop is not one trace
+                parent = None
+            now = monotonic_ns()
+            stamp = Stamp(now, parent) if consumer is None else Stamp(now, parent, consumer.number, consumer.served)
+        state.stamp(id(item), stamp, depth(queue))
+    except Exception:
+        report_fault()
+        return None
+    return state
+
+
+def before_get(queue: object) -> None:
+    """Note that this thread is one of the queue's consumers."""
+    state = queue_states.get(id(queue)) or _first_use(queue)
+    if state.pool is None and not state.ignored:
+        state.note_consumer(get_ident())
+    if state.one_at_a_time:
+        of_thread.consumer.drop()
+
+
+def before_asyncio_get() -> None:
+    """Note which asyncio task wants the next item."""
+    if buffer.on and (task := _current_task()) is not None:
+        _asker.set(_consumer_of(task))
+
+
+def after_get(queue: object, item: object, last_in_first_out: bool, asyncio_get: CodeType | None = None) -> None:
+    """Give the item to its consumer: the thread, or the asyncio task if the code of the queue's `get` is given."""
+    state = queue_states.get(id(queue))
+    if state is None or state.ignored or item is None or type(item) is LogRecord:
+        return
+    try:
+        stamp = state.unstamp(id(item), last_in_first_out)
+        if buffer.on and (innermost.get() is None or not inside_explicit_task()):
+            consumer = of_thread.consumer
+            if asyncio_get is not None and (task := _current_task()) is not None:
+                is_on_behalf = getattr(task.get_coro(), "cr_code", None) is asyncio_get
+                consumer = (is_on_behalf and _asker.get()) or _consumer_of(task)
+            consumer.take(item, state, stamp, monotonic_ns())
+    except Exception:
+        report_fault()
+
+
+def before_task_done(queue: object, is_asyncio: bool) -> None:
+    consumer = of_task.get() if is_asyncio else of_thread.consumer
+    if consumer is not None and consumer.held and (state := queue_states.get(id(queue))) is not None:
+        consumer.acknowledge(state)
+
+
+def _consumer_of(task: object) -> Consumer:
+    consumer = of_task.get()
+    if consumer is None or consumer.owner() is not task:  # type: ignore[operator]
+        of_task.set(consumer := Consumer(ref(task)))
+    return consumer
+
+
+def _current_task() -> Any:
+    try:
+        return sys.modules["asyncio"].current_task()
+    except RuntimeError:  # no loop is running
+        return None
