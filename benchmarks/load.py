@@ -85,14 +85,13 @@ def stalled(_):
 
 def slices(directory):
     """The CPU time of our threads between two of their waits. Writes release the GIL too, so this is an upper bound."""
-    from gputrace.process import threads as background
-    from gputrace.process.wakeup import Bell
+    from gputrace.process import threads
 
     lengths, last = [], threading.local()
 
     def ending_a_slice(wait):
         def timed(*args):
-            if hasattr(last, "ns") and background.on_own_thread():
+            if hasattr(last, "ns") and threads.on_own_thread():
                 lengths.append(time.thread_time_ns() - last.ns)
             result = wait(*args)
             last.ns = time.thread_time_ns()
@@ -100,7 +99,7 @@ def slices(directory):
 
         return timed
 
-    background.pause, Bell.wait = ending_a_slice(background.pause), ending_a_slice(Bell.wait)
+    threads.pause, threads.Wakeup.wait = ending_a_slice(threads.pause), ending_a_slice(threads.Wakeup.wait)
     gputrace.configure(export=f"file:{directory}")
     paced(lambda _: task(), 200_000, 10_000)
     p99_ms = statistics.quantiles(lengths, n=100)[98] / 1e6

@@ -7,7 +7,7 @@ import time
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
-from gputrace.metrics import encoding, exposition
+from gputrace.metrics import otlp, prometheus
 from gputrace.metrics.totals import Totals
 from gputrace.schema.metrics import DURATION_BOUNDS_NS
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Record
@@ -57,7 +57,7 @@ def sdk_scrape_ms(series):
         return "not installed"
     registry = CollectorRegistry()
     reader = PrometheusMetricReader(registry=registry, scope_info_enabled=False)
-    reader._collector._callback = lambda: reader._receive_metrics(encoding.metrics_data(series, {}, 0, 1))
+    reader._collector._callback = lambda: reader._receive_metrics(otlp.metrics_data(series, {}, 0, 1))
     return f"{cpu_s(lambda: generate_latest(registry)) * 1e3:.0f} ms"
 
 
@@ -68,8 +68,8 @@ def main():
     ours_us = cpu_s(lambda: totals.observe(tasks)) / len(tasks) * 1e6
     sdk_us = cpu_s(with_the_sdk(tasks[:2000])) / 2000 * 1e6
     series = totals.snapshot({}, {})
-    scrape_ms = cpu_s(lambda: exposition.render(series)) * 1e3
-    push_ms = cpu_s(lambda: encoding.request(series, {}, 0, 1)) * 1e3
+    scrape_ms = cpu_s(lambda: prometheus.render(series)) * 1e3
+    push_ms = cpu_s(lambda: otlp.request(series, {}, 0, 1)) * 1e3
     print(f"counting a task with every phase: {ours_us:.1f} µs (target {TARGET_US}); the SDK: {sdk_us:.0f} µs")
     print(f"the page for {MODELS} models: {scrape_ms:.0f} ms; the SDK's exporter: {sdk_scrape_ms(series)}")
     print(f"an OTLP request for {MODELS} models: {push_ms:.0f} ms")

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 
-from gputrace.process.held_file import is_held
+from gputrace.process.descriptors import is_held
 from gputrace.schema.record import Record
 from gputrace.settings.table import Settings
 

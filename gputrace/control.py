@@ -25,14 +25,17 @@ def flush(timeout: float | None = 30.0) -> bool:
 
 
 def shutdown() -> None:
-    """Export open tasks as abandoned, deliver within `exit_timeout`, and turn tracing off. Exit does this by itself."""
+    """Export open tasks as abandoned, deliver within `exit_timeout`, turn tracing off and undo gputrace's patches.
+
+    A program need not call it: exit delivers by itself.
+    """
     from gputrace.runtime import runtime
 
     runtime.shutdown()
 
 
 def stats() -> dict[str, Any]:
-    """Counts of this process's tasks, whatever the sample rate: in all, by model, and by destination."""
+    """Return the counts of this process's tasks, whatever the sample rate: in all, by model, and by destination."""
     from gputrace.runtime import runtime
 
     return runtime.stats()

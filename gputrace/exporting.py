@@ -1,4 +1,4 @@
-"""What an exporter is: the contract between delivery and the `gputrace.exporters` entry points."""
+"""The contract between delivery and the `gputrace.exporters` entry points."""
 
 import math
 from abc import ABC, abstractmethod
@@ -26,7 +26,7 @@ class Deleted(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """What became of one `send`. Positions index its items; an item that is not named was accepted."""
+    """The result of one `send`. Positions index its items; an item that is not named was accepted."""
 
     retry: Sequence[int] = ()
     rejected: Sequence[int] = ()
@@ -38,7 +38,7 @@ class Outcome:
 
 
 class Exporter(ABC, Generic[Item]):
-    """One destination. An entry point builds it from `(address, settings)`, and raises `ConfigError` if it cannot.
+    """The writer of one destination. An entry point builds it from `(address, settings)`, or raises `ConfigError`.
 
     `address` is the text after the colon. One thread uses an exporter at a time, and a forked child builds its own.
     """
@@ -50,7 +50,7 @@ class Exporter(ABC, Generic[Item]):
 
     @abstractmethod
     def encode(self, records: Sequence[Record]) -> list[Item]:
-        """One item for each record. It does no I/O, so that delivery can call it in short slices."""
+        """Return one item for each record. It does no I/O, so that delivery can call it in short slices."""
 
     @abstractmethod
     def send(self, items: Sequence[Item]) -> Outcome:
@@ -71,4 +71,4 @@ class Exporter(ABC, Generic[Item]):
         """Make what was accepted visible to those who read it."""
 
     def close(self) -> None:
-        """Finish what was written, and let go of files and connections."""
+        """Finish what was written, and release files and connections."""

@@ -1,4 +1,4 @@
-"""Turn tracing on and off in this process, and see it through forks and exit. It joins capture to the pipeline."""
+"""The state of tracing in this process: it is turned on and off here, and carried through forks and exit."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from gputrace.core.span import id_generator
 from gputrace.errors import ConfigError
 from gputrace.pipeline import resource
 from gputrace.pipeline.pipeline import Pipeline
-from gputrace.process import exit, fork, threads
+from gputrace.process import exit, fork, patching, threads
 from gputrace.settings import children, sources
 from gputrace.settings.file import FileWatcher
 from gputrace.settings.table import Settings, parse
@@ -33,9 +33,11 @@ _OPENED_BY = {"export", "settings_file", "metrics", "spool_dir", "elasticsearch_
 
 
 class Runtime:
+    """The owner of the pipeline, the settings in force and the hooks on the process. There is one."""
+
     def __init__(self) -> None:
         self.pipeline: Pipeline | None = None
-        self.borrowed = False  # it is on only for `testing.capture`
+        self.borrowed = False  # tracing is on only for `testing.capture`
         self._configured: dict[str, Any] | None = None  # the keywords so far, a parent's first
         self._lock = _thread.RLock()
         self._detected: Attributes = {}
@@ -57,29 +59,26 @@ class Runtime:
                 configured = (sources.inherited() if self._configured is None else self._configured) | given
                 sources.from_environment(unless=configured | sources.run_flags())
             except ConfigError as error:
-                self._complain(error)
+                self._log_error(error)
                 return
             try:
                 self._apply(sources.resolve(configured, read_file=self._read_file))
             except ConfigError as error:
                 if not _OPENED_BY.isdisjoint(given):
                     raise
-                self._complain(error)
+                self._log_error(error)
                 return
             self._configured, self.borrowed = configured, False
             children.publish(sources.to_json(configured))
-            self._guard_sigterm()
+            self._update_sigterm()
             if not all(isinstance(target, str) for target in given.get("export", ())):
                 atexit.register(self._begin_exit)  # ahead of the hook of the provider that the SDK object belongs to
 
     def start_from_environment(self) -> None:
-        try:
-            self.configure({})
-        except Exception:
-            threads.report_fault()
+        threads.guarded(lambda: self.configure({}))
 
     def borrow(self) -> Pipeline:
-        """The pipeline; if tracing is off, one with no destination."""
+        """Return the pipeline. If tracing is off, start one with no destination."""
         with self._lock:
             if self.pipeline is None:
                 self._apply(Settings())
@@ -87,7 +86,7 @@ class Runtime:
             assert self.pipeline is not None
             return self.pipeline
 
-    def _complain(self, error: ConfigError) -> None:
+    def _log_error(self, error: ConfigError) -> None:
         outcome = "Tracing is off." if self.pipeline is None else "The last good settings stay."
         if str(error) != self._last_error:
             self._last_error = str(error)
@@ -100,6 +99,7 @@ class Runtime:
             self._detected = resource.detect()
             threads.forget_warnings()
             self._start(settings)
+            patching.apply_all()
             self._hook()
         else:
             self.pipeline.retune(settings)
@@ -118,7 +118,7 @@ class Runtime:
             exit.watch_os(self._finish_exit, self._resume)
             fork.restart_in_child(self._after_fork)
 
-    def _guard_sigterm(self) -> None:
+    def _update_sigterm(self) -> None:
         if self.pipeline is None or not self.pipeline.settings.flush_on_sigterm:
             if self._sigterm_flusher is not None:
                 self._sigterm_flusher.remove()
@@ -139,7 +139,7 @@ class Runtime:
             self._watcher = FileWatcher(path, self._reload)
 
     def _read_file(self, path: str) -> dict[str, Any]:
-        """Its settings; or its last good ones, while it is missing or holds a bad edit."""
+        """Return the file's settings; or its last good ones, while it is missing or holds a bad edit."""
         known = self._watcher is not None and self._watcher.path == path
         if not os.path.exists(path):
             if not known:
@@ -151,7 +151,7 @@ class Runtime:
         except ConfigError as error:
             if not known:
                 raise
-            self._complain(error)
+            self._log_error(error)
             return self._from_file
 
     def _remember_file(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -167,7 +167,7 @@ class Runtime:
                 if settings != self.pipeline.settings:
                     self.pipeline.retune(settings)
             except ConfigError as error:
-                self._complain(error)
+                self._log_error(error)
 
     def flush(self, timeout: float) -> bool:
         if (pipeline := self.pipeline) is None:
@@ -175,7 +175,7 @@ class Runtime:
         started = time.monotonic()
         # What is finished must not wait for a hung kernel.
         settled = device_timing.settle(started) or (
-            pipeline.hurry(started + timeout) and device_timing.settle(started + timeout)
+            pipeline.begin_flush(started + timeout) and device_timing.settle(started + timeout)
         )
         return pipeline.flush(started + max(timeout, 0.01)) and settled
 
@@ -190,13 +190,14 @@ class Runtime:
         return {"pending": open_spans.pending(), "untimed": device_timing.untimed(), **figures}
 
     def shutdown(self) -> None:
-        """Turn tracing off, and forget the keywords."""
+        """Turn tracing off, forget the keywords, and take off the patches."""
         with self._lock:
             self.close()
             if self._configured is not None:
                 children.publish(None)
             self._configured, self.borrowed, self._last_error = None, False, ""
-            self._guard_sigterm()
+            self._update_sigterm()
+            patching.undo_all()
 
     def close(self) -> bool:
         """End every task and deliver, within what is left of `exit_timeout`. A second caller waits for the first.
@@ -216,7 +217,7 @@ class Runtime:
         buffer.on = False
         try:
             if not device_timing.settle(0):
-                pipeline.hurry(deadline)
+                pipeline.begin_flush(deadline)
                 device_timing.settle(deadline - budget_s / 3)
             open_spans.abandon_all()
             device_timing.give_up()
@@ -253,17 +254,15 @@ class Runtime:
         open_spans.disown_all()
         if self._sigterm_flusher is not None:
             self._sigterm_flusher.after_fork()
-        if parent is not None:
-            parent.forget()
         if parent is None or not was_on:
             return
         try:
             self._start(parent.settings)
             self._watch_file(parent.settings.settings_file)
             if not self.borrowed:
-                self._guard_sigterm()
+                self._update_sigterm()
         except ConfigError as error:
-            self._complain(error)
+            self._log_error(error)
 
 
 runtime = Runtime()

@@ -1,4 +1,4 @@
-"""See the tasks that your code makes, in your own tests."""
+"""Helpers for your own tests, which show the tasks that your code makes."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ if TYPE_CHECKING:
 
 __all__ = ["capture"]
 
-_PATIENCE_S = 30.0
+
+def _deadline() -> float:
+    return time.monotonic() + 30
 
 
 class _Captured(Sequence["Record"]):
-    """Reading it first catches up with what has finished."""
+    """The records captured so far. Each read first processes the tasks that have finished."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline: Pipeline | None = pipeline
@@ -27,7 +29,7 @@ class _Captured(Sequence["Record"]):
 
     def _current(self) -> list[Record]:
         if self.pipeline is not None:
-            self.pipeline.drain(time.monotonic() + _PATIENCE_S)
+            self.pipeline.drain(_deadline())
         return self.records
 
     def __getitem__(self, index: Any) -> Any:
@@ -57,15 +59,15 @@ def capture() -> Iterator[Sequence[Record]]:
     was_off = runtime.pipeline is None
     pipeline = runtime.borrow()
     captured, listeners = _Captured(pipeline), pipeline.processor.listeners
-    pipeline.drain(time.monotonic() + _PATIENCE_S)
+    pipeline.drain(_deadline())
     listener = captured.records.extend
-    pipeline.call(lambda: listeners.append(listener))
+    pipeline.call(lambda: listeners.append(listener), _deadline())
     try:
         yield captured
     finally:
-        device_timing.settle(time.monotonic() + _PATIENCE_S)
-        pipeline.drain(time.monotonic() + _PATIENCE_S)
-        pipeline.call(lambda: listeners.remove(listener))
+        device_timing.settle(_deadline())
+        pipeline.drain(_deadline())
+        pipeline.call(lambda: listeners.remove(listener), _deadline())
         captured.pipeline = None
         if was_off and runtime.borrowed:
             runtime.shutdown()

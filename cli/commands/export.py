@@ -17,10 +17,9 @@ from gputrace.readers.files import File, NotARecording, detect
 from gputrace.settings import sources, units
 from gputrace.settings.table import TABLE, Settings, parse
 
-from ..export_loop import Destination, Stop, say, say_notes
+from ..export_loop import ExportTarget, ResumableExport, StopSignal, say, say_notes
 from ..options import given_settings, setting_flags
 from ..reading import open_recording, read_flags
-from ..relay import Relay
 
 _SETTINGS = ("phase_spans", "max_file_size", "elasticsearch_api_key", "elasticsearch_ca_file")
 _PATIENCE_S = 30.0
@@ -63,14 +62,14 @@ def command(
     outputs = _outputs(targets, paths, remembering=remembering)
     given = sources.from_environment(unless=TABLE.keys() - _SETTINGS) | given_settings(flags)
     settings = Settings(**given, max_disk=None)
-    stop, patience_s = Stop(), timeout or (math.inf if follow else _PATIENCE_S)
+    stop, patience_s = StopSignal(), timeout or (math.inf if follow else _PATIENCE_S)
 
     with stop.watching():
         if remembering:
             with _destinations(targets, settings, patience_s, stop) as destinations:
                 state = state or _default_state(paths, destinations)
-                relay = Relay(destinations, stop, Context(read_options), delete=delete)
-                finished = relay.run(paths, state, outputs, follow=follow)
+                export = ResumableExport(destinations, stop, Context(read_options), delete=delete)
+                finished = export.run(paths, state, outputs, follow=follow)
         else:
             with open_recording(paths, read_options, doing="Exporting", leave_out=outputs) as recording:
                 chunks = recording.chunks()
@@ -93,7 +92,7 @@ def command(
 
 
 def _outputs(targets: Sequence[str], paths: Sequence[Path], *, remembering: bool) -> set[Path]:
-    """The files and directories that will be written, which must not be read in turn."""
+    """Return the files and directories that will be written, which must not be read in turn."""
     if remembering and not paths:
         raise click.UsageError("--follow, --state and --delete need a PATH.")
     for path in paths if remembering else ():
@@ -117,9 +116,9 @@ def _outputs(targets: Sequence[str], paths: Sequence[Path], *, remembering: bool
 
 @contextlib.contextmanager
 def _destinations(
-    targets: Sequence[str], settings: Settings, patience_s: float, stop: Stop
-) -> Iterator[list[Destination]]:
-    destinations = [Destination(open_exporter(target, settings), patience_s, stop) for target in targets]
+    targets: Sequence[str], settings: Settings, patience_s: float, stop: StopSignal
+) -> Iterator[list[ExportTarget]]:
+    destinations = [ExportTarget(open_exporter(target, settings), patience_s, stop) for target in targets]
     try:
         yield destinations
     finally:
@@ -127,8 +126,8 @@ def _destinations(
             destination.close()
 
 
-def _default_state(paths: Sequence[Path], destinations: Sequence[Destination]) -> Path:
-    """Beside the files, and named for the job, so that two exports of one directory do not share it."""
+def _default_state(paths: Sequence[Path], destinations: Sequence[ExportTarget]) -> Path:
+    """Return a state file beside the input, named for the job so that two exports of one directory differ."""
     home = paths[0] if paths[0].is_dir() else paths[0].parent
     job = sorted(os.path.relpath(path, home) for path in paths), sorted(each.exporter.name for each in destinations)
     return home / f".gputrace-export-{hashlib.blake2b(ascii(job).encode(), digest_size=6).hexdigest()}.json"

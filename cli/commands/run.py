@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from gputrace.errors import ConfigError, InputError
-from gputrace.process.held_file import is_held
+from gputrace.process.descriptors import is_held
 from gputrace.settings import run_plan, sources
 from gputrace.settings.run_plan import Plan
 

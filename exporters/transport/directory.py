@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from gputrace.errors import ConfigError
 from gputrace.exporting import Deleted, Exporter, Item, Outcome
-from gputrace.process.held_file import HeldFile
+from gputrace.process.descriptors import HeldFile
 from gputrace.settings.table import Settings
 
 from .disk_cap import DiskCap, is_loss

@@ -4,7 +4,7 @@ import os
 import re
 
 from gputrace.exporting import Deleted
-from gputrace.process.held_file import is_held
+from gputrace.process.descriptors import is_held
 
 OUR_NAME = re.compile(r"gputrace-\d{8}T\d{6}Z-\d+-[0-9a-f]{8}-\d{6,}\.(jsonl|ndjson|part)")
 

@@ -1,1 +1,1 @@
-"""Getting records accepted by each destination, and accounting for those that are not."""
+"""The delivery of records to each destination, and the accounting of those that are lost."""

@@ -1,4 +1,4 @@
-"""What a destination has yet to accept, and the count of where every task offered to it has gone."""
+"""The queue of records that a destination has yet to accept, and the counts of the tasks offered to it."""
 
 import _thread
 import itertools
@@ -15,8 +15,8 @@ from gputrace.delivery.sender import count_tasks
 from gputrace.process import threads
 from gputrace.schema.record import Record
 
-# Records in a parcel. A larger one makes a longer slice of work, but needs fewer turns at the GIL.
-_PARCEL, _CROWDED_PARCEL = 400, 4000
+# Records in a request. A larger one makes a longer slice of work, but needs fewer turns at the GIL.
+_REQUEST, _CROWDED_REQUEST = 400, 4000
 _CROWDED = 4000
 _PACK_ALWAYS, _PACK_IF_STALLED = 80_000, 10_000
 _STALL_S = 0.5
@@ -25,8 +25,8 @@ _PACK_SLICE = 200
 Part = Sequence[Record] | bytes  # as offered, or packed and compressed
 
 
-class Counts(NamedTuple):
-    """Tasks, not spans. Their sum is all that was offered or counted as lost."""
+class TaskCounts(NamedTuple):
+    """A destination's counts of tasks, not spans. Their sum is all that was offered or counted as lost."""
 
     exported: int
     dropped: int
@@ -35,7 +35,7 @@ class Counts(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class PendingRequest:
-    """Offers gathered for one request."""
+    """The records that were gathered to be sent in one request."""
 
     number: int  # 0 for a spool file of another process, whose tasks are in no count of ours
     tasks: int = 0
@@ -57,11 +57,11 @@ def packed(records: Sequence[Record], *, yield_gil: bool) -> list[bytes]:
 
 
 class Backlog:
-    """A queue of parcels, oldest first; those in the spool come before those in memory. Safe from any thread."""
+    """A queue of requests, oldest first; those in the spool come before those in memory. Safe from any thread."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.counts = Counts(0, 0, 0)  # replaced whole, so that reading needs no lock
+        self.counts = TaskCounts(0, 0, 0)  # replaced whole, so that reading needs no lock
         self.held = 0
         self.last_number = 0
         self._requests: deque[PendingRequest] = deque()
@@ -74,8 +74,8 @@ class Backlog:
 
     @property
     def catching_up(self) -> bool:
-        """Whether the sender has several parcels in hand, and is getting through them."""
-        return self.held > 3 * _PARCEL and time.monotonic() - self._moved_at < _STALL_S / 5
+        """Whether the sender has several requests queued, and is getting through them."""
+        return self.held > 3 * _REQUEST and time.monotonic() - self._moved_at < _STALL_S / 5
 
     def head(self) -> PendingRequest | None:
         with self._lock:
@@ -83,9 +83,9 @@ class Backlog:
 
     def add(self, records: Sequence[Record], tasks: int) -> bool:
         """Queue the records, and return whether the sender has reason to wake."""
-        if len(records) > _CROWDED_PARCEL:
-            for start in range(0, len(records), _PARCEL):
-                self.add(some := records[start : start + _PARCEL], count_tasks(some))
+        if len(records) > _CROWDED_REQUEST:
+            for start in range(0, len(records), _REQUEST):
+                self.add(some := records[start : start + _REQUEST], count_tasks(some))
             return True
         stalled = self.held > _PACK_IF_STALLED and time.monotonic() - self._moved_at > _STALL_S
         part: Part = records
@@ -103,7 +103,7 @@ class Backlog:
             tail.tasks += tasks
             tail.held += len(records)
             self.held += len(records)
-            tail.sealed = tail.held >= min(_CROWDED_PARCEL if self.crowded else _PARCEL, self.capacity // 4)
+            tail.sealed = tail.held >= min(_CROWDED_REQUEST if self.crowded else _REQUEST, self.capacity // 4)
             self.count(waiting=tasks)
             return was_empty or tail.sealed
 
@@ -116,16 +116,16 @@ class Backlog:
     def count(self, *, exported: int = 0, dropped: int = 0, waiting: int = 0) -> None:
         with self._lock:
             before = self.counts
-            self.counts = Counts(before.exported + exported, before.dropped + dropped, before.waiting + waiting)
+            self.counts = TaskCounts(before.exported + exported, before.dropped + dropped, before.waiting + waiting)
 
     def seal(self, request: PendingRequest) -> list[Part]:
-        """Close the parcel to further offers, and return what it has in memory."""
+        """Close the request to further offers, and return what it has in memory."""
         with self._lock:
             request.sealed = True
             return request.parts
 
     def load(self, request: PendingRequest) -> list[Record]:
-        """Seal the parcel and return its records. Raises `OSError` or `ValueError` for a bad spool file."""
+        """Seal the request and return its records. Raises `OSError` or `ValueError` for a bad spool file."""
         parts = self.seal(request)
         if not parts and request.path:
             return spool.read(request.path)
@@ -141,7 +141,7 @@ class Backlog:
         return records
 
     def settle(self, request: PendingRequest, accepted: int, rejected: int, left: Sequence[Record]) -> bool:
-        """Count part of the parcel's tasks, and keep what is `left`. False if the parcel had been given up."""
+        """Count part of the request's tasks, and keep what is `left`. False if the request had been given up."""
         with self._lock:
             if request.gone:
                 return False
@@ -158,7 +158,7 @@ class Backlog:
         return True
 
     def give_up(self, request: PendingRequest) -> int:
-        """Count the parcel's tasks as dropped, and return how many they were."""
+        """Count the request's tasks as dropped, and return how many they were."""
         with self._lock:
             if request.gone:
                 return 0
@@ -170,7 +170,7 @@ class Backlog:
         return request.tasks
 
     def in_memory(self, before: float = math.inf) -> list[PendingRequest]:
-        """The parcels that are not in the spool and were begun before that time, oldest first."""
+        """Return the requests that are not in the spool and were begun before that time, oldest first."""
         with self._lock:
             newest_first = itertools.takewhile(lambda request: not request.path, reversed(self._requests))
             return [request for request in newest_first if request.since < before][::-1]
@@ -180,7 +180,7 @@ class Backlog:
             return next((p for p in itertools.islice(self._requests, 2) if p.path and p is not but), None)
 
     def move_to(self, request: PendingRequest, path: str) -> None:
-        """Let go of the parcel's records, which the spool now holds."""
+        """Free the request's records, which the spool now holds."""
         with self._lock:
             if not request.gone:
                 request.path = path

@@ -1,56 +1,64 @@
-"""A destination as the pipeline sees it: it takes records at once, and accounts for every task."""
+"""One destination of a running program. It takes records at once, delivers them, and accounts for every task."""
 
-import _thread
 import contextlib
+import errno
 import math
 import time
 
-from gputrace.delivery.backlog import Backlog, Counts
-from gputrace.delivery.dispatcher import Dispatcher, Waiter
+from gputrace.delivery.backlog import Backlog, PendingRequest, TaskCounts
 from gputrace.delivery.losses import Losses
-from gputrace.delivery.registry import open_exporter, open_live_exporter
-from gputrace.delivery.sender import Result, Sender, count_tasks
+from gputrace.delivery.registry import open_live_exporter
+from gputrace.delivery.sender import Attempt, Piece, Sender, count_tasks
 from gputrace.delivery.spool import Spool
 from gputrace.delivery.spooler import Spooler
 from gputrace.process import threads
-from gputrace.process.networking import spawn_for_network
-from gputrace.process.wakeup import Wakeup
+from gputrace.process.service import Service
 from gputrace.schema.record import Attributes, Record
 from gputrace.settings.table import Settings
 
-__all__ = ["Counts", "Destination", "Result", "Sender", "open_exporter"]
-
 _SPOOLING_S = 0.1  # the end of a deadline that is kept for the spool
+_IDLE_S = 5.0
+_FREE_SLICE = 150
+_FLUSH_BACKOFF_S = 0.25  # the longest backoff while a flush waits
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_SHORTAGE_BACKOFF_S = 1.0
 
 
-class Destination:
-    """Delivers on a thread of its own, so that it delays no other. Deadlines are in `time.monotonic()`."""
+class Destination(Service):
+    """A backlog and the exporter that empties it. Each has a thread of its own, so that it delays no other."""
 
     def __init__(self, target: object, settings: Settings, resource: Attributes) -> None:
+        super().__init__()
         self._exporter = open_live_exporter(target, settings)
         self.name = self._exporter.name
+        self._settings = self._exporter_settings = settings
+        self._sender = Sender(self._exporter)
         self._backlog = Backlog(settings.buffer_size)
         self._losses = Losses(self.name, resource)
         self._spooler: Spooler | None = None
         if settings.spool_dir and self._exporter.remote:
             spool = Spool(settings.spool_dir, resource.get("service.name", ""), self.name)
             self._spooler = Spooler(spool, self._backlog, self._losses, settings)
-        self._dispatcher = Dispatcher(Sender(self._exporter), self._backlog, self._losses, self._spooler, settings)
-        self._wakeup, self._stopped = Wakeup(), Wakeup()
-        self._closed = False
-        self._drops = self._mishaps_told = 0
-        self._stepping = _thread.RLock()
-        self._threaded = spawn_for_network(self._work)
+        self._flush_asked = False
+        self._waiters: dict[threads.Wakeup, int] = {}  # each waits for the requests up to this number
+        self._drops = self._refusals = self._failures_seen = 0
+        # Only `tick` uses the rest.
+        self._request: PendingRequest | None = None
+        self._pieces: list[Piece] = []
+        self._flush_to: int | None = None  # the last request of a flush, until the exporter has been flushed
+        self._accepting = True  # whether the receiver took the last thing that it was sent
+        self._failed_at = self._report_at = 0.0
+        self.start()
 
     def offer(self, records: list[Record], tasks: int) -> None:
         """Queue the records, of which `tasks` are tasks. The list is not changed, and must not be afterwards."""
-        room = 0 if self._closed else max(0, self._backlog.capacity - self._backlog.held)
+        room = 0 if self.stopped else max(0, self._backlog.capacity - self._backlog.held)
         if len(records) > room:
             records = records[:room]
-            self.count_loss(tasks - (kept := count_tasks(records)), "exit" if self._closed else "overflow")
+            self.count_loss(tasks - (kept := count_tasks(records)), "exit" if self.stopped else "overflow")
             tasks = kept
         if records and (self._spooler or self._backlog).add(records, tasks):
-            self._wakeup.wake()
+            self.wake()
 
     def count_loss(self, tasks: int, reason: str) -> None:
         """Count tasks that never reached the backlog."""
@@ -61,51 +69,49 @@ class Destination:
             # What is lost at exit has a line of its own, for all destinations.
             (self._losses.note if reason == "exit" else self._losses.add)(tasks, reason)
             if not already_due:
-                self._wakeup.wake()
+                self.wake()
 
     @property
     def catching_up(self) -> bool:
         return self._backlog.catching_up
 
-    def counts(self) -> Counts:
+    def counts(self) -> TaskCounts:
         return self._backlog.counts
 
     def retune(self, settings: Settings) -> None:
-        """Follow new settings, but for `export` and `spool_dir`."""
-        self._backlog.capacity = settings.buffer_size
-        self._dispatcher.settings = settings
+        """Follow new settings, except `export` and `spool_dir`."""
+        self._backlog.capacity, self._settings = settings.buffer_size, settings
         if self._spooler:
             self._spooler.settings = settings
-        self._wakeup.wake()
+        self.wake()
 
-    def hurry(self) -> None:
-        """Start delivering everything now."""
-        self._dispatcher.hurried = True
-        self._wakeup.wake()
+    def begin_flush(self) -> None:
+        """Start delivering everything now, without waiting for the result."""
+        self._flush_asked = True
+        self.wake()
         if self._spooler:
-            self._spooler.hurry()
+            self._spooler.begin_flush()
 
-    def wait(self, deadline: float) -> bool:
-        """Whether all that was offered is accepted by the deadline, with nothing lost since the last wait."""
-        told = self._mishaps_told
+    def flush(self, deadline: float) -> bool:
+        """Return whether all that was offered is accepted by the deadline, with nothing lost since the last flush."""
+        seen = self._failures_seen
         settled = self._settle(deadline)
-        self._mishaps_told = self._drops + self._dispatcher.refusals + (self._spooler.evictions if self._spooler else 0)
-        return settled and self._mishaps_told == told
+        self._failures_seen = self._drops + self._refusals + (self._spooler.evictions if self._spooler else 0)
+        return settled and self._failures_seen == seen
 
     def close(self, deadline: float) -> int:
         """Deliver what can be, spool the rest, and return how many tasks that leaves, which are dropped."""
-        if self._closed:
+        if self.stopped:
             return 0
         undelivered = 0
         if self._exporter.remote:
             self._settle(deadline - (_SPOOLING_S if self._spooler else 0))
         elif not self._settle(deadline - _SPOOLING_S):
-            # The last of the time goes to the parcel in hand and a `loss` span, which tells of the rest.
+            # The last of the time goes to the request in progress and a `loss` span, which reports the rest.
             undelivered = sum(self._backlog.give_up(request) for request in self._backlog.in_memory()[1:])
             self._losses.note(undelivered, "exit")
             self._settle(max(deadline, time.monotonic() + _SPOOLING_S))
-        self._closed = True
-        self._wakeup.wake()
+        self.stopped = True  # nothing more is sent while the rest is spooled
         if self._spooler:
             # Even with the time used up, a few milliseconds of local writing are better than a loss.
             self._spooler.save(deadline=max(deadline, time.monotonic() + _SPOOLING_S))
@@ -113,48 +119,154 @@ class Destination:
         self._drops += bool(undelivered)
         if self._spooler:
             self._losses.note(undelivered, "exit")
-            self._spooler.close()
-        if self._threaded:
-            self._stopped.wait(deadline - time.monotonic())
-        else:
-            self._close_exporter()
+            self._spooler.close(deadline)
+        self.stop(deadline)
         return undelivered
 
-    def _settle(self, deadline: float) -> bool:
-        if self._closed:
-            return not self._backlog.head()
-        waiter = Waiter(self._backlog.last_number)
-        self._dispatcher.waiters.append(waiter)
-        try:
-            self.hurry()
-            while not waiter.answered and (left_s := deadline - time.monotonic()) > 0:
-                waiter.wakeup.wait(left_s if self._threaded else min(left_s, self._step_here(deadline)))
-        finally:
-            self._dispatcher.waiters.remove(waiter)
-        return waiter.answered
-
-    def _step_here(self, deadline: float) -> float:
-        if not self._stepping.acquire(blocking=False):
-            return 0.01
-        try:
-            return self._step(deadline)
-        finally:
-            self._stepping.release()
-
-    def _step(self, deadline: float = math.inf) -> float:
-        try:
-            return self._dispatcher.step(deadline)
-        except Exception:
-            threads.report_fault()
-            return 1.0
-
-    def _work(self) -> None:
-        while not self._closed:
-            if (idle_s := self._step()) > 0:
-                self._wakeup.wait(idle_s)
-        self._close_exporter()
-        self._stopped.wake()
-
-    def _close_exporter(self) -> None:
+    def on_stop(self) -> None:
         with contextlib.suppress(Exception):
             self._exporter.close()
+
+    def _settle(self, deadline: float) -> bool:
+        if self.stopped:
+            return not self._backlog.head()
+        done = threads.Wakeup()
+        self._waiters[done] = self._backlog.last_number
+        try:
+            self.begin_flush()
+            return self.wait_for(done, deadline)
+        finally:
+            self._waiters.pop(done, None)
+
+    def tick(self) -> float:
+        """Send the oldest request once, if it is due, and serve the flushes that are waiting."""
+        if self._exporter_settings is not self._settings:
+            self._exporter_settings = self._settings
+            self._exporter.retune(self._exporter_settings)
+        if asked := self._flush_asked:
+            self._flush_asked = False
+            self._flush_to = self._backlog.last_number
+            self._sender.retry_at = 0.0
+        if self._request and self._request.gone:
+            self._request, self._pieces = None, []
+        if self._spooler and not self._request:
+            self._spooler.adopt(at_once=asked)
+        self._finish_flush()
+        if self._accepting and time.monotonic() >= self._report_at:
+            self._report_losses()
+
+        request = self._request or self._backlog.head()
+        idle_s = min(self._exporter.tend(), _IDLE_S)
+        if self._accepting and self._losses.pending:
+            idle_s = min(idle_s, self._report_at - time.monotonic())
+        if request is None:
+            return idle_s
+        if (early_s := self._due(request) - time.monotonic()) > 0:
+            return min(idle_s, early_s)
+        if request is self._request or self._open(request):
+            self._send(request)
+        return 0
+
+    def _due(self, request: PendingRequest) -> float:
+        sender = self._sender
+        if self._waiters:
+            return max(sender.allowed_at, min(sender.retry_at, self._failed_at + _FLUSH_BACKOFF_S))
+        ready = request.sealed or self._flush_to is not None
+        return max(sender.due_at, 0 if ready else request.since + self._settings.flush_interval / 4)
+
+    def _finish_flush(self) -> None:
+        """Flush the exporter and wake the waiters, once all the requests that they wait for are settled."""
+        waiters = self._waiters.copy()
+        head = self._backlog.head()
+        unsettled = head.number if head else math.inf
+        served = [done for done, number in waiters.items() if number < unsettled]
+        if self._flush_to is not None and self._flush_to < unsettled:
+            self._flush_to = None
+        elif not served:
+            return
+        # The losses that were tried before go first, and then the ones counted since.
+        if self._report_losses():
+            self._report_losses()
+        try:
+            self._exporter.flush()
+        except Exception:
+            self._refusals += 1
+            threads.report_fault()
+        for done in served:
+            self._waiters.pop(done, None)
+            done.wake()
+
+    def _send(self, request: PendingRequest) -> None:
+        records, items = self._pieces[-1]
+        attempt = self._sender.attempt(self._pieces, self.deadline)
+        outcome = attempt.outcome
+        if outcome.too_large:
+            return
+        self._accepting = bool(attempt.accepted) or not (outcome.retry or attempt.refused)
+        if not outcome.retry:
+            self._losses.recovery()
+        else:
+            self._failed_at = time.monotonic()
+            if attempt.stalled:
+                self._losses.outage(outcome.reason, "the spool" if self._spooler else "memory")
+                return
+        self._account(request, attempt)
+        # Freeing them takes as long as sending them did.
+        while self._yields_gil():
+            threads.pause()
+            if len(records) <= _FREE_SLICE:
+                break
+            del records[-_FREE_SLICE:], items[-_FREE_SLICE:]
+
+    def _open(self, request: PendingRequest) -> bool:
+        if self._spooler:
+            self._spooler.protect(request)
+        if request.gone:
+            return False
+        try:
+            records = self._backlog.load(request)
+            if not records:
+                raise ValueError("it is empty")
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno in _SHORTAGES:  # nothing is wrong with the file
+                self._failed_at = time.monotonic()
+                self._sender.retry_at = self._failed_at + _SHORTAGE_BACKOFF_S
+                self._losses.outage(str(error.strerror), "the spool")
+                return False
+            self._refusals += 1
+            self._losses.add(self._backlog.give_up(request), "spool", f"{request.path} cannot be read: {error}")
+            return False
+        self._request, self._pieces = request, self._sender.prepare(records, yield_gil=self._yields_gil)
+        return True
+
+    def _yields_gil(self) -> bool:
+        return not (self._backlog.crowded or self._waiters)
+
+    def _account(self, request: PendingRequest, attempt: Attempt) -> None:
+        self._refusals += attempt.refused
+        left = [record for records, _ in self._pieces for record in records]
+        if self._backlog.settle(request, attempt.accepted, attempt.rejected, left):
+            self._losses.add(attempt.rejected, self._exporter.rejection, attempt.outcome.reason)
+        for file in attempt.outcome.deleted:
+            if file.own:
+                self._backlog.count(exported=-file.tasks, dropped=file.tasks)
+            self._losses.add(file.tasks, "max_disk")
+            self._losses.note(file.recorded_losses, "max_disk")
+        if not left:
+            self._request, self._pieces = None, []
+
+    def _report_losses(self) -> bool:
+        """Send the `loss` spans once, and return whether there were any and they were accepted."""
+        if not self._losses.pending:
+            return False
+        self._report_at = time.monotonic() + self._settings.flush_interval / 4
+        if time.monotonic() < self._sender.allowed_at:
+            return False
+        # One a request, so that a partial rejection cannot be mistaken for that of a task, or of another loss.
+        for span in self._losses.due():
+            outcome = self._sender.attempt(self._sender.prepare([span], self._yields_gil), self.deadline).outcome
+            if outcome.retry or outcome.rejected or outcome.rejected_count:
+                self._accepting = False
+                return False
+            self._losses.settle([span])
+        return True

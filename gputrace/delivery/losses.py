@@ -1,4 +1,4 @@
-"""Make a destination's trouble visible: in the log, and as `loss` spans for the destination itself."""
+"""Reports of a destination's outages and lost tasks: in the log, and as `loss` spans for the destination itself."""
 
 import _thread
 import logging
@@ -18,6 +18,8 @@ _CAUSES = {
 
 
 class Losses:
+    """The losses that one destination has yet to be told of. Any thread may add to them."""
+
     def __init__(self, destination: str, resource: Attributes) -> None:
         self._destination = destination
         self._resource = resource
@@ -39,7 +41,7 @@ class Losses:
                 self._unreported[reason] += tasks
 
     def add(self, tasks: int, reason: str, detail: str = "") -> None:
-        """Put them in the log as well."""
+        """Put the tasks in the next `loss` span, and in the log."""
         if tasks:
             with self._lock:
                 self.note(tasks, reason)
@@ -49,7 +51,7 @@ class Losses:
             threads.warn(("loss", self._destination, reason), message, every_s=_LOG_EVERY_S)
 
     def due(self) -> list[Record]:
-        """The `loss` spans to send next. Each stays until it is settled, with one id, so that a repeat can be told."""
+        """Return the `loss` spans to send next. Each keeps its id until it is settled, so that a repeat shows."""
         with self._lock:
             if not self._spans:
                 self._spans = [self._span(reason, tasks) for reason, tasks in self._unreported.items()]

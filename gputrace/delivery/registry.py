@@ -16,7 +16,7 @@ Factory = Callable[[Any, Settings], Exporter[Any]]
 
 
 def open_exporter(target: object, settings: Settings) -> Exporter[Any]:
-    """The exporter for `scheme`, `scheme:address` or an SDK object. It makes no connection yet."""
+    """Return the exporter for `scheme`, `scheme:address` or an SDK object. It makes no connection yet."""
     if not isinstance(target, str):
         return _factory("sdk")(target, settings)
     scheme, _, address = target.partition(":")
@@ -24,7 +24,7 @@ def open_exporter(target: object, settings: Settings) -> Exporter[Any]:
 
 
 def open_live_exporter(target: object, settings: Settings) -> Exporter[Any]:
-    """The same, for a running program."""
+    """Return the exporter for a running program, which cannot write a timeline."""
     if isinstance(target, str) and target.startswith("perfetto:"):
         raise ConfigError("perfetto is written from a recording. Use file:DIR, then gputrace export DIR --to it.")
     return open_exporter(target, settings)

@@ -1,4 +1,4 @@
-"""Get records accepted by an exporter: encode them, split what is too large, and retry what may yet succeed."""
+"""The retry policy of every exporter: how records are encoded, split when too large, and sent again."""
 
 import math
 import os
@@ -14,7 +14,6 @@ _SLICE_S = 0.0003
 _FIRST_BACKOFF_S = 0.1
 _LONGEST_BACKOFF_S = 5.0
 _LONGEST_RETRY_AFTER_S = 300.0
-_MOST_RECORDS = 5000
 _SLICED_WRITE = 300  # records: about half a millisecond of joining and writing
 
 Piece = tuple[list[Record], list[Any]]  # records, and their items
@@ -25,7 +24,7 @@ def count_tasks(records: Sequence[Record]) -> int:
 
 
 class Attempt(NamedTuple):
-    """What one request settled, in tasks."""
+    """The result of one request, counted in tasks."""
 
     accepted: int
     rejected: int
@@ -38,46 +37,23 @@ class Attempt(NamedTuple):
         return bool(self.outcome.rejected or self.outcome.rejected_count)
 
 
-class Result(NamedTuple):
-    """What became of the tasks given to `Sender.deliver`. `reason` is empty only if every record was accepted."""
-
-    accepted: int
-    rejected: int
-    undelivered: int
-    reason: str
-
-
 class Sender:
-    """Drives one exporter, from one thread at a time."""
+    """An exporter and its backoff, used by one thread at a time. A service's `tick` makes each attempt."""
 
     def __init__(self, exporter: Exporter[Any]) -> None:
         self.exporter = exporter
         self.retry_at = 0.0  # when the backoff ends
-        self.allowed_at = 0.0  # when the receiver's own delay ends, which no hurry may cut short
+        self.allowed_at = 0.0  # when the receiver's own delay ends, which no flush may cut short
         self._backoff_s = _FIRST_BACKOFF_S
         self._slice = 64
 
-    def deliver(self, records: Sequence[Record], deadline: float = math.inf) -> Result:
-        """Block until every record is accepted or rejected, or no retry fits before the `time.monotonic()` deadline."""
-        accepted = rejected = 0
-        refusal = delay = ""
-        for start in range(0, len(records), _MOST_RECORDS):
-            pieces = self.prepare(records[start : start + _MOST_RECORDS], yield_gil=lambda: False)
-            while pieces:
-                if (due := max(self.retry_at, self.allowed_at, time.monotonic())) >= deadline:
-                    left = count_tasks(records) - accepted - rejected
-                    return Result(accepted, rejected, left, delay or "the time ran out")
-                threads.pause(max(0, due - time.monotonic()))
-                attempt = self.attempt(pieces, deadline)
-                accepted += attempt.accepted
-                rejected += attempt.rejected
-                if attempt.refused:
-                    refusal = attempt.outcome.reason or "it was rejected"
-                delay = attempt.outcome.reason if attempt.outcome.retry else ""
-        return Result(accepted, rejected, 0, refusal)
+    @property
+    def due_at(self) -> float:
+        """The `time.monotonic()` from which the next attempt may be made."""
+        return max(self.retry_at, self.allowed_at)
 
     def prepare(self, records: Sequence[Record], yield_gil: Callable[[], bool]) -> list[Piece]:
-        """Encode the records for `attempt`, giving way to the program between slices as long as `polite()`."""
+        """Encode the records for `attempt`, releasing the GIL between slices as long as `yield_gil()`."""
         items: list[Any] = []
         while len(items) < len(records):
             part = records[len(items) : len(items) + self._slice]
@@ -116,15 +92,11 @@ class Sender:
         return Attempt(settled - rejected, rejected, outcome, stalled)
 
     def _encode(self, records: Sequence[Record]) -> list[Any] | None:
-        try:
-            items = self.exporter.encode(records)
-        except Exception:
-            threads.report_fault()
-            return None
-        return items if len(items) == len(records) else None
+        items = threads.guarded(lambda: self.exporter.encode(records))
+        return items if items is not None and len(items) == len(records) else None
 
     def _prepare_singly(self, records: Sequence[Record]) -> list[Piece]:
-        """Keep a record that cannot be encoded from costing its neighbours. Its piece has no items."""
+        """Encode the records one by one. Those that cannot be encoded get a piece of their own, with no items."""
         encoded = [(record, self._encode([record])) for record in records]
         good = [record for record, items in encoded if items], [items[0] for _, items in encoded if items]
         bad: Piece = [record for record, items in encoded if not items], []

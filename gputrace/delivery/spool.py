@@ -15,18 +15,22 @@ from typing import NamedTuple
 
 from gputrace.delivery import spool_format
 from gputrace.errors import ConfigError
-from gputrace.process.held_file import HeldFile, is_held
+from gputrace.process.descriptors import HeldFile, is_held
 from gputrace.schema.record import Record
 
 _NAME = re.compile(r"(?:(\d+)-(\d+)-)?([0-9a-f]{16})\.(spool|part|owner)")
 
 
 class Spooled(NamedTuple):
+    """A spool file, and the number of tasks in it."""
+
     path: str
     tasks: int
 
 
 class Spool:
+    """One process's share of a destination's spool directory."""
+
     def __init__(self, root: str, service: object, destination: str) -> None:
         key = hashlib.sha256(f"{service}\n{destination}".encode(errors="replace")).hexdigest()[:24]
         self._root = root
@@ -58,7 +62,7 @@ class Spool:
         return f"{stem}.spool"
 
     def excess(self, max_disk: int) -> int:
-        """How many bytes the directory holds beyond the cap."""
+        """Return how many bytes the directory holds beyond the cap."""
         # Other processes write here too, so the running total is checked now and then.
         if self._unmeasured is None or self._unmeasured > min(max_disk // 32, max_disk - self._measured):
             self._measured = sum(size_of(os.path.join(self.directory, match[0])) for match in self._listing())
@@ -131,7 +135,7 @@ def _unusable(root: str, error: OSError) -> ConfigError:
 
 
 def read(path: str) -> list[Record]:
-    """The records in a spool file. Raises `OSError` or `ValueError` if it is gone or damaged."""
+    """Return the records in a spool file. Raises `OSError` or `ValueError` if it is gone or damaged."""
     with open(path, "rb") as file:
         return [record for line in file for record in spool_format.unpack(line)]
 

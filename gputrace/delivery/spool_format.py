@@ -1,4 +1,4 @@
-"""Records as one line of JSON, a column a field: the spool's format, and a fifth of their size in memory."""
+"""The spool's format: many records as one line of JSON, a column a field. It takes a fifth of their memory."""
 
 import dataclasses
 import json
@@ -19,7 +19,7 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default
 
 
 def pack(records: Sequence[Record]) -> bytes:
-    """`same` holds the fields on which the records agree, `each` the others; a field at its default is left out."""
+    """Encode records as a line. `same` has the fields that they share, unless at the default; `each` has the rest."""
     columns = dict(zip(_NAMES, zip(*map(_row, records), strict=True), strict=True))
     resources = {id(resource): resource for resource in columns["resource"]}
     numbers = {identity: number for number, identity in enumerate(resources)}
@@ -36,7 +36,7 @@ def pack(records: Sequence[Record]) -> bytes:
 
 
 def unpack(line: bytes) -> list[Record]:
-    """The records that were packed. Raises `ValueError` if the line is damaged."""
+    """Decode a line into its records. Raises `ValueError` if the line is damaged."""
     try:
         packed = json.loads(line)
         if packed["version"] != VERSION:

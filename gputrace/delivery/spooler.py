@@ -1,4 +1,4 @@
-"""Move what has waited too long from memory to the spool. It has its own thread, as a sender may hang."""
+"""The service that moves records that have waited too long from memory to the spool."""
 
 import _thread
 import contextlib
@@ -11,29 +11,31 @@ from gputrace.delivery.losses import Losses
 from gputrace.delivery.sender import count_tasks
 from gputrace.delivery.spool import Spool, read, size_of
 from gputrace.process import threads
-from gputrace.process.wakeup import Wakeup
+from gputrace.process.service import Service
 from gputrace.schema.record import Record
 from gputrace.settings.table import Settings
 
 _ADOPT_EVERY_S = 5.0
-_CAP_A_RECORD = 2000  # of max_disk, for each record in a parcel: some fifteen times what a plain one takes
-_HEAD_START_S = 0.2  # in a hurry, how long a destination may take nothing
+_CAP_A_RECORD = 2000  # of max_disk, for each record in a request: some fifteen times what a plain one takes
+_HEAD_START_S = 0.2  # during a flush, how long a destination may take nothing
 
 
-class Spooler:
+class Spooler(Service):
+    """The writer of one destination's spool. It has its own thread, as the destination's may hang in a request."""
+
     def __init__(self, spool: Spool, backlog: Backlog, losses: Losses, settings: Settings) -> None:
+        super().__init__()
         self.settings = settings
         self.evictions = 0
         self._spool, self._backlog, self._losses = spool, backlog, losses
-        self._wakeup = Wakeup()
         self._writing, self._choosing = _thread.RLock(), _thread.RLock()
         self._in_flight: PendingRequest | None = None
         self._adopt_at = 0.0
-        self._hurried = self._closed = False
-        threads.spawn(self._work)
+        self._flush_asked = False
+        self.start()
 
     def add(self, records: list[Record], tasks: int) -> bool:
-        """As `Backlog.add`. Only whole parcels are deleted, so a small cap needs small parcels."""
+        """Queue the records as `Backlog.add` does, in small requests if max_disk is small: it deletes them whole."""
         most = max(1, self.settings.max_disk // _CAP_A_RECORD) if self.settings.max_disk else len(records)
         wakes = False
         for start in range(0, len(records), most):
@@ -41,28 +43,28 @@ class Spooler:
             wakes |= self._backlog.add(some, tasks if len(records) <= most else count_tasks(some))
             if self.settings.max_disk and (tail := self._backlog.in_memory()[-1:]) and tail[0].held >= most:
                 self._backlog.seal(tail[0])
-        if self._pressed():
-            self._wakeup.wake()  # memory is running out
+        if self._half_full():
+            self.wake()  # memory is running out
         return wakes
 
-    def spare(self, request: PendingRequest) -> None:
-        """Keep the cap from deleting the parcel that is about to be sent, or it would be both delivered and lost."""
+    def protect(self, request: PendingRequest) -> None:
+        """Keep the cap from deleting the request that is about to be sent, or it would be both delivered and lost."""
         with self._choosing:
             self._in_flight = request
 
-    def hurry(self) -> None:
-        """Write everything once the destination stalls. The process may be ending, and its last moment is too short."""
-        self._hurried = True
-        self._wakeup.wake()
+    def begin_flush(self) -> None:
+        """Write everything if the destination stalls: the process may be ending, and `close` has little time."""
+        self._flush_asked = True
+        self.wake()
 
     def adopt(self, *, at_once: bool) -> None:
         """Queue what dead processes left behind."""
-        if (at_once or time.monotonic() >= self._adopt_at) and not self._closed:
+        if (at_once or time.monotonic() >= self._adopt_at) and not self.stopped:
             self._adopt_at = time.monotonic() + _ADOPT_EVERY_S
             self._backlog.adopt(self._spool.adopt())
 
     def save(self, before: float = math.inf, deadline: float = math.inf) -> None:
-        """Write the parcels that were begun before that time."""
+        """Write the requests that were begun before that time."""
         while (requests := self._backlog.in_memory(before)) and (left_s := deadline - time.monotonic()) > 0:
             if not self._writing.acquire(timeout=min(left_s, 60)):
                 return
@@ -76,32 +78,30 @@ class Spooler:
             finally:
                 self._writing.release()
 
-    def close(self) -> None:
+    def close(self, deadline: float) -> None:
         """Leave the files, and the losses that the destination has not been told of, to the next process."""
-        self._closed = True
-        self._wakeup.wake()
+        self.stop()
         with contextlib.suppress(OSError):
             while spans := self._losses.due():
                 self._spool.write(packed(spans, yield_gil=False), tasks=0)
                 self._losses.settle(spans)
         self._spool.close()
 
-    def _pressed(self) -> bool:
+    def _half_full(self) -> bool:
         return self._backlog.held > self._backlog.capacity // 2
 
-    def _work(self) -> None:
-        while not self._closed:
-            patience_s = self.settings.flush_interval / 2
-            before = time.monotonic() - patience_s
-            if self._hurried and not self._pressed():
-                self._hurried, asked_at, exported = False, time.monotonic(), self._backlog.counts.exported
-                threads.pause(_HEAD_START_S)
-                if self._backlog.counts.exported == exported:
-                    before = asked_at
-                elif self._backlog.in_memory(asked_at):
-                    self.hurry()
-            self.save(math.inf if self._pressed() else before)
-            self._wakeup.wait(max(patience_s / 2, 0.01))
+    def tick(self) -> float:
+        longest_s = self.settings.flush_interval / 2
+        before = time.monotonic() - longest_s
+        if self._flush_asked and not self._half_full():
+            self._flush_asked, asked_at, exported = False, time.monotonic(), self._backlog.counts.exported
+            threads.pause(_HEAD_START_S)
+            if self._backlog.counts.exported == exported:
+                before = asked_at
+            elif self._backlog.in_memory(asked_at):
+                self.begin_flush()
+        self.save(math.inf if self._half_full() else before)
+        return max(longest_s / 2, 0.01)
 
     def _write(self, request: PendingRequest, *, yield_gil: bool) -> None:
         lines: list[bytes] = []
@@ -122,9 +122,9 @@ class Spooler:
         excess = self._spool.excess(max_disk)
         while excess > 0:
             with self._choosing:
-                if (spared := self._in_flight) and size_of(spared.path or "") > max_disk:  # it could never fit
-                    spared = None
-                if not (oldest := self._backlog.oldest_spooled(but=spared)):
+                if (protected := self._in_flight) and size_of(protected.path or "") > max_disk:  # it could never fit
+                    protected = None
+                if not (oldest := self._backlog.oldest_spooled(but=protected)):
                     return
                 path = oldest.path or ""
                 excess -= size_of(path)

@@ -1,26 +1,95 @@
-"""Push this process's metrics over OTLP. They are cumulative, so the next push makes up for one that fails.
+"""Metrics pushed over OTLP. They are cumulative, so the next push makes up for one that fails.
 
-They travel as spans do. The SDK's own senders draw from the program's `random`, and take a redirect for success.
+The SDK encodes them, but they travel as spans do: its own senders draw from the program's `random`, and take a
+redirect for success.
 """
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from importlib.metadata import entry_points
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
+from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+from opentelemetry.sdk.metrics import export as sdk
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+
 from gputrace.errors import ConfigError
-from gputrace.metrics import encoding
-from gputrace.metrics.series import Series
+from gputrace.metrics import Gauges, Metrics
+from gputrace.metrics.totals import Key, Series
 from gputrace.process import threads
-from gputrace.process.networking import spawn_for_network
-from gputrace.process.wakeup import Wakeup
+from gputrace.schema.attributes import SCOPE_NAME
+from gputrace.schema.metrics import INSTRUMENTS, LABEL_KEYS, Instrument
 from gputrace.schema.record import Attributes
 from gputrace.settings import units
 from gputrace.settings.table import Settings
+from gputrace.version import VERSION
 
 _INTERVAL = "OTEL_METRIC_EXPORT_INTERVAL"
 _DEFAULT_INTERVAL_S = 10.0  # a rate over a minute needs several points, which the SDK's 60 s would not give
+_CUMULATIVE = sdk.AggregationTemporality.CUMULATIVE
+_SERIES_A_SLICE = 15
+
+
+class OtlpMetrics(Metrics):
+    """The service that pushes this process's metrics at an interval, and at each flush."""
+
+    def __init__(self, settings: Settings, resource: Attributes, gauges: Gauges) -> None:
+        super().__init__(resource, gauges)
+        self._interval_s = _interval_s()
+        self._sender = _open_sender(settings)
+        # Prometheus tells processes apart by this attribute alone. Workers inherit a given one, so it is extended.
+        given, own = resource.get("service.instance.id"), f"{os.getpid()}-{os.urandom(4).hex()}"
+        self._resource = {**resource, "service.instance.id": f"{given}-{own}" if given else own}
+        self._start_ns = time.time_ns()
+        self._delivered: Series = {}
+        self._pushed_at, self._due_at = 0.0, time.monotonic() + self._interval_s
+        self._failing = False
+        self.start()
+
+    def tick(self) -> float:
+        if time.monotonic() >= self._due_at:
+            self._push(only_changes=False)
+            self._due_at = time.monotonic() + self._interval_s
+        return self._due_at - time.monotonic()
+
+    def flush(self, deadline: float) -> bool:
+        """Push what has changed, and return whether that was over by the deadline."""
+        asked_at = time.monotonic()
+
+        def push() -> bool:
+            # The flushes that queue up behind a slow push share the next one.
+            if not self.stopped and self._pushed_at <= asked_at:
+                self._push(only_changes=True)
+            return True
+
+        if not self.has_thread:
+            self._sender.deadline = deadline
+        return self.stopped or bool(self.call(push, deadline))
+
+    def close(self, deadline: float) -> None:
+        if not self.flush(deadline):
+            threads.warn("metrics", f"the last metrics were not delivered to {self._sender.name} in time")
+        self.stop()
+
+    def on_stop(self) -> None:
+        self._sender.close()
+
+    def _push(self, *, only_changes: bool) -> None:
+        self._pushed_at = time.monotonic()
+        series = self.snapshot()
+        if not series or (only_changes and series == self._delivered):
+            return
+        body = request(series, self._resource, self._start_ns, time.time_ns())
+        reason = self._sender.send_request(body).reason
+        if not reason:
+            self._delivered = series
+        elif not self._failing:
+            threads.warn("metrics", f"metrics were not delivered to {self._sender.name}: {reason}", every_s=60)
+        self._failing = bool(reason)
 
 
 def _interval_s() -> float:
@@ -32,7 +101,7 @@ def _interval_s() -> float:
 
 
 def _open_sender(settings: Settings) -> Any:
-    """To the endpoint that the variables name; failing that, to the collector that gets the spans."""
+    """Open a sender to the endpoint that the variables name, or else to the collector that gets the spans."""
     scheme, address = "otlp", ""
     for target in reversed(settings.export):
         if isinstance(target, str) and target.partition(":")[0] in ("otlp", "otlp-grpc"):
@@ -44,63 +113,37 @@ def _open_sender(settings: Settings) -> Any:
     raise ConfigError("metrics=otlp needs gputrace to be installed in the program's own environment.")
 
 
-class Pusher:
-    def __init__(self, settings: Settings, resource: Attributes, snapshot: Callable[[], Series]) -> None:
-        self._interval_s = _interval_s()
-        self._sender = _open_sender(settings)
-        self._snapshot = snapshot
-        # Prometheus tells processes apart by this attribute alone. Workers inherit a given one, so it is extended.
-        given, own = resource.get("service.instance.id"), f"{os.getpid()}-{os.urandom(4).hex()}"
-        self._resource = {**resource, "service.instance.id": f"{given}-{own}" if given else own}
-        self._start_ns = time.time_ns()
-        self._delivered: Series = {}
-        self._asked = self._answered = 0  # flushes
-        self._failing = self._closed = False
-        self._wakeup = Wakeup()
-        self._has_thread = spawn_for_network(self._run)
+def _metric(instrument: Instrument, keys: Iterable[Key], series: Series, start_ns: int, now_ns: int) -> sdk.Metric:
+    names = [LABEL_KEYS[label] for label in instrument.labels]
+    rows = [(dict(zip(names, key[1:], strict=True)), series[key]) for key in keys]
+    data: sdk.Histogram | sdk.Gauge | sdk.Sum
+    if instrument.kind == "histogram":
+        bounds = [instrument.in_unit(bound) for bound in instrument.bounds]
+        histograms = [
+            sdk.HistogramDataPoint(
+                labels, start_ns, now_ns, sum(counts), instrument.in_unit(total), counts, bounds, None, None
+            )
+            for labels, (*counts, total) in rows
+        ]
+        data = sdk.Histogram(histograms, _CUMULATIVE)
+    else:
+        points = [sdk.NumberDataPoint(labels, start_ns, now_ns, instrument.in_unit(value)) for labels, (value,) in rows]
+        data = sdk.Gauge(points) if instrument.kind == "gauge" else sdk.Sum(points, _CUMULATIVE, is_monotonic=True)
+    return sdk.Metric(instrument.name, instrument.description, instrument.unit, data)
 
-    def _run(self) -> None:
-        while not self._closed:
-            rang = self._wakeup.wait(self._interval_s)
-            asked = self._asked
-            try:
-                if not self._closed:
-                    self._push(only_news=rang)
-            except Exception:
-                threads.report_fault()
-            self._answered = asked
-        self._sender.close()
 
-    def _push(self, *, only_news: bool) -> None:
-        series = self._snapshot()
-        if not series or (only_news and series == self._delivered):
-            return
-        body = encoding.request(series, self._resource, self._start_ns, time.time_ns())
-        reason = self._sender.send_request(body).reason
-        if not reason:
-            self._delivered = series
-        elif not self._failing:
-            threads.warn("metrics", f"metrics were not delivered to {self._sender.name}: {reason}", every_s=60)
-        self._failing = bool(reason)
+def metrics_data(series: Series, resource: Attributes, start_ns: int, now_ns: int) -> sdk.MetricsData:
+    by_name = groupby(sorted(series), itemgetter(0))
+    metrics = [_metric(INSTRUMENTS[name], keys, series, start_ns, now_ns) for name, keys in by_name]
+    scope = sdk.ScopeMetrics(InstrumentationScope(SCOPE_NAME, VERSION), metrics, "")
+    return sdk.MetricsData([sdk.ResourceMetrics(Resource(resource), [scope], "")])  # type: ignore[arg-type,unused-ignore]
 
-    def flush(self, deadline: float) -> None:
-        if self._closed:
-            return
-        if not self._has_thread:
-            self._sender.deadline = deadline
-            self._push(only_news=True)
-            return
-        self._asked = asked = self._asked + 1
-        self._wakeup.wake()
-        while self._answered < asked and (left := deadline - time.monotonic()) > 0:
-            threads.pause(min(left, 0.002))
 
-    def close(self, deadline: float) -> None:
-        self.flush(deadline)
-        if not self._closed and self._answered < self._asked:
-            threads.warn("metrics", f"the last metrics were not delivered to {self._sender.name} in time")
-        self._closed = True
-        self._wakeup.wake()
-
-    def forget(self) -> None:
-        self._closed = True
+def request(series: Series, resource: Attributes, start_ns: int, now_ns: int) -> bytes:
+    """Encode the series as an OTLP request. It is done in slices, as protobuf messages may simply be joined."""
+    entries, parts = sorted(series.items()), []
+    for at in range(0, len(entries), _SERIES_A_SLICE):
+        data = metrics_data(dict(entries[at : at + _SERIES_A_SLICE]), resource, start_ns, now_ns)
+        parts.append(encode_metrics(data).SerializeToString())
+        threads.pause()
+    return b"".join(parts)

@@ -1,19 +1,55 @@
-"""Running totals of this process's tasks. benchmarks/metrics.py shows why the SDK's instruments do not keep them."""
+"""The running totals of a process's tasks, as plain data that can be added to those of other processes.
+
+benchmarks/metrics.py shows why the SDK's instruments do not keep them.
+"""
 
 import _thread
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Iterable, Mapping, Sequence
+from operator import add, attrgetter
+from typing import TypeAlias
 
-from gputrace.metrics.series import Key, LabelLimit, Series, add_to
 from gputrace.schema import metrics
-from gputrace.schema.metrics import BATCH_BOUNDS, DURATION_BOUNDS_NS, NONE, Instrument
+from gputrace.schema.metrics import BATCH_BOUNDS, DURATION_BOUNDS_NS, NONE, OTHER, Instrument
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Record
 
+Key: TypeAlias = tuple[str, ...]  # an instrument's name, then the value of each of its labels
+Series: TypeAlias = dict[Key, list[int]]  # one figure; or a histogram's count for each bucket, and then its sum
+_TaskFigures: TypeAlias = tuple[list[int], list[int], list[int], list[list[int]]]  # count, busy, batch, durations
+
+MOST_PAIRS = 200  # of a model and an action
+MOST_BLOCKERS = 2000  # combinations of such a pair with the pair that it waited behind
 _PHASES = (*HOST_PHASES, *STREAM_PHASES)
 _durations = attrgetter("total_ns", *(f"{phase}_ns" for phase in _PHASES))
 _LONGEST_LABEL = 200
 _MOST_SHORTCUTS = 10_000
+
+
+def add_to(series: Series, key: Key, figures: list[int]) -> None:
+    series[key] = list(map(add, series[key], figures)) if key in series else figures
+
+
+class LabelLimit:
+    """A cap on labels. It keeps those that came first and folds the rest into one, always in the same way."""
+
+    def __init__(self, pairs: Iterable[Iterable[str]] = (), blockers: Iterable[Iterable[str]] = ()) -> None:
+        self.pairs = set(map(tuple, pairs))
+        self.blockers = set(map(tuple, blockers))
+
+    def fold(self, key: Key) -> Key:
+        if key[0] == metrics.DROPPED.name:
+            return key
+        if not _admit(key[1:4], self.pairs, MOST_PAIRS):
+            key = (*key[:2], OTHER, OTHER, *key[4:])
+        if key[0] == metrics.BLOCKED_TIME.name and not _admit(key[1:], self.blockers, MOST_BLOCKERS):
+            key = (*key[:4], OTHER, OTHER)
+        return key
+
+
+def _admit(labels: Key, admitted: set[Key], most: int) -> bool:
+    if len(admitted) < most:
+        admitted.add(labels)
+    return labels in admitted
 
 
 def _label(text: str | None) -> str:
@@ -21,16 +57,19 @@ def _label(text: str | None) -> str:
 
 
 class Totals:
+    """The counters and histograms of this process. Any thread may use them."""
+
     def __init__(self, service: str) -> None:
         self._service = _label(service)
         self._series: Series = {}
         self._limit = LabelLimit()
         self._lock = _thread.RLock()  # the one lock that gevent leaves alone
         # From labels as records have them to their figures, so that a task costs no more than a look-up or two.
-        self._by_task: dict[tuple[str | None, ...], tuple[list[int], list[int], list[int], list[list[int]]]] = {}
+        self._by_task: dict[tuple[str | None, ...], _TaskFigures] = {}
         self._by_labels: dict[tuple[str | None, ...], list[int]] = {}
 
     def observe(self, tasks: Sequence[tuple[Record, int]]) -> None:
+        """Count finished tasks, each with the nanoseconds that it kept an executor busy."""
         with self._lock:
             for task, busy_ns in tasks:
                 model, action = task.model, task.action
@@ -52,11 +91,12 @@ class Totals:
                     blame[0] += task.blocker_ns
 
     def count(self, model: str | None, action: str | None, result: str, tasks: int) -> None:
+        """Count tasks whose timings were lost."""
         with self._lock:
             self._figures(metrics.TASKS, model, action, result)[0] += tasks
 
     def snapshot(self, depths: Mapping[tuple[str | None, str | None], int], dropped: Mapping[str, int]) -> Series:
-        """A copy of the totals. A histogram that is still empty is left out: nothing of its kind was measured."""
+        """Return a copy of the totals, without the empty histograms: nothing of their kind was measured."""
         with self._lock:
             series = {key: figures.copy() for key, figures in self._series.items() if len(figures) == 1 or any(figures)}
             for (model, action), depth in depths.items():
@@ -67,9 +107,7 @@ class Totals:
                 add_to(series, self._key(metrics.DROPPED, destination), [tasks])
         return series
 
-    def _first_of(
-        self, model: str | None, action: str | None, result: str
-    ) -> tuple[list[int], list[int], list[int], list[list[int]]]:
+    def _first_of(self, model: str | None, action: str | None, result: str) -> _TaskFigures:
         # Prometheus cannot see the rise of a counter that it never saw at 0.
         self._figures(metrics.TASKS, model, action, "failed")
         self._figures(metrics.QUEUE_DEPTH, model, action)

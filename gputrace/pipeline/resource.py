@@ -1,47 +1,42 @@
-"""What a process says about itself on each span."""
+"""The resource attributes, which describe the process on each of its spans."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Mapping
+from urllib.parse import unquote
 
 from gputrace.schema.record import Attributes, AttributeValue
 from gputrace.version import VERSION
 
 
 def detect() -> Attributes:
-    """`OTEL_SERVICE_NAME` and `OTEL_RESOURCE_ATTRIBUTES`, as the SDK reads them, and the host."""
+    """Return the attributes of the host, of the SDK's optional detectors and of the `OTEL_*` variables."""
     import socket
 
-    wants_detectors = os.environ.get("OTEL_EXPERIMENTAL_RESOURCE_DETECTORS")
-    found = _from_environment(bool(wants_detectors))
+    found: dict[str, object] = {}
+    if os.environ.get("OTEL_EXPERIMENTAL_RESOURCE_DETECTORS"):
+        with contextlib.suppress(ImportError):  # `gputrace run` lends gputrace alone to another environment
+            from opentelemetry.sdk.resources import Resource
+
+            found = {key: value for key, value in Resource.create().attributes.items() if key != "service.instance.id"}
     attributes = {
         "service.name": f"unknown_service:{os.path.basename(sys.executable or 'python')}",
         "host.name": socket.gethostname(),
         "telemetry.sdk.language": "python",
         "telemetry.sdk.name": "gputrace",
         "telemetry.sdk.version": VERSION,
-        **{key: value for key, value in found.items() if value != ""},
+        **{key: value for key, value in (found | from_variables()).items() if value != ""},
     }
-    if wants_detectors and "service.instance.id" not in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""):
-        attributes.pop("service.instance.id", None)
     return {str(_valid(key)): _valid(value) for key, value in attributes.items()}
 
 
-def _from_environment(wants_detectors: bool) -> Mapping[str, object]:
-    try:
-        from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-    except ImportError:  # `gputrace run` lends gputrace, and nothing else, to another environment
-        from urllib.parse import unquote
-
-        pairs = [
-            pair.split("=", 1) for pair in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(",") if "=" in pair
-        ]
-        service = os.environ.get("OTEL_SERVICE_NAME")
-        return {key.strip(): unquote(value.strip()) for key, value in pairs} | (
-            {"service.name": service} if service else {}
-        )
-    # `Resource.create` starts a pool of threads, which only the optional detectors need.
-    return (Resource.create() if wants_detectors else OTELResourceDetector().detect()).attributes
+def from_variables() -> dict[str, str]:
+    """Parse `OTEL_RESOURCE_ATTRIBUTES` and `OTEL_SERVICE_NAME` as the SDK does, which may not be installed."""
+    pairs = [pair.partition("=") for pair in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(",")]
+    found = {key.strip(): unquote(value.strip()) for key, equals, value in pairs if equals and key.strip()}
+    if service := os.environ.get("OTEL_SERVICE_NAME"):
+        found["service.name"] = service
+    return found
 
 
 def for_this_process(detected: Attributes) -> Attributes:

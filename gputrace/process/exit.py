@@ -1,4 +1,4 @@
-"""Be told of every way in which a process ends or is replaced, short of a signal."""
+"""Hooks on every way in which a process ends or is replaced, except by a signal."""
 
 import atexit
 import functools
@@ -6,13 +6,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from gputrace.process.patching import patch
 
-class _Last:
-    """`atexit` lets go of its hooks' arguments after it has run them all, so this runs after even the earliest hook."""
+
+class _ExitFinalizer:
+    """A finalizer that runs after every `atexit` hook, since `atexit` frees the hooks' arguments only then."""
 
     def __init__(self, finish: Callable[[], object]) -> None:
         self._finish = finish
-        self.exiting = False  # `atexit._clear()` lets go of it too
+        self.exiting = False  # `atexit._clear()` frees it too
 
     def __del__(self) -> None:
         if self.exiting:
@@ -22,27 +24,27 @@ class _Last:
 def watch_atexit(begin: Callable[[], object], finish: Callable[[], object]) -> None:
     """Call `begin` as an `atexit` hook, and `finish` after all of them."""
 
-    def hook(last: _Last) -> None:
-        last.exiting = True
+    def hook(finalizer: _ExitFinalizer) -> None:
+        finalizer.exiting = True
         begin()
 
-    atexit.register(hook, _Last(finish))
+    atexit.register(hook, _ExitFinalizer(finish))
 
 
 def watch_os(finish: Callable[[], object], resume: Callable[[], object]) -> None:
     """Call `finish` before `os._exit`, which is how forked children end, and `os.exec*`; `resume` if that fails."""
-    real_exit = os._exit
 
-    @functools.wraps(real_exit)
-    def exit_after_finishing(status: int) -> Any:
-        try:
-            finish()
-        finally:
-            real_exit(status)
+    def wrap_exit(real_exit: Callable[[int], Any]) -> Callable[..., Any]:
+        def finish_and_exit(status: int) -> Any:
+            try:
+                finish()
+            finally:
+                real_exit(status)
 
-    def after_finishing(execute: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(execute)
-        def replace_process(path: Any, *args: Any, **kwargs: Any) -> Any:
+        return _in_place_of(real_exit, finish_and_exit)
+
+    def wrap_exec(execute: Callable[..., Any]) -> Callable[..., Any]:
+        def finish_and_exec(path: Any, *args: Any, **kwargs: Any) -> Any:
             # `execvp` tries each directory of PATH in turn.
             if isinstance(path, str | bytes | os.PathLike) and not os.access(path, os.X_OK):
                 return execute(path, *args, **kwargs)
@@ -52,10 +54,15 @@ def watch_os(finish: Callable[[], object], resume: Callable[[], object]) -> None
             finally:
                 resume()
 
-        if execute in os.supports_fd:
-            os.supports_fd.add(replace_process)
-        return replace_process
+        return _in_place_of(execute, finish_and_exec)
 
-    for wrapper in (exit_after_finishing, after_finishing(os.execv), after_finishing(os.execve)):
-        wrapper.__module__ = "os"  # where pickle must find it
-        setattr(os, wrapper.__name__, wrapper)
+    patch(os, "_exit", wrap_exit)
+    patch(os, "execv", wrap_exec)
+    patch(os, "execve", wrap_exec)
+
+
+def _in_place_of(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    functools.update_wrapper(wrapper, original).__module__ = "os"  # where pickle must find it
+    if original in os.supports_fd:
+        os.supports_fd.add(wrapper)
+    return wrapper

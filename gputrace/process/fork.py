@@ -34,10 +34,7 @@ def restart_in_child(restart: Callable[[], object]) -> None:
 def _after_in_child() -> None:
     try:
         for step in (*_resets, *_restart):
-            try:
-                step()
-            except Exception:
-                threads.report_fault()
+            threads.guarded(step)
     finally:
         _restore_signals()
 
@@ -48,7 +45,7 @@ def _before() -> None:
     # Until the child has a wake-up pipe of its own, a SIGTERM for it would be taken for the parent's.
     _masks[threads.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     if sys.version_info >= (3, 12):
-        _excuse_own_threads()
+        _filter_thread_warning()
 
 
 def _restore_signals() -> None:
@@ -56,8 +53,8 @@ def _restore_signals() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _excuse_own_threads() -> None:
-    """Python warns of a fork beside other threads. The program has earned that only if some are its own."""
+def _filter_thread_warning() -> None:
+    """Silence Python's warning about a fork beside other threads, unless some of them are the program's own."""
     try:
         count = len(os.listdir("/proc/self/task"))
     except OSError:

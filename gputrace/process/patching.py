@@ -16,8 +16,8 @@ class Undoable(Protocol):
 
 
 class _Patch:
-    def __init__(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-        self._owner, self._name, self._make = owner, name, make
+    def __init__(self, owner: Any, name: str, make: Callable[[Any], Any], keep_while: Callable[[], bool]) -> None:
+        self._owner, self._name, self._make, self._keep_while = owner, name, make, keep_while
         self._original = self._own = self._replacement = _ABSENT
         self._is_applied = False
 
@@ -35,8 +35,8 @@ class _Patch:
         self._is_applied = True
 
     def undo(self) -> None:
-        """If another library has wrapped the replacement, taking it away would take that library's away too."""
-        if self._is_applied and self._find() is self._replacement:
+        """Put the original back, unless that would also remove another library's wrapper of the replacement."""
+        if self._is_applied and self._find() is self._replacement and not self._keep_while():
             if self._own is _ABSENT:
                 delattr(self._owner, self._name)
             else:
@@ -53,12 +53,15 @@ _patches: dict[object, Undoable] = {}
 _is_on = True
 
 
-def patch(owner: Any, name: str, make: Callable[[Any], Any], key: object = None) -> None:
+def patch(
+    owner: Any, name: str, make: Callable[[Any], Any], key: object = None, keep_while: Callable[[], bool] = bool
+) -> None:
     """Set `owner.name` to `make(original)`, now or when tracing is next turned on.
 
-    A second patch of the same attribute is ignored, unless it has another `key`.
+    A second patch of the same attribute is ignored, unless it has another `key`. `undo_all` leaves the patch on
+    if `keep_while()` is true.
     """
-    add((id(owner), name, key), _Patch(owner, name, make))
+    add((id(owner), name, key), _Patch(owner, name, make, keep_while))
 
 
 def add(key: object, change: Undoable) -> None:
@@ -86,6 +89,7 @@ def undo_all() -> None:
 
 
 def apply_all() -> None:
+    """Put on every patch that `undo_all` took off, and those that were asked for since."""
     global _is_on
     _is_on = True
     for each in list(_patches.values()):

@@ -1,4 +1,4 @@
-"""Threads of our own, and log lines, neither of which the program may trip over."""
+"""The threads that gputrace starts and the lines that it logs. Neither may disturb the traced program."""
 
 import _thread
 import contextlib
@@ -8,13 +8,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 from gputrace.escaping import printable
 
 
 def unpatched(module: str, name: str) -> Any:
-    """A function of the standard library as it was before gevent replaced it. Call it at import.
+    """Return a function of the standard library as it was before gevent replaced it. Call this at import.
 
     Our threads are real ones: as greenlets they would run only when the program yields, and would stop it to wait.
     """
@@ -27,12 +27,30 @@ get_ident: Callable[[], int] = unpatched("_thread", "get_ident")
 new_lock: Callable[[], _thread.LockType] = unpatched("_thread", "allocate_lock")
 _start_thread, _sleep = unpatched("_thread", "start_new_thread"), unpatched("time", "sleep")
 
+_Result = TypeVar("_Result")
 _MOST_TOPICS = 1000
+_LONGEST_WAIT_S = 3600.0
 
 logger = logging.getLogger("gputrace")
 own_threads: set[int] = set()
 _started: set[object] = set()  # also those that have yet to run their first line
 _last_said: dict[Hashable, float] = {}
+
+
+class Wakeup:
+    """A signal from one thread to another. Unlike `threading.Event`, a signal handler may set it at any moment."""
+
+    def __init__(self) -> None:
+        self._unset = new_lock()
+        self._unset.acquire()
+
+    def wake(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it is set already
+            self._unset.release()
+
+    def wait(self, seconds: float) -> bool:
+        """Return whether `wake` was called, since the last wait or within the time."""
+        return self._unset.acquire(True, min(max(seconds, 0), _LONGEST_WAIT_S))
 
 
 def spawn(work: Callable[[], object]) -> bool:
@@ -44,14 +62,13 @@ def spawn(work: Callable[[], object]) -> bool:
     def run() -> None:
         own_threads.add(get_ident())
         try:
-            work()
-        except Exception:
-            report_fault()
+            guarded(work)
         finally:
             own_threads.discard(get_ident())
             _started.discard(run)
 
-    # It inherits a mask that blocks signals: one that the program blocks, to wait for it, would kill us all here.
+    # The thread inherits a mask that blocks signals. Otherwise one that the program blocks in order to wait for it
+    # would end the process here, and so might the SIGPIPE of a peer that hangs up.
     faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
     try:
@@ -65,12 +82,22 @@ def spawn(work: Callable[[], object]) -> bool:
     return True
 
 
+def spawn_listed(work: Callable[[], object], name: str) -> threading.Thread | None:
+    """Start an ordinary daemon thread, which `threading` lists, for the program's own code. `None` if it cannot."""
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # as in `spawn`
+        return None
+    return thread
+
+
 def thread_count() -> int:
     return len(_started)
 
 
 def forget_threads() -> None:
-    """In a forked child, which has none of them."""
+    """Empty the list of our threads, in a forked child, which has none of them."""
     own_threads.clear()
     _started.clear()
 
@@ -110,3 +137,12 @@ def forget_warnings() -> None:
 def report_fault() -> None:
     """Log the exception being handled, which is a bug in gputrace, in place of raising it into the program."""
     warn("fault", "internal error; the program is unaffected", every_s=60, exc_info=True)
+
+
+def guarded(work: Callable[[], _Result]) -> _Result | None:
+    """Return the result of `work`; or, if it raises, report the fault and return `None`."""
+    try:
+        return work()
+    except Exception:
+        report_fault()
+        return None

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from gputrace.errors import InputError
-from gputrace.process.held_file import is_held
+from gputrace.process.descriptors import is_held
 from gputrace.readers.context import Context
 from gputrace.readers.duplicates import SeenSpans
 from gputrace.readers.files import File, NotARecording, detect, files_under, in_natural_order

@@ -1,38 +1,31 @@
-"""Notice edits to the settings file."""
+"""The service that notices edits to the settings file."""
 
 import os
 from collections.abc import Callable
 
-from gputrace.process import threads
-from gputrace.process.wakeup import Wakeup
+from gputrace.process.service import Service
 
 _EVERY_S = 0.1
 
 
-class FileWatcher:
-    """Calls `changed`, on a thread of its own, once an edit has stood still: a file is empty while it is saved."""
+class FileWatcher(Service):
+    """A poller that calls `changed` once an edit has lasted two polls, since a file is empty while it is saved."""
 
     def __init__(self, path: str, changed: Callable[[], object]) -> None:
+        super().__init__()
         self.path, self._changed = path, changed
-        self._stop = Wakeup()
+        self._previous: object = None
         self._applied: object = None  # so the file is read once more, in case it changed before we first looked
-        threads.spawn(self._watch)
+        self.start()
 
-    def stop(self) -> None:
-        self._stop.wake()
-
-    def _signature(self) -> object:
+    def tick(self) -> float:
         try:
             status = os.stat(self.path)
+            current: object = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         except OSError:
-            return "missing"
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-    def _watch(self) -> None:
-        previous = self._signature()
-        while not self._stop.wait(_EVERY_S):
-            current = self._signature()
-            if current == previous != self._applied:
-                self._applied = current
-                self._changed()
-            previous = current
+            current = "missing"
+        previous, self._previous = self._previous, current
+        if current == previous != self._applied:
+            self._applied = current
+            self._changed()
+        return _EVERY_S

@@ -17,6 +17,8 @@ STARTED, UNTRACED, OFF = "started", "untraced", "off"
 
 
 class Plan(NamedTuple):
+    """What `gputrace run` was told to trace."""
+
     targets: tuple[str, ...] = ()
     auto: bool = True
     cupy_kernels: bool = False
@@ -34,12 +36,12 @@ class Plan(NamedTuple):
 
 
 def note_on(target: str, topic: str) -> str:
-    """The name of a note about a target, which may itself be too long for a file's name."""
+    """Return the name of a note about a target, which may itself be too long for a file's name."""
     return f"{topic}-{zlib.crc32(os.fsencode(target)):08x}"
 
 
 def leave_note(name: str, text: str = "") -> None:
-    """One file a name, so that notes take no more room however many processes leave them."""
+    """Write a note for each enclosing `run`. A name has one file, however many processes leave that note."""
     for directory in filter(None, os.environ.get(NOTES, "").split(os.pathsep)):
         with contextlib.suppress(OSError), open(os.path.join(directory, name), "wb") as note:
             note.write(text.encode("utf-8", "backslashreplace"))

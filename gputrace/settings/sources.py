@@ -1,6 +1,5 @@
 """Where settings come from, and which source wins."""
 
-import codecs
 import json
 import os
 from collections.abc import Callable, Container, Mapping
@@ -23,7 +22,7 @@ def disabled() -> bool:
 
 
 def from_environment(unless: Container[str] = ()) -> dict[str, Any]:
-    """The `OTEL_*` variables, overridden by the `GPUTRACE_*` ones. Those of the settings in `unless` are not read."""
+    """Read the `OTEL_*` variables, and over them the `GPUTRACE_*` ones, except for the settings in `unless`."""
     values = {} if "sample_rate" in unless else _from_otel_sampler()
     for name, row in TABLE.items():
         if name not in unless and (text := os.environ.get(row.variable, "").strip()):
@@ -65,12 +64,12 @@ def run_flags() -> dict[str, Any]:
 
 
 def inherited() -> dict[str, Any]:
-    """What a parent process gave to `configure()`."""
+    """Return the keywords that a parent process gave to `configure()`."""
     return parse(_json_variable(INHERITED, dict))
 
 
 def to_json(values: Mapping[str, Any]) -> str:
-    """Parsed settings, for a child process. SDK objects cannot follow it there."""
+    """Serialise parsed settings for a child process. SDK objects cannot follow it there."""
     portable = dict(values)
     if "export" in portable:
         portable["export"] = [target for target in portable["export"] if isinstance(target, str)]
@@ -78,7 +77,7 @@ def to_json(values: Mapping[str, Any]) -> str:
 
 
 def from_file(path: str) -> dict[str, Any]:
-    """The settings in a TOML file, at its top level or under `[gputrace]`."""
+    """Read the settings in a TOML file, at its top level or under `[gputrace]`."""
     import tomllib
 
     try:
@@ -86,7 +85,11 @@ def from_file(path: str) -> dict[str, Any]:
             data = file.read(_LARGEST_FILE + 1)
         if len(data) > _LARGEST_FILE:
             raise ValueError("it is larger than 1 MiB")
-        table = tomllib.loads(_decode(data).replace("\r\n", "\n").replace("\r", "\n"))
+        try:
+            text = data.decode(json.detect_encoding(data))
+        except UnicodeDecodeError:  # as older Windows editors save it
+            text = data.decode("cp1252")
+        table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
         if isinstance(table.get("gputrace"), dict):
             table = table.pop("gputrace") | table
         if "settings_file" in table:
@@ -102,21 +105,12 @@ def from_file(path: str) -> dict[str, Any]:
         raise ConfigError(f"settings_file {path}: {error}") from None
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
-
-
 def resolve(
     configured: Mapping[str, Any],
     flags: Mapping[str, Any] | None = None,
     read_file: Callable[[str], Mapping[str, Any]] = from_file,
 ) -> Settings:
-    """The settings in force, given the parsed keywords of `configure()` and the parsed flags of a command."""
+    """Return the settings in force, given the parsed keywords of `configure()` and the parsed flags of a command."""
     values = dict(configured) | run_flags() | dict(flags or {})
     values = from_environment(unless=values) | values
     if values.get("settings_file"):

@@ -14,7 +14,7 @@ _OFF = ("off", "none", "false", "")
 
 
 def _destinations(value: object) -> tuple[object, ...]:
-    """Strings as `scheme` or `scheme:address`, and SDK objects as they are."""
+    """Parse `export` into strings of the form `scheme` or `scheme:address`, and SDK objects."""
     if isinstance(value, list | tuple):
         found = [target for item in value for target in _destinations(item)]
         return tuple(target for at, target in enumerate(found) if target not in found[:at])
@@ -82,7 +82,7 @@ def _setting(parse: Callable[[object], object], default: str, meaning: str, *, s
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """Parsed values: durations in seconds, sizes in bytes, paths absolute. Parsing one again changes nothing."""
+    """The parsed settings: durations in seconds, sizes in bytes, paths absolute. Parsing one again changes nothing."""
 
     export: tuple[object, ...] = _setting(
         _destinations, "none", "Destinations: a list, or comma-separated", secret=True

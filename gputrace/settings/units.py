@@ -24,7 +24,7 @@ def _quantity(value: object, units: Mapping[str, float], expected: str) -> float
 
 
 def duration(value: object) -> float:
-    """Seconds, from `250ms`, `2s`, a `timedelta` or a bare number of seconds."""
+    """Parse seconds from `250ms`, `2s`, a `timedelta` or a bare number of seconds."""
     number = value.total_seconds() if hasattr(value, "total_seconds") else value
     return min(_quantity(number, _SECONDS, "a duration such as 250ms or 2s"), _LONGEST_S)
 
@@ -56,14 +56,14 @@ def boolean(value: object) -> bool:
 
 
 def path(value: object) -> str:
-    """An absolute path, so that a later `chdir`, or a child's, does not move it."""
+    """Make a path absolute, so that a later `chdir`, or a child's, does not move it."""
     if not isinstance(value, str | os.PathLike) or not (text := os.fspath(value).strip()) or "\0" in text:
         raise ValueError("it must be a path")
     return str(os.path.abspath(os.path.expanduser(text)))
 
 
 def share(value: object) -> float:
-    """A number from 0 to 1, from `0.01`, `1%` or `1/100`."""
+    """Parse a number between 0 and 1 from `0.01`, `1%` or `1/100`."""
     expected = "a share such as 0.01, 1% or 1/100"
     part, slash, whole = str(value).partition("/")
     if slash:

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from gputrace.metrics import Metrics
+from gputrace.metrics.prometheus import PrometheusMetrics
 from gputrace.settings import Settings
 
 from support import known_workload, panel_queries, servers
@@ -26,7 +26,7 @@ def scraped():
     if servers.given("PROMETHEUS") and "GPUTRACE_TEST_SCRAPE_ADDRESS" not in os.environ:
         pytest.skip("GPUTRACE_TEST_SCRAPE_ADDRESS must name the HOST:PORT that this Prometheus scrapes")
     settings, depths = Settings(metrics=f"prometheus:{address}"), {("embed", "infer"): 3}
-    metrics = Metrics(settings, {"service.name": service}, lambda: depths, lambda: lost)
+    metrics = PrometheusMetrics(settings, {"service.name": service}, lambda: (depths, lost))
     tasks = [(task, task.exec_ns) for task in known_workload.every_task(service, 0)]
     try:
         with servers.prometheus([address]) as url:

@@ -13,7 +13,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from gputrace.delivery import spool, spool_format
-from gputrace.delivery.destination import Sender, open_exporter
+from gputrace.delivery.registry import open_exporter
 from gputrace.exporters.encoding import otlp_json, otlp_protobuf
 from gputrace.exporters.encoding.document import Documents
 from gputrace.exporters.encoding.grouping import by_resource
@@ -67,7 +67,8 @@ def through_json(records, phase_spans):
 
 def through_sdk(records, phase_spans):
     memory = InMemorySpanExporter()
-    assert not Sender(open_exporter(memory, Settings(phase_spans=phase_spans))).deliver(records).reason
+    exporter = open_exporter(memory, Settings(phase_spans=phase_spans))
+    assert not exporter.send(exporter.encode(records)).reason
     return [span for one in memory.get_finished_spans() for span in spans_in(encode_spans([one]))]
 
 

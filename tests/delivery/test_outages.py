@@ -1,5 +1,6 @@
 """Whatever a destination does, each task is exported, dropped or waiting."""
 
+import contextlib
 import signal
 import stat
 import time
@@ -9,9 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gputrace
-from gputrace.delivery import spool
-from gputrace.delivery.destination import Destination, Sender, open_exporter
-from gputrace.process import threads
+from gputrace.delivery.destination import Destination
 from gputrace.schema.record import Record
 from gputrace.settings import Settings
 
@@ -32,6 +31,14 @@ def spool_files(directory):
     return list(directory.rglob("*.spool"))
 
 
+def spool_size(directory):
+    size = 0
+    for path in spool_files(directory):
+        with contextlib.suppress(FileNotFoundError):
+            size += path.stat().st_size
+    return size
+
+
 steps = st.tuples(st.sampled_from(["tasks", "batches", "lost", "wait"]), st.integers(1, 30))
 faults = st.sampled_from([None, None, 400, 413, 503])
 
@@ -47,7 +54,7 @@ def test_the_counts_add_up_at_every_moment(tmp_path_factory, steps, faults, buff
         total = 0
         for step, count in steps:
             if step == "wait":
-                destination.wait(time.monotonic() + 0.005)
+                destination.flush(time.monotonic() + 0.005)
             elif step == "lost":
                 destination.count_loss(count, "overflow")
             else:
@@ -56,7 +63,7 @@ def test_the_counts_add_up_at_every_moment(tmp_path_factory, steps, faults, buff
             total += count * (step in ("tasks", "lost"))
             assert sum(destination.counts()) == total and min(destination.counts()) >= 0
         receiver.faults.clear()
-        destination.wait(soon())
+        destination.flush(soon())
         assert destination.close(soon()) == 0
         assert destination.counts() == (len(receiver.tasks), dropped_in(receiver.spans), 0)
         assert sum(destination.counts()) == total
@@ -65,12 +72,14 @@ def test_the_counts_add_up_at_every_moment(tmp_path_factory, steps, faults, buff
 @pytest.mark.full
 def test_a_deep_backlog_arrives_whole_after_a_stall(receiver):
     receiver.always = 503
-    destination = Destination(f"otlp:{receiver.url}", Settings(), {})
-    destination.offer(records(10_500), 10_500)
+    gputrace.configure(export=f"otlp:{receiver.url}", phase_spans=False)
+    run_tasks(10_500)
+    assert counts() == (0, 0, 10_500)
     wait_until(lambda: receiver.requests and receiver.requests[-1].time - receiver.requests[0].time > 0.5)
-    destination.offer(records(300, 20_000, attributes={"shape": (1, 2)}), 300)
+    run_tasks(300, attributes={"shape": (1, 2)})
+    assert counts() == (0, 0, 10_800)
     receiver.always = None
-    assert destination.wait(soon()) and destination.close(soon()) == 0
+    assert gputrace.flush(30)
     tasks = receiver.tasks
     assert len({span.span_id for span in tasks}) == 10_800 and tasks[-1].attributes["shape"] == (1, 2)
 
@@ -104,7 +113,9 @@ def test_exit_gives_up_on_dead_destinations_in_one_line(receiver, python):
 @pytest.mark.parametrize(
     ("fault", "ending"), [pytest.param(503, "exit", marks=pytest.mark.full), (HANG, "exit"), (HANG, "kill")]
 )
-def test_with_a_spool_an_outage_that_spans_a_restart_loses_nothing(receiver, python, tmp_path, fault, ending):
+def test_with_a_spool_an_outage_that_spans_a_restart_loses_nothing(
+    receiver, python, monkeypatch, tmp_path, fault, ending
+):
     receiver.always = lambda request: fault if "x-before" in request.headers else None
     source = f"""
         import glob, os, gputrace
@@ -122,38 +133,47 @@ def test_with_a_spool_an_outage_that_spans_a_restart_loses_nothing(receiver, pyt
     done = python(source, status=-signal.SIGKILL if ending == "kill" else 0, env=variables)
     assert "not delivered" not in done.stderr
     assert not any(path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for path in (tmp_path / "spool").rglob("*"))
-    tuning = Settings(spool_dir=str(tmp_path / "spool"))
     for service, delivered in (("another", 0), ("api", 30), ("api", 30)):
-        destination = Destination(f"otlp:{receiver.url}", tuning, {"service.name": service})
-        assert destination.wait(soon()) and destination.close(soon()) == 0
-        assert len(receiver.tasks) == delivered and destination.counts() == (0, 0, 0)
+        monkeypatch.setenv("OTEL_SERVICE_NAME", service)
+        gputrace.configure(export=f"otlp:{receiver.url}", spool_dir=tmp_path / "spool")
+        assert gputrace.flush(30)
+        gputrace.shutdown()
+        assert len(receiver.tasks) == delivered and counts() == (0, 0, 0)
     assert not spool_files(tmp_path)
 
 
-def test_a_live_process_keeps_its_own_spool_files(receiver, tmp_path):
+def test_a_live_process_keeps_its_own_spool_files(receiver, python, monkeypatch, tmp_path):
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "api")
     receiver.faults.append(Reply(503, headers={"Retry-After": "60"}))
-    tuning = Settings(spool_dir=str(tmp_path), flush_interval=0.02)
-    first, second = (Destination(f"otlp:{receiver.url}", tuning, {}) for _ in range(2))
-    first.offer(records(5), 5)
+    gputrace.configure(export=f"otlp:{receiver.url}", spool_dir=tmp_path, flush_interval=0.02, exit_timeout=0)
+    run_tasks(5)
+    assert counts() == (0, 0, 5)
     wait_until(lambda: receiver.requests and spool_files(tmp_path))
-    assert second.wait(soon()) and not receiver.tasks
-    assert first.close(time.monotonic()) == 0 and first.counts() == (0, 0, 5)
-    assert second.wait(soon()) and len(receiver.tasks) == 5
-    second.close(soon())
+    second = f"""
+        import gputrace
+        gputrace.configure(export="otlp:{receiver.url}", spool_dir="{tmp_path}")
+        assert gputrace.flush(30)
+    """
+    python(second)
+    assert not receiver.tasks
+    gputrace.shutdown()
+    assert counts() == (0, 0, 5)
+    python(second)
+    assert len(receiver.tasks) == 5
 
 
 def test_the_spool_stays_under_max_disk_and_the_loss_is_told(receiver, tmp_path):
     receiver.always = 503
-    tuning = Settings(spool_dir=str(tmp_path), flush_interval=0.01, max_disk=30_000, buffer_size=100)
-    destination = Destination(f"otlp:{receiver.url}", tuning, {})
-    for number in range(12):
+    gputrace.configure(export=f"otlp:{receiver.url}", spool_dir=tmp_path, flush_interval=0.01, max_disk=30_000)
+    for _ in range(12):
         before = set(spool_files(tmp_path))
-        destination.offer(records(80, 1 + 80 * number), 80)
+        run_tasks(80)
         wait_until(lambda before=before: set(spool_files(tmp_path)) - before)
-    wait_until(lambda: sum(map(spool.size_of, spool_files(tmp_path))) <= 30_000)
+    wait_until(lambda: counts()[1] > 360 and spool_size(tmp_path) <= 30_000)
     receiver.always = None
-    assert not destination.wait(soon()) and destination.close(soon()) == 0
-    exported, dropped, _ = destination.counts()
+    assert not gputrace.flush(30)
+    gputrace.shutdown()
+    exported, dropped, _ = counts()
     assert (exported, dropped) == (len(receiver.tasks), dropped_in(receiver.spans)) and 100 < exported < 600
     assert exported + dropped == 960
 
@@ -161,26 +181,27 @@ def test_the_spool_stays_under_max_disk_and_the_loss_is_told(receiver, tmp_path)
 @pytest.mark.full
 def test_a_flush_that_is_not_answered_leaves_the_tasks_in_the_spool(receiver, tmp_path):
     receiver.always = HANG
-    destination = Destination(f"otlp:{receiver.url}", Settings(spool_dir=str(tmp_path), flush_interval=3600), {})
-    destination.offer(records(5), 5)
-    destination.hurry()
+    gputrace.configure(export=f"otlp:{receiver.url}", spool_dir=tmp_path, flush_interval="1h", exit_timeout=0)
+    run_tasks(5)
+    assert counts() == (0, 0, 5) and not gputrace.flush(0)
     wait_until(lambda: spool_files(tmp_path))
-    assert destination.close(time.monotonic()) == 0
+    gputrace.shutdown()
+    assert counts() == (0, 0, 5)
 
 
 @pytest.mark.full
 def test_what_the_spool_loses_at_exit_is_told_after_any_number_of_restarts(tmp_path, receiver):
     receiver.always = 503
-    tuning = Settings(spool_dir=str(tmp_path), flush_interval=3600, max_disk=20_000)
-    for run in range(3):
-        destination = Destination(f"otlp:{receiver.url}", tuning, {})
-        destination.offer(records(400, 1 + 400 * run), 400)  # more than the cap holds
-        destination.wait(time.monotonic() + 0.05)
-        destination.close(time.monotonic())
-        assert sum(map(spool.size_of, spool_files(tmp_path))) <= 22_000  # the losses come last, and are always kept
+    tuning = {"export": f"otlp:{receiver.url}", "spool_dir": tmp_path, "flush_interval": "1h", "max_disk": 20_000}
+    for _ in range(3):
+        gputrace.configure(**tuning, exit_timeout=0.3)
+        run_tasks(400)  # more than the cap holds
+        gputrace.flush(0.05)
+        gputrace.shutdown()
+        assert spool_size(tmp_path) <= 22_000  # the losses come last, and are always kept
     receiver.always = None
-    last = Destination(f"otlp:{receiver.url}", tuning, {})
-    assert last.wait(soon()) and last.close(soon()) == 0
+    gputrace.configure(**tuning)
+    assert gputrace.flush(30)
     assert len(receiver.tasks) + dropped_in({span.span_id: span for span in receiver.spans}.values()) == 1200
     assert 0 < len(receiver.tasks) < 400
 
@@ -227,16 +248,16 @@ def test_a_forked_child_holds_none_of_the_parents_connections(receiver, python):
 
 def test_a_damaged_spool_file_is_counted_and_stops_nothing(receiver, tmp_path):
     receiver.faults.append(Reply(503, headers={"Retry-After": "60"}))
-    tuning = Settings(spool_dir=str(tmp_path), flush_interval=0.02)
-    first = Destination(f"otlp:{receiver.url}", tuning, {})
-    first.offer(records(5), 5)
+    gputrace.configure(export=f"otlp:{receiver.url}", spool_dir=tmp_path, flush_interval="1h", exit_timeout=0.5)
+    run_tasks(5)
+    gputrace.flush(0)
     wait_until(lambda: spool_files(tmp_path) and receiver.requests)
-    first.close(time.monotonic())
+    gputrace.shutdown()
     (path,) = spool_files(tmp_path)
     path.write_bytes(path.read_bytes()[:50])
-    second = Destination(f"otlp:{receiver.url}", tuning, {})
-    second.offer(records(2, 10), 2)
-    assert not second.wait(soon()) and second.close(soon()) == 0
+    gputrace.configure(export=f"otlp:{receiver.url}", spool_dir=tmp_path)
+    run_tasks(2)
+    assert not gputrace.flush(30)
     assert (len(receiver.tasks), dropped_in(receiver.spans)) == (2, 5)
 
 
@@ -268,23 +289,27 @@ def test_delivery_goes_on_under_gevent_and_starts_no_event_loop(certificate, pyt
         assert "Traceback" not in done.stderr and len(receiver.tasks) == 10
 
 
-def test_with_no_thread_to_be_had_waiting_does_the_work(receiver, monkeypatch):
-    monkeypatch.setattr(threads, "spawn", lambda work: False)
+def test_with_no_thread_to_be_had_waiting_does_the_work(receiver, python):
     receiver.faults.append(503)
+    receiver.always = lambda request: HANG if len(receiver.tasks) >= 3 else None
+    python(f"""
+        import threading, gputrace
+        from support.delivering import counts, run_tasks
+        threading.stack_size(1 << 60)  # so that no thread can start
+        gputrace.configure(export="otlp:{receiver.url}", exit_timeout=0.5)
+        run_tasks(3)
+        assert gputrace.flush(30) and counts() == (3, 0, 0)
+        run_tasks(2)
+        gputrace.shutdown()
+        assert counts() == (3, 2, 0), counts()
+    """)
+    assert len(receiver.tasks) == 3
+
+
+def test_a_record_that_cannot_be_encoded_costs_only_itself(receiver, caplog):
     destination = Destination(f"otlp:{receiver.url}", Settings(), {})
-    destination.offer(records(3), 3)
-    assert destination.wait(soon()) and len(receiver.tasks) == 3
-    receiver.always = HANG
-    destination.offer(records(2, 10), 2)
-    assert destination.close(time.monotonic() + 0.1) == 2 and destination.counts() == (3, 2, 0)
-
-
-def test_a_sender_says_what_became_of_each_task(receiver):
-    sender = Sender(open_exporter(f"otlp:{receiver.url}", Settings()))
-    receiver.faults.append(503)
-    assert sender.deliver(records(4) + records(1, 9, kind="batch"), soon()) == (4, 0, 0, "")
     before_1970 = Record("1" * 32, "1" * 16, -5, 0)
-    assert sender.deliver([*records(2), before_1970], soon()) == (2, 1, 0, "the span cannot be encoded")
-    receiver.always = Reply(503, headers={"Retry-After": "60"})
-    assert sender.deliver(records(4), soon()) == (0, 0, 4, "HTTP 503 Service Unavailable")
-    sender.exporter.close()
+    destination.offer([*records(2), before_1970], 3)
+    assert not destination.flush(soon()) and destination.close(soon()) == 0
+    assert destination.counts() == (len(receiver.tasks), dropped_in(receiver.spans), 0) == (2, 1, 0)
+    assert "the span cannot be encoded" in caplog.text

@@ -176,7 +176,7 @@ def test_the_page_passes_promtool_and_is_what_the_sdk_would_serve(run):
     from opentelemetry.exporter.prometheus import PrometheusMetricReader
     from prometheus_client import CollectorRegistry, generate_latest
 
-    from gputrace.metrics import encoding, exposition
+    from gputrace.metrics import otlp, prometheus
     from gputrace.metrics.totals import Totals
     from gputrace.schema.metrics import INSTRUMENTS
 
@@ -186,12 +186,12 @@ def test_the_page_passes_promtool_and_is_what_the_sdk_would_serve(run):
     totals.observe([(task, task.exec_ns) for task in every_task("unused", 0)])
     series = totals.snapshot({("embed", "infer"): 3}, {"file:traces": 5})
     assert {key[0] for key in series} == set(INSTRUMENTS)
-    ours = exposition.render(series).decode()
+    ours = prometheus.render(series).decode()
     run(servers.promtool(), "check", "metrics", input=ours)
 
     registry = CollectorRegistry()
     reader = PrometheusMetricReader(disable_target_info=True, scope_info_enabled=False, registry=registry)
-    reader._collector._callback = lambda: reader._receive_metrics(encoding.metrics_data(series, {}, 0, 1))
+    reader._collector._callback = lambda: reader._receive_metrics(otlp.metrics_data(series, {}, 0, 1))
     assert Page(ours).samples == Page(generate_latest(registry).decode()).samples
 
 

@@ -129,6 +129,15 @@ def test_the_settings_file_retunes_a_running_service_and_survives_a_bad_edit(tmp
     assert len(caplog.records) == 2
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_settings_file_means_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    path = tmp_path / "gputrace.toml"
+    path.write_text(f'[gputrace]\nexport = "file:{tmp_path}/café"\n', encoding=encoding, newline=newline)
+    gputrace.configure(settings_file=path)
+    assert list(gputrace.stats()["destinations"]) == [f"file:{tmp_path}/café"]
+
+
 def test_the_environment_turns_tracing_on_and_names_the_service(python, tmp_path):
     env = {"GPUTRACE_EXPORT": "file:out", "OTEL_SERVICE_NAME": "api", "OTEL_RESOURCE_ATTRIBUTES": "team=ml%20ops"}
     assert python(ONE_TASK, env=env).stderr == ""

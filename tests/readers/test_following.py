@@ -9,7 +9,7 @@ import time
 import pytest
 
 from gputrace.errors import InputError
-from gputrace.process.held_file import HeldFile
+from gputrace.process.descriptors import HeldFile
 from gputrace.readers.context import Context
 from gputrace.readers.follow import Follower
 from gputrace.readers.follow_state import open_state, save_state

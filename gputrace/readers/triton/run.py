@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from gputrace.pipeline.resource import from_variables
 from gputrace.readers.context import Context
 from gputrace.readers.files import File
 from gputrace.readers.json_scanner import Scanner
@@ -32,10 +33,8 @@ def is_rolled(path: Path) -> bool:
 
 def resource(context: Context, *, instance: str | None = None, host: str | None = None) -> Attributes:
     """The file names no service or host, so OpenTelemetry's variables may."""
-    from opentelemetry.sdk.resources import OTELResourceDetector  # slow to import, and only Triton needs it
-
     known = {"service.name": "triton", "service.instance.id": instance, "host.name": host}
-    known |= {key: str(value) for key, value in OTELResourceDetector().detect().attributes.items()}
+    known |= from_variables()
     attributes: dict[str, AttributeValue] = {
         key: value.encode(errors="replace").decode() for key, value in known.items() if value
     }
