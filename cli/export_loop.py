@@ -118,6 +118,9 @@ class ExportTarget(Service):
                 self.wait_for(self._sent)
 
     def tick(self) -> float:
+        if self.given_up or not self._pieces:
+            self._sent.wake()
+            return 0
         now, since = time.monotonic(), self._progress_at
         deadline = min(since + self._patience_s, max(since, self._stop.at) + _GRACE_S)
         if now < min(deadline, self._sender.due_at):
@@ -127,8 +130,6 @@ class ExportTarget(Service):
             self._account(attempt)
         else:
             self.given_up = True
-        if self.given_up or not self._pieces:
-            self._sent.wake()
         return 0
 
     def _account(self, attempt: Attempt) -> None:

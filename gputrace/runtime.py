@@ -107,7 +107,7 @@ class Runtime:
 
     def _start(self, settings: Settings) -> None:
         id_generator.seed()  # a forked child would repeat its parent's
-        self.pipeline = Pipeline(settings, resource.for_this_process(self._detected), open_spans)
+        self.pipeline = Pipeline(settings, resource.for_this_process(self._detected))
         self._closer, self._exit_spent_s = None, 0.0
         buffer.on = True
 
@@ -141,22 +141,16 @@ class Runtime:
     def _read_file(self, path: str) -> dict[str, Any]:
         """Return the file's settings; or its last good ones, while it is missing or holds a bad edit."""
         known = self._watcher is not None and self._watcher.path == path
-        if not os.path.exists(path):
-            if not known:
-                return self._remember_file({})
+        if not (exists := os.path.exists(path)) and known:
             threads.warn(("missing", path), f"settings_file {path} does not exist; it is read once it does")
             return self._from_file
         try:
-            return self._remember_file(sources.from_file(path))
+            self._from_file, self._last_error = sources.from_file(path) if exists else {}, ""
         except ConfigError as error:
             if not known:
                 raise
             self._log_error(error)
-            return self._from_file
-
-    def _remember_file(self, values: dict[str, Any]) -> dict[str, Any]:
-        self._from_file, self._last_error = values, ""
-        return values
+        return self._from_file
 
     def _reload(self) -> None:
         with self._lock:

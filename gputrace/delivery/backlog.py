@@ -61,6 +61,7 @@ class Backlog:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.largest_request = _CROWDED_REQUEST
         self.counts = TaskCounts(0, 0, 0)  # replaced whole, so that reading needs no lock
         self.held = 0
         self.last_number = 0
@@ -73,6 +74,10 @@ class Backlog:
         return self.held > min(_CROWDED, self.capacity // 2)
 
     @property
+    def half_full(self) -> bool:
+        return self.held > self.capacity // 2
+
+    @property
     def catching_up(self) -> bool:
         """Whether the sender has several requests queued, and is getting through them."""
         return self.held > 3 * _REQUEST and time.monotonic() - self._moved_at < _STALL_S / 5
@@ -83,9 +88,10 @@ class Backlog:
 
     def add(self, records: Sequence[Record], tasks: int) -> bool:
         """Queue the records, and return whether the sender has reason to wake."""
-        if len(records) > _CROWDED_REQUEST:
-            for start in range(0, len(records), _REQUEST):
-                self.add(some := records[start : start + _REQUEST], count_tasks(some))
+        usual, largest = min(_REQUEST, self.largest_request), min(_CROWDED_REQUEST, self.largest_request)
+        if len(records) > largest:
+            for start in range(0, len(records), usual):
+                self.add(some := records[start : start + usual], count_tasks(some))
             return True
         stalled = self.held > _PACK_IF_STALLED and time.monotonic() - self._moved_at > _STALL_S
         part: Part = records
@@ -103,7 +109,7 @@ class Backlog:
             tail.tasks += tasks
             tail.held += len(records)
             self.held += len(records)
-            tail.sealed = tail.held >= min(_CROWDED_REQUEST if self.crowded else _REQUEST, self.capacity // 4)
+            tail.sealed = tail.held >= min(largest if self.crowded else usual, self.capacity // 4)
             self.count(waiting=tasks)
             return was_empty or tail.sealed
 

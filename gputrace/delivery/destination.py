@@ -57,8 +57,10 @@ class Destination(Service):
             records = records[:room]
             self.count_loss(tasks - (kept := count_tasks(records)), "exit" if self.stopped else "overflow")
             tasks = kept
-        if records and (self._spooler or self._backlog).add(records, tasks):
+        if records and self._backlog.add(records, tasks):
             self.wake()
+        if self._spooler and self._backlog.half_full:
+            self._spooler.wake()
 
     def count_loss(self, tasks: int, reason: str) -> None:
         """Count tasks that never reached the backlog."""
@@ -82,7 +84,7 @@ class Destination(Service):
         """Follow new settings, except `export` and `spool_dir`."""
         self._backlog.capacity, self._settings = settings.buffer_size, settings
         if self._spooler:
-            self._spooler.settings = settings
+            self._spooler.retune(settings)
         self.wake()
 
     def begin_flush(self) -> None:

@@ -3,12 +3,12 @@
 import _thread
 import contextlib
 import math
+import sys
 import time
 import zlib
 
 from gputrace.delivery.backlog import Backlog, PendingRequest, packed
 from gputrace.delivery.losses import Losses
-from gputrace.delivery.sender import count_tasks
 from gputrace.delivery.spool import Spool, read, size_of
 from gputrace.process import threads
 from gputrace.process.service import Service
@@ -25,27 +25,19 @@ class Spooler(Service):
 
     def __init__(self, spool: Spool, backlog: Backlog, losses: Losses, settings: Settings) -> None:
         super().__init__()
-        self.settings = settings
         self.evictions = 0
         self._spool, self._backlog, self._losses = spool, backlog, losses
         self._writing, self._choosing = _thread.RLock(), _thread.RLock()
         self._in_flight: PendingRequest | None = None
         self._adopt_at = 0.0
         self._flush_asked = False
+        self.retune(settings)
         self.start()
 
-    def add(self, records: list[Record], tasks: int) -> bool:
-        """Queue the records as `Backlog.add` does, in small requests if max_disk is small: it deletes them whole."""
-        most = max(1, self.settings.max_disk // _CAP_A_RECORD) if self.settings.max_disk else len(records)
-        wakes = False
-        for start in range(0, len(records), most):
-            some = records[start : start + most]
-            wakes |= self._backlog.add(some, tasks if len(records) <= most else count_tasks(some))
-            if self.settings.max_disk and (tail := self._backlog.in_memory()[-1:]) and tail[0].held >= most:
-                self._backlog.seal(tail[0])
-        if self._half_full():
-            self.wake()  # memory is running out
-        return wakes
+    def retune(self, settings: Settings) -> None:
+        self._settings = settings
+        # Only whole requests are deleted, so a small cap needs small requests.
+        self._backlog.largest_request = max(1, (settings.max_disk or sys.maxsize) // _CAP_A_RECORD)
 
     def protect(self, request: PendingRequest) -> None:
         """Keep the cap from deleting the request that is about to be sent, or it would be both delivered and lost."""
@@ -65,18 +57,16 @@ class Spooler(Service):
 
     def save(self, before: float = math.inf, deadline: float = math.inf) -> None:
         """Write the requests that were begun before that time."""
-        while (requests := self._backlog.in_memory(before)) and (left_s := deadline - time.monotonic()) > 0:
-            if not self._writing.acquire(timeout=min(left_s, 60)):
-                return
+        while (requests := self._backlog.in_memory(before)) and time.monotonic() < deadline:
             try:
-                self._write(requests[0], yield_gil=deadline == math.inf and not self._backlog.crowded)
+                with threads.locked(self._writing, deadline) as in_time:
+                    if in_time:
+                        self._write(requests[0], yield_gil=deadline == math.inf and not self._backlog.crowded)
             except OSError as error:
                 directory = self._spool.directory
                 message = f"cannot write to the spool {directory}: {error.strerror}. Tasks are held in memory"
                 threads.warn(("spool", directory), message, every_s=600)
                 return
-            finally:
-                self._writing.release()
 
     def close(self, deadline: float) -> None:
         """Leave the files, and the losses that the destination has not been told of, to the next process."""
@@ -87,20 +77,17 @@ class Spooler(Service):
                 self._losses.settle(spans)
         self._spool.close()
 
-    def _half_full(self) -> bool:
-        return self._backlog.held > self._backlog.capacity // 2
-
     def tick(self) -> float:
-        longest_s = self.settings.flush_interval / 2
+        longest_s = self._settings.flush_interval / 2
         before = time.monotonic() - longest_s
-        if self._flush_asked and not self._half_full():
+        if self._flush_asked and not self._backlog.half_full:
             self._flush_asked, asked_at, exported = False, time.monotonic(), self._backlog.counts.exported
             threads.pause(_HEAD_START_S)
             if self._backlog.counts.exported == exported:
                 before = asked_at
             elif self._backlog.in_memory(asked_at):
                 self.begin_flush()
-        self.save(math.inf if self._half_full() else before)
+        self.save(math.inf if self._backlog.half_full else before)
         return max(longest_s / 2, 0.01)
 
     def _write(self, request: PendingRequest, *, yield_gil: bool) -> None:
@@ -115,7 +102,7 @@ class Spooler(Service):
         if request.gone or request.path:
             return
         self._backlog.move_to(request, self._spool.write(lines, request.tasks))
-        if max_disk := self.settings.max_disk:
+        if max_disk := self._settings.max_disk:
             self._evict(max_disk)
 
     def _evict(self, max_disk: int) -> None:

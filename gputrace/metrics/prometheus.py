@@ -9,7 +9,9 @@ import _socket  # gevent leaves these sockets alone, and they are used on thread
 import _thread
 import contextlib
 import errno
+import functools
 import socketserver
+import sys
 import time
 from collections.abc import Callable, Iterator
 from itertools import accumulate
@@ -69,7 +71,7 @@ class PrometheusMetrics(Metrics):
             self._server.server_close()
 
     def _listen(self) -> None:
-        with _held(self._publishing, time.monotonic() + _PATIENCE_S) as in_time:
+        with threads.locked(self._publishing, time.monotonic() + _PATIENCE_S) as in_time:
             if in_time and not self.stopped and (not self._shared or self._shared.claim_port()):
                 self._server = _ScrapeServer(*self._address, lambda: render(self._total()))
 
@@ -95,13 +97,13 @@ class PrometheusMetrics(Metrics):
             return self.snapshot()
         # Even our own figures are served from their file: what a scrape has shown must survive this process.
         self.flush(time.monotonic() + _PATIENCE_S)
-        with _held(self._adding, time.monotonic() + _PATIENCE_S) as in_time:
+        with threads.locked(self._adding, time.monotonic() + _PATIENCE_S) as in_time:
             if self.stopped or not in_time:
                 raise OSError("this process is exiting, or busy with other scrapes")
             return shared.total()
 
     def flush(self, deadline: float) -> None:
-        with _held(self._publishing, deadline) as in_time:
+        with threads.locked(self._publishing, deadline) as in_time:
             if not in_time or not self._shared or self.stopped:
                 return
             if not self._shared.is_intact():
@@ -119,7 +121,7 @@ class PrometheusMetrics(Metrics):
         self.flush(deadline)
         was_stopped = self.stopped
         self.stop()
-        with _held(self._publishing, deadline) as idle, _held(self._adding, deadline) as not_adding:
+        with threads.locked(self._publishing, deadline) as idle, threads.locked(self._adding, deadline) as not_adding:
             if self._server:
                 self._server.server_close()
             if idle and not_adding and self._shared and not was_stopped:
@@ -133,17 +135,6 @@ class PrometheusMetrics(Metrics):
         self._server = self._shared = None
 
 
-@contextlib.contextmanager
-def _held(lock: _thread.RLock, deadline: float) -> Iterator[bool]:
-    """Hold the lock for the block if it can be had by the deadline, and yield whether it could."""
-    acquired = lock.acquire(timeout=min(max(deadline - time.monotonic(), 0), _thread.TIMEOUT_MAX))
-    try:
-        yield acquired
-    finally:
-        if acquired:
-            lock.release()
-
-
 def _resolve(text: str) -> tuple[int, Any]:
     """Return the family and address of `PORT` or `HOST:PORT`. A name with both kinds, as localhost has, means IPv4."""
     host, _, port = text.rpartition(":")
@@ -151,10 +142,10 @@ def _resolve(text: str) -> tuple[int, Any]:
     return min(((int(entry[0]), entry[4]) for entry in found), key=lambda each: (each[0] != _socket.AF_INET, each))
 
 
-class _ScrapeServer(socketserver.TCPServer):
+class _ScrapeServer(socketserver.ThreadingMixIn, socketserver.TCPServer):
     """The listening port. Each connection gets a thread, so that a silent client delays no other.
 
-    It makes and polls its sockets itself: the base class would use gevent's, and start an event loop on our thread.
+    It makes its own sockets and threads: the base classes might use gevent's, and start an event loop on our thread.
     """
 
     allow_reuse_address = True
@@ -182,21 +173,19 @@ class _ScrapeServer(socketserver.TCPServer):
         """Accept one connection, if it comes within a tick."""
         try:
             self._own_socket().settimeout(_TICK_S)
-            connection = _socket.socket(fileno=self.socket._accept()[0])
+            connection: Any = _socket.socket(fileno=self.socket._accept()[0])
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EBADF, errno.EINVAL):
                 threads.pause(_TICK_S)  # it would fail again at once
             return
         self._connections.add(connection)
-        if len(self._connections) > _MOST_CONNECTIONS or not threads.spawn(lambda: self._answer(connection)):
+        answer = functools.partial(self.process_request_thread, connection, None)
+        if len(self._connections) > _MOST_CONNECTIONS or not threads.spawn(answer):
             self.shutdown_request(connection)
 
-    def _answer(self, connection: Any) -> None:
-        try:
-            with contextlib.suppress(OSError):
-                self.finish_request(connection, None)
-        finally:
-            self.shutdown_request(connection)
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError):  # as when the client hangs up
+            threads.report_fault()
 
     def shutdown_request(self, request: Any) -> None:
         self._connections.discard(request)

@@ -5,30 +5,25 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, cast
 
+from gputrace.core import open_spans
 from gputrace.core.buffer import buffer
-from gputrace.core.sites import Label
 from gputrace.delivery.destination import Destination
 from gputrace.errors import ConfigError
-from gputrace.metrics import Metrics
 from gputrace.pipeline.processor import Processor, Route
 from gputrace.process import threads
 from gputrace.process.service import Service
 from gputrace.schema.record import Attributes
 from gputrace.settings.table import Settings
 
+if TYPE_CHECKING:
+    from gputrace.metrics import Metrics
+
 _LONGEST_TICK_S = 0.1
 _PATIENCE_S = 30.0  # for a call to the writer, which only computes
 # A destination is opened with these, and so is opened again when one changes.
 _OPENING_SETTINGS = ("spool_dir", "elasticsearch_api_key", "elasticsearch_ca_file")
-
-
-class OpenSpans(Protocol):
-    """The view that the pipeline needs of the tasks that are still open."""
-
-    def pending(self) -> int: ...
-    def queue_depths(self) -> Mapping[Label, int]: ...
 
 
 def _start_metrics(settings: Settings, pipeline: Pipeline) -> Service:
@@ -50,11 +45,11 @@ _SERVICES: dict[str, Callable[[Settings, Pipeline], Service]] = {
 class Pipeline(Service):
     """The writer: the one thread that touches the processor. Others use `call`, and so share no lock with it."""
 
-    def __init__(self, settings: Settings, resource: Attributes, open_spans: OpenSpans) -> None:
+    def __init__(self, settings: Settings, resource: Attributes) -> None:
         """Start it. If a destination cannot be opened, raise `ConfigError` and leave nothing running."""
         super().__init__()
         self.settings = Settings()
-        self.resource, self._open_spans = resource, open_spans
+        self.resource = resource
         buffer.reset(self.wake)
         self.processor = Processor(resource)
         self._services: dict[str, Service] = {}
@@ -89,7 +84,7 @@ class Pipeline(Service):
         def switch() -> None:
             processor.drain(yield_gil=False)
             processor.reroute(routes)
-            self._services, processor.metrics = services, cast(Metrics | None, services.get("metrics"))
+            self._services, processor.metrics = services, cast("Metrics | None", services.get("metrics"))
             processor.sampler.retune(settings)
             buffer.resize(settings.buffer_size)
             buffer.gpu_timing = settings.gpu_timing
@@ -103,16 +98,16 @@ class Pipeline(Service):
         replaced = [service for name, service in old_services.items() if name in changed]
         _close([route for route in old_routes if route not in routes], replaced, time.monotonic() + before.exit_timeout)
 
-    def gauges(self) -> tuple[Mapping[Label, int], dict[str, int]]:
+    def gauges(self) -> tuple[Mapping[tuple[str | None, str | None], int], dict[str, int]]:
         dropped = {route.destination.name: route.destination.counts().dropped for route in self.processor.routes}
-        return self._open_spans.queue_depths(), dropped
+        return open_spans.queue_depths(), dropped
 
     def tick(self) -> float:
         self.processor.drain(yield_gil=True)
         settings, now = self.settings, time.monotonic()
         if settings.stats_interval and now >= self._status_due:
             self._status_due = now + settings.stats_interval
-            self.processor.statistics.status(self._open_spans.pending(), settings.capacity).log()
+            self.processor.statistics.status(open_spans.pending(), settings.capacity).log()
         if len(buffer.entries) > buffer.roomy:
             return 0.0
         return min(settings.flush_interval / 4, settings.stats_interval or _LONGEST_TICK_S, _LONGEST_TICK_S)

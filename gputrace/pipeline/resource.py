@@ -5,6 +5,7 @@ import os
 import sys
 from urllib.parse import unquote
 
+from gputrace.process.threads import warn
 from gputrace.schema.record import Attributes, AttributeValue
 from gputrace.version import VERSION
 
@@ -32,8 +33,13 @@ def detect() -> Attributes:
 
 def from_variables() -> dict[str, str]:
     """Parse `OTEL_RESOURCE_ATTRIBUTES` and `OTEL_SERVICE_NAME` as the SDK does, which may not be installed."""
-    pairs = [pair.partition("=") for pair in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(",")]
-    found = {key.strip(): unquote(value.strip()) for key, equals, value in pairs if equals and key.strip()}
+    found = {}
+    for pair in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(","):
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if key and equals:
+            found[key] = unquote(value)
+        elif pair.strip():
+            warn(("resource", pair), f"OTEL_RESOURCE_ATTRIBUTES: {pair!r} is ignored, as it is not KEY=VALUE")
     if service := os.environ.get("OTEL_SERVICE_NAME"):
         found["service.name"] = service
     return found

@@ -3,9 +3,10 @@
 A replacement must do just what the original does while tracing is off, as it cannot always be taken away.
 """
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol
+
+from gputrace.process.threads import report_fault
 
 _ABSENT = object()
 
@@ -93,5 +94,9 @@ def apply_all() -> None:
     global _is_on
     _is_on = True
     for each in list(_patches.values()):
-        with contextlib.suppress(AttributeError):  # the program has deleted it
+        try:
             each.apply()
+        except AttributeError:  # the program has deleted it
+            pass
+        except Exception:
+            report_fault()

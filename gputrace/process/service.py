@@ -85,14 +85,12 @@ class Service(ABC):
         return done.wait(0)
 
     def _tick(self, deadline: float = math.inf) -> float:
-        if not self._ticking.acquire(blocking=False):  # with no thread, several callers may be waiting
-            return 0.01
-        try:
+        with threads.locked(self._ticking, 0) as is_free:
+            if not is_free:  # with no thread, several callers may be waiting
+                return 0.01
             self.deadline = deadline
             idle_s = threads.guarded(self.tick)
-            return _AFTER_FAULT_S if idle_s is None else idle_s
-        finally:
-            self._ticking.release()
+        return _AFTER_FAULT_S if idle_s is None else idle_s
 
     def _run(self) -> None:
         self._ident = threads.get_ident()

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 from gputrace.escaping import printable
@@ -51,6 +51,17 @@ class Wakeup:
     def wait(self, seconds: float) -> bool:
         """Return whether `wake` was called, since the last wait or within the time."""
         return self._unset.acquire(True, min(max(seconds, 0), _LONGEST_WAIT_S))
+
+
+@contextlib.contextmanager
+def locked(lock: _thread.RLock, deadline: float) -> Iterator[bool]:
+    """Hold the lock for the block if it can be had by the `time.monotonic()` deadline, and yield whether it could."""
+    acquired = lock.acquire(timeout=min(max(deadline - time.monotonic(), 0), _LONGEST_WAIT_S))
+    try:
+        yield acquired
+    finally:
+        if acquired:
+            lock.release()
 
 
 def spawn(work: Callable[[], object]) -> bool:

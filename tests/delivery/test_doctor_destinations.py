@@ -1,16 +1,21 @@
 """`gputrace doctor` names the cause when a destination fails."""
 
-from gputrace.cli.commands.doctor_destinations import check_destinations
-from gputrace.settings import Settings
+import pytest
 
 from support.receivers import OtlpStub
 
 
-def check(capsys, export):
-    working = check_destinations(Settings(export=(export,)))
-    (line,) = capsys.readouterr().out.splitlines()
-    assert line.startswith("ok" if working else "FAILED")
-    return line
+@pytest.fixture
+def doctor(cli):
+    """Run it with these flags, and return the line of its last check, with which its status must agree."""
+
+    def doctor(*flags):
+        done = cli("doctor", *flags, env={"CUDA_VISIBLE_DEVICES": ""}, status=None)
+        line = done.stdout.splitlines()[-1]
+        assert line.startswith("FAILED" if done.returncode else "ok"), done.stdout
+        return line
+
+    return doctor
 
 
 def test_working_destinations_pass_and_gain_nothing(cli, receiver, grpc_receiver, elastic, tmp_path):
@@ -20,26 +25,25 @@ def test_working_destinations_pass_and_gain_nothing(cli, receiver, grpc_receiver
     assert not (receiver.spans or grpc_receiver.spans or elastic.documents or list((tmp_path / "traces").iterdir()))
 
 
-def test_the_spool_directory_is_tried_and_left_as_it_was(capsys, tmp_path):
+def test_the_spool_directory_is_tried_and_left_as_it_was(doctor, tmp_path):
     (tmp_path / "plain").touch()
     for name, verdict in (("new/spool", "ok"), (".", "ok"), ("plain", "FAILED"), ("plain/spool", "FAILED")):
-        working = check_destinations(Settings(spool_dir=str(tmp_path / name)))
-        line = capsys.readouterr().out.splitlines()[-1]
-        assert line.split()[:2] == [verdict, "spool_dir"] and working == (verdict == "ok")
-        assert working or "not a directory" in line.lower()
+        line = doctor("--spool-dir", tmp_path / name)
+        assert line.split()[:2] == [verdict, "spool_dir"]
+        assert verdict == "ok" or "not a directory" in line.lower()
     assert [path.name for path in tmp_path.iterdir()] == ["plain"]
 
 
-def test_each_failure_is_named(capsys, receiver, grpc_receiver, certificate, tmp_path):
+def test_each_failure_is_named(doctor, receiver, grpc_receiver, certificate, tmp_path):
     with OtlpStub(listening=False) as down, OtlpStub(tls=certificate.server_context()) as secure:
-        assert "connection refused" in check(capsys, f"otlp:{down.url}")
-        assert "certificate is not trusted" in check(capsys, f"elasticsearch:{secure.url}")
-        assert "https://" in check(capsys, f"otlp:{secure.url.replace('https', 'http')}")
-    assert "http://" in check(capsys, f"otlp:{receiver.url.replace('http', 'https')}")
-    assert "gRPC" in check(capsys, f"otlp:{grpc_receiver.url}")
-    assert "not HTTP/2" in check(capsys, f"otlp-grpc:{receiver.url}")
-    assert "not that of Elasticsearch" in check(capsys, f"elasticsearch:{receiver.url}")
+        assert "connection refused" in doctor("--export", f"otlp:{down.url}")
+        assert "certificate is not trusted" in doctor("--export", f"elasticsearch:{secure.url}")
+        assert "https://" in doctor("--export", f"otlp:{secure.url.replace('https', 'http')}")
+    assert "http://" in doctor("--export", f"otlp:{receiver.url.replace('http', 'https')}")
+    assert "gRPC" in doctor("--export", f"otlp:{grpc_receiver.url}")
+    assert "not HTTP/2" in doctor("--export", f"otlp-grpc:{receiver.url}")
+    assert "not that of Elasticsearch" in doctor("--export", f"elasticsearch:{receiver.url}")
     receiver.always = 401
-    assert "401 Unauthorized (check the credentials)" in check(capsys, f"otlp:{receiver.url}")
+    assert "401 Unauthorized (check the credentials)" in doctor("--export", f"otlp:{receiver.url}")
     (tmp_path / "plain").touch()
-    assert "not a directory" in check(capsys, f"file:{tmp_path / 'plain'}")
+    assert "not a directory" in doctor("--export", f"file:{tmp_path / 'plain'}")

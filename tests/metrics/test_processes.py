@@ -49,7 +49,7 @@ def test_another_process_takes_over_the_port_and_no_counter_falls(port, start, s
         first.stdin = None
         first.wait()
     tell(second, "net")
-    for _ in range(2):  # before and after the ledger of the dead is archived
+    for _ in range(2):  # before and after the dead process's file is archived
         after = page_of(port)
         assert (after.sum("tasks_total", action="infer"), after.sum("queue_depth")) == (8, 1)
         assert all(after.samples[key] >= value for key, value in before.samples.items() if "depth" not in key[0])

@@ -146,6 +146,13 @@ def test_the_environment_turns_tracing_on_and_names_the_service(python, tmp_path
     assert {"host.name", "process.pid"} <= set(task)
 
 
+def test_a_resource_attribute_with_no_value_is_named_and_costs_no_other(python, tmp_path):
+    done = python(ONE_TASK, env={"GPUTRACE_EXPORT": "file:out", "OTEL_RESOURCE_ATTRIBUTES": "oops, query = a=b ,"})
+    (line,) = done.stderr.splitlines()
+    assert "'oops' is ignored" in line
+    assert [task["query"] for task in raw_spans(tmp_path / "out")] == ["a=b"]
+
+
 @pytest.mark.parametrize("wrong", [{"GPUTRACE_SAMPLE_RATE": "100"}, {"GPUTRACE_EXPORT": "kafka:topic"}])
 def test_a_wrong_variable_logs_one_error_and_leaves_tracing_off(python, tmp_path, wrong):
     done = python(ONE_TASK + "gputrace.configure(keep_errors=True)", env={"GPUTRACE_EXPORT": "file:out"} | wrong)
