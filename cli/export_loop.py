@@ -13,7 +13,7 @@ import click
 
 from gputrace.analysis.wording import counted
 from gputrace.delivery.sender import Attempt, Piece, Sender, count_tasks
-from gputrace.escaping import printable
+from gputrace.errors import printable
 from gputrace.exporting import Exporter
 from gputrace.process.service import Service
 from gputrace.process.threads import Wakeup

@@ -6,8 +6,7 @@ import sys
 
 import click
 
-from gputrace.errors import ConfigError, InputError
-from gputrace.escaping import printable
+from gputrace.errors import ConfigError, InputError, printable
 from gputrace.version import VERSION
 
 _COMMANDS = ("run", "demo", "report", "diff", "export", "dashboards", "doctor")

@@ -1,4 +1,4 @@
-"""The errors that gputrace raises. Each message is one line that names the cause."""
+"""The errors that gputrace raises, each with one line that names the cause, and how users' text is made safe in one."""
 
 
 class ConfigError(ValueError):
@@ -7,3 +7,8 @@ class ConfigError(ValueError):
 
 class InputError(ValueError):
     """A recording cannot be read."""
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelt out, so that it neither starts a line nor drives a terminal."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -2,7 +2,7 @@
 
 import click
 
-from gputrace.escaping import printable
+from gputrace.errors import printable
 
 
 def verdict(passed: bool, text: str) -> bool:

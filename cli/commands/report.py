@@ -10,8 +10,7 @@ from gputrace.analysis.report import analyse
 from gputrace.analysis.requests import find_trace, slowest_requests, waterfall
 from gputrace.analysis.table.parallel import read_table
 from gputrace.analysis.table.selection import Selection
-from gputrace.errors import InputError
-from gputrace.escaping import printable
+from gputrace.errors import InputError, printable
 from gputrace.readers.recording import ReadOptions, Recording
 
 from ..filters import filter_flags

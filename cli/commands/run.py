@@ -151,6 +151,6 @@ def _writers_have_finished(directory: Path) -> bool:
 
 
 def _say(text: str) -> None:
-    from gputrace.escaping import printable
+    from gputrace.errors import printable
 
     click.echo(f"gputrace: {printable(text)}", err=True)

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from gputrace.analysis.table.table import shorten
-from gputrace.escaping import printable
+from gputrace.errors import printable
 
 _PIPE_WIDTH = 100
 _NARROWEST, _NARROWEST_NAME = 40, 12

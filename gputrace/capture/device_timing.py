@@ -6,11 +6,11 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic, monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-from gputrace.capture.poller import Found, Poller
+from gputrace.capture.poller import Finished, Poller
 from gputrace.core import observers
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import identity_of
@@ -307,12 +307,8 @@ def _find_driver(for_future: bool) -> Timer | None:
     return _timer
 
 
-def _read_devices() -> Found:
-    if _timer is None or not _timer.reader.busy:
-        return Found((), False, False)
-    finished: list[tuple[Hashable, object]]
-    finished, has_more = _timer.reader.read()  # type: ignore[assignment]
-    return Found(finished, has_more, _timer.reader.needs_frequent_reads)
+def _read_devices() -> tuple[Finished, bool, bool]:
+    return ((), False, False) if _timer is None or not _timer.reader.busy else _timer.reader.read()
 
 
 def _forget_parent() -> None:

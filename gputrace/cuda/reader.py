@@ -17,10 +17,9 @@ class Reader:
     def __init__(self, driver: Driver, calls: EventCalls) -> None:
         self._driver, self._calls = driver, calls
         self.busy: dict[Timeline, Context] = {}
-        self.needs_frequent_reads = False
 
-    def read(self) -> tuple[Finished, bool]:
-        """The execs that are over, oldest first in each stream, and whether another read may find more at once."""
+    def read(self) -> tuple[Finished, bool, bool]:
+        """The execs that are over, whether another read may find more at once, and whether a clock needs many reads."""
         timelines: dict[Context, list[Timeline]] = {}
         for timeline, context in self.busy.copy().items():
             timelines.setdefault(context, []).append(timeline)
@@ -45,8 +44,7 @@ class Reader:
                 del self.busy[timeline]  # out first: a thread that ends an exec meanwhile puts it back
                 if timeline.pending:
                     self.busy[timeline] = context
-        self.needs_frequent_reads = not all(context.clock.is_fixed or context.error for context in timelines)
-        return finished, has_more
+        return finished, has_more, not all(context.clock.is_fixed or context.error for context in timelines)
 
     def _renew_clock(self, context: Context) -> None:
         try:

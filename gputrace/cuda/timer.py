@@ -3,10 +3,10 @@
 import _thread
 import threading
 
+from gputrace.cuda.context import Routes, StreamRoute
 from gputrace.cuda.driver import CONTEXT_IS_DESTROYED, Driver, DriverError
 from gputrace.cuda.event_calls import CAPTURING, FOREIGN_STREAM, THREAD_MOVED, event_calls
 from gputrace.cuda.reader import Reader
-from gputrace.cuda.routes import Routes, StreamRoute
 from gputrace.cuda.streams import LEGACY_STREAM, PER_THREAD_STREAM, Located
 from gputrace.cuda.timeline import CHOSEN, MOST_PENDING, SUSPECTED, Interval, Timeline
 

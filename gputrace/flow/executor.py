@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from gputrace.capture.labels import AttributeMap, Labels
-from gputrace.flow.calls import call_of, overlay
 from gputrace.flow.scheduler import Scheduler
+from gputrace.flow.steps import call_of, overlay
 
 P = ParamSpec("P")
 R = TypeVar("R")

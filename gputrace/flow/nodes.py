@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 from gputrace.capture.labels import Labels
 from gputrace.core.span import Span
-from gputrace.flow.calls import Call, call_of
 from gputrace.flow.pending_work import chosen_stream, error_of
 from gputrace.flow.runs import Run, current_run
-from gputrace.flow.steps import Step
+from gputrace.flow.steps import Call, Step, call_of
 
 if TYPE_CHECKING:
     from gputrace.flow.scheduler import Scheduler

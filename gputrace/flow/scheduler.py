@@ -10,8 +10,8 @@ from typing import Any
 
 from gputrace.capture import device_timing
 from gputrace.core import observers
-from gputrace.flow.calls import Call
 from gputrace.flow.nodes import Node, scheduler_here
+from gputrace.flow.steps import Call
 from gputrace.flow.thread_pool import ThreadPool
 from gputrace.process import threads
 from gputrace.process.fork import reset_in_child

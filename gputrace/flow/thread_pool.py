@@ -15,6 +15,8 @@ Job = Callable[[], object]
 
 
 class ThreadPool:
+    """Up to `size` threads. Where none can be started, a job runs on the thread that puts it."""
+
     def __init__(self, name: str, size: int) -> None:
         self._name, self._size = name, size
         self._changed = threading.Condition()
@@ -26,7 +28,8 @@ class ThreadPool:
     def put(self, job: Job) -> None:
         with self._changed:
             if len(self._jobs) >= self._idle and len(self._threads) < self._size:
-                self._start_thread()
+                thread = threads.spawn_listed(self._work, f"{self._name}_{len(self._threads)}")
+                self._threads += [thread] if thread else []
             if self._threads:
                 self._jobs.append(job)
                 self._changed.notify()
@@ -45,14 +48,6 @@ class ThreadPool:
 
     def includes_caller(self) -> bool:
         return any(thread.ident == threading.get_ident() for thread in self._threads.copy())
-
-    def _start_thread(self) -> None:
-        thread = threading.Thread(target=self._work, name=f"{self._name}_{len(self._threads)}", daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:  # the interpreter is shutting down, or the process is out of threads
-            return
-        self._threads.append(thread)
 
     def _work(self) -> None:
         this_thread.current[1].pool = values.label(self._name)

@@ -18,7 +18,7 @@ from gputrace.core.buffer import buffer
 from gputrace.core.sites import site_for
 from gputrace.core.span import TRACE_BITS, Span, draw_random_ids, inside_explicit_task
 from gputrace.core.values import Failure
-from gputrace.pipeline.status import Status
+from gputrace.pipeline.statistics import Status
 from gputrace.process import patching
 from gputrace.process.import_hooks import when_imported
 from gputrace.process.threads import log, on_own_thread, report_fault, warn

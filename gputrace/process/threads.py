@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
-from gputrace.escaping import printable
+from gputrace.errors import printable
 
 
 def unpatched(module: str, name: str) -> Any:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 import gputrace
-from gputrace.pipeline.status import Status
+from gputrace.pipeline.statistics import Status
 
 from support.raw_spans import each_once, raw_spans
 from support.waiting import wait_until
