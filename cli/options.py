@@ -1,6 +1,6 @@
 """Flags made from the settings table."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -10,19 +10,20 @@ from gputrace.settings.table import TABLE, parse
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
+def add_flags(command: Command, flags: Sequence[Callable[[Command], Command]]) -> Command:
+    """Give a command these flags, which its help lists in this order."""
+    for add_flag in reversed(flags):
+        command = add_flag(command)
+    return command
+
+
 def setting_flags(*names: str) -> Callable[[Command], Command]:
     """Give a command the flags of the named settings, or of all of them. They arrive as keyword arguments."""
-
-    def add(command: Command) -> Command:
-        for name in reversed(names or tuple(TABLE)):
-            row = TABLE[name]
-            add_flag = click.option(
-                row.flag, name, multiple=name == "export", metavar="VALUE", help=f"{row.meaning} [{row.default}]"
-            )
-            command = add_flag(command)
-        return command
-
-    return add
+    flags = [
+        click.option(row.flag, name, multiple=name == "export", metavar="VALUE", help=f"{row.meaning} [{row.default}]")
+        for name, row in ((name, TABLE[name]) for name in names or TABLE)
+    ]
+    return lambda command: add_flags(command, flags)
 
 
 def given_settings(flags: Mapping[str, object]) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""What the commands that read a recording share: the flags for imports, and the progress bar."""
+"""What the commands that read a recording share: their flags, and the progress bar.
+
+They are apart from `options`, which `gputrace run` must import without NumPy.
+"""
 
 import contextlib
 import functools
@@ -7,19 +10,58 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, cast
 
 import click
 
+from gputrace.analysis.table.selection import Moment, Selection
 from gputrace.readers.context import ReadOptions
 from gputrace.readers.recording import Recording
 from gputrace.readers.spans.ndjson import parse_time
 from gputrace.settings import units
 
 from .latest_run import latest_run
-from .options import Command
+from .options import Command, add_flags
+
+
+def _moment(text: str) -> Moment:
+    text = text.strip()
+    try:
+        return Moment(round(units.duration(text.removeprefix("-")) * 1e9), "end" if text.startswith("-") else "start")
+    except ValueError:
+        pass
+    try:
+        when = datetime.fromisoformat(text.upper()).astimezone(UTC)
+    except (ValueError, OverflowError, OSError):
+        raise ValueError("it must be 10s (from the start), -10s (from the end) or 2025-03-01T09:30:00Z") from None
+    time_ns = (when - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1) * 1000
+    return Moment(min(max(time_ns, 0), 2**63 - 1), "epoch")
+
+
+_FILTER_FLAGS = (
+    click.option("--model", "models", multiple=True, metavar="NAME", help="Only this model; repeat it, or use *"),
+    click.option("--action", "actions", multiple=True, metavar="NAME", help="Only this action"),
+    click.option(
+        "--since", type=_moment, metavar="TIME", help="From 10s after the start, -10s from the end, or a date"
+    ),
+    click.option("--until", type=_moment, metavar="TIME", help="Only tasks enqueued before this time"),
+    click.option("--by", metavar="ATTRIBUTE", help="Split each model by an attribute, such as model_version"),
+)
+
+
+def filter_flags(command: Command) -> Command:
+    """They arrive as the keyword arguments `selection` and `by`."""
+
+    @functools.wraps(command)
+    def with_selection(
+        *, models: Sequence[str], actions: Sequence[str], since: Moment | None, until: Moment | None, **keywords: Any
+    ) -> Any:
+        return command(selection=Selection(tuple(models), tuple(actions), since, until), **keywords)
+
+    return cast(Command, add_flags(with_selection, _FILTER_FLAGS))
 
 
 def _time(text: str) -> int:
@@ -40,7 +82,7 @@ def _rate(text: str) -> int:
     raise ValueError("it must be Triton's own rate setting: 100 if one request in 100 was traced")
 
 
-_FLAGS = (
+_IMPORT_FLAGS = (
     click.option("--triton-rate", type=_rate, metavar="N", help="Triton traced one request in N [1]"),
     click.option("--triton-start", type=_time, metavar="TIME", help="When a Triton trace's first request was queued"),
     click.option("--triton-boot", type=_time, metavar="TIME", help="Or when Triton's host booted (uptime -s)"),
@@ -59,9 +101,7 @@ def read_flags(command: Command) -> Command:
         options = ReadOptions(triton_rate=triton_rate, triton_boot_ns=triton_boot, triton_start_ns=triton_start)
         return command(*arguments, read_options=options, **keywords)
 
-    for add_flag in reversed(_FLAGS):
-        add_flag(with_options)
-    return cast(Command, with_options)
+    return cast(Command, add_flags(with_options, _IMPORT_FLAGS))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from . import grafana_elasticsearch, grafana_prometheus, kibana
 @click.option("--kibana-python", default=sys.executable, help="An interpreter that has kb-dashboard-core.")
 @click.option("-o", "--output", type=click.Path(path_type=Path), default=Path(__file__).with_name("generated"))
 def command(kibana_python: str, output: Path) -> None:
-    template = importlib.import_module("gputrace.exporters.elasticsearch_template").index_template()
+    template = importlib.import_module("gputrace.exporters.elasticsearch").index_template()
     files = {
         "grafana-prometheus.json": grafana_prometheus.build(),
         "grafana-elasticsearch.json": grafana_elasticsearch.build(),

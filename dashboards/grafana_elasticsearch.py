@@ -9,7 +9,7 @@ from grafana_foundation_sdk.models.elasticsearch import TermsOrder
 from gputrace.schema.metrics import NONE
 
 from . import grafana
-from .panels import PANELS, TIME, Group, Measure, Panel, path
+from .panels import PANELS, TIME, Breakdown, Measure, Panel, path
 
 _UNITS = {"ns": "ns", "ns/s": "ns", "tasks": "short", "tasks/s": "reqps"}
 _EVERYTHING = "*:*"  # a plain * would leave out the tasks that have no model
@@ -54,7 +54,7 @@ def _metrics(panel: Panel, measure: Measure, number: int = 1) -> list[Any]:
     return [total]
 
 
-def _terms(number: int, group: Group, order_by: str) -> Any:
+def _terms(number: int, group: Breakdown, order_by: str) -> Any:
     settings = es.ElasticsearchTermsSettings().size(str(group.size)).min_doc_count("1").missing(NONE)
     settings.order(TermsOrder.DESC).order_by(order_by)
     return es.Terms().id(str(number)).field(path(group.field)).settings(settings)

@@ -4,7 +4,7 @@ import json
 import subprocess
 from typing import Any
 
-from .panels import INDEX_PATTERN, PANELS, TIME, Group, Measure, Panel, path
+from .panels import INDEX_PATTERN, PANELS, TIME, Breakdown, Measure, Panel, path
 
 _DATA_VIEW = "gputrace-spans"
 
@@ -36,7 +36,7 @@ def _metric(measure: Measure) -> dict[str, Any]:
     return metric | {"aggregation": "max" if measure.operation == "max" else "sum", "field": field}
 
 
-def _terms(group: Group, *, others: bool) -> dict[str, Any]:
+def _terms(group: Breakdown, *, others: bool) -> dict[str, Any]:
     values = {"type": "values", "field": path(group.field), "label": group.label, "size": group.size}
     optional = group.field in ("model", "action", "blocker_model", "blocker_action")
     return values | {"include_missing_values": optional, "show_other_bucket": others or optional}

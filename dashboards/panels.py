@@ -33,7 +33,7 @@ class Measure(NamedTuple):
     percentile: int = 0
 
 
-class Group(NamedTuple):
+class Breakdown(NamedTuple):
     field: str
     label: str
     size: int = MOST_SERIES
@@ -45,7 +45,7 @@ class Panel(NamedTuple):
     shape: Literal["lines", "stacked", "table"]
     unit: Literal["ns", "tasks", "tasks/s", "ns/s"]
     query: str  # Lucene's syntax
-    by: tuple[Group, ...]
+    by: tuple[Breakdown, ...]
     measures: tuple[Measure, ...]
     filters: tuple[str, ...] = ("service", "model", "action")
 
@@ -67,7 +67,7 @@ def _percentiles(title: str, what: str, field: str, *ranks: int) -> Panel:
     )
 
 
-_BY_TASK = (Group("name", "Task"),)  # "{action} {model}", which every span has
+_BY_TASK = (Breakdown("name", "Task"),)  # "{action} {model}", which every span has
 _COUNT = (Measure("Tasks", "count"),)
 
 PANELS = (
@@ -106,7 +106,7 @@ PANELS = (
         "table",
         "ns",
         _tasks("blocker_ns"),
-        (*_BY_TASK, Group("blocker_model", "Behind model"), Group("blocker_action", "Behind action")),
+        (*_BY_TASK, Breakdown("blocker_model", "Behind model"), Breakdown("blocker_action", "Behind action")),
         (Measure("Waited", "sum", "blocker_ns"),),
     ),
     Panel(
@@ -115,7 +115,7 @@ PANELS = (
         "stacked",
         "ns/s",
         _tasks("gpu_share_ns"),
-        (Group("model", "Model"),),
+        (Breakdown("model", "Model"),),
         (Measure("Device time", "sum", "gpu_share_ns"),),
     ),
     Panel(
@@ -143,7 +143,7 @@ PANELS = (
         "stacked",
         "tasks",
         f"{path('kind')}:loss",
-        (Group("action", "Reason"),),
+        (Breakdown("action", "Reason"),),
         (Measure("Tasks", "plain_sum", "dropped"),),
         filters=("service",),
     ),
@@ -153,7 +153,7 @@ PANELS = (
         "table",
         "ns",
         _tasks(),
-        (Group("trace_id", "Trace"), Group("span_id", "Span", 1), Group("name", "Task", 1)),
+        (Breakdown("trace_id", "Trace"), Breakdown("span_id", "Span", 1), Breakdown("name", "Task", 1)),
         tuple(Measure(phase, "max", f"{phase}_ns") for phase in ("total", *HOST_PHASES, *STREAM_PHASES)),
     ),
 )

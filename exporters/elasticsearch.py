@@ -1,4 +1,4 @@
-"""`elasticsearch:URL`: documents into a data stream of Elasticsearch or OpenSearch, by the bulk API."""
+"""The `elasticsearch:URL` destination: a data stream of Elasticsearch or OpenSearch, and its index template."""
 
 import json
 import re
@@ -7,20 +7,62 @@ from typing import Any
 
 from gputrace.exporting import Exporter, Outcome
 from gputrace.process import threads
+from gputrace.schema.attributes import ATTRIBUTES
 from gputrace.schema.record import Record
 from gputrace.settings.table import Settings
+from gputrace.version import FORMAT_VERSION
 
-from .elasticsearch_template import DATA_STREAM, TEMPLATE_NAME, TEMPLATE_VERSION, index_template
 from .encoding.document import Documents
 from .transport.endpoint import Endpoint, api_key_header
-from .transport.http import RETRYABLE, Answer, HttpClient, Unanswered
-from .transport.size_limit import SizeLimit
+from .transport.http import RETRYABLE, Answer, HttpClient, SizeLimit, Unanswered, value_at
+
+TEMPLATE_NAME = "traces-gputrace"
+DATA_STREAM = "traces-gputrace-default"
+TEMPLATE_VERSION = 2  # raised with each change, so that a newer release replaces the template of an older one
+
+_PRIORITY = 501  # above every template that Elasticsearch and Fleet install
+_KEYWORD = {"type": "keyword", "ignore_above": 1024}
+_LONG = {"type": "long"}
+_STORED_ONLY = {"type": "object", "enabled": False}
+_TYPES: dict[type, dict[str, Any]] = {str: _KEYWORD, int: _LONG, float: {"type": "double"}, bool: {"type": "boolean"}}
+
+# The template maps our own fields and no others, so nothing can conflict with it.
+_FIELDS: dict[str, dict[str, Any]] = {
+    "@timestamp": {"type": "date_nanos"},
+    **dict.fromkeys(("name", "trace_id", "span_id", "parent_span_id", "trace_state", "labels"), _KEYWORD),
+    **{attribute.key: _TYPES[attribute.type] for attribute in ATTRIBUTES},
+    **dict.fromkeys(("gputrace.total_ns", "gputrace.format_version", "process.pid", "marks.offset_ns"), _LONG),
+    **dict.fromkeys(("service.name", "host.name", "marks.name"), _KEYWORD),
+    **dict.fromkeys(("links.trace_id", "links.span_id", "links.relation"), _KEYWORD),
+    "error.message": {"type": "text"},
+    "error.stack_trace": {"type": "text", "index": False},
+    "resource": _STORED_ONLY,
+    "attributes": _STORED_ONLY,
+}
 
 _TIMEOUT_S = 30.0
 _TEMPLATE_PATH = f"/_index_template/{TEMPLATE_NAME}"
 _STORED = (200, 201, 409)  # 409: an earlier attempt stored it
 _NO_ERRORS = re.compile(rb'\s*\{[^{\[]{0,200}"errors"\s*:\s*false')
 _NOT_ELASTICSEARCH = "its answer is not that of Elasticsearch or OpenSearch"
+
+
+def index_template() -> dict[str, Any]:
+    """The body of `PUT /_index_template/traces-gputrace`, for Elasticsearch and OpenSearch alike."""
+    mappings: dict[str, Any] = {"dynamic": False}
+    for path, mapping in _FIELDS.items():
+        node = mappings
+        for name in path.split("."):
+            node = node.setdefault("properties", {}).setdefault(name, {})
+        node.update(mapping)
+    return {
+        "index_patterns": ["traces-gputrace-*"],
+        "data_stream": {},
+        "priority": _PRIORITY,
+        "version": TEMPLATE_VERSION,
+        "_meta": {"description": "Tasks traced by gputrace", "format_version": FORMAT_VERSION},
+        "template": {"mappings": mappings},
+    }
 
 
 class ElasticsearchExporter(Exporter[str]):
@@ -53,7 +95,7 @@ class ElasticsearchExporter(Exporter[str]):
             self._template_settled = False  # what comes back may be a new cluster
             return Outcome(retry=range(len(items)), reason=str(error))
         if answer.ok:
-            return Outcome() if _NO_ERRORS.match(answer.body) else self._by_item(items, _at(_parsed(answer), "items"))
+            return Outcome() if _NO_ERRORS.match(answer.body) else self._by_item(items, answer.json("items"))
         if answer.status == 413:
             self._limit.learn_refusal(size)
         return self._failure(answer, len(items))
@@ -64,9 +106,7 @@ class ElasticsearchExporter(Exporter[str]):
         except Unanswered as error:
             return Outcome(retry=(0,), reason=str(error))
         # An account that may only write is refused this page, but has proved who it is.
-        if _at(_parsed(answer), "version", "number") or (
-            answer.status == 403 and _at(_parsed(answer), "error", "type")
-        ):
+        if answer.json("version", "number") or (answer.status == 403 and answer.json("error", "type")):
             return Outcome()
         return Outcome(rejected=(0,), reason=_NOT_ELASTICSEARCH) if answer.ok else self._failure(answer, 1)
 
@@ -81,15 +121,15 @@ class ElasticsearchExporter(Exporter[str]):
         return self._client.request(method, self._endpoint.path + path, body.encode() or None, headers, self.deadline)
 
     def _failure(self, answer: Answer, count: int) -> Outcome:
-        return self._client.failure(answer, count, _described(_at(_parsed(answer), "error")))
+        return self._client.failure(answer, count, _described(answer.json("error")))
 
     def _install_template(self) -> Answer | None:
         """Return an answer that stops the export for now. A first write without the template would spoil the index."""
         if self._template_settled:
             return None
         answer = self._request("GET", _TEMPLATE_PATH)
-        installed = _at(_parsed(answer), "index_templates", 0, "index_template")
-        version = _at(installed, "version")
+        installed = answer.json("index_templates", 0, "index_template")
+        version = value_at(installed, "version")
         # One with no version is the user's own.
         if not answer.retryable and (not installed or (isinstance(version, int) and version < TEMPLATE_VERSION)):
             answer = self._request("PUT", _TEMPLATE_PATH, json.dumps(index_template()))
@@ -112,27 +152,12 @@ class ElasticsearchExporter(Exporter[str]):
         retry: dict[int, object] = {}
         rejected: dict[int, object] = {}
         for at, result in zip(owners, results, strict=True):
-            if (status := _at(result, "create", "status")) not in _STORED:
-                (retry if status in RETRYABLE else rejected)[at] = _at(result, "create", "error") or f"status {status}"
+            if (status := value_at(result, "create", "status")) not in _STORED:
+                (retry if status in RETRYABLE else rejected)[at] = (
+                    value_at(result, "create", "error") or f"status {status}"
+                )
         reason = self._endpoint.safe(_described(next(iter((rejected or retry).values()), None)))
         return Outcome(retry=[at for at in retry if at not in rejected], rejected=list(rejected), reason=reason)
-
-
-def _parsed(answer: Answer) -> object:
-    try:
-        return json.loads(answer.body)
-    except (ValueError, RecursionError):
-        return None
-
-
-def _at(value: Any, *path: str | int) -> Any:
-    """What is at that path in a server's answer, whatever its shape, or None."""
-    try:
-        for step in path:
-            value = value[step]
-    except (LookupError, TypeError):
-        return None
-    return value
 
 
 def _described(error: object) -> str:

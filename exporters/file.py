@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from gputrace.schema.record import Record
 from gputrace.settings.table import Settings
 
-from .encoding.grouping import by_resource
 from .encoding.otlp_json import JsonSpans, lines
+from .encoding.templates import by_resource
 from .transport.directory import DirectoryExporter
 
 

@@ -11,9 +11,8 @@ from gputrace.schema.record import Record
 from gputrace.settings.table import Settings
 
 from .encoding.document import Documents
-from .encoding.grouping import runs
-from .transport.directory import DirectoryExporter
-from .transport.disk_cap import our_files
+from .encoding.templates import runs
+from .transport.directory import DirectoryExporter, our_files
 
 _RESCUE_EVERY_S = 30.0
 _READ_BYTES = 1 << 16

@@ -1,6 +1,12 @@
-"""`gputrace dashboards`: write the dashboards and the index template out, or install them."""
+"""`gputrace dashboards`: write the dashboards and the index template out, or install them through the servers' APIs."""
 
+import importlib
+import json
+import math
 import shlex
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from pathlib import Path
 
@@ -14,6 +20,14 @@ from ..options import given_settings, setting_flags
 
 _DEFAULT_DIRECTORY = Path("gputrace-dashboards")
 _GENERATED = ("grafana-prometheus.json", "grafana-elasticsearch.json", "kibana.ndjson", "index-template.json")
+# The exporters' own client, so that URLs, proxies, TLS and secrets are treated as they are in `export`.
+_endpoint, _http, _elasticsearch = (
+    importlib.import_module(f"gputrace.exporters.{name}")
+    for name in ("transport.endpoint", "transport.http", "elasticsearch")
+)
+
+_TIMEOUT_S = 60
+_JSON = {"content-type": "application/json"}
 
 
 def _contents() -> dict[str, bytes]:
@@ -67,8 +81,6 @@ def command(
         _write(Path(output or _DEFAULT_DIRECTORY).expanduser(), contents, force=force)
         return 0
 
-    from .dashboards_install import Elasticsearch, Grafana, Kibana, Refused
-
     settings = Settings(**sources.from_environment() | given_settings(flags))
     key, authority = settings.elasticsearch_api_key, settings.elasticsearch_ca_file
     wanted = ((Elasticsearch, elasticsearch, key, authority), (Kibana, kibana, key, authority))
@@ -88,3 +100,75 @@ def command(
             click.echo(f"gputrace: {refusal}", err=True)
             status = 1
     return status
+
+
+class Refused(Exception):
+    """A server did not take what it was sent. The message is one line, with no credentials."""
+
+
+class Installer(ABC):
+    """Raises `ConfigError` for a wrong URL or secret, before anything is sent."""
+
+    def __init__(self, url: str, secret: str | None, ca_file: str | None) -> None:
+        self.name = type(self).__name__
+        self._endpoint = endpoint = _endpoint.Endpoint(url.strip(), f"--{self.name.lower()}")
+        endpoint.path, endpoint.query = endpoint.path.rstrip("/"), ""  # a URL copied from a browser has ?orgId=1
+        if secret and secret.strip():
+            endpoint.add_headers({"authorization": self.authorization(secret.strip())}, f"The secret for {self.name}")
+        endpoint.trust(ca_file)
+        self.url = endpoint.origin + endpoint.path
+
+    def authorization(self, secret: str) -> str:
+        return str(_endpoint.api_key_header(secret))
+
+    @abstractmethod
+    def install(self, contents: Mapping[str, bytes]) -> Iterator[str]:
+        """Yields a line for each thing installed."""
+
+    def send(self, method: str, path: str, body: bytes, headers: Mapping[str, str], success: str) -> None:
+        """`success` is the key that is set in a good answer: a 200 alone may be a login page or a partial import."""
+        client = _http.HttpClient(self._endpoint, _TIMEOUT_S)
+        try:
+            answer = client.request(method, self._endpoint.path + path, body, headers, math.inf)
+        except _http.Unanswered as error:
+            raise self._refused(str(error)) from None
+        finally:
+            client.close()
+        detail = answer.json("message") or answer.json("errors") or answer.json("error") or ""
+        if not answer.ok:
+            raise self._refused(client.failure(answer, 1, str(detail)).reason)
+        if not answer.json(success):
+            raise self._refused(self._endpoint.safe(str(detail)) or f"its answer is not that of {self.name}")
+
+    def _refused(self, reason: str) -> Refused:
+        return Refused(f"cannot install into {self.name} at {self.url}: {reason}")
+
+
+class Elasticsearch(Installer):
+    def install(self, contents: Mapping[str, bytes]) -> Iterator[str]:
+        name = _elasticsearch.TEMPLATE_NAME
+        self.send("PUT", f"/_index_template/{name}", contents["index-template.json"], _JSON, "acknowledged")
+        yield f"Installed the index template {name} at {self.url}"
+
+
+class Kibana(Installer):
+    def install(self, contents: Mapping[str, bytes]) -> Iterator[str]:
+        boundary = uuid.uuid4().hex
+        part = 'Content-Disposition: form-data; name="file"; filename="gputrace.ndjson"'
+        body = f"--{boundary}\r\n{part}\r\nContent-Type: application/octet-stream\r\n\r\n".encode()
+        body += contents["kibana.ndjson"] + f"\r\n--{boundary}--\r\n".encode()
+        headers = {"content-type": f"multipart/form-data; boundary={boundary}", "kbn-xsrf": "true"}
+        self.send("POST", "/api/saved_objects/_import?overwrite=true", body, headers, "success")
+        yield f"Installed {self.url}/app/dashboards#/view/gputrace"
+
+
+class Grafana(Installer):
+    def authorization(self, secret: str) -> str:
+        return f"Bearer {secret.removeprefix('Bearer ')}"
+
+    def install(self, contents: Mapping[str, bytes]) -> Iterator[str]:
+        for name in ("grafana-prometheus.json", "grafana-elasticsearch.json"):
+            dashboard = json.loads(contents[name])
+            body = json.dumps({"dashboard": dashboard, "overwrite": True, "message": "gputrace dashboards"})
+            self.send("POST", "/api/dashboards/db", body.encode(), _JSON, "uid")
+            yield f"Installed {self.url}/d/{dashboard['uid']}"

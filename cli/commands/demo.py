@@ -50,7 +50,7 @@ def command(output: Path | None) -> int:
         return 1
     remember_run(directory)
 
-    from ..views.summary import print_summary
+    from ..views.report import print_summary
 
     print_summary(directory, stderr=False)
     return 0

@@ -13,11 +13,10 @@ from gputrace.analysis.table.selection import Selection
 from gputrace.errors import InputError
 from gputrace.readers.recording import ReadOptions
 
-from ..filters import filter_flags
-from ..reading import open_recording, read_flags
+from ..reading import filter_flags, open_recording, read_flags
 from ..views.diff import diff_json, print_diff
 from ..views.json import print_json
-from ..views.summary import MOST_ROWS
+from ..views.report import MOST_ROWS
 from ..views.terminal import Terminal
 
 

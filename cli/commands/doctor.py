@@ -1,22 +1,28 @@
-"""`gputrace doctor`: check the GPU timing and each destination on this machine."""
+"""`gputrace doctor`: check the GPU timing and each destination on this machine, adding nothing to a destination."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import time
 from typing import Any
 
 import click
 
 from gputrace import native
+from gputrace.delivery.registry import open_live_exporter
+from gputrace.delivery.spool import try_writing
+from gputrace.errors import ConfigError
+from gputrace.escaping import printable
 from gputrace.settings import sources
+from gputrace.settings.table import Settings
 
 from ..options import given_settings, setting_flags
-from .doctor_destinations import check_destinations
-from .doctor_verdict import verdict
 
 _PATIENCE_S = 180
 _TOLERANCE_NS, _TOLERANCE_SHARE = 200_000, 0.02
+_TIMEOUT_S = 5.0
 
 
 @click.command()
@@ -45,11 +51,11 @@ def _check_gpus() -> bool:
         elif "version" in facts:
             click.echo(f"CUDA {facts['version']} driver, {facts['count']} GPU{'s' * (facts['count'] != 1)}")
         elif "error" in facts:
-            passed.append(verdict(False, f"{facts['name']}: {facts['error']}"))
+            passed.append(_verdict(False, f"{facts['name']}: {facts['error']}"))
         else:
             passed += _judge(facts)
     if trouble:
-        passed.append(verdict(False, f"the GPU check {trouble}"))
+        passed.append(_verdict(False, f"the GPU check {trouble}"))
     return all(passed)
 
 
@@ -77,7 +83,7 @@ def _judge(facts: dict[str, Any]) -> list[bool]:
     gpu_ns, synchronised_ns = closest["gpu_ns"], closest["synchronised_ns"]
     tolerance_ns = max(_TOLERANCE_NS, _TOLERANCE_SHARE * synchronised_ns)
     passed = [
-        verdict(
+        _verdict(
             abs(gpu_ns - synchronised_ns) <= tolerance_ns,
             f"{name}: gpu is {gpu_ns / 1e6:.2f} ms, against {synchronised_ns / 1e6:.2f} ms by synchronising",
         )
@@ -86,9 +92,47 @@ def _judge(facts: dict[str, Any]) -> list[bool]:
         early_ns = min(one["end_early_ns"] for one in facts[state])
         side = "before" if early_ns >= 0 else "after"
         passed.append(
-            verdict(
+            _verdict(
                 -_TOLERANCE_NS / 4 <= early_ns <= tolerance_ns,
                 f"{name}: {state}, the task ends {abs(early_ns) / 1e3:.0f} µs {side} a synchronise returns",
             )
         )
+    return passed
+
+
+def check_destinations(settings: Settings) -> bool:
+    """Print a line for each destination and for the spool, and return whether all of them work."""
+    if not settings.export:
+        click.echo("No destination to check. Name one with --export or GPUTRACE_EXPORT.")
+    passed = [_verdict(*_check_destination(target, settings)) for target in settings.export]
+    if settings.spool_dir:
+        passed.append(_verdict(*_check_spool(settings.spool_dir)))
+    return all(passed)
+
+
+def _check_spool(directory: str) -> tuple[bool, str]:
+    try:
+        try_writing(directory)
+    except ConfigError as error:
+        return False, str(error)
+    return True, f"spool_dir {directory} can be written"
+
+
+def _check_destination(target: object, settings: Settings) -> tuple[bool, str]:
+    try:
+        exporter = open_live_exporter(target, settings)
+    except ConfigError as error:
+        return False, str(error)
+    with contextlib.closing(exporter):
+        exporter.deadline = time.monotonic() + _TIMEOUT_S
+        outcome = exporter.check()
+    if outcome.reason:
+        return False, f"{exporter.name}: {outcome.reason}"
+    return True, f"{exporter.name} {'answers' if exporter.remote else 'can be written'}"
+
+
+def _verdict(passed: bool, text: str) -> bool:
+    """Print the line for one check, and return `passed`."""
+    word = click.style("ok    ", fg="green") if passed else click.style("FAILED", fg="red")
+    click.echo(f"{word}  {printable(text)}")
     return passed

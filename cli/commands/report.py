@@ -14,11 +14,9 @@ from gputrace.errors import InputError
 from gputrace.escaping import printable
 from gputrace.readers.recording import ReadOptions, Recording
 
-from ..filters import filter_flags
-from ..reading import open_recording, read_flags
+from ..reading import filter_flags, open_recording, read_flags
 from ..views.json import print_json, report_json, requests_json
-from ..views.report import print_details
-from ..views.summary import MOST_ROWS, as_argument, print_explanation, print_overview
+from ..views.report import MOST_ROWS, as_argument, print_details, print_explanation, print_overview
 from ..views.terminal import Terminal
 from ..views.waterfall import print_slowest, print_waterfall
 

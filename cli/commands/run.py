@@ -1,26 +1,27 @@
-"""`gputrace run`: run a command traced, and summarise what it recorded."""
+"""`gputrace run`: run a command traced, then summarise what it recorded or say why it recorded nothing."""
 
 import contextlib
 import importlib.metadata
 import json
 import os
+import signal
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
 from gputrace.errors import ConfigError, InputError
+from gputrace.escaping import printable
 from gputrace.process.descriptors import is_held
 from gputrace.settings import run_plan, sources
-from gputrace.settings.run_plan import Plan
+from gputrace.settings.run_plan import Plan, note_on, read_note
 
 from ..latest_run import new_run_directory, remember_run
 from ..options import given_settings, setting_flags
 from ..supervisor import end_as, supervise
-from . import run_advice
 
 _FILES = "gputrace-*.jsonl"
 _PATIENCE_S = 1.0
@@ -124,15 +125,15 @@ def _entries(variable: str) -> list[str]:
 
 
 def _summarise(directory: Path, notes: str, wanted: Plan, status: int) -> None:
-    for problem in run_advice.problems(notes, wanted):
+    for problem in _problems(notes, wanted):
         _say(problem)
     if not _writers_have_finished(directory):
         _say("Some processes are still recording, so this summary is of what they have written so far.")
     if not any(directory.glob(_FILES)):
-        _say(run_advice.why_nothing(notes, wanted, status))
+        _say(f"Nothing was recorded: {_why_nothing(notes, wanted, status)}")
         return
     # Only now: NumPy starts threads, which would take signals that are meant for the command.
-    from ..views.summary import print_summary
+    from ..views.report import print_summary
 
     try:
         print_summary(directory, stderr=True)
@@ -151,6 +152,43 @@ def _writers_have_finished(directory: Path) -> bool:
 
 
 def _say(text: str) -> None:
-    from gputrace.escaping import printable
-
     click.echo(f"gputrace: {printable(text)}", err=True)
+
+
+def _problems(notes: str, wanted: Plan) -> Iterator[str]:
+    if untraced := read_note(notes, run_plan.UNTRACED):
+        yield untraced
+    for target in wanted.targets:
+        if read_note(notes, note_on(target, "found")) is None:
+            why = read_note(notes, note_on(target, "missing")) or f"{target.partition(':')[0]} was never imported"
+            yield f"--trace {target} was never found: {why}."
+
+
+def _why_nothing(notes: str, wanted: Plan, status: int) -> str:
+    if sources.disabled():
+        return "GPUTRACE_DISABLED is set. Unset it."
+    if read_note(notes, run_plan.STARTED) is None:
+        if read_note(notes, run_plan.UNTRACED) is not None:
+            return "no Python that the command started could be traced."
+        if read_note(notes, run_plan.OFF) is not None:
+            return (
+                "tracing stayed off in the program, and a line above may say why. If a module is missing, install "
+                "gputrace in the program's environment."
+            )
+        return (
+            "the command started no Python that loaded gputrace. Python skips it under -E, -I and -S, and where "
+            "PYTHONPATH is replaced: extend that variable instead. In a container, use gputrace run inside it."
+        )
+    if status < 0 and -status not in (signal.SIGINT, signal.SIGTERM):
+        return (
+            f"the program was killed by signal {-status} before it wrote a task. A shorter --flush-interval loses less."
+        )
+    ended = f"exited with status {status} having" if status > 0 else "ended having"
+    hooks = "PyTorch module, concurrent.futures pool, target or decorated function"
+    if not wanted.auto:
+        hooks = "target or decorated function (--no-auto is on)"
+    return (
+        f"the program {ended} called no {hooks}, or sampling skipped every "
+        "task. Name the function that does the work, as in --trace __main__:Model.predict, or decorate it with "
+        "@gputrace.trace."
+    )

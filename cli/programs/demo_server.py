@@ -20,7 +20,7 @@ RERANK_ROUNDS, RERANKS_PER_ROUND, RERANK_PAUSE_S = 4, 4, 0.5
 RERANK_ROWS, RERANK_BATCH_S = 64, 0.15
 
 
-class Request(NamedTuple):
+class InferenceRequest(NamedTuple):
     model: str
     rows: Any
     task: gputrace.Task
@@ -72,20 +72,20 @@ def load_on_best_device() -> tuple[dict[str, Network], str]:
         return load_models(np, 256), f"NumPy on the CPU ({why}), so there are no device times"
 
 
-class Server:
+class BatchingServer:
     def __init__(self, models: dict[str, Network]) -> None:
         self.models = models
-        self.inbox: Queue[Request | None] = Queue()
+        self.inbox: Queue[InferenceRequest | None] = Queue()
 
     def submit(self, model: str, rows: int) -> Future[Any]:
         reply: Future[Any] = Future()
         with gputrace.enqueue(model=model, action="infer", size=rows) as task:
-            self.inbox.put(Request(model, self.models[model].sample(rows), task, reply))
+            self.inbox.put(InferenceRequest(model, self.models[model].sample(rows), task, reply))
         return reply
 
     def serve(self) -> None:
         """Run the oldest request, together with those for the same model that are waiting."""
-        waiting: list[Request] = []
+        waiting: list[InferenceRequest] = []
         while True:
             while not waiting or not self.inbox.empty():
                 if (request := self.inbox.get()) is None:
@@ -102,7 +102,7 @@ class Server:
                 for request, answer in zip(batch, answers, strict=True):
                     request.reply.set_result(answer)
 
-    def run(self, batch: list[Request]) -> list[Any]:
+    def run(self, batch: list[InferenceRequest]) -> list[Any]:
         for request in batch:
             request.task.dequeue()
         rows = np.concatenate([request.rows for request in batch])
@@ -113,7 +113,7 @@ class Server:
         return np.split(output, np.cumsum([len(request.rows) for request in batch])[:-1])
 
 
-def rerank_now_and_then(server: Server) -> None:
+def rerank_now_and_then(server: BatchingServer) -> None:
     for _ in range(RERANK_ROUNDS):
         time.sleep(RERANK_PAUSE_S)
         for reply in [server.submit("rerank", RERANK_ROWS) for _ in range(RERANKS_PER_ROUND)]:
@@ -125,7 +125,7 @@ def main() -> None:
     models, device = load_on_best_device()
     print(f"Serving two models with {device}.")
     print("One worker batches both: embed is quick and busy, rerank is rare and long.\n", flush=True)
-    server, chance, replies = Server(models), random.Random(0), []
+    server, chance, replies = BatchingServer(models), random.Random(0), []
     worker = threading.Thread(target=server.serve, name="worker", daemon=True)
     worker.start()
     with ThreadPoolExecutor(1) as client:

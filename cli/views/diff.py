@@ -9,7 +9,7 @@ from gputrace.analysis.groups import group_name
 from gputrace.analysis.wording import counted, duration
 
 from .json import VERSION
-from .terminal import Column, Terminal
+from .terminal import Terminal, TextColumn
 
 _VERDICTS = {"same": "within noise", "too_few": "too few tasks", "unmeasured": "one side only"}
 
@@ -63,13 +63,13 @@ def _print_group(terminal: Terminal, group: Comparison, name: str) -> None:
     verdicts = ["REGRESSION" if c.regression else _VERDICTS.get(c.verdict, c.verdict) for c in changes]
     terminal.heading(f"{name}: {_tasks(group.before)} tasks before, {_tasks(group.after)} after")
     terminal.table(
-        [Column("metric", [f"{change.metric}{' *' * change.gated}" for change in changes], left=True)],
+        [TextColumn("metric", [f"{change.metric}{' *' * change.gated}" for change in changes], left=True)],
         [
-            Column("before", [duration(change.before_ns) for change in changes]),
-            Column("after", [duration(change.after_ns) for change in changes]),
-            Column("change", [_signed(change.change) for change in changes]),
+            TextColumn("before", [duration(change.before_ns) for change in changes]),
+            TextColumn("after", [duration(change.after_ns) for change in changes]),
+            TextColumn("change", [_signed(change.change) for change in changes]),
         ],
-        [Column("interval", [_interval(change) for change in changes]), Column("verdict", verdicts, left=True)],
+        [TextColumn("interval", [_interval(change) for change in changes]), TextColumn("verdict", verdicts, left=True)],
     )
 
 

@@ -1,19 +1,95 @@
-"""The sections of the terminal report that follow the table of models."""
+"""The report in the terminal: the table of models, the sections that follow it, and what explains the tails."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from gputrace.analysis.critical_path import CriticalPath
 from gputrace.analysis.groups import Group
-from gputrace.analysis.report import Report, heaviest
+from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
+from gputrace.analysis.report import Report, analyse, heaviest
+from gputrace.analysis.table.parallel import read_table
 from gputrace.analysis.table.table import PHASES, Device, Executor, Label, shorten
 from gputrace.analysis.wording import counted, duration, percent
+from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
-from .summary import group_columns
-from .terminal import Column, Terminal
+from ..reading import open_recording
+from .terminal import Terminal, TextColumn
 
+MOST_ROWS = 20
+_MOST_FINDINGS = 5
 _MOST_PATHS, _MOST_STEPS = 3, 8
 _LONGEST_TITLE = 15
+
+
+def _group_columns(report: Report, groups: Sequence[Group]) -> list[TextColumn]:
+    columns = [
+        TextColumn("model", [shorten(group.label.model or "-") for group in groups], left=True),
+        TextColumn("action", [shorten(group.label.action or "-") for group in groups], left=True),
+    ]
+    if report.by is not None:
+        values = ["-" if group.by_value is None else shorten(str(group.by_value)) for group in groups]
+        columns.append(TextColumn(report.by, values, left=True))
+    return columns
+
+
+def print_overview(terminal: Terminal, report: Report, most_rows: int = MOST_ROWS) -> None:
+    about = "about " if report.estimated else ""
+    counts = f"{about}{counted(report.tasks, 'task')}, {report.failed:,} failed, {report.dropped:,} dropped"
+    for result in ("cancelled", "abandoned", "unknown"):
+        if count := sum(group.results[result] for group in report.groups):
+            counts += f", {count:,} {'of unknown result' if result == 'unknown' else result}"
+    terminal.sentence(f"gputrace: {counts}, over {duration(report.end_ns - report.start_ns)}", "bold")
+    for warning in report.warnings:
+        terminal.sentence(f"Warning: {warning}", "yellow")
+    for note in report.notes:
+        terminal.sentence(note, "dim")
+    if not (groups := heaviest(report.groups, most_rows)):
+        return
+    latency = [
+        TextColumn("count", [f"{group.count:,}" for group in groups]),
+        TextColumn("failed", [f"{group.results['failed']:,}" for group in groups]),
+        TextColumn("p50", [duration(group.total.p50 if group.total else None) for group in groups]),
+        TextColumn("p99", [duration(group.total.p99 if group.total else None) for group in groups]),
+    ]
+    shares = [
+        TextColumn(phase, [percent(group.share(phase)) for group in groups], over=over)
+        for over, phases in (("host, share of total", HOST_PHASES), ("stream", STREAM_PHASES))
+        for phase in phases
+    ]
+    terminal.line()
+    terminal.table(_group_columns(report, groups), latency, shares)
+    if hidden := len(report.groups) - len(groups):
+        terminal.sentence(f"... and {hidden:,} more that took less time; `gputrace report --rows N` shows more.", "dim")
+
+
+def print_explanation(terminal: Terminal, report: Report, most_findings: int = _MOST_FINDINGS) -> None:
+    terminal.line()
+    for finding in report.findings[:most_findings]:
+        terminal.sentence(finding.text)
+    if len(report.findings) > most_findings:
+        terminal.sentence(f"... and {counted(len(report.findings) - most_findings, 'more finding')}.", "dim")
+    for sentence in report.sentences:
+        terminal.sentence(sentence)
+
+
+def as_argument(path: str | os.PathLike[str]) -> str:
+    """A path as one would type it here."""
+    full = Path(path).absolute()
+    text = str(full.relative_to(Path.cwd()) if full.is_relative_to(Path.cwd()) else full)
+    return f"./{text}" if text.startswith("-") else text
+
+
+def print_summary(directory: str | os.PathLike[str], *, stderr: bool) -> None:
+    """Raises `NothingRecorded`, having printed nothing, if the directory holds no record."""
+    with open_recording([directory]) as recording:
+        table = read_table(recording)
+    report = analyse(table, skipped=recording.skipped, notes=recording.notes)
+    terminal = Terminal(stderr=stderr)
+    print_overview(terminal, report)
+    print_explanation(terminal, report)
+    terminal.next_step("gputrace", "report", as_argument(directory), "--html", "report.html")
 
 
 def _say_hidden(terminal: Terminal, count: int, shown: int) -> None:
@@ -22,10 +98,12 @@ def _say_hidden(terminal: Terminal, count: int, shown: int) -> None:
 
 
 def _print_medians(terminal: Terminal, report: Report, groups: Sequence[Group]) -> None:
-    columns = [Column(phase, [duration(f.p50 if (f := g.phases[phase]) else None) for g in groups]) for phase in PHASES]
+    columns = [
+        TextColumn(phase, [duration(f.p50 if (f := g.phases[phase]) else None) for g in groups]) for phase in PHASES
+    ]
     if measured := [column for column in columns if not column.is_empty]:
         terminal.heading("Median time in each phase")
-        terminal.table(group_columns(report, groups), measured)
+        terminal.table(_group_columns(report, groups), measured)
 
 
 def _print_marks(terminal: Terminal, report: Report, groups: Sequence[Group], most: int) -> None:
@@ -35,11 +113,11 @@ def _print_marks(terminal: Terminal, report: Report, groups: Sequence[Group], mo
     groups, names, shown = zip(*rows[:most], strict=True)
     terminal.heading("Time to each mark")
     terminal.table(
-        [*group_columns(report, groups), Column("mark", [shorten(name) for name in names], left=True)],
+        [*_group_columns(report, groups), TextColumn("mark", [shorten(name) for name in names], left=True)],
         [
-            Column("count", [f"{figures.count:,.0f}" for figures in shown]),
-            Column("p50", [duration(figures.p50) for figures in shown]),
-            Column("p99", [duration(figures.p99) for figures in shown]),
+            TextColumn("count", [f"{figures.count:,.0f}" for figures in shown]),
+            TextColumn("p50", [duration(figures.p50) for figures in shown]),
+            TextColumn("p99", [duration(figures.p99) for figures in shown]),
         ],
     )
     _say_hidden(terminal, len(rows), most)
@@ -52,38 +130,40 @@ def _print_timings(terminal: Terminal, report: Report, groups: Sequence[Group], 
     prefixes = {name[: name.rfind(".") + 1] for name in names}
     shared = prefixes.pop() if len(prefixes) == 1 else ""
     columns = [
-        Column(
+        TextColumn(
             shorten(name.removeprefix(shared).removesuffix("_ns"), _LONGEST_TITLE),
             [duration(group.timings[name].p50 if name in group.timings else None) for group in groups],
         )
         for name in names[:most]
     ]
     terminal.heading(f"Median of each attribute {shared}*_ns")
-    terminal.table(group_columns(report, groups), *(columns[at : at + 3] for at in range(0, len(columns), 3)))
+    terminal.table(_group_columns(report, groups), *(columns[at : at + 3] for at in range(0, len(columns), 3)))
     _say_hidden(terminal, len(names), most)
 
 
-def _identity_columns(title: str, places: Sequence[Executor] | Sequence[Device]) -> list[Column]:
+def _identity_columns(title: str, places: Sequence[Executor] | Sequence[Device]) -> list[TextColumn]:
     """The name, and whatever else it takes to tell the rows apart."""
-    columns = [Column(title, [shorten(place.name) for place in places], left=True)]
+    columns = [TextColumn(title, [shorten(place.name) for place in places], left=True)]
     for part in ("host", "pid", "uuid", "instance"):
         cells = [str(getattr(place, part, None) or "-") for place in places]
         ambiguous = len(set(zip(*(column.cells for column in columns), strict=True))) < len(set(places))
         if len(set(cells)) > 1 and (ambiguous or part == "host"):
-            columns.append(Column(part, cells, left=True))
+            columns.append(TextColumn(part, cells, left=True))
     return columns
+
+
+def _busy_columns(uses: Sequence[ExecutorUse] | Sequence[DeviceUse]) -> list[TextColumn]:
+    busy = TextColumn("busy", [duration(use.busy_ns) for use in uses])
+    return [busy, TextColumn("of the time", [percent(use.busy_share) for use in uses])]
 
 
 def _print_executors(terminal: Terminal, report: Report, most: int) -> None:
     busy = [use for use in report.executors if use.busy_ns]
     if not (shown := busy[:most]):
         return
-    figures = [
-        Column("busy", [duration(use.busy_ns) for use in shown]),
-        Column("of the time", [percent(use.busy_share) for use in shown]),
-    ]
+    figures = _busy_columns(shown)
     if any(use.workers > 1 for use in shown):
-        figures.append(Column("workers", [str(use.workers) for use in shown]))
+        figures.append(TextColumn("workers", [str(use.workers) for use in shown]))
     terminal.heading("Executors")
     terminal.table(_identity_columns("executor", [use.executor for use in shown]), figures)
     _say_hidden(terminal, len(busy), most)
@@ -93,21 +173,21 @@ def _print_devices(terminal: Terminal, report: Report, most: int) -> None:
     if not (shown := report.devices[:most]):
         return
     terminal.heading("Devices (stream time, which includes the gaps between kernels)")
-    terminal.table(
-        _identity_columns("device", [use.device for use in shown]),
-        [
-            Column("busy", [duration(use.busy_ns) for use in shown]),
-            Column("of the time", [percent(use.busy_share) for use in shown]),
-        ],
-    )
+    terminal.table(_identity_columns("device", [use.device for use in shown]), _busy_columns(shown))
     _say_hidden(terminal, len(report.devices), most)
     rows = [(use.device, model) for use in shown for model in use.models[: max(1, most // len(shown))]]
     if rows:
         devices, models = zip(*rows, strict=True)
         terminal.heading("Device time by model")
         terminal.table(
-            [*_identity_columns("device", devices), Column("model", [shorten(m.model or "-") for m in models], True)],
-            [Column("time", [duration(m.gpu_ns) for m in models]), Column("share", [percent(m.share) for m in models])],
+            [
+                *_identity_columns("device", devices),
+                TextColumn("model", [shorten(m.model or "-") for m in models], True),
+            ],
+            [
+                TextColumn("time", [duration(m.gpu_ns) for m in models]),
+                TextColumn("share", [percent(m.share) for m in models]),
+            ],
         )
         _say_hidden(terminal, sum(len(use.models) for use in shown), len(rows))
 
@@ -126,10 +206,10 @@ def _print_path(terminal: Terminal, path: CriticalPath) -> None:
     if (between := path.total_ns - times.total()) > 0:
         rows.append(("outside any step", between))
     terminal.table(
-        [Column("step" if path.linked else "step (order inferred)", [name for name, _ in rows], left=True)],
+        [TextColumn("step" if path.linked else "step (order inferred)", [name for name, _ in rows], left=True)],
         [
-            Column("time", [duration(time) for _, time in rows]),
-            Column("share", [percent(time / max(1, path.total_ns)) for _, time in rows]),
+            TextColumn("time", [duration(time) for _, time in rows]),
+            TextColumn("share", [percent(time / max(1, path.total_ns)) for _, time in rows]),
         ],
     )
     terminal.line(f"trace {path.trace_id}", "dim")

@@ -4,11 +4,13 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rich.cells import cell_len, set_cell_size
-from rich.console import Console
+from rich.console import Console, ConsoleOptions
+from rich.measure import Measurement
+from rich.table import Table
 from rich.text import Text
 
 from gputrace.analysis.table.table import shorten
@@ -29,7 +31,7 @@ def _quote(word: str) -> str:
 
 
 @dataclass(slots=True)
-class Column:
+class TextColumn:
     title: str
     cells: Sequence[str]
     left: bool = False  # names go left, and are shortened to fit; figures go right
@@ -43,8 +45,27 @@ class Column:
     def is_empty(self) -> bool:
         return all(cell == "-" for cell in self.cells)
 
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(self.width, self.width)
 
-def _width(columns: Sequence[Column]) -> int:
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        """Draw the whole column as one cell, since names are shortened so that they still differ from each other."""
+        cells, width = [self.title, *self.cells], options.max_width
+        if self.left:
+            # Names that differ only near their end would look alike with their middle cut out.
+            ends = [fit(f"...{cell[3 - width :]}" if len(cell) > width else cell, width) for cell in self.cells]
+            cells = [fit(cell, width) for cell in cells]
+            if len(set(ends)) > len(set(cells[1:])):
+                cells[1:] = ends
+        yield Text("\n".join(cells), no_wrap=True)
+
+
+def fit(name: str, width: int) -> str:
+    """The name, shortened in its middle or padded, to fill exactly `width` cells."""
+    return set_cell_size(shorten(name, width * len(name) // max(1, cell_len(name))), width)
+
+
+def _width(columns: Sequence[TextColumn]) -> int:
     return sum(column.width for column in columns) + len(_GAP) * (len(columns) - 1)
 
 
@@ -62,10 +83,6 @@ class Terminal:
         text = printable(text if encoding.startswith("utf") else text.replace("µs", "us"))
         return text.encode(encoding, "backslashreplace").decode(encoding)
 
-    @staticmethod
-    def fit(name: str, width: int) -> str:
-        return set_cell_size(shorten(name, width * len(name) // max(1, cell_len(name))), width)
-
     def line(self, text: str = "", style: str = "") -> None:
         self._console.print(Text(self.safe(text).rstrip(), "" if self._plain else style))
 
@@ -82,7 +99,7 @@ class Terminal:
         """A command to paste, so it is quoted and never wrapped."""
         self.line("Next: " + " ".join(_quote(os.fspath(word)) for word in words), "cyan")
 
-    def table(self, names: Sequence[Column], *blocks: Sequence[Column]) -> None:
+    def table(self, names: Sequence[TextColumn], *blocks: Sequence[TextColumn]) -> None:
         """Blocks stand side by side if they fit. If not, unmeasured columns go, then each block gets its own table."""
         for column in (*names, *(column for block in blocks for column in block)):
             column.title, column.cells = self.safe(column.title), [self.safe(cell) for cell in column.cells]
@@ -98,30 +115,25 @@ class Terminal:
                 self.line()
             self._print([*names, *block])
 
-    def _print(self, columns: Sequence[Column]) -> None:
-        widths = [column.width for column in columns]
-        for _ in range(_width(columns) - self.width):
-            widest = max(range(len(columns)), key=lambda at: widths[at] * columns[at].left)
-            widths[widest] -= columns[widest].left and widths[widest] > _NARROWEST_NAME
-        if over := self._headings(columns, widths):
+    def _print(self, columns: Sequence[TextColumn]) -> None:
+        table = Table(box=None, show_header=False, padding=(0, len(_GAP), 0, 0))
+        for column in columns:
+            table.add_column(justify="left" if column.left else "right", no_wrap=not column.left)
+        table.add_row(*columns)
+        # A line that is too long is better than a figure that is cut.
+        least = _width(columns) - sum(max(0, column.width - _NARROWEST_NAME) for column in columns if column.left)
+        width = min(_width(columns), max(self.width, least))
+        if over := self._headings(columns, width):
             self.line(over, "dim")
-        fitted = [self._fit_column(column, width) for column, width in zip(columns, widths, strict=True)]
-        for number, cells in enumerate(zip(*fitted, strict=True)):
-            self.line(_GAP.join(cells), "" if number else "dim")
+        options = self._console.options.update_width(width + len(_GAP))
+        for number, line in enumerate(self._console.render_lines(table, options)):
+            self.line("".join(segment.text for segment in line), "" if number else "dim")
 
-    def _headings(self, columns: Sequence[Column], widths: Sequence[int]) -> str:
-        """Each starts over its first column, or further left if that is what it takes to fit."""
+    def _headings(self, columns: Sequence[TextColumn], width: int) -> str:
+        """The line of shared headings. Each starts over its first column, or further left if it must to fit."""
         line, room = "", self.width
         for at in reversed(range(len(columns))):
             if (over := columns[at].over) and (not at or over != columns[at - 1].over):
-                offset = max(0, min(sum(widths[:at]) + len(_GAP) * at, room - len(over)))
+                offset = max(0, min(width - _width(columns[at:]), room - len(over)))
                 line, room = " " * offset + over + line[offset + len(over) :], offset - len(_GAP)
         return line
-
-    def _fit_column(self, column: Column, width: int) -> list[str]:
-        if not column.left:
-            return [" " * (width - cell_len(cell)) + cell for cell in (column.title, *column.cells)]
-        cells = [self.fit(cell, width) for cell in column.cells]
-        # Names that differ only near their end would look alike with their middle cut out.
-        ends = [self.fit(f"...{cell[3 - width :]}" if len(cell) > width else cell, width) for cell in column.cells]
-        return [self.fit(column.title, width), *(ends if len(set(ends)) > len(set(cells)) else cells)]

@@ -11,7 +11,7 @@ from gputrace.analysis.requests import Request
 from gputrace.analysis.table.table import shorten
 from gputrace.analysis.wording import counted, duration
 
-from .terminal import Column, Terminal
+from .terminal import Terminal, TextColumn, fit
 
 _DEEPEST_INDENT = 8
 _WAITS = ("queue", "gpu_wait")
@@ -23,16 +23,16 @@ def print_slowest(terminal: Terminal, requests: Sequence[Request]) -> None:
     terminal.heading(f"The {len(requests):,} slowest tasks" if requests[1:] else "The slowest task")
     behind = [f"{r.ahead[0].label} {duration(r.ahead[0].blocked_ns)}" if r.ahead else "-" for r in requests]
     details = [
-        Column("waited behind", behind, left=True),
-        Column("action id", [shorten(request.action_id or "-") for request in requests], left=True),
-        Column("result", ["-" if r.result in ("ok", "unknown") else r.result for r in requests], left=True),
+        TextColumn("waited behind", behind, left=True),
+        TextColumn("action id", [shorten(request.action_id or "-") for request in requests], left=True),
+        TextColumn("result", ["-" if r.result in ("ok", "unknown") else r.result for r in requests], left=True),
     ]
     terminal.table(
-        [Column("trace id", [request.trace_id for request in requests])],
+        [TextColumn("trace id", [request.trace_id for request in requests])],
         [
-            Column("task", [str(request.label) for request in requests], left=True),
-            Column("total", [duration(request.total_ns) for request in requests]),
-            Column("most in", [request.main_phase for request in requests], left=True),
+            TextColumn("task", [str(request.label) for request in requests], left=True),
+            TextColumn("total", [duration(request.total_ns) for request in requests]),
+            TextColumn("most in", [request.main_phase for request in requests], left=True),
         ],
         [column for column in details if not column.is_empty],
     )
@@ -83,7 +83,7 @@ def print_waterfall(terminal: Terminal, requests: Sequence[Request], spans: int)
     cells = min(terminal.width - names - 13, 80)
     for name, time_ns, char, starts, ends in rows:
         if time_ns is None:
-            terminal.line(terminal.fit(name, terminal.width), "dim")
+            terminal.line(fit(name, terminal.width), "dim")
             continue
         firsts, lasts = ((np.atleast_1d(times) - origin) / length * cells for times in (starts, ends))
         bar = [" "] * cells
@@ -91,7 +91,7 @@ def print_waterfall(terminal: Terminal, requests: Sequence[Request], spans: int)
             for cell in range(first, max(first + 1, int(last))):
                 bar[cell] = char
         style = {"#": "bold", "x": "red"}.get(char, "")
-        terminal.line(f"{terminal.fit(name, names)} {duration(time_ns):>9} |{''.join(bar)}|", style)
+        terminal.line(f"{fit(name, names)} {duration(time_ns):>9} |{''.join(bar)}|", style)
     if spans > len(requests):
         terminal.sentence(f"... and {counted(spans - len(requests), 'more span')}; --rows shows more.", "dim")
     if any(request.critical for request in requests):

@@ -1,19 +1,22 @@
-"""Spans as OTLP/JSON, in lines short enough for the Collector. The text is ASCII, so its length is its size."""
+"""Encode spans as OTLP/JSON, in lines short enough for the Collector. The text is ASCII, so its length is its size."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from json.encoder import encode_basestring_ascii as quoted
+from typing import Any
 
 from gputrace.schema.attributes import FORMAT_KEY, RELATION_KEY, SCOPE_NAME
-from gputrace.schema.record import Attributes, AttributeValue, Record
+from gputrace.schema.record import Attributes, AttributeValue, Mark, Record
 from gputrace.version import FORMAT_VERSION, VERSION
 
-from .grouping import runs
-from .shrinking import shrunk, shrunk_attributes
 from .span_parts import events, phase_attributes, phases_in_hex, user_key
-from .templates import ByResource, Memo, Templates, label_attributes
+from .templates import ByResource, Memo, Templates, label_attributes, runs
 
 LONGEST_LINE = 100_000
 _LONGEST_RESOURCE = 20_000
+_FIXED = ("trace_id", "span_id", "parent_span_id", "kind", "result", "kept", "resource")
+_SHORTEST_TEXT = 200
+_BYTES_AN_ENTRY = 100
 
 
 def _value(value: AttributeValue) -> str:
@@ -42,7 +45,7 @@ _OPENING = (
 def _closing(resource: Attributes) -> str:
     limit = _LONGEST_RESOURCE
     while len(text := _attributes(resource)) > _LONGEST_RESOURCE:
-        resource = shrunk_attributes(resource, limit := limit // 2)
+        resource = _shrunk_attributes(resource, limit := limit // 2)
     return f']}}],"resource":{{"attributes":[{text}]}}}}]}}\n'
 
 
@@ -103,7 +106,7 @@ class JsonSpans:
 
     def _cut_to_fit(self, record: Record, room: int) -> str:
         limit = room
-        while len(span := self._spans([shrunk(record, limit)])[0]) >= room:
+        while len(span := self._spans([_shrunk(record, limit)])[0]) >= room:
             limit = limit * 2 // 3
         return span
 
@@ -160,3 +163,26 @@ def lines(closing: str, spans: list[str], longest: int) -> Iterator[tuple[int, b
         run[0] = _OPENING + run[0]
         run[-1] += closing
         yield len(run), ",".join(run).encode()
+
+
+def _shrunk(record: Record, limit: int) -> Record:
+    """A copy in which no text or list is much over `limit` bytes. Its attribute `gputrace.truncated` says so."""
+    changes: dict[str, Any] = {
+        field.name: value[: max(limit, _SHORTEST_TEXT)]
+        for field in dataclasses.fields(record)
+        if field.name not in _FIXED and isinstance(value := getattr(record, field.name), str)
+    }
+    changes["marks"] = tuple(Mark(name[:limit], at) for name, at in record.marks[: limit // _BYTES_AN_ENTRY])
+    changes["links"] = record.links[: limit // _BYTES_AN_ENTRY]
+    changes["attributes"] = {**_shrunk_attributes(record.attributes, limit), "gputrace.truncated": True}
+    return dataclasses.replace(record, **changes)
+
+
+def _shrunk_attributes(attributes: Attributes, limit: int) -> Attributes:
+    return {key[:limit]: _cut(value, limit) for key, value in list(attributes.items())[: limit // _BYTES_AN_ENTRY]}
+
+
+def _cut(value: AttributeValue, limit: int) -> AttributeValue:
+    if isinstance(value, tuple):
+        return tuple(item[:limit] if isinstance(item, str) else item for item in value[: limit // _BYTES_AN_ENTRY])
+    return value[:limit] if isinstance(value, str) else value

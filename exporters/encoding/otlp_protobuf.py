@@ -8,10 +8,9 @@ from gputrace.schema.attributes import BY_FIELD, FORMAT_KEY, RELATION_KEY, SCOPE
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Attributes, AttributeValue, Record
 from gputrace.version import FORMAT_VERSION, VERSION
 
-from .grouping import by_resource
 from .protobuf_wire import delimited, double, fixed64, heading, integer, text
 from .span_parts import events, phase_attributes, phases, user_key
-from .templates import ByResource, Memo, Templates, label_attributes
+from .templates import ByResource, Memo, Templates, by_resource, label_attributes
 
 _SPAN_ATTRIBUTE = 9
 _LONGEST_REMEMBERED = 32  # longer text is usually an id or a prompt, which does not recur

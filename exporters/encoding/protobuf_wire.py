@@ -42,7 +42,7 @@ def double(field: int, value: float) -> bytes:
     return struct.pack("<Bd", field << 3 | _FIXED64, value)
 
 
-class Message:
+class WireMessage:
     """The fields of a message, by number. Reading stops at any damage, as answers only add detail to a status."""
 
     def __init__(self, data: bytes) -> None:
@@ -69,11 +69,11 @@ class Message:
     def text(self, field: int) -> str:
         return self._contents.get(field, [b""])[-1].decode(errors="replace")
 
-    def messages(self, field: int) -> list["Message"]:
-        return [Message(content) for content in self._contents.get(field, [])]
+    def messages(self, field: int) -> list["WireMessage"]:
+        return [WireMessage(content) for content in self._contents.get(field, [])]
 
-    def message(self, field: int) -> "Message":
-        return Message(b"".join(self._contents.get(field, [])))
+    def message(self, field: int) -> "WireMessage":
+        return WireMessage(b"".join(self._contents.get(field, [])))
 
 
 def _read_varint(data: bytes, at: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ _MASKS = {name: 0x9E3779B97F4A7C15 * at % 2**64 for at, name in enumerate(HOST_P
 _HOST, _STREAM = ([(at, name, _MASKS[name]) for at, name in enumerate(names)] for names in (HOST_PHASES, STREAM_PHASES))
 
 
-class Event(NamedTuple):
+class SpanEvent(NamedTuple):
     name: str
     time_ns: int
     attributes: Attributes
@@ -21,11 +21,11 @@ def user_key(key: str) -> str:
     return f"user.{key}" if key in BY_KEY else key
 
 
-def events(record: Record) -> list[Event]:
-    found = [Event(mark.name, mark.time_ns, {}) for mark in record.marks]
+def events(record: Record) -> list[SpanEvent]:
+    found = [SpanEvent(mark.name, mark.time_ns, {}) for mark in record.marks]
     error = {"type": record.error_type, "message": record.error_message, "stacktrace": record.error_stack}
     if details := {f"exception.{key}": value for key, value in error.items() if value is not None}:
-        found.append(Event("exception", record.end_ns, details))
+        found.append(SpanEvent("exception", record.end_ns, details))
     return found
 
 

@@ -1,8 +1,13 @@
-"""Encode once what many records share. Nearly all of a span's bytes are the same as those of an earlier span."""
+"""Encode once what many records share, and gather the encoded spans into requests and lines.
 
+Nearly all of a span's bytes are those of an earlier span, and gathering takes no step of Python for each span.
+"""
+
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from itertools import accumulate, groupby
+from operator import attrgetter, itemgetter
+from typing import Any, AnyStr, Generic, TypeVar
 
 from gputrace.schema.attributes import ATTRIBUTES
 from gputrace.schema.record import Attributes, AttributeValue, Record
@@ -80,3 +85,22 @@ def label_attributes(record: Record) -> Iterator[tuple[str, AttributeValue]]:
     for key, kind, read in _LABEL_ATTRIBUTES:
         if (value := read(record)) is not None:
             yield key, kind(value)
+
+
+def by_resource(items: Sequence[tuple[AnyStr, AnyStr]]) -> Iterator[tuple[AnyStr, list[AnyStr]]]:
+    """From pairs of a resource and spans, each stretch that has one resource."""
+    for resource, stretch in groupby(items, itemgetter(0)):
+        yield resource, list(map(itemgetter(1), stretch))
+
+
+def runs(texts: Sequence[str], room: int) -> Iterator[list[str]]:
+    """Stretches that fit the room with a character after each text. One text that is too long stands alone."""
+    ends = list(accumulate(map(len, texts), initial=0))
+    start = 0
+    while start < len(texts):
+        stop = bisect_right(ends, ends[start] + room) - 1
+        while stop > start and ends[stop] - ends[start] + stop - start > room:
+            stop -= 1
+        stop = max(stop, start + 1)
+        yield list(texts[start:stop])
+        start = stop

@@ -10,7 +10,7 @@ from gputrace.settings.table import Settings
 
 from ..encoding.otlp_protobuf import ProtobufSpans, request
 from ..transport.endpoint import Endpoint
-from ..transport.size_limit import SizeLimit
+from ..transport.http import SizeLimit, Unanswered
 
 _GZIP_FRAMING = 31
 
@@ -26,11 +26,14 @@ class OtlpExporter(Exporter[tuple[bytes, bytes]]):
 
     @abstractmethod
     def post(self, body: bytes, count: int) -> Outcome:
-        """Send a request of `count` items, which is compressed if `gzip`."""
+        """Send a request of `count` items, which is compressed if `gzip`. Raises `Unanswered`."""
 
     def send_request(self, body: bytes, count: int = 1) -> Outcome:
         """Make one attempt with an encoded request, of whichever signal the exporter was opened for."""
-        return self.post(zlib.compress(body, 1, _GZIP_FRAMING) if self.gzip else body, count)
+        try:
+            return self.post(zlib.compress(body, 1, _GZIP_FRAMING) if self.gzip else body, count)
+        except Unanswered as error:
+            return Outcome(retry=range(count), reason=str(error))
 
     def encode(self, records: Sequence[Record]) -> list[tuple[bytes, bytes]]:
         return self._spans.encode(records)

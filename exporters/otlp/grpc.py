@@ -9,9 +9,8 @@ from urllib.parse import unquote
 from gputrace.exporting import Outcome
 from gputrace.settings.table import Settings
 
-from ..encoding.protobuf_wire import Message
+from ..encoding.protobuf_wire import WireMessage
 from ..transport.grpc import GrpcClient, Reply
-from ..transport.http import Unanswered
 from .base import OtlpExporter
 from .environment import OtlpVariables, Signal
 
@@ -41,14 +40,11 @@ class OtlpGrpcExporter(OtlpExporter):
         self._client = GrpcClient(self.endpoint, _METHODS[signal], variables.timeout_s(), gzip=self.gzip)
 
     def post(self, body: bytes, count: int) -> Outcome:
-        try:
-            reply = self._client.call(body, self.deadline)
-        except Unanswered as error:
-            return Outcome(retry=range(count), reason=str(error))
+        reply = self._client.call(body, self.deadline)
         http_status = reply.headers.get(":status", "")
         code = _BY_NUMBER.get(reply.headers.get("grpc-status", "")) or _BY_HTTP_STATUS.get(http_status, "UNKNOWN")
         if code == "OK":
-            partial = Message(_uncompressed(reply)).message(1)
+            partial = WireMessage(_uncompressed(reply)).message(1)
             return self.success(partial.integer(1), partial.text(2))
         message = unquote(reply.headers.get("grpc-message", "" if http_status == "200" else f"HTTP {http_status}"))
         reason = f"gRPC {code}" + (f": {self.endpoint.safe(message)}" if message else "")
@@ -74,7 +70,7 @@ def _uncompressed(reply: Reply) -> bytes:
 def _retry_delay_s(reply: Reply) -> float | None:
     """The delay in a `google.rpc.RetryInfo` among the details of the status."""
     with contextlib.suppress(ValueError):
-        status = Message(base64.b64decode(reply.headers.get("grpc-status-details-bin", "") + "=="))
+        status = WireMessage(base64.b64decode(reply.headers.get("grpc-status-details-bin", "") + "=="))
         for detail in status.messages(3):
             if detail.text(1).endswith("google.rpc.RetryInfo"):
                 delay = detail.message(2).message(1)

@@ -1,13 +1,12 @@
 """`otlp` and `otlp:URL`: OTLP over HTTP, in protobuf."""
 
 import contextlib
-import json
 
 from gputrace.exporting import Outcome
 from gputrace.settings.table import Settings
 
-from ..encoding.protobuf_wire import Message
-from ..transport.http import Answer, HttpClient, Unanswered
+from ..encoding.protobuf_wire import WireMessage
+from ..transport.http import HttpClient
 from .base import OtlpExporter
 from .environment import OtlpVariables, Signal
 
@@ -32,26 +31,20 @@ class OtlpHttpExporter(OtlpExporter):
         self._headers = {"content-type": _PROTOBUF} | ({"content-encoding": "gzip"} if self.gzip else {})
 
     def post(self, body: bytes, count: int) -> Outcome:
-        try:
-            answer = self._client.request("POST", self.endpoint.path, body, self._headers, self.deadline)
-        except Unanswered as error:
-            return Outcome(retry=range(count), reason=str(error))
+        answer = self._client.request("POST", self.endpoint.path, body, self._headers, self.deadline)
         kind = answer.headers.get_content_type()
         if not answer.ok:
             text = answer.body[:1000].decode(errors="replace") if kind != "text/html" else ""
-            return self._client.failure(answer, count, Message(answer.body).text(2) if kind == _PROTOBUF else text)
+            return self._client.failure(answer, count, WireMessage(answer.body).text(2) if kind == _PROTOBUF else text)
         if kind == "text/html" and answer.body:
             return Outcome(rejected=range(count), reason="it answered with a web page, so it is not an OTLP receiver")
         if kind == "application/json":
-            return self._success_in_json(answer)
-        partial = Message(answer.body).message(1)
+            with contextlib.suppress(ValueError, LookupError, TypeError, OverflowError):
+                fields = answer.json("partialSuccess")
+                return self.success(int(fields["rejectedSpans"]), str(fields.get("errorMessage", "")))
+            return Outcome()
+        partial = WireMessage(answer.body).message(1)
         return self.success(partial.integer(1), partial.text(2))
-
-    def _success_in_json(self, answer: Answer) -> Outcome:
-        with contextlib.suppress(ValueError, LookupError, TypeError, OverflowError, RecursionError):
-            partial = json.loads(answer.body)["partialSuccess"]
-            return self.success(int(partial["rejectedSpans"]), str(partial.get("errorMessage", "")))
-        return Outcome()
 
     def close(self) -> None:
         self._client.close()

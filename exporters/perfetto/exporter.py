@@ -15,7 +15,7 @@ from gputrace.schema.record import Record
 from gputrace.settings.table import Settings
 
 from .slices import Drawing, Slicer
-from .timeline import Timeline
+from .timeline import TimelineWriter
 
 _EVENTS_PER_WRITE = 4096
 
@@ -35,7 +35,7 @@ class PerfettoExporter(Exporter[Drawing]):
         except OSError as error:
             raise ConfigError(f"{self.name} cannot be written: {error.strerror}.") from None
         self._slicer = Slicer()
-        self._timeline: Timeline | None = Timeline()
+        self._timeline: TimelineWriter | None = TimelineWriter()
 
     def encode(self, records: Sequence[Record]) -> list[Drawing]:
         return [self._slicer.draw(record) for record in records]
@@ -66,7 +66,7 @@ class PerfettoExporter(Exporter[Drawing]):
     def _is_pipe(self) -> bool:
         return self._path.exists() and not self._path.is_file()
 
-    def _save(self, timeline: Timeline) -> None:
+    def _save(self, timeline: TimelineWriter) -> None:
         target = self._path.resolve()
         partial = target.with_name(f".gputrace-{os.urandom(8).hex()}.part")
         try:
@@ -75,7 +75,7 @@ class PerfettoExporter(Exporter[Drawing]):
         finally:
             partial.unlink(missing_ok=True)
 
-    def _write(self, timeline: Timeline, path: Path) -> None:
+    def _write(self, timeline: TimelineWriter, path: Path) -> None:
         with gzip.open(path, "wb", compresslevel=3) if self._path.suffix == ".gz" else path.open("wb") as file:
             pieces = timeline.json(self._slicer.tracks)
             while text := "".join(itertools.islice(pieces, _EVENTS_PER_WRITE)):

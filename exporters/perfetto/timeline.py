@@ -51,7 +51,7 @@ def _process_ids(processes: Sequence[Process]) -> dict[Process, int]:
     return ids
 
 
-class Timeline:
+class TimelineWriter:
     """Records come in no order, and a track can be laid out only in order, so they wait in a temporary database."""
 
     def __init__(self) -> None:

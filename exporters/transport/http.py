@@ -1,4 +1,4 @@
-"""One kept-alive HTTP connection. It follows no redirect and makes no retry that could be seen.
+"""An HTTP client with one kept-alive connection. It follows no redirect and makes no retry that could be seen.
 
 It uses `http.client`, which logs nothing and which no instrumentation wraps: our requests make no spans of their own.
 """
@@ -6,11 +6,12 @@ It uses `http.client`, which logs nothing and which no instrumentation wraps: ou
 import contextlib
 import email.utils
 import http.client
+import json
 import math
 import time
 import urllib.request
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gputrace.exporting import Outcome
 from gputrace.version import VERSION
@@ -21,6 +22,8 @@ from .sockets import TlsSocket, connect
 RETRYABLE = (429, 502, 503, 504)
 _LARGEST_ANSWER = 1 << 25
 _HINTS = {401: "check the credentials", 403: "check the credentials", 404: "check the URL's path"}
+_USUAL_BYTES = 3_000_000  # receivers commonly stop at 4 MiB
+_REMEMBERED_S = 60.0
 
 
 class Unanswered(Exception):
@@ -39,6 +42,13 @@ class Answer(NamedTuple):
     @property
     def retryable(self) -> bool:
         return self.status in RETRYABLE
+
+    def json(self, *path: str | int) -> Any:
+        """The value at that path in a JSON body, or None."""
+        try:
+            return value_at(json.loads(self.body), *path)
+        except (ValueError, RecursionError):
+            return None
 
 
 class HttpClient:
@@ -111,6 +121,16 @@ class HttpClient:
         return answer
 
 
+def value_at(value: Any, *path: str | int) -> Any:
+    """The value at that path in decoded JSON, whatever its shape, or None."""
+    try:
+        for step in path:
+            value = value[step]
+    except (LookupError, TypeError):
+        return None
+    return value
+
+
 def _proxy_for(endpoint: Endpoint) -> Endpoint | None:
     scheme = "https" if endpoint.secure else "http"
     url = urllib.request.getproxies().get(scheme)
@@ -127,3 +147,21 @@ def _retry_after_s(answer: Answer) -> float | None:
         if date := email.utils.parsedate_tz(text):
             return email.utils.mktime_tz(date) - time.time()
     return None
+
+
+class SizeLimit:
+    """How large a request may be, learnt from a server's refusals."""
+
+    def __init__(self) -> None:
+        self._refused = _USUAL_BYTES
+        self._until = 0.0
+
+    def should_split(self, items: int, size: int) -> bool:
+        if time.monotonic() > self._until:
+            self._refused = _USUAL_BYTES
+        return items > 1 and size >= self._refused
+
+    def learn_refusal(self, size: int) -> None:
+        # Requests a little smaller would mostly be refused as well.
+        self._refused = min(self._refused, size * 3 // 4)
+        self._until = time.monotonic() + _REMEMBERED_S

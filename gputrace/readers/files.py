@@ -76,7 +76,7 @@ class File:
 
 def files_under(directory: Path, leave_out: Collection[Path] = ()) -> Iterator[File]:
     """The regular files, with `trace.2` before `trace.10`. Hidden names and links to directories are left alone."""
-    for entry in sorted(os.scandir(directory), key=lambda entry: _natural_order(entry.name)):
+    for entry in sorted(os.scandir(directory), key=lambda entry: natural_order(entry.name)):
         path = Path(entry.path)
         if entry.name.startswith(".") or (leave_out and path.resolve() in leave_out):
             continue
@@ -94,12 +94,12 @@ def files_under(directory: Path, leave_out: Collection[Path] = ()) -> Iterator[F
             yield File(path, status.st_size, status.st_mtime_ns, status.st_ino)
 
 
-def _natural_order(name: str) -> list[str | int]:
+def natural_order(name: str) -> list[str | int]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def in_natural_order(files: Iterable[File]) -> list[File]:
-    return sorted(files, key=lambda file: _natural_order(str(file.path)))
+    return sorted(files, key=lambda file: natural_order(str(file.path)))
 
 
 def detect(file: File) -> Format:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gputrace.exporters.elasticsearch_template import index_template
+from gputrace.exporters.elasticsearch import index_template
 from gputrace.schema.metrics import INSTRUMENTS
 
 from support import installing, servers

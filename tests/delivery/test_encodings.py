@@ -16,7 +16,7 @@ from gputrace.delivery import spool, spool_format
 from gputrace.delivery.registry import open_exporter
 from gputrace.exporters.encoding import otlp_json, otlp_protobuf
 from gputrace.exporters.encoding.document import Documents
-from gputrace.exporters.encoding.grouping import by_resource
+from gputrace.exporters.encoding.templates import by_resource
 from gputrace.schema.attributes import ATTRIBUTES, BY_KEY
 from gputrace.schema.record import Link, Mark, Record
 from gputrace.settings import Settings
