@@ -17,10 +17,9 @@ from gputrace.escaping import printable
 from gputrace.exporting import Exporter
 from gputrace.process.service import Service
 from gputrace.process.threads import Wakeup
-from gputrace.readers.context import Context
+from gputrace.readers.context import ReadContext
 from gputrace.readers.follow import Follower
-from gputrace.readers.follow_state import open_state, save_state
-from gputrace.readers.triton.following import Step
+from gputrace.readers.follow_state import FollowStep, open_state, save_state
 from gputrace.schema.record import Record
 
 _REQUEST_RECORDS = 2000
@@ -168,7 +167,7 @@ class ExportTarget(Service):
 class ResumableExport:
     """An export that saves its position after it sends each step, so a crash repeats a step and never loses one."""
 
-    def __init__(self, destinations: list[ExportTarget], stop: StopSignal, context: Context, *, delete: bool) -> None:
+    def __init__(self, destinations: list[ExportTarget], stop: StopSignal, context: ReadContext, *, delete: bool) -> None:
         self._destinations = destinations
         self._stop = stop
         self._context = context
@@ -205,7 +204,7 @@ class ResumableExport:
                 # Listing a directory of many files must not take a whole core.
                 time.sleep(_LOOK_EVERY_S if sent else min(max(_LOOK_EVERY_S, 5 * (time.monotonic() - began)), 2))
 
-    def _send(self, step: Step) -> bool:
+    def _send(self, step: FollowStep) -> bool:
         """Send the step, and return whether the position may move past this step."""
         for destination in self._destinations:
             before = destination.refusals

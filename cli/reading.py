@@ -98,7 +98,7 @@ def read_flags(command: Command) -> Command:
     ) -> Any:
         if triton_start is not None and triton_boot is not None:
             raise click.UsageError("--triton-start and --triton-boot both set the clock. Give one of them.")
-        options = ReadOptions(triton_rate=triton_rate, triton_boot_ns=triton_boot, triton_start_ns=triton_start)
+        options = {"triton_rate": triton_rate, "triton_boot_ns": triton_boot, "triton_start_ns": triton_start}
         return command(*arguments, read_options=options, **keywords)
 
     return cast(Command, add_flags(with_options, _IMPORT_FLAGS))
@@ -116,7 +116,7 @@ def open_recording(
     # Records form no cycles. With the usual threshold the collector looks at each, which is a tenth of the time.
     gc.set_threshold(50_000)
     with _progress_bar(doing) as progress:
-        yield Recording(paths or [latest_run()], read_options or ReadOptions(), progress, leave_out=leave_out)
+        yield Recording(paths or [latest_run()], read_options, progress, leave_out=leave_out)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from gputrace.analysis.report import loss_warnings
 from gputrace.analysis.table.parallel import read_table
 from gputrace.analysis.table.selection import Selection
 from gputrace.errors import InputError
-from gputrace.readers.recording import ReadOptions
+from gputrace.readers.context import ReadOptions
 
 from ..reading import filter_flags, open_recording, read_flags
 from ..views.diff import diff_json, print_diff

@@ -12,8 +12,9 @@ import click
 
 from gputrace.delivery.registry import open_exporter
 from gputrace.errors import ConfigError, InputError
-from gputrace.readers.context import Context, ReadOptions
-from gputrace.readers.files import File, NotARecording, detect
+from gputrace.readers.context import ReadContext, ReadOptions
+from gputrace.readers.files import File, NotARecording
+from gputrace.readers.formats import detect
 from gputrace.settings import sources, units
 from gputrace.settings.table import TABLE, Settings, parse
 
@@ -68,7 +69,7 @@ def command(
         if remembering:
             with _destinations(targets, settings, patience_s, stop) as destinations:
                 state = state or _default_state(paths, destinations)
-                export = ResumableExport(destinations, stop, Context(read_options), delete=delete)
+                export = ResumableExport(destinations, stop, ReadContext(read_options), delete=delete)
                 finished = export.run(paths, state, outputs, follow=follow)
         else:
             with open_recording(paths, read_options, doing="Exporting", leave_out=outputs) as recording:

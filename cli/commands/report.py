@@ -12,7 +12,8 @@ from gputrace.analysis.table.parallel import read_table
 from gputrace.analysis.table.selection import Selection
 from gputrace.errors import InputError
 from gputrace.escaping import printable
-from gputrace.readers.recording import ReadOptions, Recording
+from gputrace.readers.context import ReadOptions
+from gputrace.readers.recording import Recording
 
 from ..reading import filter_flags, open_recording, read_flags
 from ..views.json import print_json, report_json, requests_json

@@ -1,28 +1,51 @@
 """What the readers of one pass share: the user's options, and the account of what was assumed or skipped."""
 
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
-from gputrace.schema.record import Attributes
+from gputrace.errors import InputError
+from gputrace.readers.files import File
+from gputrace.schema.record import Attributes, Record
+
+ReadOptions: TypeAlias = Mapping[str, Any]  # what the user gives that a format does not record, by name
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    """What a Triton trace file does not record."""
-
-    triton_rate: int | None = None  # one request in this many was traced
-    triton_boot_ns: int | None = None  # the wall time at which the server's monotonic clock read 0
-    triton_start_ns: int | None = None  # or the wall time at which its first request was queued
+class NewerFormat(InputError):
+    """A later release wrote the file, in a format that this one would misread."""
 
 
 @dataclass
-class Context:
-    options: ReadOptions = field(default_factory=ReadOptions)
-    found: int = 0  # records, or parts of them
+class ReadContext:
+    options: ReadOptions = field(default_factory=dict)
+    progress: Callable[[int], object] = lambda done: None  # is told how many bytes have been read in all
+    resources: dict[object, Attributes] = field(default_factory=dict)
+    done: int = 0  # the bytes in the files that have been read
+    found: int = 0  # records, or parts of them: each reader adds those that it finds
     skipped: int = 0
     notes: list[str] = field(default_factory=list)
     explained: set[str] = field(default_factory=set)  # formats whose limits are in the notes
     problem: str | None = None  # why the file being read may give no records, to follow "NAME: "
-    resources: dict[object, Attributes] = field(default_factory=dict)
+    passed_over: list[str] = field(default_factory=list)  # a sentence for each file that gave no records
+    needs_whole: bool = False  # the parts of one record may lie in different files
+
+    def read_each(
+        self, files: Iterable[File], read: Callable[[Iterator[str]], Iterable[list[Record]]]
+    ) -> Iterator[list[Record]]:
+        """Pass each file's text to `read`, and account for the files that fail or give nothing."""
+        for file in files:
+            self.problem, found = None, self.found
+            try:
+                yield from read(file.text(lambda offset: self.progress(self.done + offset)))
+            except NewerFormat as error:
+                raise NewerFormat(f"{file.path}: {error}") from None
+            except FileNotFoundError:
+                self.problem = "it was deleted before it could be read"
+            except OSError as error:
+                raise InputError(f"{file.path}: {error.strerror}.") from None
+            self.done += file.size
+            if self.found == found:
+                self.passed_over.append(f"{file.path}: {self.problem or 'it holds no records'}.")
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:

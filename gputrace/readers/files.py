@@ -1,30 +1,23 @@
-"""Find the files under the paths given, and tell each one's format from its content."""
+"""Find the files under the paths given, and read each as text, whatever its compression and encoding."""
 
+import codecs
 import contextlib
+import gzip
+import io
+import json
 import os
 import re
 import stat
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal, TypeAlias
+from typing import Any
 
 from gputrace.errors import InputError
-from gputrace.readers import text
 
-Format: TypeAlias = Literal["spans", "triton", "kineto"]
-
-_HEAD = 1 << 20
-_SPANS = r'"(?:resourceSpans|resource_spans|resourceMetrics|resourceLogs|gputrace)"\s*:\s*[\[{]'
-_MARKERS = re.compile(
-    rf"(?P<spans>{_SPANS})"
-    r'|(?P<triton>"timestamps"\s*:\s*\[\s*\{\s*"n(?:ame|s)"|"id"\s*:\s*\d+\s*,\s*"model_name"|"activity"\s*:\s*"TENSOR_)'
-    r'|(?P<kineto>"(?:deviceProperties|baseTimeNanoseconds)"\s*:'
-    r'|"cat"\s*:\s*"(?:cpu_op|user_annotation|cuda_runtime|cuda_driver|kernel|gpu_mem\w+|Kernel|Runtime|Operator|Trace)")'
-)
-_AFTER_TORN_LINES = re.compile(rf'(?:.*\n){{1,5}}?\{{(?:"@timestamp".*?)?{_SPANS}')
-_DEEP = re.compile(r"\A(?:[^\[\]{}]*+[\[{]){200}")
-_OTHER_PACKINGS = {b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
+_PIECE_BYTES = 1 << 18
+_GZIP = b"\x1f\x8b"
 
 
 class NotARecording(InputError):
@@ -49,7 +42,7 @@ class File:
         status = path.stat()
         return cls(path, status.st_size, status.st_mtime_ns, status.st_ino)
 
-    def open(self) -> BinaryIO:
+    def open(self) -> io.BufferedReader:
         try:
             return self.path.open("rb")
         except FileNotFoundError:  # a writer renames its file when it closes it
@@ -58,24 +51,53 @@ class File:
                     return open(entry.path, "rb")
             raise
 
-    def text(self, advance: Callable[[int], object] | None = None) -> Iterator[str]:
-        with self.open() as file:
-            yield from text.decode(text.read_bytes(file, self.size, advance))
+    def text(self, reached: Callable[[int], object] = lambda offset: None) -> Iterator[str]:
+        """The text in pieces, small ones first. Invalid bytes become U+FFFD, and damaged gzip ends with a NUL."""
+        with self.open() as file, io.BufferedReader(_Prefix(file, self.size)) as raw:
+            stream = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP) else raw
+            try:
+                encoding = _encoding(piece := stream.read(4))
+                decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+                if encoding in ("utf-8-sig", "utf-16", "utf-32"):
+                    yield "\ufeff"  # these codecs drop the byte-order mark, which a saved position counts
+                while piece:
+                    reached(file.tell())
+                    yield decoder.decode(piece)
+                    piece = stream.read1(_PIECE_BYTES)  # `read` would drop what it had inflated before an error
+            except (EOFError, zlib.error, gzip.BadGzipFile):
+                yield "\0"  # no format accepts this, so each counts the damage even if it fell between two records
 
     def utf8_from(self, offset: int) -> Iterator[bytes]:
         """The text as UTF-8, less its first `offset` bytes."""
         with self.open() as file:
-            if text.is_plain(file.read(4)):
+            if not (head := file.read(4)).startswith(_GZIP) and _encoding(head).startswith("utf-8"):
                 file.seek(offset)
-                yield from text.read_bytes(file, self.size - offset)
+                yield from iter(lambda: _Prefix(file, self.size).read(_PIECE_BYTES), b"")
                 return
         for piece in map(str.encode, self.text()):
             yield piece[offset:].rstrip(b"\0")  # a gzip stream that is still being written is not damaged
             offset = max(0, offset - len(piece))
 
 
+class _Prefix(io.RawIOBase):
+    """An open file that ends at `size`."""
+
+    def __init__(self, file: io.BufferedReader, size: int) -> None:
+        self._file, self._size = file, size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._file.readinto(memoryview(buffer)[: max(0, self._size - self._file.tell())])
+
+
+def _encoding(head: bytes) -> str:
+    return json.detect_encoding(head.lstrip(b"\0") and head)  # a file that was truncated in use starts with zeros
+
+
 def files_under(directory: Path, leave_out: Collection[Path] = ()) -> Iterator[File]:
-    """The regular files, with `trace.2` before `trace.10`. Hidden names and links to directories are left alone."""
+    """The regular files, in natural order. Hidden names and links to directories are left alone."""
     for entry in sorted(os.scandir(directory), key=lambda entry: natural_order(entry.name)):
         path = Path(entry.path)
         if entry.name.startswith(".") or (leave_out and path.resolve() in leave_out):
@@ -95,41 +117,9 @@ def files_under(directory: Path, leave_out: Collection[Path] = ()) -> Iterator[F
 
 
 def natural_order(name: str) -> list[str | int]:
+    """A sort key that puts `trace.2` before `trace.10`."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def in_natural_order(files: Iterable[File]) -> list[File]:
     return sorted(files, key=lambda file: natural_order(str(file.path)))
-
-
-def detect(file: File) -> Format:
-    """The format of a file, from its first megabyte at most."""
-    head = ""
-    for piece in file.text():
-        head = (head + piece).lstrip("\ufeff \t\r\n")
-        if '"gputrace_timeline"' in head[:100]:
-            raise NotARecording(file.path, "it is a timeline for Perfetto, which gputrace writes but does not read")
-        if head.startswith(("{", "[")) and (marker := _MARKERS.search(head)):
-            return "spans" if marker["spans"] else "triton" if marker["triton"] else "kineto"
-        if len(head) >= _HEAD:
-            break
-    if _AFTER_TORN_LINES.match(head):
-        return "spans"
-    if not head.strip("[] \t\r\n\0") and len(head) < 100:
-        raise NotARecording(file.path, "it is empty", may_grow=True)
-    raise NotARecording(file.path, _what_else(file, head), may_grow=len(head) < 100 and head.startswith(("{", "[")))
-
-
-def _what_else(file: File, head: str) -> str:
-    with file.open() as raw:
-        magic = raw.read(8)
-    for start, packing in _OTHER_PACKINGS.items():
-        if magic.startswith(start):
-            return f"it is compressed with {packing}; unpack it, or use gzip"
-    if head[257:262] == "ustar":
-        return "it is a tar archive; unpack it"
-    if _DEEP.search(head):
-        return "its JSON is nested too deeply to be a recording"
-    if head.startswith("{") and '"traceEvents"' in head:
-        return "it is a timeline, but not one from the PyTorch profiler"
-    return "it is not a recording (gputrace's OTLP/JSON or ndjson, a Triton trace, or a PyTorch profiler trace)"

@@ -6,24 +6,27 @@ import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
 from gputrace.errors import ConfigError, InputError
-from gputrace.readers.files import File, Format
-from gputrace.readers.triton.otel import Piece
-from gputrace.readers.triton.trace_file import Bookmark
+from gputrace.readers.files import File
+from gputrace.schema.record import Record
 
 STATE_VERSION = 1
+QUIET_S = 2.0  # a file that has not changed for this long is not in the middle of a write
 
 _HEAD = 4096
 
+Section = TypeVar("Section")
+
 
 class Position(Struct, omit_defaults=True):
-    """A file is known by its first characters: Triton reuses names, and a finished file may be renamed."""
+    """How far one file has been read. It is known by its first characters, as writers reuse names and rename files."""
 
-    format: Format
+    format: str  # a key of the table of formats
     head_length: int
     head_hash: str
     size: int = 0  # these two as they were when it was last read
@@ -31,9 +34,9 @@ class Position(Struct, omit_defaults=True):
     done: bool = False  # nothing more can be read unless it changes
     whole: bool = False  # it was read to a proper end
     flawed: bool = False  # something in it was skipped or rejected
-    offset: int = 0  # in a file of spans: bytes of UTF-8
-    bookmark: Bookmark | None = None  # in a Triton trace
-    clock_ns: int | None = None
+    offset: int = 0  # for a format that resumes at a byte of UTF-8
+    bookmark: Any = None  # for a format that needs more to resume
+    clock_ns: int | None = None  # the offset from the file's clock to wall time
 
     def starts(self, head: str) -> bool:
         return fingerprint(head[: self.head_length]) == self.head_hash
@@ -42,16 +45,53 @@ class Position(Struct, omit_defaults=True):
         return (self.size, self.modified_ns) == (file.size, file.modified_ns)
 
 
-class State(Struct):
-    version: int
-    files: dict[str, Position]
-    clocks_ns: dict[str, int] = field(default_factory=dict)  # by Triton run
-    batches: dict[str, int] = field(default_factory=dict)  # how many members of each recent Triton batch were sent
-    triton_spans: list[Piece] = field(default_factory=list)
+class FollowState:
+    """The content of a state file: each file's position, and the sections that formats keep for themselves."""
+
+    def __init__(self, path: Path, saved: dict[str, Any]) -> None:
+        self.saved = saved
+        self._path = path
+        self._typed: set[str] = set()
+        self.files = saved["files"] = self.checked(saved["files"], dict[str, Position])
+
+    def section(self, key: str, kind: type[Section]) -> Section:
+        """The list or dict that is saved under `key`. It starts empty, and is changed in place."""
+        if key not in self._typed:
+            self.saved[key] = self.checked(self.saved.get(key, kind()), kind)
+            self._typed.add(key)
+        return cast(Section, self.saved[key])
+
+    def checked(self, value: object, kind: type[Section]) -> Section:
+        """A part of the saved JSON as the type that its format expects. Raises `InputError`."""
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError:
+            raise _not_a_state(self._path) from None
 
 
-class _Versioned(Struct):
-    version: int
+class FileChange(NamedTuple):
+    """A file that may hold something new."""
+
+    file: File
+    position: Position
+    quiet: bool  # it is not in the middle of a write
+
+
+class FollowStep(NamedTuple):
+    """Records to send, and the files that they came from."""
+
+    records: list[Record]
+    positions: list[Position]
+
+
+class FormatFollower(Protocol):
+    """What follows the files of one format."""
+
+    def steps(self, changes: list[FileChange], last: bool) -> Iterator[FollowStep]:
+        """Read what is new, and move each position on. The `last` time, nothing is held back."""
+
+    def is_finished(self, path: Path) -> bool:
+        """Whether the file's writer will add no more to it."""
 
 
 def head_of(file: File) -> str:
@@ -68,7 +108,7 @@ def fingerprint(head: str) -> str:
 
 
 @contextlib.contextmanager
-def open_state(path: Path) -> Iterator[State]:
+def open_state(path: Path) -> Iterator[FollowState]:
     """The saved state, which no other process may use meanwhile."""
     if path.is_dir():
         raise ConfigError(f"{path} is a directory. --state names a file, as in --state {path / 'export.json'}.")
@@ -88,24 +128,27 @@ def open_state(path: Path) -> Iterator[State]:
         yield _load(path)
 
 
-def _load(path: Path) -> State:
+def _load(path: Path) -> FollowState:
     try:
         saved = path.read_bytes() if path.exists() else b""
-        if not saved:
-            return State(STATE_VERSION, {})
-        if msgspec.json.decode(saved, type=_Versioned).version <= STATE_VERSION:
-            return msgspec.json.decode(saved, type=State)
-    except (ValueError, RecursionError):
-        cure = "Name another with --state, or delete it to send everything again."
-        raise InputError(f"{path} is not the state of a gputrace export. {cure}") from None
+        content: Any = msgspec.json.decode(saved) if saved else {"version": STATE_VERSION, "files": {}}
+        if content["version"] <= STATE_VERSION:
+            return FollowState(path, content)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise _not_a_state(path) from None
     raise InputError(f"{path} was written by a later gputrace. Upgrade, or delete it to send everything again.")
 
 
-def save_state(path: Path, state: State) -> None:
+def _not_a_state(path: Path) -> InputError:
+    cure = "Name another with --state, or delete it to send everything again."
+    return InputError(f"{path} is not the state of a gputrace export. {cure}")
+
+
+def save_state(path: Path, state: FollowState) -> None:
     """A crash leaves the old state or the new one."""
     draft = path.with_name(f"{path.name}.new")
     with draft.open("wb") as file:
-        file.write(msgspec.json.encode(state))
+        file.write(msgspec.json.encode(state.saved))
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)

@@ -1,7 +1,6 @@
 """A recording: any number of files and directories, in any format that we read, as one stream of records."""
 
 import copy
-import functools
 import itertools
 import os
 import shutil
@@ -11,24 +10,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from gputrace.errors import InputError
-from gputrace.readers.context import Context, ReadOptions
+from gputrace.readers.context import ReadContext, ReadOptions
 from gputrace.readers.duplicates import SeenSpans
-from gputrace.readers.files import File, Format, NotARecording, detect, files_under, in_natural_order
-from gputrace.readers.kineto import records as kineto
-from gputrace.readers.spans.lines import SpanReader
-from gputrace.readers.triton import clock, run
-from gputrace.readers.triton.otel import TritonSpans
-from gputrace.readers.triton.records import Server
-from gputrace.readers.validation import NewerFormat
+from gputrace.readers.files import File, NotARecording, files_under, in_natural_order
+from gputrace.readers.formats import FORMATS, detect
 from gputrace.schema.record import Attributes, Record
-
-__all__ = ["NothingRecorded", "ReadOptions", "Recording"]
 
 _CHUNK = 1000
 _MOST_NAMED = 3
-_TRITON_SPANS_APART = 20_000  # how many others may come between the spans of one request
-
-_Reader = Callable[[Iterator[str]], Iterator[list[Record]]]
 
 
 class NothingRecorded(InputError):
@@ -45,7 +34,7 @@ class Recording:
     def __init__(
         self,
         paths: Sequence[str | os.PathLike[str]],
-        options: ReadOptions = ReadOptions(),  # noqa: B008 (it is frozen)
+        options: ReadOptions | None = None,
         progress: Callable[[int, int], None] | None = None,
         *,
         leave_out: Collection[Path] = (),
@@ -54,12 +43,12 @@ class Recording:
         self.skipped = 0
         self.notes: list[str] = []
         self.needs_whole = False  # a pass met requests whose spans may lie in different files
-        self._options = options
+        self._options = options or {}
         self.progress = progress
         self._resources: dict[object, Attributes] = {}
         self._copies: tempfile.TemporaryDirectory[str] | None = None
         self._passed_over: list[str] = []
-        self._files: dict[File, Format] = {}
+        self._files: dict[File, str] = {}  # the key of each one's format
         for path in self.paths:
             if path.is_dir():
                 for file in files_under(path, leave_out):
@@ -82,27 +71,26 @@ class Recording:
 
         A span that is in two parts comes out of both.
         """
-        files = self._in_format("spans")
-        if len(files) < len(self._files):
+        if not all(FORMATS[key].divisible for key in self._files.values()):
             return []
         parts: list[Recording] = []
         size = least_bytes
-        for file in files:
+        for file in in_natural_order(self._files):
             if size >= least_bytes:
                 part, size = copy.copy(self), 0
                 part.progress, part._copies, part._resources, part._files = None, None, {}, {}
                 part._passed_over = [] if parts else self._passed_over
                 parts.append(part)
-            parts[-1]._files[file] = "spans"
+            parts[-1]._files[file] = self._files[file]
             size += file.size
         return parts
 
     def chunks(self) -> Iterator[list[Record]]:
         """The same records, in lists of about a thousand."""
-        context = Context(self._options, resources=self._resources)
-        problems = self._passed_over.copy()
+        total = self.size
+        context = ReadContext(self._options, lambda done: self.progress and self.progress(done, total), self._resources)
         seen, chunk, count = SeenSpans(), [], 0
-        for records in self._read(context, problems):
+        for records in self._read(context):
             chunk += records
             count += len(records)
             if len(chunk) >= _CHUNK:
@@ -110,9 +98,10 @@ class Recording:
                 chunk = []
         if chunk:
             yield seen.new_among(chunk)
-        self.skipped, self.notes = context.skipped, context.notes
+        self.skipped, self.notes, self.needs_whole = context.skipped, context.notes, context.needs_whole
         if not count:
-            raise self._nothing(problems[len(self._passed_over) :] or problems)
+            raise self._nothing(context.passed_over or self._passed_over)
+        problems = self._passed_over + context.passed_over
         self.notes += [f"Passed over {problem}" for problem in problems[:_MOST_NAMED]]
         if len(problems) > _MOST_NAMED:
             self.notes.append(f"Passed over {len(problems) - _MOST_NAMED} more files that hold no records.")
@@ -144,51 +133,10 @@ class Recording:
                 raise InputError(f"{file.path}: {error.strerror}.") from None
             self._passed_over.append(f"{file.path}: {error.strerror}.")
 
-    def _read(self, context: Context, problems: list[str]) -> Iterator[list[Record]]:
-        done, total = 0, self.size
-
-        def advance(size: int) -> None:
-            nonlocal done
-            done += size
-            if self.progress:
-                self.progress(done, total)
-
-        def each(files: list[File], read: _Reader) -> Iterator[list[Record]]:
-            for file in files:
-                context.problem, found = None, context.found
-                try:
-                    yield from read(file.text(advance))
-                except NewerFormat as error:
-                    raise NewerFormat(f"{file.path}: {error}") from None
-                except FileNotFoundError:
-                    context.problem = "it was deleted before it could be read"
-                except OSError as error:
-                    raise InputError(f"{file.path}: {error.strerror}.") from None
-                if context.found == found:
-                    problems.append(f"{file.path}: {context.problem or 'it holds no records'}.")
-
-        triton_spans = TritonSpans(context)
-        spans, next_release = SpanReader(context, triton_spans), _TRITON_SPANS_APART
-        for records in each(self._in_format("spans"), spans.read):
-            yield records
-            triton_spans.now = context.found
-            self.needs_whole = self.needs_whole or bool(triton_spans.waiting)
-            if context.found >= next_release:
-                next_release = context.found + _TRITON_SPANS_APART
-                yield triton_spans.release(_TRITON_SPANS_APART, 5 * _TRITON_SPANS_APART)
-        yield triton_spans.release(everything=True)
-
-        runs = run.by_run(self._in_format("triton"))
-        for name, files in runs.items():
-            resource = run.resource(context, instance=name if len(runs) > 1 else None)
-            server = Server(resource, clock.anchor(files, context), context)
-            yield from each(files, functools.partial(run.read, server=server, context=context))
-            yield server.take(everything=True)
-
-        yield from each(self._in_format("kineto"), functools.partial(kineto.read, context=context))
-
-    def _in_format(self, wanted: Format) -> list[File]:
-        return in_natural_order(file for file, found in self._files.items() if found == wanted)
+    def _read(self, context: ReadContext) -> Iterator[list[Record]]:
+        for key, row in FORMATS.items():
+            if files := in_natural_order(file for file, found in self._files.items() if found == key):
+                yield from row.read(files, context)
 
     def _nothing(self, problems: list[str]) -> NothingRecorded:
         if len(self.paths) == 1 and problems and not self.paths[0].is_dir():

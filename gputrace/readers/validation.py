@@ -9,8 +9,7 @@ from typing import Annotated, Any, get_args
 
 import msgspec
 
-from gputrace.errors import InputError
-from gputrace.readers.context import Context
+from gputrace.readers.context import NewerFormat, ReadContext
 from gputrace.schema.attributes import BY_KEY, Attribute
 from gputrace.schema.record import AttributeValue, Kind, Link, Record, Result
 from gputrace.version import FORMAT_VERSION, VERSION
@@ -25,10 +24,6 @@ KINDS = frozenset(get_args(Kind)) - {"phase"}
 RESULTS = frozenset(get_args(Result))
 
 _UNPREFIXED = {f"user.{key}": key for key in BY_KEY}
-
-
-class NewerFormat(InputError):
-    """A later release wrote this, in a format that this one would misread."""
 
 
 def check_version(version: object) -> None:
@@ -52,7 +47,7 @@ def hex_id(text: str, digits: int) -> str:
     return text
 
 
-def with_valid_ids(records: list[Record], context: Context) -> list[Record]:
+def with_valid_ids(records: list[Record], context: ReadContext) -> list[Record]:
     """Checked all at once, since they nearly always are."""
     ids = [record.trace_id + record.span_id for record in records if len(record.span_id) == 16]
     if len(ids) == len(records) and set(map(len, ids)) <= {48} and is_hex("".join(ids)):

@@ -1,6 +1,6 @@
 import pytest
 
-from gputrace.readers.recording import ReadOptions, Recording
+from gputrace.readers.recording import Recording
 
 
 class Read(list):
@@ -23,6 +23,6 @@ def read(tmp_path):
         if isinstance(source, str | bytes):
             (tmp_path / "input").write_bytes(source.encode() if isinstance(source, str) else source)
             source = tmp_path / "input"
-        return Read(Recording([source], ReadOptions(**options or {"triton_boot_ns": 0})))
+        return Read(Recording([source], options or {"triton_boot_ns": 0}))
 
     return read

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from gputrace.delivery.registry import open_exporter
 from gputrace.errors import InputError
-from gputrace.readers.context import Context
+from gputrace.readers.context import ReadContext
 from gputrace.readers.follow import Follower
 from gputrace.readers.follow_state import open_state, save_state
 from gputrace.readers.recording import Recording
@@ -86,7 +86,9 @@ def reads_or_refuses(data):
             records = list(Recording([path]))
             with open_state(Path(directory, ".state")) as state:
                 records += [
-                    r for step in Follower([Path(directory)], state, Context()).steps(last=True) for r in step.records
+                    r
+                    for step in Follower([Path(directory)], state, ReadContext()).steps(last=True)
+                    for r in step.records
                 ]
                 save_state(Path(directory, ".state"), state)
         except InputError as error:

@@ -10,7 +10,7 @@ import pytest
 
 from gputrace.errors import InputError
 from gputrace.process.descriptors import HeldFile
-from gputrace.readers.context import Context
+from gputrace.readers.context import ReadContext
 from gputrace.readers.follow import Follower
 from gputrace.readers.follow_state import open_state, save_state
 
@@ -30,7 +30,7 @@ def look(tmp_path):
 
     def look(*, last=False, delete=False, most_steps=None):
         with open_state(tmp_path / ".state") as state:
-            follower = Follower([tmp_path], state, Context())
+            follower = Follower([tmp_path], state, ReadContext())
             records = []
             for step in itertools.islice(follower.steps(last=last), most_steps):
                 records += step.records

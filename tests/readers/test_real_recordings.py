@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from gputrace.readers.recording import ReadOptions, Recording
+from gputrace.readers.recording import Recording
 
 pytestmark = pytest.mark.full
 
@@ -16,7 +16,7 @@ def triton(shared):
 
 
 def tasks_of(path, **options):
-    return [record for record in Recording([path], ReadOptions(**options)) if record.kind == "task"]
+    return [record for record in Recording([path], options) if record.kind == "task"]
 
 
 @pytest.mark.parametrize(

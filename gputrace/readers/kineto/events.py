@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gputrace.readers.context import Context
+from gputrace.readers.context import ReadContext
 from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner, valid_text
 
 Key = TypeVar("Key")
@@ -118,7 +118,7 @@ def _label(value: object) -> str:
     return str(value).removesuffix(".0")  # as some tools save a whole number
 
 
-def read_events(text: Iterable[str], context: Context) -> Events:
+def read_events(text: Iterable[str], context: ReadContext) -> Events:
     scanner, events = Scanner(text), Events()
     if have_events := bool((first := scanner.find(_CONTENT)) and first[0] == "["):  # as trace viewers also take them
         scanner.at += 1
@@ -139,7 +139,7 @@ def read_events(text: Iterable[str], context: Context) -> Events:
     return events
 
 
-def _read_array(scanner: Scanner, events: Events, context: Context) -> None:
+def _read_array(scanner: Scanner, events: Events, context: ReadContext) -> None:
     for event in _objects(scanner, context):
         try:
             events.add(event)
@@ -147,7 +147,7 @@ def _read_array(scanner: Scanner, events: Events, context: Context) -> None:
             context.skip()
 
 
-def _objects(scanner: Scanner, context: Context) -> Iterator[dict[str, Any]]:
+def _objects(scanner: Scanner, context: ReadContext) -> Iterator[dict[str, Any]]:
     while content := scanner.find(_CONTENT):
         if content[0] == "]":
             return

@@ -7,12 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputrace.readers.context import Context
+from gputrace.readers.context import ReadContext
+from gputrace.readers.files import File
 from gputrace.readers.json_scanner import valid_text
 from gputrace.readers.kineto.events import ABSENT, Events, Rows, read_events, rows
 from gputrace.readers.validation import LATEST_NS, LONGEST_NS, derive_ids
 from gputrace.schema.record import Attributes, AttributeValue, Record
 
+_MARKER = re.compile(
+    r'"(?:deviceProperties|baseTimeNanoseconds)"\s*:'
+    r'|"cat"\s*:\s*"(?:cpu_op|user_annotation|cuda_runtime|cuda_driver|kernel|gpu_mem\w+|Kernel|Runtime|Operator|Trace)"'
+)
 _CHUNK = 2000
 _LONGEST_NAME = 500
 _STEP_NUMBER = re.compile(r"(?<=^ProfilerStep)#\d+$")
@@ -56,7 +61,15 @@ class Ranges(NamedTuple):
         return found
 
 
-def read(text: Iterable[str], context: Context) -> Iterator[list[Record]]:
+def detect(head: str) -> re.Match[str] | None:
+    return _MARKER.search(head) if head.startswith(("{", "[")) else None
+
+
+def read(files: list[File], context: ReadContext) -> Iterator[list[Record]]:
+    return context.read_each(files, lambda text: _read_file(text, context))
+
+
+def _read_file(text: Iterable[str], context: ReadContext) -> Iterator[list[Record]]:
     events = read_events(text, context)
     if events.work:
         context.found += 1
@@ -75,7 +88,7 @@ def read(text: Iterable[str], context: Context) -> Iterator[list[Record]]:
 
 
 class _Trace:
-    def __init__(self, events: Events, context: Context) -> None:
+    def __init__(self, events: Events, context: ReadContext) -> None:
         self._events = events
         self._context = context
         self._names = events.names.values

@@ -9,24 +9,18 @@ from typing import Any
 import msgspec
 
 from gputrace.readers import validation
-from gputrace.readers.context import Context
+from gputrace.readers.context import NewerFormat, ReadContext
+from gputrace.readers.files import File
 from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner
-from gputrace.readers.spans import otlp
+from gputrace.readers.spans import otlp, otlp_schema
 from gputrace.readers.spans.ndjson import Document, DocumentReader, decode_documents, loosely_decoded
-from gputrace.readers.spans.otlp_attributes import AttributeReader
-from gputrace.readers.spans.otlp_schema import (
-    Described,
-    Request,
-    Span,
-    attributes_of,
-    decode_envelope,
-    decode_request,
-    decode_span,
-)
+from gputrace.readers.spans.otlp_schema import Described, ExportRequest, OtlpSpan, attributes_of, decode_request
 from gputrace.readers.triton import otel
 from gputrace.schema.attributes import FORMAT_KEY
 from gputrace.schema.record import Record
 
+_MARKER = re.compile(r'"(?:resourceSpans|resource_spans|resourceMetrics|resourceLogs|gputrace)"\s*:\s*[\[{]')
+_AFTER_TORN_LINES = re.compile(rf'(?:.*\n){{1,5}}?\{{(?:"@timestamp".*?)?{_MARKER.pattern}')
 # Between two objects there may be the punctuation of an array, or the byte-order mark of a file that was appended.
 _CONTENT = re.compile(r"[^\s,\[\]\ufeff]")
 _OUR_START = re.compile(r'\{\s*"(?:resourceSpans|@timestamp)"')
@@ -35,16 +29,33 @@ _UNINDENTED_OR_OUR_START = re.compile(rf"(?<=[\r\n])\{{|{_OUR_START.pattern}")
 _OPENS_A_BLOCK = re.compile(r"\{[ \t]*[\r\n]")
 _SNAKE_CASE = re.compile(r"_([a-z])")
 _MOST_OVER_LIMIT = 100  # each is slow to refuse, so the rest of such a file is left
+_TRITON_SPANS_APART = 20_000  # how many others may come between the spans of one request
 _BAD = (ValueError, OverflowError, RecursionError)
+
+
+def detect(head: str) -> re.Match[str] | None:
+    return _MARKER.search(head) if head.startswith(("{", "[")) else _AFTER_TORN_LINES.match(head)
+
+
+def read(files: list[File], context: ReadContext) -> Iterator[list[Record]]:
+    triton, next_release = otel.TritonSpans(context), _TRITON_SPANS_APART
+    for records in context.read_each(files, SpanReader(context, triton).read):
+        yield records
+        triton.now = context.found
+        context.needs_whole |= bool(triton.waiting)
+        if context.found >= next_release:
+            next_release = context.found + _TRITON_SPANS_APART
+            yield triton.release(_TRITON_SPANS_APART, 5 * _TRITON_SPANS_APART)
+    yield triton.release(everything=True)
 
 
 class SpanReader:
     """Triton's own spans are passed to `triton`, which joins them."""
 
-    def __init__(self, context: Context, triton: otel.TritonSpans) -> None:
+    def __init__(self, context: ReadContext, triton: otel.TritonSpans) -> None:
         self._context = context
         self._triton = triton
-        self._attributes = AttributeReader()
+        self._attributes = otlp.AttributeReader()
         self._documents = DocumentReader(context)
 
     def read(self, text: Iterable[str]) -> Iterator[list[Record]]:
@@ -85,7 +96,7 @@ class SpanReader:
         value, source = scanner.value()
         try:
             return self._from_object(value, source)
-        except validation.NewerFormat:
+        except NewerFormat:
             raise
         except _BAD:
             self._context.skip()
@@ -108,19 +119,19 @@ class SpanReader:
 
     def _from_spans_one_by_one(self, source: bytes) -> list[Record]:
         """So that one bad span does not cost the others on its line."""
-        request: Any = decode_envelope(source)
+        request: Any = otlp_schema.decode_envelope(source)
         for resource in request.resource_spans:
             for scope in resource.scope_spans:
                 spans = []
                 for raw in scope.spans:
                     with contextlib.suppress(*_BAD):
-                        spans.append(decode_span(raw))
+                        spans.append(otlp_schema.decode_span(raw))
                 if len(spans) < len(scope.spans):
                     self._context.skip(count=len(scope.spans) - len(spans))
                 scope.spans = spans
         return self._from_request(request)
 
-    def _from_request(self, request: Request[Span]) -> list[Record]:
+    def _from_request(self, request: ExportRequest[OtlpSpan]) -> list[Record]:
         records: list[Record] = []
         for group in request.resource_spans:
             resource = self._context.resource(attributes_of(group.resource.attributes) if group.resource else {})

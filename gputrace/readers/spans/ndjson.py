@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from gputrace.readers import validation
-from gputrace.readers.context import Context
+from gputrace.readers.context import ReadContext
 from gputrace.readers.validation import KINDS, LATEST_NS, LONGEST_NS, RESULTS, Integer
 from gputrace.schema.attributes import ATTRIBUTES, Attribute
 from gputrace.schema.record import Attributes, Link, Mark, Record
@@ -95,7 +95,7 @@ def loosely_decoded(value: dict[str, Any]) -> Document:
 
 
 class DocumentReader:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ReadContext) -> None:
         self._context = context
         self._written_resource = Raw(b"{}")
         self._resource = context.resource({})

@@ -10,11 +10,11 @@ from gputrace.schema.record import AttributeValue
 SpanType = TypeVar("SpanType")
 
 
-class Message(Struct, rename="camel", gc=False):
+class OtlpMessage(Struct, rename="camel", gc=False):
     """Nothing decoded from JSON can form a cycle, so the collector need not track it."""
 
 
-class Value(Message):
+class Value(OtlpMessage):
     string_value: str | None = None
     int_value: Integer | None = None
     double_value: float | None = None
@@ -34,36 +34,36 @@ class Value(Message):
         return None
 
 
-class Pair(Message):
+class Pair(OtlpMessage):
     key: str = ""
     value: Value = field(default_factory=Value)
 
 
-class Values(Message):
+class Values(OtlpMessage):
     values: tuple[Value, ...] = ()
 
 
-class Pairs(Message):
+class Pairs(OtlpMessage):
     values: tuple[Pair, ...] = ()
 
 
-class Event(Message):
+class OtlpEvent(OtlpMessage):
     name: str = ""
     time_unix_nano: Instant = 0
     attributes: tuple[Pair, ...] = ()
 
 
-class SpanLink(Message):
+class SpanLink(OtlpMessage):
     trace_id: str = ""
     span_id: str = ""
     attributes: tuple[Pair, ...] = ()
 
 
-class Status(Message):
+class OtlpStatus(OtlpMessage):
     message: str = ""
 
 
-class Span(Message):
+class OtlpSpan(OtlpMessage):
     trace_id: str
     span_id: str
     start_time_unix_nano: Instant = 0
@@ -71,12 +71,12 @@ class Span(Message):
     parent_span_id: str | None = None
     trace_state: str = ""
     attributes: Raw = Raw(b"[]")
-    events: tuple[Event, ...] = ()
+    events: tuple[OtlpEvent, ...] = ()
     links: Raw = Raw()
-    status: Status | None = None
+    status: OtlpStatus | None = None
 
 
-class Described(Message):
+class Described(OtlpMessage):
     """A resource or a scope."""
 
     name: str = ""
@@ -84,24 +84,24 @@ class Described(Message):
     attributes: tuple[Pair, ...] = ()
 
 
-class ScopeSpans(Message, Generic[SpanType]):
+class ScopeSpans(OtlpMessage, Generic[SpanType]):
     scope: Described | None = None
     spans: tuple[SpanType, ...] = ()
 
 
-class ResourceSpans(Message, Generic[SpanType]):
+class ResourceSpans(OtlpMessage, Generic[SpanType]):
     resource: Described | None = None
     scope_spans: tuple[ScopeSpans[SpanType], ...] = ()
 
 
-class Request(Message, Generic[SpanType]):
+class ExportRequest(OtlpMessage, Generic[SpanType]):
     resource_spans: tuple[ResourceSpans[SpanType], ...]
 
 
 # Not strict, because OTLP writes 64-bit integers as strings.
-decode_request = json.Decoder(Request[Span], strict=False).decode
-decode_envelope = json.Decoder(Request[Raw], strict=False).decode
-decode_span = json.Decoder(Span, strict=False).decode
+decode_request = json.Decoder(ExportRequest[OtlpSpan], strict=False).decode
+decode_envelope = json.Decoder(ExportRequest[Raw], strict=False).decode
+decode_span = json.Decoder(OtlpSpan, strict=False).decode
 decode_pairs = json.Decoder(tuple[Pair, ...], strict=False).decode
 decode_links = json.Decoder(tuple[SpanLink, ...] | None, strict=False).decode
 

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from gputrace.readers import validation
-from gputrace.readers.context import Context
-from gputrace.readers.spans.otlp_schema import Span, attributes_of, decode_pairs
-from gputrace.readers.triton.records import Server
-from gputrace.readers.triton.request import Request
+from gputrace.readers.context import ReadContext
+from gputrace.readers.spans.otlp_schema import OtlpSpan, attributes_of, decode_pairs
+from gputrace.readers.triton.records import TritonRequest, TritonServer
 from gputrace.schema.record import Attributes, Record
 
 SCOPE_NAME = "triton-server"
@@ -36,15 +35,15 @@ class Piece(Struct):
 class TritonSpans:
     """`now` is any clock that does not run backwards. The caller sets it, and says how long a request may take."""
 
-    def __init__(self, context: Context, waiting: Iterable[Piece] = (), sent: dict[str, int] | None = None) -> None:
+    def __init__(self, context: ReadContext, waiting: Iterable[Piece] = (), sent: dict[str, int] | None = None) -> None:
         self.now = 0.0
         self.waiting = {piece.span_id: piece for piece in waiting}
         self._context = context
         self._sent = sent
-        self._servers: dict[int, Server] = {}
+        self._servers: dict[int, TritonServer] = {}
         self._exec_starts: dict[tuple[object, ...], int] = {}
 
-    def add(self, spans: Iterable[Span], resource: Attributes) -> None:
+    def add(self, spans: Iterable[OtlpSpan], resource: Attributes) -> None:
         scalars = {key: value for key, value in resource.items() if not isinstance(value, tuple)}
         for span in spans:
             try:
@@ -86,12 +85,12 @@ class TritonSpans:
 
     def _convert(self, tree: list[Piece]) -> None:
         root, requests = tree[0], []
-        owners: dict[str | None, Request] = {}  # the request that each span's stamps belong to
+        owners: dict[str | None, TritonRequest] = {}  # the request that each span's stamps belong to
         for piece in tree:
             del self.waiting[piece.span_id]
             request = owner = owners.get(piece.parent_span_id)
             if piece.model is not None:
-                request = Request(piece.model, piece.version, piece.request_id)
+                request = TritonRequest(piece.model, piece.version, piece.request_id)
                 request.trace_id, request.span_id = piece.trace_id, piece.span_id
                 request.parent_span_id = owner.span_id if owner else root.parent_span_id
                 if owner:
@@ -105,7 +104,7 @@ class TritonSpans:
 
         resource = self._context.resource(root.resource)
         if id(resource) not in self._servers:
-            self._servers[id(resource)] = Server(resource, 0, self._context, self._sent)
+            self._servers[id(resource)] = TritonServer(resource, 0, self._context, self._sent)
         if not requests:
             self._context.skip()
         for request in requests:
@@ -115,7 +114,7 @@ class TritonSpans:
                 self._align_with_batch(request)
                 self._servers[id(resource)].add(request)
 
-    def _align_with_batch(self, request: Request) -> None:
+    def _align_with_batch(self, request: TritonRequest) -> None:
         stamps = request.stamps
         if (began := stamps.get("COMPUTE_START")) is None:
             return

@@ -1,13 +1,33 @@
-"""Turn one server's requests into tasks and groups, and recover the batches that ran them."""
+"""Turn one Triton server's requests into tasks and groups, and recover the batches that ran them."""
 
+import functools
 import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from sys import intern
 
-from gputrace.readers.context import Context
-from gputrace.readers.triton.request import Request
+from gputrace.readers.context import ReadContext
 from gputrace.readers.validation import LATEST_NS, LONGEST_NS, derive_ids
 from gputrace.schema.record import Attributes, AttributeValue, Link, Mark, Record
 
+_SAME_AS = {
+    "REQUEST_HANDLER_START": "REQUEST_START",
+    "REQUEST_HANDLER_END": "REQUEST_END",
+    "GRPC_WAITREAD_START": "IDLE",  # when the server began to wait for any request at all
+    "GRPC_WAITREAD_END": "RECEIVE",
+    "HTTP_RECV_START": "RECEIVE",
+    "HTTP_RECV_END": "RECEIVED",
+    "HTTP_SEND_START": "SEND_START",
+    "GRPC_SEND_START": "SEND_START",
+    "HTTP_SEND_END": "SEND_END",
+    "GRPC_SEND_END": "SEND_END",
+} | {
+    name: name
+    for name in (
+        *("REQUEST_START", "QUEUE_START", "COMPUTE_START", "COMPUTE_INPUT_END", "COMPUTE_OUTPUT_START"),
+        *("COMPUTE_END", "INFER_RESPONSE_COMPLETE", "REQUEST_END"),
+    )
+}
 # A batch's members are written when their own top-level requests end, so it stays open for this many later batches.
 _OPEN_BATCHES = 10_000
 _OPEN_TASKS = 60_000
@@ -21,23 +41,72 @@ _PARTS = (
 )
 
 
-class Server:
+@functools.lru_cache(maxsize=256)
+def _role_of_other_spelling(name: str) -> str | None:
+    return _SAME_AS.get(name.upper().replace(" ", "_").replace("/", ""))
+
+
+@dataclass(slots=True)
+class TritonRequest:
+    """One request as Triton saw it: a model and its timestamps."""
+
+    model: str | None = None
+    version: str | None = None
+    request_id: str | None = None
+    stamps: dict[str, int] = field(default_factory=dict)  # the latest of each role
+    marks: tuple[tuple[str, int], ...] | list[tuple[str, int]] = ()  # a backend's own stamps
+    send_ns: int = 0  # ends less starts: a decoupled model sends many responses
+    open_sends: int = 0
+    has_steps: bool = False
+    trace_id: str = ""
+    span_id: str = ""
+    parent_span_id: str | None = None
+
+    def add(self, stamps: Iterable[tuple[str, str | int]]) -> None:
+        latest = self.stamps
+        for name, written in stamps:
+            time_ns, role = int(written), _SAME_AS.get(name) or _role_of_other_spelling(name)
+            if role is None:
+                self.marks = marks = self.marks if isinstance(self.marks, list) else []
+                marks.append((intern(name), time_ns))
+                continue
+            if role not in latest or time_ns > latest[role]:
+                latest[role] = time_ns
+            if role == "SEND_START":
+                self.send_ns, self.open_sends = self.send_ns - time_ns, self.open_sends + 1
+            elif role == "SEND_END":
+                self.send_ns, self.open_sends = self.send_ns + time_ns, self.open_sends - 1
+
+    @property
+    def enqueued_ns(self) -> int | None:
+        return self.stamps.get("QUEUE_START", self.stamps.get("REQUEST_START"))
+
+    @property
+    def has_ended(self) -> bool:
+        return "REQUEST_END" in self.stamps
+
+    def shift(self, by_ns: int) -> None:
+        self.stamps = {role: time_ns + by_ns for role, time_ns in self.stamps.items()}
+        self.marks = [(name, time_ns + by_ns) for name, time_ns in self.marks]
+
+
+class TritonServer:
     """`sent` counts, by a batch's span id, the members that have been given out already; it is kept up to date."""
 
     def __init__(
-        self, resource: Attributes, offset_ns: int, context: Context, sent: dict[str, int] | None = None
+        self, resource: Attributes, offset_ns: int, context: ReadContext, sent: dict[str, int] | None = None
     ) -> None:
         self._resource = resource
         self._offset_ns = offset_ns
         self._context = context
-        self._weight = float(context.options.triton_rate or 1)
+        self._weight = float(context.options.get("triton_rate") or 1)
         self._sent = sent
         self._ready: list[Record] = []
         self._batches: dict[tuple[str | None, int, int], dict[str, Record]] = {}
         self._held = 0
         self._previewed: set[str] = set()
 
-    def add(self, request: Request, *, preview: bool = False) -> None:
+    def add(self, request: TritonRequest, *, preview: bool = False) -> None:
         """A previewed request counts towards its batch's size, but is not given out."""
         record = self._record(request)
         self._context.found += 1
@@ -66,7 +135,7 @@ class Server:
             _state_limits(self._context)
         return ready
 
-    def _record(self, request: Request) -> Record:
+    def _record(self, request: TritonRequest) -> Record:
         stamps, offset_ns = request.stamps, self._offset_ns
         enqueued, began, ended = request.enqueued_ns, stamps.get("COMPUTE_START"), stamps.get("COMPUTE_END")
         start = min([time_ns for time_ns in (enqueued, began) if time_ns is not None] or [0])
@@ -148,7 +217,7 @@ class Server:
             self._ready.append(batch)
 
 
-def _extra_times(request: Request, start_ns: int) -> Attributes:
+def _extra_times(request: TritonRequest, start_ns: int) -> Attributes:
     stamps = request.stamps
     times: dict[str, AttributeValue] = {}
     if stamps.get("RECEIVE", LATEST_NS) <= start_ns:
@@ -161,12 +230,12 @@ def _extra_times(request: Request, start_ns: int) -> Attributes:
     return times
 
 
-def _state_limits(context: Context) -> None:
+def _state_limits(context: ReadContext) -> None:
     if "triton" in context.explained:
         return
     context.explained.add("triton")
     context.note("Triton names no instances, so blame is per model, and it records no status, so results are unknown.")
-    if (rate := context.options.triton_rate) is None:
+    if (rate := context.options.get("triton_rate")) is None:
         context.note(
             "Triton does not record its sampling rate, so every request is assumed to have been traced. "
             "If it traced one in N (its default is 1000), give --triton-rate N."

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from gputrace.readers.context import Context
+from gputrace.readers.context import ReadContext
 from gputrace.readers.json_scanner import OverLimit, Scanner
 from gputrace.readers.triton.fragments import Fragment, Sign, fragments
-from gputrace.readers.triton.request import Request
+from gputrace.readers.triton.records import TritonRequest
 from gputrace.readers.validation import derive_ids
 
 # Fragments of one family may lie apart, so a family is given out only after this many other requests have begun.
@@ -22,7 +22,7 @@ _ONLY_TENSORS = "it holds tensors but no times; start Triton with --trace-config
 
 
 @dataclass(slots=True)
-class Entry:
+class TracedRequest:
     """A request, and where it lies in its file."""
 
     number: int | None
@@ -30,7 +30,7 @@ class Entry:
     last_turn: int = 0
     parent: int | None = None
     damaged: bool = False  # some of its fragments may be missing
-    request: Request = field(default_factory=Request)
+    request: TritonRequest = field(default_factory=TritonRequest)
 
 
 class Bookmark(Struct, omit_defaults=True):
@@ -50,7 +50,12 @@ class TraceFile:
     """
 
     def __init__(
-        self, scanner: Scanner, context: Context, bookmark: Bookmark | None = None, most: int = 0, quiet: bool = False
+        self,
+        scanner: Scanner,
+        context: ReadContext,
+        bookmark: Bookmark | None = None,
+        most: int = 0,
+        quiet: bool = False,
     ) -> None:
         self.has_more = False
         self._scanner = scanner
@@ -61,8 +66,8 @@ class TraceFile:
         self._quiet = quiet
         self.closed = start.closed  # the last thing read was the array's `]`
         self._read_to = start.unfinished_from if start.unfinished else start.read_to
-        self._entries: dict[int, Entry] = {}
-        self._latest: Entry | None = None
+        self._entries: dict[int, TracedRequest] = {}
+        self._latest: TracedRequest | None = None
         self._turn = 0  # how many requests have begun
         self._interleaved = start.interleaved  # as before 2.19: a request with no end may then still be running
         self._after_damage = False
@@ -73,7 +78,7 @@ class TraceFile:
         first_at = min((entry.first_at for entry in left), default=0)
         return Bookmark(read_to, [entry.number for entry in left], first_at, self._interleaved, self.closed)
 
-    def families(self) -> Iterator[list[Entry]]:
+    def families(self) -> Iterator[list[TracedRequest]]:
         self._scanner.seek(self._read_to)
         try:
             yield from self._read(self._after_bookmark(fragments(self._scanner)))
@@ -99,7 +104,7 @@ class TraceFile:
             self._read_to = self._scanner.position
         return items
 
-    def _read(self, items: Iterator[Fragment | Sign]) -> Iterator[list[Entry]]:
+    def _read(self, items: Iterator[Fragment | Sign]) -> Iterator[list[TracedRequest]]:
         next_release = _QUIET_IF_WHOLE
         for item in items:
             if isinstance(item, Fragment):
@@ -128,7 +133,7 @@ class TraceFile:
             self._entries[-2 - self._turn] = self._entries.pop(key)
             entry = None
         if entry is None:
-            entry = self._entries[key] = Entry(fragment.number, self._read_to)
+            entry = self._entries[key] = TracedRequest(fragment.number, self._read_to)
             self._turn += 1
         elif entry is not self._latest:
             self._interleaved = True
@@ -142,13 +147,13 @@ class TraceFile:
             request.model, request.version, request.request_id = fragment.model, fragment.version, fragment.request_id
             entry.parent = fragment.parent or None
 
-    def _release_quiet(self) -> Iterator[list[Entry]]:
+    def _release_quiet(self) -> Iterator[list[TracedRequest]]:
         for family in self._group():
             quiet = self._turn - max(entry.last_turn for entry in family.values())
             if quiet >= _QUIET or (quiet >= _QUIET_IF_WHOLE and self._is_whole(family)):
                 yield self._take(family)
 
-    def _finish(self, *, closed: bool) -> Iterator[list[Entry]]:
+    def _finish(self, *, closed: bool) -> Iterator[list[TracedRequest]]:
         skipped = self._context.skipped
         if not closed:
             for entry in self._entries.values():
@@ -162,7 +167,7 @@ class TraceFile:
             self._context.skip(count=lost or 1)
         self._latest, self._after_damage = None, False
 
-    def _finish_for_now(self) -> Iterator[list[Entry]]:
+    def _finish_for_now(self) -> Iterator[list[TracedRequest]]:
         yield from self._release_quiet()
         for family in self._group():
             at_the_end = any(entry is self._latest for entry in family.values())
@@ -176,11 +181,11 @@ class TraceFile:
             if settled and self._is_whole(family):
                 yield self._take(family)
 
-    def _is_whole(self, family: dict[int, Entry]) -> bool:
+    def _is_whole(self, family: dict[int, TracedRequest]) -> bool:
         entries = list(family.values())
         return entries[0].parent is None and not (self._interleaved and not all(e.request.has_ended for e in entries))
 
-    def _group(self) -> list[dict[int, Entry]]:
+    def _group(self) -> list[dict[int, TracedRequest]]:
         """Each family by key, with parents before their children."""
         steps: dict[int | None, list[int]] = defaultdict(list)
         roots: list[int] = []
@@ -197,9 +202,9 @@ class TraceFile:
                 families.append(family)
         return families
 
-    def _take(self, family: dict[int, Entry]) -> list[Entry]:
+    def _take(self, family: dict[int, TracedRequest]) -> list[TracedRequest]:
         """Give the family its ids, and leave out what cannot be a task."""
-        kept: dict[int | None, Entry] = {}
+        kept: dict[int | None, TracedRequest] = {}
         for key, entry in family.items():
             del self._entries[key]
             request = entry.request
