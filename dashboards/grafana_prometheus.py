@@ -6,14 +6,17 @@ from grafana_foundation_sdk.builders import prometheus
 from grafana_foundation_sdk.models.dashboard import DataTransformerConfig
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-from gputrace.schema import metrics as instruments
+from gputrace.schema import metrics
 from gputrace.schema.metrics import Instrument, prometheus_label
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
 from . import grafana
+from .panels import PANELS
 
 _WHO = ("model", "action")
+_BLOCKER = ("blocker_model", "blocker_action")
 _RANGE = "$__range"
+_SHARED = {panel.title: panel for panel in PANELS}
 
 
 def _select(instrument: Instrument, suffix: str = "", **patterns: str) -> str:
@@ -47,7 +50,7 @@ def _percentiles(buckets: str, *ranks: int) -> list[Any]:
 
 def _mean_phases(phases: tuple[str, ...], tasks: str) -> list[Any]:
     # A query for each, so that they stack in the order in which they happen.
-    sums = {phase: _rate(_select(instruments.PHASE_DURATION, "_sum", phase=phase)) for phase in phases}
+    sums = {phase: _rate(_select(metrics.PHASE_DURATION, "_sum", phase=phase)) for phase in phases}
     return [_query(f"{seconds} / {_rate(tasks)}", suffix=phase) for phase, seconds in sums.items()]
 
 
@@ -60,92 +63,49 @@ def _ranking(title: str, description: str, expression: str, value: str) -> Any:
     return panel.with_transformation(DataTransformerConfig(id_val="organize", options=order))
 
 
+def _chart(title: str, unit: str, queries: list[Any], description: str = "") -> Any:
+    """A chart that the dashboards of spans have too. It takes their shape, and by default their description."""
+    shared = _SHARED[title]
+    return grafana.chart(title, description or shared.description, unit, queries, stacked=shared.shape == "stacked")
+
+
 def _panels() -> list[Any]:
-    latency = _select(instruments.TASK_DURATION, "_bucket")
-    blocked = f"increase({_select(instruments.BLOCKED_TIME)}[{_RANGE}])"
-    batched = [_rate(_select(instruments.BATCH_SIZE, suffix), *_WHO) for suffix in ("_sum", "_count")]
+    latency = _select(metrics.TASK_DURATION, "_bucket")
+    queued = _select(metrics.PHASE_DURATION, "_bucket", phase="queue")
+    on_stream = _select(metrics.PHASE_DURATION, "_count", phase="gpu")
+    blocked = _sum(f"increase({_select(metrics.BLOCKED_TIME)}[{_RANGE}])", (*_WHO, *_BLOCKER))
+    batched = [_rate(_select(metrics.BATCH_SIZE, suffix), *_WHO) for suffix in ("_sum", "_count")]
+    ended, failed = _per_second(metrics.TASKS, *_WHO), _per_second(metrics.TASKS, *_WHO, result="failed")
+    bucketed = "interpolated within the histogram's buckets"
     return [
-        grafana.chart(
-            "Throughput",
-            "Tasks that ended each second, whatever the sample rate.",
-            "reqps",
-            _per_second(instruments.TASKS, *_WHO),
-            stacked=True,
-        ),
-        grafana.chart(
-            "Failures",
-            "Tasks that failed each second.",
-            "reqps",
-            _per_second(instruments.TASKS, *_WHO, result="failed"),
-            stacked=True,
-        ),
-        grafana.chart(
-            "Latency",
-            "From enqueued to async-complete, interpolated within the histogram's buckets.",
-            "s",
-            _percentiles(latency, 50, 95, 99),
-            stacked=False,
-        ),
-        grafana.chart(
-            "Time by phase",
-            "Where the average task's time went on the host. The four phases add up to its latency.",
-            "s",
-            _mean_phases(HOST_PHASES, _select(instruments.TASK_DURATION, "_count")),
-            stacked=True,
-        ),
-        grafana.chart(
-            "Queue wait",
-            "From enqueued to dequeued, interpolated within the histogram's buckets.",
-            "s",
-            _percentiles(_select(instruments.PHASE_DURATION, "_bucket", phase="queue"), 50, 99),
-            stacked=False,
-        ),
-        _ranking(
-            "Who waited behind whom",
-            "Each task that waited 1 ms or more names what it waited behind longest. This adds up that time.",
-            _sum(blocked, (*_WHO, "blocker_model", "blocker_action")),
-            "Waited",
-        ),
-        grafana.chart(
-            "Device time by model",
-            "Stream time for each second that passes, with batches counted once. It includes the gaps between kernels.",
-            "s",
-            _per_second(instruments.DEVICE_TIME, "model"),
-            stacked=True,
-        ),
-        grafana.chart(
-            "Time on the stream",
-            "For the average task with device times: its wait behind earlier work on its stream, then its own work.",
-            "s",
-            _mean_phases(STREAM_PHASES, _select(instruments.PHASE_DURATION, "_count", phase="gpu")),
-            stacked=True,
-        ),
+        _chart("Throughput", "reqps", ended, "Tasks that ended each second, whatever the sample rate."),
+        _chart("Failures", "reqps", failed, "Tasks that failed each second."),
+        _chart("Latency", "s", _percentiles(latency, 50, 95, 99), f"From enqueued to async-complete, {bucketed}."),
+        _chart("Time by phase", "s", _mean_phases(HOST_PHASES, _select(metrics.TASK_DURATION, "_count"))),
+        _chart("Queue wait", "s", _percentiles(queued, 50, 99), f"From enqueued to dequeued, {bucketed}."),
+        _ranking("Who waited behind whom", _SHARED["Who waited behind whom"].description, blocked, "Waited"),
+        _chart("Device time by model", "s", _per_second(metrics.DEVICE_TIME, "model")),
+        _chart("Time on the stream", "s", _mean_phases(STREAM_PHASES, on_stream)),
         grafana.chart(
             "Queue depth",
             "Tasks that were enqueued and not yet dequeued, at each scrape.",
             "short",
-            [_query(_sum(_select(instruments.QUEUE_DEPTH), _WHO), *_WHO)],
+            [_query(_sum(_select(metrics.QUEUE_DEPTH), _WHO), *_WHO)],
             stacked=True,
         ),
         grafana.chart(
             "Busy executors",
             "How many executors the tasks kept busy, on average.",
             "short",
-            _per_second(instruments.EXECUTOR_BUSY, *_WHO),
+            _per_second(metrics.EXECUTOR_BUSY, *_WHO),
             stacked=True,
         ),
-        grafana.chart(
-            "Batch size",
-            "The size of the batch that the average batched task ran in.",
-            "short",
-            [_query(" / ".join(batched), *_WHO)],
-            stacked=False,
-        ),
+        _chart("Batch size", "short", [_query(" / ".join(batched), *_WHO)]),
         grafana.chart(
             "Telemetry lost",
             "Tasks a second that a destination never got. The counts on this dashboard still include them.",
             "reqps",
-            _per_second(instruments.DROPPED, "destination"),
+            _per_second(metrics.DROPPED, "destination"),
             stacked=False,
         ),
         _ranking(
@@ -160,7 +120,7 @@ def _panels() -> list[Any]:
 def _values_of(name: str) -> str:
     earlier = grafana.FILTERS[: grafana.FILTERS.index(name)]
     matchers = ", ".join(f'{prometheus_label(label)}=~"${label}"' for label in earlier)
-    return f"label_values({instruments.TASKS.prometheus_name}{{{matchers}}}, {prometheus_label(name)})"
+    return f"label_values({metrics.TASKS.prometheus_name}{{{matchers}}}, {prometheus_label(name)})"
 
 
 def build() -> str:

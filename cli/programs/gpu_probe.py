@@ -3,12 +3,12 @@
 It needs only the driver. It prints a line of JSON for the driver, and one for each device.
 """
 
+import contextlib
 import ctypes
 import json
 import time
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
-from dataclasses import asdict, dataclass
 from typing import Any
 
 from gputrace.capture import device_timing
@@ -26,15 +26,6 @@ class ProbeError(Exception):
     def __init__(self, message: str, code: int = 0) -> None:
         super().__init__(message)
         self.code = code
-
-
-@dataclass(frozen=True, slots=True)
-class Round:
-    """One piece of work, as gputrace timed it, and as the host's clock did around a synchronise."""
-
-    gpu_ns: int
-    synchronised_ns: int
-    end_early_ns: int  # how long before the synchronise returned gputrace says that the work ended
 
 
 class _Program:
@@ -70,7 +61,8 @@ def _make_work(call: _Program, stream: c_void_p) -> Callable[[], None]:
     return lambda: fill(times)
 
 
-def _round(call: _Program, stream: c_void_p, work: Callable[[], None], behind_backlog: bool) -> Round:
+def _round(call: _Program, stream: c_void_p, work: Callable[[], None], behind_backlog: bool) -> dict[str, int]:
+    """Time one piece of work by gputrace, and by the host's clock around a synchronise."""
     outcomes: list[Times | device_timing.DeviceError | None] = []
     if behind_backlog:
         work()
@@ -86,26 +78,24 @@ def _round(call: _Program, stream: c_void_p, work: Callable[[], None], behind_ba
         raise ProbeError("gputrace did not notice that the work had finished")
     if not isinstance(outcome := outcomes[0], Times):
         raise ProbeError(str(outcome or "gputrace could not read its events"))
-    return Round(outcome.gpu_ns, returned - started, returned - outcome.end_ns)
+    early_ns = returned - outcome.end_ns  # how long before the synchronise returned gputrace says that the work ended
+    return {"gpu_ns": outcome.gpu_ns, "synchronised_ns": returned - started, "end_early_ns": early_ns}
 
 
 def _measure(call: _Program, ordinal: int) -> dict[str, Any]:
     context, stream = c_void_p(), c_void_p()
     call("cuDevicePrimaryCtxRetain", byref(context), ordinal)
-    try:
+    with contextlib.ExitStack() as undo:
+        undo.callback(call.library.cuDevicePrimaryCtxRelease_v2, ordinal)
         call("cuCtxPushCurrent_v2", context)
-        try:
-            call("cuStreamCreate", byref(stream), 1)
-            work = _make_work(call, stream)
-            _round(call, stream, work, False)  # fills the pool of events
-            return {
-                "idle": [asdict(_round(call, stream, work, False)) for _ in range(_ROUNDS)],
-                "backlogged": [asdict(_round(call, stream, work, True)) for _ in range(_ROUNDS // 2)],
-            }
-        finally:
-            call.library.cuCtxPopCurrent_v2(byref(context))
-    finally:
-        call.library.cuDevicePrimaryCtxRelease_v2(ordinal)
+        undo.callback(call.library.cuCtxPopCurrent_v2, byref(context))
+        call("cuStreamCreate", byref(stream), 1)
+        work = _make_work(call, stream)
+        _round(call, stream, work, False)  # fills the pool of events
+        return {
+            "idle": [_round(call, stream, work, False) for _ in range(_ROUNDS)],
+            "backlogged": [_round(call, stream, work, True) for _ in range(_ROUNDS // 2)],
+        }
 
 
 def _say(**facts: object) -> None:

@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii as quoted
-from operator import attrgetter
 from typing import Any
 
 from gputrace.schema.attributes import BY_KEY
@@ -12,11 +11,10 @@ from gputrace.schema.record import Attributes, Record, Scalar
 from gputrace.version import FORMAT_VERSION
 
 from .span_parts import phases_in_hex, user_key
-from .templates import MEASURES, ByResource, Memo, Templates, label_attributes
+from .templates import ByResource, Memo, Templates, label_attributes, measures_encoder
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
-_measures = attrgetter(*MEASURES)
-_MEASURE_KEYS = [f',"{name}":' for name in MEASURES]
+_with_measures = measures_encoder(lambda row: f',"{row.field}":%s')
 
 
 def _members(values: dict[str, Any]) -> str:
@@ -86,9 +84,7 @@ class Documents:
         """For each record, its lines."""
         items = []
         for r, labels in zip(records, self._labels.of(records), strict=True):
-            for key, value in zip(_MEASURE_KEYS, _measures(r), strict=True):
-                if value is not None:
-                    labels += f"{key}{value}"
+            labels = _with_measures(labels, r)
             if r.action_id is not None:
                 labels += f',"action_id":{quoted(r.action_id)}'
             rest = f',"parent_span_id":"{r.parent_span_id}"' if r.parent_span_id else ""

@@ -10,13 +10,14 @@ from gputrace.schema.record import Attributes, AttributeValue, Mark, Record
 from gputrace.version import FORMAT_VERSION, VERSION
 
 from .span_parts import events, phase_attributes, phases_in_hex, user_key
-from .templates import ByResource, Memo, Templates, label_attributes, runs
+from .templates import ByResource, Memo, Templates, label_attributes, measures_encoder, runs
 
 LONGEST_LINE = 100_000
 _LONGEST_RESOURCE = 20_000
 _FIXED = ("trace_id", "span_id", "parent_span_id", "kind", "result", "kept", "resource")
 _SHORTEST_TEXT = 200
 _BYTES_AN_ENTRY = 100
+_with_measures = measures_encoder(lambda row: f',{{"key":"{row.key}","value":{{"intValue":"%s"}}}}')
 
 
 def _value(value: AttributeValue) -> str:
@@ -111,33 +112,11 @@ class JsonSpans:
         return span
 
     def _spans(self, records: Sequence[Record]) -> list[str]:
-        # This loop is most of what a task costs in the background, so each field is spelled out.
+        # This loop is most of what a task costs in the background, so it calls little.
         spans = []
         keys, phase_spans = self._keys, self.phase_spans
         for r, body in zip(records, self._bodies.of(records), strict=True):
-            own = ""
-            if r.queue_ns is not None:
-                own += f',{{"key":"gputrace.queue_ns","value":{{"intValue":"{r.queue_ns}"}}}}'
-            if r.prepare_ns is not None:
-                own += f',{{"key":"gputrace.prepare_ns","value":{{"intValue":"{r.prepare_ns}"}}}}'
-            if r.exec_ns is not None:
-                own += f',{{"key":"gputrace.exec_ns","value":{{"intValue":"{r.exec_ns}"}}}}'
-            if r.async_ns is not None:
-                own += f',{{"key":"gputrace.async_ns","value":{{"intValue":"{r.async_ns}"}}}}'
-            if r.gpu_wait_ns is not None:
-                own += f',{{"key":"gputrace.gpu_wait_ns","value":{{"intValue":"{r.gpu_wait_ns}"}}}}'
-            if r.gpu_ns is not None:
-                own += f',{{"key":"gputrace.gpu_ns","value":{{"intValue":"{r.gpu_ns}"}}}}'
-            if r.gpu_share_ns is not None:
-                own += f',{{"key":"gputrace.gpu_share_ns","value":{{"intValue":"{r.gpu_share_ns}"}}}}'
-            if r.size is not None:
-                own += f',{{"key":"gputrace.size","value":{{"intValue":"{r.size}"}}}}'
-            if r.batch_size is not None:
-                own += f',{{"key":"gputrace.batch_size","value":{{"intValue":"{r.batch_size}"}}}}'
-            if r.blocker_ns is not None:
-                own += f',{{"key":"gputrace.blocker_ns","value":{{"intValue":"{r.blocker_ns}"}}}}'
-            if r.dropped is not None:
-                own += f',{{"key":"gputrace.dropped","value":{{"intValue":"{r.dropped}"}}}}'
+            own = _with_measures("", r)
             if r.action_id is not None:
                 own += f',{{"key":"gputrace.action_id","value":{{"stringValue":{quoted(r.action_id)}}}}}'
             if r.attributes:

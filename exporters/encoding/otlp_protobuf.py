@@ -4,13 +4,13 @@ import struct
 from binascii import unhexlify
 from collections.abc import Callable, Sequence
 
-from gputrace.schema.attributes import BY_FIELD, FORMAT_KEY, RELATION_KEY, SCOPE_NAME
-from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Attributes, AttributeValue, Record
+from gputrace.schema.attributes import FORMAT_KEY, RELATION_KEY, SCOPE_NAME
+from gputrace.schema.record import Attributes, AttributeValue, Record
 from gputrace.version import FORMAT_VERSION, VERSION
 
 from .protobuf_wire import delimited, double, fixed64, heading, integer, text
 from .span_parts import events, phase_attributes, phases, user_key
-from .templates import ByResource, Memo, Templates, by_resource, label_attributes
+from .templates import ByResource, Memo, Templates, by_resource, label_attributes, measures_encoder
 
 _SPAN_ATTRIBUTE = 9
 _LONGEST_REMEMBERED = 32  # longer text is usually an id or a prompt, which does not recur
@@ -58,10 +58,7 @@ def _integer_attribute(key: str) -> Callable[[int], bytes]:
     return encode
 
 
-_queue, _prepare, _exec, _async, _gpu_wait, _gpu, _gpu_share, _blocker = (
-    _integer_attribute(BY_FIELD[f"{name}_ns"].key) for name in (*HOST_PHASES, *STREAM_PHASES, "gpu_share", "blocker")
-)
-_size, _batch_size, _dropped = (_integer_attribute(BY_FIELD[name].key) for name in ("size", "batch_size", "dropped"))
+_with_measures = measures_encoder(lambda row: _integer_attribute(row.key))
 _SCOPE = delimited(1, text(1, SCOPE_NAME) + text(2, VERSION) + _attribute(3, FORMAT_KEY, FORMAT_VERSION))
 _RELATIONS: Memo[str, bytes] = Memo(lambda relation: _attribute(4, RELATION_KEY, relation))
 
@@ -112,34 +109,12 @@ class ProtobufSpans:
 
     def encode(self, records: Sequence[Record]) -> list[tuple[bytes, bytes]]:
         """For each record, its resource and its spans."""
-        # This loop is most of what a task costs in the background, so each field is spelled out.
+        # This loop is most of what a task costs in the background, so it calls little.
         items = []
         headings, phase_spans = self._headings, self.phase_spans
         resource, encoded_resource = None, b""
         for r, (body, phase_openings) in zip(records, self._templates.of(records), strict=True):
-            own = _times(0x39, r.start_ns, 0x41, r.end_ns)
-            if r.queue_ns is not None:
-                own += _queue(r.queue_ns)
-            if r.prepare_ns is not None:
-                own += _prepare(r.prepare_ns)
-            if r.exec_ns is not None:
-                own += _exec(r.exec_ns)
-            if r.async_ns is not None:
-                own += _async(r.async_ns)
-            if r.gpu_wait_ns is not None:
-                own += _gpu_wait(r.gpu_wait_ns)
-            if r.gpu_ns is not None:
-                own += _gpu(r.gpu_ns)
-            if r.gpu_share_ns is not None:
-                own += _gpu_share(r.gpu_share_ns)
-            if r.size is not None:
-                own += _size(r.size)
-            if r.batch_size is not None:
-                own += _batch_size(r.batch_size)
-            if r.blocker_ns is not None:
-                own += _blocker(r.blocker_ns)
-            if r.dropped is not None:
-                own += _dropped(r.dropped)
+            own = _with_measures(_times(0x39, r.start_ns, 0x41, r.end_ns), r)
             if r.action_id is not None:
                 own += _attribute(_SPAN_ATTRIBUTE, "gputrace.action_id", r.action_id)
             if r.attributes:

@@ -7,9 +7,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import accumulate, groupby
 from operator import attrgetter, itemgetter
-from typing import Any, AnyStr, Generic, TypeVar
+from typing import Any, AnyStr, Generic, TypeVar, cast
 
-from gputrace.schema.attributes import ATTRIBUTES
+from gputrace.schema.attributes import ATTRIBUTES, Attribute
 from gputrace.schema.record import Attributes, AttributeValue, Record
 
 Key = TypeVar("Key", bound=Hashable)
@@ -25,7 +25,7 @@ _LABELS = (
     *("blocker_model", "blocker_action", "gpu_overlapped"),
 )
 _LABEL_ATTRIBUTES = [(row.key, row.type, attrgetter(row.field)) for row in ATTRIBUTES if row.field in _LABELS]
-MEASURES = tuple(row.field for row in ATTRIBUTES if row.type is int and row.field not in _LABELS)
+_MEASURES = tuple(row for row in ATTRIBUTES if row.type is int and row.field not in _LABELS)
 
 
 class Memo(dict[Key, Value]):
@@ -79,6 +79,20 @@ class Templates(Generic[Value]):
             ]
             for r in records
         ]  # fmt: skip
+
+
+def measures_encoder(encoder_of: Callable[[Attribute], str | Callable[[int], bytes]]) -> Callable[[Any, Record], Any]:
+    """A function that appends a record's integers to a span. Each has a pattern with one `%s`, or a function.
+
+    The loop is unrolled into source, as `dataclasses` does: run for each record, it slows encoding by 20 to 50%.
+    """
+    names: dict[str, Any] = {row.field: encoder_of(row) for row in _MEASURES}
+    source = "def append(span, r):\n"
+    for field, how in names.items():
+        piece = f"{field}(n)" if callable(how) else ' f"{n}" '.join(map(repr, how.split("%s")))
+        source += f"    if (n := r.{field}) is not None: span += {piece}\n"
+    exec(source + "    return span", names)
+    return cast(Callable[[Any, Record], Any], names["append"])
 
 
 def label_attributes(record: Record) -> Iterator[tuple[str, AttributeValue]]:

@@ -160,10 +160,8 @@ class Slicer:
         drawing.slices.append(Slice(track, start_ns, start_ns + max(0, record.exec_ns), family, batch, fields))
         if record.gpu_ns is not None:
             stream = f"{record.device or 'device'} stream {record.stream or '?'}"
-            track, fields = (
-                self._number(Track(process, "stream", stream)),
-                _fields("gpu", name, flow, arrives=submitted),
-            )
+            track = self._number(Track(process, "stream", stream))
+            fields = _fields("gpu", name, flow, arrives=submitted)
             # Slices that start together reach Perfetto in any order, so a flow's end is a nanosecond later at least.
             gpu_start_ns = start_ns + max(submitted, record.gpu_wait_ns or 0)
             end_ns = max(gpu_start_ns, start_ns + (record.gpu_wait_ns or 0) + record.gpu_ns)
@@ -174,6 +172,5 @@ class Slicer:
         if record.kind == "task" and record.queue_ns and record.queue_ns > 0 and weight:
             owner = SHARED_QUEUES if "@" in (record.pool or "") else process
             track = self._number(Track(owner, "queue", record.pool or record.executor or "no executor"))
-            drawing.steps.extend(
-                ((track, record.start_ns, weight), (track, record.start_ns + record.queue_ns, -weight))
-            )
+            drawing.steps.append((track, record.start_ns, weight))
+            drawing.steps.append((track, record.start_ns + record.queue_ns, -weight))

@@ -1,12 +1,13 @@
 """Stream the events of a PyTorch profiler trace into columns, keeping only what becomes a record."""
 
+import itertools
 import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,6 @@ from numpy.typing import NDArray
 from gputrace.readers.context import ReadContext
 from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner, valid_text
 
-Key = TypeVar("Key")
 Rows = NDArray[np.int64]
 
 ABSENT = -1
@@ -32,18 +32,9 @@ _NEXT_EVENT_OR_END = re.compile(rf'{_NEXT_EVENT}|"(?:traceName|baseTimeNanosecon
 _LONGEST_EVENT = 16 << 20
 
 
-class Numbering(Generic[Key]):
-    """Small integers for values that repeat."""
-
-    def __init__(self) -> None:
-        self.values: list[Key] = []
-        self._numbers: dict[Key, int] = {}
-
-    def __call__(self, value: Key) -> int:
-        if (number := self._numbers.get(value)) is None:
-            number = self._numbers[value] = len(self.values)
-            self.values.append(value)
-        return number
+def _numbering() -> defaultdict[Any, int]:
+    """A dict that gives each new key the next number, so that `list` of it turns numbers back into keys."""
+    return defaultdict(itertools.count().__next__)
 
 
 def _column() -> "array[int]":
@@ -61,9 +52,9 @@ class Events:
     base_ns: int = 0
     host: str | None = None
     rank: str | None = None
-    names: Numbering[str] = field(default_factory=Numbering)
-    threads: Numbering[tuple[str, str]] = field(default_factory=Numbering)  # pid, tid
-    streams: Numbering[tuple[str, str]] = field(default_factory=Numbering)  # device, stream
+    names: dict[str, int] = field(default_factory=_numbering)
+    threads: dict[tuple[str, str], int] = field(default_factory=_numbering)  # pid, tid
+    streams: dict[tuple[str, str], int] = field(default_factory=_numbering)  # device, stream
     work: "array[int]" = field(default_factory=_column)  # start, length, stream, correlation, name, category, bytes
     calls: "array[int]" = field(default_factory=_column)  # correlation, start, thread
     # By thread: start, end, name.
@@ -76,14 +67,15 @@ class Events:
             return
         category, arguments = event.get("cat"), event.get("args") or {}
         if category in _WORK:
-            stream = (
-                _label(arguments.get("device", event.get("pid"))),
-                _label(arguments.get("stream", event.get("tid"))),
-            )
+            device, stream = arguments.get("device", event.get("pid")), arguments.get("stream", event.get("tid"))
             self.work.extend(
                 (
-                    *(_nanoseconds(event["ts"]), _nanoseconds(event["dur"]), self.streams(stream)),
-                    *(_count(arguments.get("correlation")), self._name(event), self.names(_WORK[category])),
+                    *(
+                        _nanoseconds(event["ts"]),
+                        _nanoseconds(event["dur"]),
+                        self.streams[_label(device), _label(stream)],
+                    ),
+                    *(_count(arguments.get("correlation")), self._name(event), self.names[_WORK[category]]),
                     _count(arguments.get("bytes")),
                 )
             )
@@ -95,10 +87,10 @@ class Events:
             (self.operators if category in _OPERATORS else self.annotations)[self._thread(event)].extend(row)
 
     def _name(self, event: dict[str, Any]) -> int:
-        return self.names(valid_text(str(event.get("name") or "")))
+        return self.names[valid_text(str(event.get("name") or ""))]
 
     def _thread(self, event: dict[str, Any]) -> int:
-        return self.threads((_label(event.get("pid")), _label(event.get("tid"))))
+        return self.threads[_label(event.get("pid")), _label(event.get("tid"))]
 
 
 def _nanoseconds(microseconds: Any) -> int:

@@ -1,6 +1,7 @@
 """A PyTorch profiler (Kineto) trace: each kernel and copy is a task, from its launch to its end on the stream."""
 
 import re
+from array import array
 from collections.abc import Iterable, Iterator
 from sys import intern
 from typing import NamedTuple
@@ -32,9 +33,10 @@ class Ranges(NamedTuple):
     threads: dict[int, slice]
 
     @classmethod
-    def of(cls, by_thread: dict[int, Rows]) -> "Ranges":
+    def of(cls, by_thread: "dict[int, array[int]]") -> "Ranges":
         tables, threads, count = [np.empty((0, 4), dtype=np.int64)], {}, 0
-        for thread, table in by_thread.items():
+        for thread, column in by_thread.items():
+            table = rows(column, 3)
             table = table[np.lexsort((-table[:, 1], table[:, 0]))]
             ends, parents = table[:, 1].tolist(), np.empty(len(table), dtype=np.int64)
             around: list[int] = []
@@ -91,15 +93,14 @@ class _Trace:
     def __init__(self, events: Events, context: ReadContext) -> None:
         self._events = events
         self._context = context
-        self._names = events.names.values
+        self._names, self._streams, self._thread_ids = list(events.names), list(events.streams), list(events.threads)
         work = rows(events.work, 7)
         self._work = work = work[np.lexsort((work[:, 1], work[:, 0]))]
-        self._launch_ns, threads = self._launches(rows(events.calls, 3))
-        self._threads = threads
-        operators = Ranges.of({thread: rows(column, 3) for thread, column in events.operators.items()})
-        self._operators = np.append(operators.table[:, 2], ABSENT)[operators.innermost(threads, self._launch_ns)]
-        self._annotations = Ranges.of({thread: rows(column, 3) for thread, column in events.annotations.items()})
-        self._around = self._annotations.innermost(threads, self._launch_ns)
+        self._launch_ns, self._threads = self._launches(rows(events.calls, 3))
+        operators = Ranges.of(events.operators)
+        self._operators = np.append(operators.table[:, 2], ABSENT)[operators.innermost(self._threads, self._launch_ns)]
+        self._annotations = Ranges.of(events.annotations)
+        self._around = self._annotations.innermost(self._threads, self._launch_ns)
         self._resource = self._describe()
         self._seed = repr((events.base_ns, work[0, [0, 1, 3]].tolist(), sorted(self._resource.items())))
         self._groups: dict[int, Record] = {}
@@ -119,7 +120,7 @@ class _Trace:
             resource["host.name"] = events.host
         if events.rank is not None:
             resource["service.instance.id"] = f"rank {events.rank}"
-        if pids := [int(pid) for pid, _ in events.threads.values if pid.isdecimal() and len(pid) < 19]:
+        if pids := [int(pid) for pid, _ in events.threads if pid.isdecimal() and len(pid) < 19]:
             resource["process.pid"] = pids[0]
         return self._context.resource(resource)
 
@@ -145,7 +146,7 @@ class _Trace:
         if base_ns + began + length > LATEST_NS or length + (began - launched if queued else 0) > LONGEST_NS:
             self._context.skip()
             return None
-        device, stream = (intern(valid_text(label)) for label in self._events.streams.values[lane])
+        device, stream = (intern(valid_text(label)) for label in self._streams[lane])
         device = intern(f"cuda:{device}")  # PyTorch's name on ROCm too
         attributes: dict[str, AttributeValue] = {
             "kineto.name": intern(self._names[name][:_LONGEST_NAME]),
@@ -159,7 +160,7 @@ class _Trace:
         trace_id, span_id = derive_ids(self._seed, "task", number)
         group = self._group(annotation)
         operator_name = None if operator == ABSENT else self._names[operator]
-        tid = self._events.threads.values[thread][1] if thread != ABSENT else ""
+        tid = self._thread_ids[thread][1] if thread != ABSENT else ""
         task = Record(
             trace_id=group.trace_id if group else trace_id,
             span_id=span_id,

@@ -164,10 +164,8 @@ def _attributes(written: dict[str, Any], name: Callable[[str], str] = intern) ->
 
 def parse_time(text: str) -> int:
     """Nanoseconds since the Unix epoch, from RFC 3339. `datetime` alone would drop the last three digits."""
-    if (
-        len(text) == 30 and text[19] == "." and text[29] == "Z" and (fraction := text[20:29]).isdecimal()
-    ):  # as we write it
-        return _whole_seconds(text[:19] + "Z") * 10**9 + int(fraction)
+    if len(text) == 30 and text[19] == "." and text[29] == "Z" and (fraction := text[20:29]).isdecimal():
+        return _whole_seconds(text[:19] + "Z") * 10**9 + int(fraction)  # as we write it
     if not (match := _TIME.fullmatch(text)):
         raise ValueError("it is not a time")
     seconds, fraction, zone = match.groups("")
