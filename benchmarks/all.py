@@ -16,6 +16,7 @@ NAMES = (
     "triton_read",
     "views",
     "diff_noise",
+    "libraries",
 )
 
 missed = []

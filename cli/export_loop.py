@@ -167,7 +167,9 @@ class ExportTarget(Service):
 class ResumableExport:
     """An export that saves its position after it sends each step, so a crash repeats a step and never loses one."""
 
-    def __init__(self, destinations: list[ExportTarget], stop: StopSignal, context: ReadContext, *, delete: bool) -> None:
+    def __init__(
+        self, destinations: list[ExportTarget], stop: StopSignal, context: ReadContext, *, delete: bool
+    ) -> None:
         self._destinations = destinations
         self._stop = stop
         self._context = context

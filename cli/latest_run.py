@@ -60,7 +60,7 @@ def _local_home() -> Path:
 
 
 def _private_home(*, create: bool = True) -> Path:
-    """A stand-in for `.gputrace` when the current directory is read-only."""
+    """A private temporary directory that replaces `.gputrace` when the current directory is read-only."""
     parent = Path(tempfile.gettempdir(), f"gputrace-{os.getuid()}")
     if create:
         parent.mkdir(mode=0o700, exist_ok=True)

@@ -53,7 +53,7 @@ _FILTER_FLAGS = (
 
 
 def filter_flags(command: Command) -> Command:
-    """They arrive as the keyword arguments `selection` and `by`."""
+    """Give a command the flags that choose tasks. They arrive as the keyword arguments `selection` and `by`."""
 
     @functools.wraps(command)
     def with_selection(

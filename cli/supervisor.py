@@ -1,4 +1,4 @@
-"""Run a command so that it, and whoever started us, can hardly tell that we are between them."""
+"""Run a command as a child, passing on its signals and exit status as if nothing stood between it and our parent."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ _NAMES = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH")
 _FORWARDED = {signal.Signals[f"SIG{name}"] for name in _NAMES}
 
 # It inherits blocked signals, so they stay pending until it is asked. If we are killed, it kills the command too.
-_WITNESS = """
+_DETECTOR = """
 import os, _signal as signal, sys, time
 child = int(sys.stdin.readline() or sys.exit())
 for line in sys.stdin:
@@ -26,15 +26,15 @@ os.kill(child, signal.SIGKILL)
 """
 
 
-class _Witness:
-    """A bystander in our process group. A signal that it got as well went to the group, and so to the command.
+class _GroupSignalDetector:
+    """A helper process in our process group. A signal that it got as well went to the group, and so to the command.
 
     Nothing in a signal tells Ctrl-C or `killpg` from a `kill` of this process alone, and only the last is passed on.
     """
 
     def __init__(self) -> None:
         self._process = subprocess.Popen(
-            [os.path.realpath(sys.executable), "-I", "-S", "-c", _WITNESS],
+            [os.path.realpath(sys.executable), "-I", "-S", "-c", _DETECTOR],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -51,30 +51,30 @@ class _Witness:
         self.tell(number)
         return self._process.stdout.read(1) == b"y"
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         self._process.kill()
         self._process.communicate()
 
 
 def supervise(words: Sequence[str], environment: Mapping[str, str], started: Callable[[], object]) -> int:
-    """Return the command's exit status, or minus the signal that ended it."""
+    """Run the command, and return its exit status, or minus the signal that ended it."""
     awaited = {*_FORWARDED, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, lambda *_: None)  # if it were ignored, there would be no status to collect
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    witness = _Witness()
+    detector = _GroupSignalDetector()
     try:
         child = _spawn(words, environment, mask)
-        witness.tell(child)
+        detector.tell(child)
         started()
-        _let_go_of_descriptors()
+        _release_descriptors()
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             number = signal.sigwait(awaited)
-            if number != signal.SIGCHLD and not (witness.also_got(number) and _is_in_our_group(child)):
+            if number != signal.SIGCHLD and not (detector.also_got(number) and _is_in_our_group(child)):
                 with contextlib.suppress(OSError):
                     os.kill(child, number)
         return os.waitstatus_to_exitcode(ended[1])
     finally:
-        witness.dismiss()
+        detector.close()
         for number in signal.sigpending() & awaited:  # they were meant for the command
             signal.sigwait([number])
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -100,8 +100,8 @@ def _is_in_our_group(child: int) -> bool:
         return False
 
 
-def _let_go_of_descriptors() -> None:
-    """Whoever waits for the command to close a pipe must not wait for us as well. Only stderr stays."""
+def _release_descriptors() -> None:
+    """Release the inherited descriptors but stderr, so that whoever waits for a pipe to close does not wait for us."""
     with contextlib.suppress(OSError), open(os.devnull, "r+b") as nothing:
         for descriptor in map(int, os.listdir("/dev/fd")):
             with contextlib.suppress(OSError):

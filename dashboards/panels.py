@@ -25,7 +25,7 @@ def path(field: str) -> str:
 
 
 class Measure(NamedTuple):
-    """`count`, `sum` and `mean` are weighted. In a `mean`, a task that lacks the field adds 0."""
+    """One figure of a panel. `count`, `sum` and `mean` are weighted. In a `mean`, a task without the field adds 0."""
 
     label: str
     operation: Literal["count", "sum", "mean", "plain_sum", "max", "percentile"]

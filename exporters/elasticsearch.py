@@ -124,7 +124,7 @@ class ElasticsearchExporter(Exporter[str]):
         return self._client.failure(answer, count, _described(answer.json("error")))
 
     def _install_template(self) -> Answer | None:
-        """Return an answer that stops the export for now. A first write without the template would spoil the index."""
+        """Install the template, or return an answer that stops the export: a write without it would spoil the index."""
         if self._template_settled:
             return None
         answer = self._request("GET", _TEMPLATE_PATH)

@@ -39,7 +39,7 @@ class _Parts(NamedTuple):
 
 
 class _OwnSpan(Span):
-    """`Span` lets only a tracer, or a subclass, make one."""
+    """An SDK span that we can construct: the SDK lets only a tracer, or a subclass, make one."""
 
 
 class SdkExporter(Exporter[list[_Parts]]):

@@ -107,7 +107,7 @@ class Refused(Exception):
 
 
 class Installer(ABC):
-    """Raises `ConfigError` for a wrong URL or secret, before anything is sent."""
+    """An installer for one server. A wrong URL or secret raises `ConfigError` before anything is sent."""
 
     def __init__(self, url: str, secret: str | None, ca_file: str | None) -> None:
         self.name = type(self).__name__
@@ -123,10 +123,10 @@ class Installer(ABC):
 
     @abstractmethod
     def install(self, contents: Mapping[str, bytes]) -> Iterator[str]:
-        """Yields a line for each thing installed."""
+        """Install the files, and yield a line for each thing installed."""
 
     def send(self, method: str, path: str, body: bytes, headers: Mapping[str, str], success: str) -> None:
-        """`success` is the key that is set in a good answer: a 200 alone may be a login page or a partial import."""
+        """Make one request. A good answer sets the key `success`; a 200 may be a login page or a partial import."""
         client = _http.HttpClient(self._endpoint, _TIMEOUT_S)
         try:
             answer = client.request(method, self._endpoint.path + path, body, headers, math.inf)

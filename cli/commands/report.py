@@ -25,7 +25,7 @@ _MOST_SPANS, _MOST_SPANS_IN_JSON = 50, 10_000
 
 
 def _is_recording(path: Path) -> bool:
-    """`--html trace.json` is an easy slip for `--html page.html trace.json`."""
+    """Whether the path is a recording: `--html trace.json` is an easy slip for `--html page.html trace.json`."""
     try:
         return path.is_file() and any(Recording([path]))
     except InputError:

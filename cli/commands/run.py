@@ -70,7 +70,7 @@ def command(
 
 
 def _check_destinations(settings: Mapping[str, Any]) -> None:
-    """A wrong setting stops us now, where the program would only log it and run untraced."""
+    """Refuse a wrong setting now, where the program would only log it and run untraced."""
     resolved = sources.resolve(sources.inherited(), settings)
     if others := [target for target in resolved.export if not str(target).startswith("perfetto:")]:
         from gputrace.delivery.registry import open_exporter
@@ -104,7 +104,7 @@ def _prepare(output: str, append: bool) -> Path:
 
 
 def _environment(directory: Path, settings: Mapping[str, Any], wanted: Plan, notes: str) -> dict[str, str]:
-    """Ours, with what a `run` around this one asked for kept."""
+    """The command's environment: ours, with the plan and settings added to those of any `run` around this one."""
     outer = Plan.from_environment()
     targets = tuple(dict.fromkeys(outer.targets + wanted.targets))
     path = [entry for entry in _entries("PYTHONPATH") if entry != run_plan.BOOTSTRAP]
@@ -142,7 +142,7 @@ def _summarise(directory: Path, notes: str, wanted: Plan, status: int) -> None:
 
 
 def _writers_have_finished(directory: Path) -> bool:
-    """A shell that a signal ends does not wait for its children, which are then still writing."""
+    """Wait briefly for the files to close: a shell that a signal ends does not wait for its children."""
     deadline = time.monotonic() + _PATIENCE_S
     while any(is_held(str(path)) for path in directory.glob(_FILES)):
         if time.monotonic() > deadline:

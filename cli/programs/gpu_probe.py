@@ -1,4 +1,4 @@
-"""Run by `gputrace doctor` in a process of its own, as it starts CUDA: time some work on each GPU, in two ways.
+"""The GPU check of `gputrace doctor`: time some work on each GPU in two ways, in a process of its own.
 
 It needs only the driver. It prints a line of JSON for the driver, and one for each device.
 """
@@ -29,7 +29,7 @@ class ProbeError(Exception):
 
 
 class _Program:
-    """Stands for the user's program, so it may do all that gputrace never does."""
+    """A caller of the CUDA driver that acts as the user's program, so it may do all that gputrace never does."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library

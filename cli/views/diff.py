@@ -74,7 +74,7 @@ def _print_group(terminal: Terminal, group: Comparison, name: str) -> None:
 
 
 def _importance(group: Comparison) -> tuple[bool, float]:
-    """Regressions first, then the gated time that moved most in all."""
+    """A sort key: regressions first, then the gated time that moved most in all."""
     moved = (abs((c.after_ns or 0) - (c.before_ns or 0)) for c in group.changes if c.gated)
     return not group.regression, -max(moved, default=0) * group.after.count
 

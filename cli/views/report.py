@@ -82,7 +82,7 @@ def as_argument(path: str | os.PathLike[str]) -> str:
 
 
 def print_summary(directory: str | os.PathLike[str], *, stderr: bool) -> None:
-    """Raises `NothingRecorded`, having printed nothing, if the directory holds no record."""
+    """Print the first screen of a report. Raises `NothingRecorded`, having printed nothing, if there is no record."""
     with open_recording([directory]) as recording:
         table = read_table(recording)
     report = analyse(table, skipped=recording.skipped, notes=recording.notes)
@@ -142,7 +142,7 @@ def _print_timings(terminal: Terminal, report: Report, groups: Sequence[Group], 
 
 
 def _identity_columns(title: str, places: Sequence[Executor] | Sequence[Device]) -> list[TextColumn]:
-    """The name, and whatever else it takes to tell the rows apart."""
+    """The columns that name executors or devices, with whatever else it takes to tell the rows apart."""
     columns = [TextColumn(title, [shorten(place.name) for place in places], left=True)]
     for part in ("host", "pid", "uuid", "instance"):
         cells = [str(getattr(place, part, None) or "-") for place in places]

@@ -70,6 +70,8 @@ def _width(columns: Sequence[TextColumn]) -> int:
 
 
 class Terminal:
+    """Standard output or error, with its width, encoding and colour."""
+
     def __init__(self, *, stderr: bool = False) -> None:
         stream = sys.stderr if stderr else sys.stdout
         self._console = Console(file=stream, highlight=False, soft_wrap=True)
@@ -78,7 +80,7 @@ class Terminal:
         self._plain = bool(os.environ.get("NO_COLOR"))
 
     def safe(self, text: str) -> str:
-        """As it will be printed, so that it can be measured."""
+        """The text as it will be printed, so that it can be measured."""
         encoding = self._console.encoding
         text = printable(text if encoding.startswith("utf") else text.replace("µs", "us"))
         return text.encode(encoding, "backslashreplace").decode(encoding)
@@ -96,11 +98,11 @@ class Terminal:
         self.sentence(text, "bold")
 
     def next_step(self, *words: str | os.PathLike[str]) -> None:
-        """A command to paste, so it is quoted and never wrapped."""
+        """Print a command to paste, quoted and never wrapped."""
         self.line("Next: " + " ".join(_quote(os.fspath(word)) for word in words), "cyan")
 
     def table(self, names: Sequence[TextColumn], *blocks: Sequence[TextColumn]) -> None:
-        """Blocks stand side by side if they fit. If not, unmeasured columns go, then each block gets its own table."""
+        """Print blocks of columns side by side. If too wide, unmeasured columns go, then each block gets a table."""
         for column in (*names, *(column for block in blocks for column in block)):
             column.title, column.cells = self.safe(column.title), [self.safe(cell) for cell in column.cells]
         figures = [column for block in blocks for column in block]

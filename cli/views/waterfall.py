@@ -51,7 +51,7 @@ def _facts(request: Request) -> str:
 
 
 def _rows(request: Request) -> Iterator[tuple[str, int | None, str, ArrayLike, ArrayLike]]:
-    """A name, a time, and a character to draw from some starts to their ends. With no time, it is only text."""
+    """A request's rows: a name, a time, and a character to draw from some starts to their ends. Text has no time."""
     name = f"{'* ' if request.critical else ''}{request.label}"
     yield name, request.total_ns, "#", request.start_ns, request.start_ns + request.total_ns
     if facts := _facts(request):

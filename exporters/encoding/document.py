@@ -27,7 +27,10 @@ def _present(**values: object) -> dict[str, Any]:
 
 
 def _label_members(record: Record, name: str = "") -> str:
-    """It ends with the object `gputrace`, left open. `kind` is that object's first key, which `max_disk` relies on."""
+    """The members for a record's labels, ending with the object `gputrace`, left open.
+
+    `kind` is that object's first key, which `max_disk` relies on.
+    """
     members = _present(name=name or record.name, trace_state=record.trace_state)
     if record.thread_id is not None:
         members["thread"] = {"id": record.thread_id}
@@ -71,7 +74,7 @@ def _other_members(record: Record) -> str:
 
 
 class Documents:
-    """With `for_bulk`, each document follows the line that tells Elasticsearch to create it."""
+    """An encoder of documents. With `for_bulk`, each follows the line that tells Elasticsearch to create it."""
 
     def __init__(self, *, phase_spans: bool, for_bulk: bool = False) -> None:
         self.phase_spans = phase_spans

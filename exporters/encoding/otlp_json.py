@@ -51,7 +51,7 @@ def _closing(resource: Attributes) -> str:
 
 
 def _body(name: str, trace_state: str, attributes: Attributes) -> str:
-    """From a span's name up to the end of these attributes, with the list left open."""
+    """The text from a span's name up to the end of these attributes, with the list left open."""
     state = f'"traceState":{quoted(trace_state)},' if trace_state else ""
     return f'"name":{quoted(name)},"kind":1,{state}"attributes":[{_attributes(attributes)}'
 

@@ -69,7 +69,7 @@ def _body(name: str, trace_state: str, attributes: Attributes) -> bytes:
 
 
 def _phase_openings(task: Record) -> Memo[str, bytes]:
-    """By name, all of a phase span but its ids and times, which follow."""
+    """The bytes of a task's phase spans by name, up to their ids and times."""
 
     def opening(name: str) -> bytes:
         body = _body(name, task.trace_state, phase_attributes(task))

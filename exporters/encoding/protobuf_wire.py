@@ -16,7 +16,7 @@ def varint(number: int) -> bytes:
 
 
 def heading(field: int, length: int) -> bytes:
-    """What goes before a string or a message of this length."""
+    """The tag and length that go before a string or a message."""
     return varint(field << 3 | _DELIMITED) + varint(length)
 
 

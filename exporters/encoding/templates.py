@@ -42,7 +42,7 @@ class Memo(dict[Key, Value]):
 
 
 class ByResource(Generic[Value]):
-    """The same for resources, which are known by identity."""
+    """A bounded cache of a function of resources, which are known by identity."""
 
     def __init__(self, make: Callable[[Attributes], Value]) -> None:
         self._make = make
@@ -57,7 +57,7 @@ class ByResource(Generic[Value]):
 
 
 class Templates(Generic[Value]):
-    """`make` turns a record that has only labels into whatever an encoder keeps for them."""
+    """A cache of what an encoder keeps for each set of labels. `make` is given a record that has only labels."""
 
     def __init__(self, make: Callable[[Record], Value]) -> None:
         def template(labels: tuple[Any, ...]) -> Value:
@@ -102,13 +102,13 @@ def label_attributes(record: Record) -> Iterator[tuple[str, AttributeValue]]:
 
 
 def by_resource(items: Sequence[tuple[AnyStr, AnyStr]]) -> Iterator[tuple[AnyStr, list[AnyStr]]]:
-    """From pairs of a resource and spans, each stretch that has one resource."""
+    """Group pairs of a resource and its spans into stretches that have one resource."""
     for resource, stretch in groupby(items, itemgetter(0)):
         yield resource, list(map(itemgetter(1), stretch))
 
 
 def runs(texts: Sequence[str], room: int) -> Iterator[list[str]]:
-    """Stretches that fit the room with a character after each text. One text that is too long stands alone."""
+    """Split texts into stretches that fit the room, with a character after each. One that is too long stands alone."""
     ends = list(accumulate(map(len, texts), initial=0))
     start = 0
     while start < len(texts):

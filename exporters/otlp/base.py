@@ -1,4 +1,4 @@
-"""What OTLP's two transports share."""
+"""The base of the OTLP exporters, which their two transports share."""
 
 import zlib
 from abc import abstractmethod
@@ -54,7 +54,7 @@ class OtlpExporter(Exporter[tuple[bytes, bytes]]):
         self._spans.phase_spans = settings.phase_spans is not False
 
     def success(self, rejected_spans: int, message: str) -> Outcome:
-        """A success may be partial. Its count tells, as some receivers send the field on full success too."""
+        """The outcome of a success, which may be partial. Its count tells, as some receivers always send the field."""
         if rejected_spans <= 0:
             return Outcome()
         detail = f": {self.endpoint.safe(message)}" if message else ""

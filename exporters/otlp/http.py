@@ -14,7 +14,7 @@ _PROTOBUF = "application/x-protobuf"
 
 
 def open_otlp(address: str, settings: Settings, signal: Signal = "traces") -> OtlpExporter:
-    """With no URL, the variables choose the transport as well."""
+    """Open an OTLP exporter. With no URL, the variables choose the transport as well."""
     if not address and OtlpVariables(signal).wants_grpc():
         from .grpc import OtlpGrpcExporter
 

@@ -21,7 +21,7 @@ _EVENTS_PER_WRITE = 4096
 
 
 class PerfettoExporter(Exporter[Drawing]):
-    """For `gputrace export`. FILE is replaced only once the new timeline is whole."""
+    """The exporter of timelines, for `gputrace export`. FILE is replaced only once the new timeline is whole."""
 
     def __init__(self, address: str, settings: Settings) -> None:
         self.name = f"perfetto:{address}"

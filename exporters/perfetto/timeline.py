@@ -40,7 +40,7 @@ def _process_name(process: Process) -> str:
 
 
 def _process_ids(processes: Sequence[Process]) -> dict[Process, int]:
-    """The real ids, except where there is none or two hosts share one."""
+    """An id for each process: its real one, except where there is none or two hosts share one."""
     ids: dict[Process, int] = {}
     taken: set[int] = set()
     spare = itertools.count(1 << 23)  # above any that Linux gives out
@@ -52,7 +52,7 @@ def _process_ids(processes: Sequence[Process]) -> dict[Process, int]:
 
 
 class TimelineWriter:
-    """Records come in no order, and a track can be laid out only in order, so they wait in a temporary database."""
+    """A writer of one timeline. Records come in no order, so they wait in a temporary database to be sorted."""
 
     def __init__(self) -> None:
         self._origin_ns: int | None = None
@@ -115,7 +115,7 @@ class TimelineWriter:
                 yield f'{head},"ts":{_micros(time_ns)},"args":{{"queue depth":{abs(round(depth, 3)):.12g}}}'
 
     def _threads(self, track: Track, pid: int, slices: Iterator[Slice]) -> Iterator[str]:
-        """An executor or a stream. Perfetto drops a slice that partly overlaps another, so that takes another lane."""
+        """The events of an executor or a stream. Perfetto drops a slice that partly overlaps, so that gets a lane."""
         lanes = Lanes()
         places: list[str] = []
         for _, start_ns, end_ns, family, batch, fields, _ in slices:

@@ -127,7 +127,7 @@ class DirectoryExporter(Exporter[Item]):
 
 
 class DiskCap:
-    """Counts only the files that gputrace wrote, in any process. `own` is the part of a name that marks this one's."""
+    """The enforcer of `max_disk` on gputrace's files, of any process. `own` is in the names of this process's."""
 
     def __init__(self, directory: str, own: str) -> None:
         self._directory = directory

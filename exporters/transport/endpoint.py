@@ -17,7 +17,7 @@ _SHORTEST_SECRET = 4
 
 
 class Endpoint:
-    """`source` names the setting in errors, which never repeat the URL."""
+    """A parsed URL with its headers and TLS. `source` names the setting in errors, which never repeat the URL."""
 
     def __init__(self, url: str, source: str) -> None:
         try:
@@ -68,7 +68,7 @@ class Endpoint:
             raise ConfigError(f"{self.source}: the certificate {loading} cannot be loaded: {cause}.") from None
 
     def safe(self, text: str) -> str:
-        """One short line with no credentials, for a server may repeat what it was sent."""
+        """The text as one short line with no credentials, for a server may repeat what it was sent."""
         for secret in sorted(self._secrets, key=len, reverse=True):
             if len(secret) >= _SHORTEST_SECRET:
                 text = text.replace(secret, "***")

@@ -39,7 +39,7 @@ class Reply:
 
 
 class _PlainHeaders:
-    """Stands in for the header compressor, which logs every value at debug level, credentials too."""
+    """A header encoder that replaces h2's compressor, which logs every value at debug level, credentials too."""
 
     header_table_size = 0
 
@@ -71,7 +71,7 @@ class GrpcClient:
             endpoint.tls.set_alpn_protocols(["h2"])
 
     def call(self, message: bytes, until: float) -> Reply:
-        """`until` is a `time.monotonic()` that shortens the timeout. Raises `Unanswered`."""
+        """Make one call. `until` is a `time.monotonic()` that shortens the timeout. Raises `Unanswered`."""
         kept_alive = self._channel is not None
         deadline = min(until, time.monotonic() + self._timeout_s)
         try:
@@ -137,7 +137,7 @@ class _Channel:
         return left_s
 
     def _catch_up(self) -> None:
-        """Read what came while idle, as it may be a goodbye."""
+        """Read what came while idle, as the server may have announced that it is closing."""
         self._socket.settimeout(0)
         with contextlib.suppress(BlockingIOError):
             self._receive()

@@ -69,7 +69,7 @@ class HttpClient:
             self._headers |= to_proxy
 
     def request(self, method: str, path: str, body: bytes | None, headers: Mapping[str, str], until: float) -> Answer:
-        """`until` is a `time.monotonic()` that shortens the timeout. Raises `Unanswered`."""
+        """Make one request. `until` is a `time.monotonic()` that shortens the timeout. Raises `Unanswered`."""
         kept_alive = self._connection.sock is not None
         try:
             return self._exchange(method, path, body, headers, until)

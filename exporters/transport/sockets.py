@@ -24,7 +24,7 @@ _opened: weakref.WeakKeyDictionary[socket.socket, os.stat_result] = weakref.Weak
 
 
 def connect(address: tuple[str, int], timeout_s: float, source: object = None) -> socket.socket:
-    """As `socket.create_connection`."""
+    """Open a TCP connection, as `socket.create_connection` does."""
     failure = OSError("the host has no address")
     host, port = address
     for family, kind, protocol, _, found in _socket.getaddrinfo(host.encode(), port, 0, socket.SOCK_STREAM):
@@ -45,8 +45,8 @@ def connect(address: tuple[str, int], timeout_s: float, source: object = None) -
     raise failure
 
 
-def _leave_to_parent() -> None:
-    """A child's copy would keep a connection open after the parent has closed it."""
+def _close_inherited() -> None:
+    """Close a forked child's copies, which would keep a connection open after the parent has closed it."""
     for plain, status in list(_opened.items()):
         with contextlib.suppress(OSError):
             # A daemon closes every descriptor, so the number may be another file's by now.
@@ -55,7 +55,7 @@ def _leave_to_parent() -> None:
     _opened.clear()
 
 
-reset_in_child(_leave_to_parent)
+reset_in_child(_close_inherited)
 
 
 class TlsSocket:
@@ -104,7 +104,7 @@ class TlsSocket:
 
 
 class _Reader(io.RawIOBase):
-    """`keeper` holds the socket open, as `http.client` may close a connection before it reads the last answer."""
+    """A file that reads from a `TlsSocket`. `keeper` holds it open, as `http.client` may close it before reading."""
 
     def __init__(self, source: TlsSocket, keeper: io.RawIOBase) -> None:
         self._source, self._keeper = source, keeper

@@ -1,1 +1,1 @@
-"""Reading of recordings: a file a format."""
+"""Read recordings of any format as records. Each format is a file or folder, with a row in `formats`."""

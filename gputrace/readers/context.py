@@ -17,6 +17,8 @@ class NewerFormat(InputError):
 
 @dataclass
 class ReadContext:
+    """The state of one pass over a recording."""
+
     options: ReadOptions = field(default_factory=dict)
     progress: Callable[[int], object] = lambda done: None  # is told how many bytes have been read in all
     resources: dict[object, Attributes] = field(default_factory=dict)
@@ -56,5 +58,5 @@ class ReadContext:
         self.problem = problem or self.problem or "every record in it is torn or corrupt"
 
     def resource(self, attributes: Attributes) -> Attributes:
-        """The one object that stands for this resource."""
+        """The shared object for a resource with these attributes."""
         return self.resources.setdefault(frozenset(attributes.items()), attributes)

@@ -1,4 +1,4 @@
-"""Let each span through once, at eight bytes a span."""
+"""Drop the spans that have been seen before, at a cost of eight bytes a span."""
 
 import itertools
 
@@ -9,7 +9,10 @@ from gputrace.schema.record import Record
 
 
 class SeenSpans:
-    """Sorted runs of 64-bit hashes, merged as they grow. Among ten million spans, two collide once in 370,000 reads."""
+    """The set of spans seen so far, as sorted runs of 64-bit hashes that are merged as they grow.
+
+    Among ten million spans, two collide once in 370,000 reads.
+    """
 
     def __init__(self) -> None:
         self._runs: list[NDArray[np.int64]] = []

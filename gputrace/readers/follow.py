@@ -19,7 +19,7 @@ _MOST_SEEN = 2_000_000
 
 
 class Follower:
-    """`state` moves on as each step is given out: save it once that step's records were accepted, and not otherwise."""
+    """A reader of growing files. `state` moves on with each step: save it only once that step was accepted."""
 
     def __init__(
         self, paths: Sequence[Path], state: FollowState, context: ReadContext, leave_out: Collection[Path] = ()
@@ -35,7 +35,7 @@ class Follower:
         self._gone: dict[str, float] = {}
 
     def steps(self, *, last: bool = False) -> Iterator[FollowStep]:
-        """All that can be read now. The `last` time, nothing is held back to see whether more will be written."""
+        """The records that can be read now. The `last` time, nothing is held back in case more is written."""
         changes = self._changes(last)
         for key, follower in self._followers.items():
             for records, positions in follower.steps([each for each in changes if each.position.format == key], last):

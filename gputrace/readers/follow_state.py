@@ -109,7 +109,7 @@ def fingerprint(head: str) -> str:
 
 @contextlib.contextmanager
 def open_state(path: Path) -> Iterator[FollowState]:
-    """The saved state, which no other process may use meanwhile."""
+    """Load the saved state, and lock it against other processes meanwhile."""
     if path.is_dir():
         raise ConfigError(f"{path} is a directory. --state names a file, as in --state {path / 'export.json'}.")
     try:
@@ -145,7 +145,7 @@ def _not_a_state(path: Path) -> InputError:
 
 
 def save_state(path: Path, state: FollowState) -> None:
-    """A crash leaves the old state or the new one."""
+    """Write the state atomically, so that a crash leaves the old one or the new one."""
     draft = path.with_name(f"{path.name}.new")
     with draft.open("wb") as file:
         file.write(msgspec.json.encode(state.saved))

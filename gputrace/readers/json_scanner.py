@@ -22,7 +22,7 @@ class OverLimit(Malformed):
 
 
 class Scanner:
-    """`text[at:]` is what has been read and not yet used. Callers move `at` forward themselves."""
+    """A cursor over pieces of text. `text[at:]` has been read and not yet used; callers move `at` forward."""
 
     def __init__(self, pieces: Iterable[str]) -> None:
         self._pieces = iter(pieces)
@@ -101,5 +101,5 @@ class Scanner:
 
 
 def valid_text(text: str) -> str:
-    """Without the lone surrogates that JSON escapes can spell, and that UTF-8 cannot."""
+    """The text without lone surrogates, which JSON escapes can spell and UTF-8 cannot."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

@@ -25,7 +25,7 @@ class NothingRecorded(InputError):
 
 
 class Recording:
-    """Iterating gives each task, batch, group and loss once, and may be repeated with the same result.
+    """A recording's records. Iterating gives each task, batch, group and loss once, and may be repeated.
 
     The files are found, and their sizes fixed, on construction. `progress` gets the bytes done and the bytes in all.
     `skipped` (torn or corrupt records) and `notes` (sentences on what was assumed) are whole after a full pass.
@@ -86,7 +86,7 @@ class Recording:
         return parts
 
     def chunks(self) -> Iterator[list[Record]]:
-        """The same records, in lists of about a thousand."""
+        """The records, in lists of about a thousand."""
         total = self.size
         context = ReadContext(self._options, lambda done: self.progress and self.progress(done, total), self._resources)
         seen, chunk, count = SeenSpans(), [], 0

@@ -48,7 +48,7 @@ def hex_id(text: str, digits: int) -> str:
 
 
 def with_valid_ids(records: list[Record], context: ReadContext) -> list[Record]:
-    """Checked all at once, since they nearly always are."""
+    """The records whose ids are valid. They are checked all at once, since they nearly always are."""
     ids = [record.trace_id + record.span_id for record in records if len(record.span_id) == 16]
     if len(ids) == len(records) and set(map(len, ids)) <= {48} and is_hex("".join(ids)):
         return records
@@ -70,14 +70,14 @@ def derive_ids(*parts: object) -> tuple[str, str]:
 
 
 def link(trace_id: str, span_id: str, relation: Any) -> Link | None:
-    """None for a link that something else added."""
+    """A link with checked ids, or None for one that other instrumentation added."""
     if relation not in ("batch", "member", "after"):
         return None
     return Link(hex_id(trace_id, 32), hex_id(span_id, 16), sys.intern(relation))  # type: ignore[arg-type]
 
 
 def is_amount(attribute: Attribute) -> bool:
-    """Whether it cannot be negative."""
+    """Whether the attribute is an amount, which cannot be negative."""
     return attribute.field.endswith(("_ns", "weight", "dropped"))
 
 
@@ -99,12 +99,12 @@ def field_value(attribute: Attribute, value: object) -> object:
 
 
 def user_key(key: str) -> str:
-    """A user's attribute gains a prefix in a span if it has the name of one of ours."""
+    """The user's own name for an attribute, which a span prefixes if it is also one of ours."""
     return _UNPREFIXED.get(key) or sys.intern(key)
 
 
 def attribute_value(value: object) -> AttributeValue:
-    """A user's attribute. What OpenTelemetry's attributes cannot hold becomes its JSON text."""
+    """The value of a user's attribute. What OpenTelemetry's attributes cannot hold becomes its JSON text."""
     if _is_scalar(value):
         return value  # type: ignore[return-value]
     if isinstance(value, list | tuple) and all(map(_is_scalar, value)):

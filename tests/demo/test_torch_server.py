@@ -14,6 +14,7 @@ for name in ("config.json", "model.safetensors", "tokenizer.json"):
 
 
 @pytest.mark.full
+@pytest.mark.alone
 @pytest.mark.timeout(400)
 def test_the_report_matches_the_pytorch_servers_own_figures(cli, run):
     if (fetched := run(sys.executable, "-c", FETCH, status=None, timeout=200)).returncode:

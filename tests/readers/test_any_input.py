@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import gputrace
 from gputrace.delivery.registry import open_exporter
 from gputrace.errors import InputError
 from gputrace.readers.context import ReadContext
@@ -76,6 +77,20 @@ def test_a_gzip_file_that_is_cut_short_gives_what_it_holds(read):
     found = read(packed[: len(packed) // 2])
     assert 50 < len(found.tasks) < 150
     assert found.skipped == 1
+
+
+def test_a_gzip_file_with_a_wrong_checksum_or_padding_gives_all_that_it_holds(tmp_path):
+    packed = gzip.compress(triton.numbered(1, 200).encode())
+    for data, skipped in ((packed[:-8] + bytes(8), 1), (packed + b"other", 1), (packed + bytes(512), 0)):
+        (tmp_path / "input").write_bytes(data)
+        tasks = gputrace.load(tmp_path / "input")
+        assert (len(tasks), tasks.skipped) == (200, skipped)
+
+
+def test_a_file_that_starts_with_zeros_is_not_taken_for_utf_32(tmp_path):
+    (tmp_path / "whole").write_text(SAMPLES["file"])
+    (tmp_path / "truncated").write_bytes(bytes(100) + b"\n" + SAMPLES["file"].encode())
+    assert gputrace.load(tmp_path / "truncated") == gputrace.load(tmp_path / "whole")
 
 
 def reads_or_refuses(data):

@@ -152,7 +152,12 @@ def test_only_files_that_are_finished_and_sound_are_deleted(look, tmp_path):
 
 @pytest.mark.parametrize(
     ("saved", "cause"),
-    [('{"version": 2}', "a later gputrace"), ('{"version": 1}', "not the state"), ("[1", "not the state")],
+    [
+        ('{"version": 2}', "a later gputrace"),
+        ('{"version": 1}', "not the state"),
+        ("[1", "not the state"),
+        ('{"version": 1, "files": {}, "triton_spans": [5]}', "not the state"),
+    ],
 )
 def test_a_state_file_that_is_not_ours_is_refused_and_left(look, tmp_path, saved, cause):
     (tmp_path / ".state").write_text(saved)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from gputrace.delivery.registry import open_exporter
 from gputrace.errors import InputError
-from gputrace.readers.recording import NothingRecorded, Recording
+from gputrace.readers.recording import Recording
 from gputrace.schema.attributes import ATTRIBUTES
 from gputrace.schema.record import Link, Mark, Record
 from gputrace.settings import Settings
@@ -219,7 +219,7 @@ def test_other_files_in_a_directory_are_passed_over_and_named(read, tmp_path):
     assert (found, found.skipped) == (RECORDS, 0)
     assert [name for name in files if name in found.notes] == ["report.html", "stats.json"]
     (tmp_path / "a.jsonl").unlink()
-    with pytest.raises(NothingRecorded, match="No recording was found in"):
+    with pytest.raises(InputError, match="No recording was found in"):
         read(tmp_path)
 
 

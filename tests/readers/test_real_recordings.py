@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
+import gputrace
 from gputrace.readers.recording import Recording
 
 pytestmark = pytest.mark.full
@@ -13,10 +14,6 @@ pytestmark = pytest.mark.full
 @pytest.fixture
 def triton(shared):
     return shared / "data" / "triton"
-
-
-def tasks_of(path, **options):
-    return [record for record in Recording([path], options) if record.kind == "task"]
 
 
 @pytest.mark.parametrize(
@@ -75,19 +72,19 @@ def test_the_report_counts_tritons_own_executions(triton, cli):
     ],
 )
 def test_every_request_that_triton_wrote_is_one_task(triton, name, counts):
-    tasks = tasks_of(triton / name)
+    tasks = gputrace.load(triton / name)
     assert (len(tasks) if isinstance(counts, int) else Counter(task.model for task in tasks)) == counts
 
 
 def test_requests_that_never_ran_have_no_exec(triton):
-    tasks = tasks_of(triton / "failures.json")
+    tasks = gputrace.load(triton / "failures.json")
     assert Counter(task.result for task in tasks if task.exec_ns is None) == {"failed": 10, "unknown": 14}
     assert sum(task.model == "flaky" and task.exec_ns is not None for task in tasks) == 16
-    assert sum(task.exec_ns is not None for task in tasks_of(triton / "cache.json")) == 5
+    assert sum(task.exec_ns is not None for task in gputrace.load(triton / "cache.json")) == 5
 
 
 def test_the_nested_form_gives_its_times(triton):
-    simple = [task for task in tasks_of(triton / "old_nested.json") if task.model == "simple"]
+    simple = [task for task in gputrace.load(triton / "old_nested.json") if task.model == "simple"]
     assert (sum(task.queue_ns for task in simple), sum(task.exec_ns for task in simple)) == (1_250_000, 40_000_000)
 
 
@@ -113,7 +110,7 @@ def test_payloads_reach_no_record_and_request_ids_are_literal(triton):
 def test_profiler_traces_equal_their_true_figures(shared, cli, name):
     path = shared / "data" / "kineto" / name
     truth = json.loads(path.with_name("truth.json").read_text())[name]
-    tasks = tasks_of(path)
+    tasks = gputrace.load(path)
     kinds = Counter(task.attributes["kineto.category"] for task in tasks)
     assert kinds == Counter(kernel=truth["kernels"], memcpy=truth["memcpys"], memset=truth["memsets"])
     kernels = [task for task in tasks if task.attributes["kineto.category"] == "kernel"]

@@ -1,17 +1,14 @@
 import pytest
 
-from gputrace.analysis.report import analyse
-from gputrace.analysis.table.builder import build_table
-from gputrace.cli.views.html.page import write_html
+from support.saving import save
 
 
 @pytest.fixture
-def html_of(tmp_path):
-    """Write the page for some records, and return its path."""
+def html_of(cli, tmp_path_factory, tmp_path):
+    """Write the page for some records with `gputrace report`, and return its path."""
 
-    def write(records, *selection):
-        table = build_table(records)
-        write_html(tmp_path / "report.html", analyse(table, *selection), table)
+    def write(records, *flags):
+        cli("report", save(tmp_path_factory.mktemp("traces"), records), "--html", "report.html", *flags)
         return tmp_path / "report.html"
 
     return write

@@ -6,8 +6,6 @@ from html.parser import HTMLParser
 
 import pytest
 
-from gputrace.analysis.table.selection import Selection
-
 from support.saving import save
 from support.scenes import MARKUP, MS, US, batch, gpu_server, markup_everywhere, span, stuck_behind
 
@@ -80,7 +78,7 @@ def test_queue_depth_keeps_a_brief_peak_and_carries_a_long_wait(html_of):
 
 
 def test_a_filter_still_shows_the_blockers_that_it_leaves_out(html_of):
-    page = Page(html_of(stuck_behind("rerank"), Selection(models=("embed",))))
+    page = Page(html_of(stuck_behind("rerank"), "--model", "embed"))
     assert page.lit_names(page.data["timeline"]["opening"]) == ["rerank/infer"]
 
 

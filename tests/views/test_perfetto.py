@@ -100,11 +100,12 @@ def test_the_export_command_replaces_its_last_timeline(cli, tmp_path):
     assert on_threads(tmp_path / "t.json") == [("worker", "infer embed", 0, 7)]
 
 
-def test_a_path_that_cannot_be_written_is_refused_at_the_start(tmp_path):
+def test_a_path_that_cannot_be_written_is_refused_at_the_start(cli, tmp_path):
+    traces = save(tmp_path / "traces", [span(0, run=5)])
     (tmp_path / "file").touch()
     for path in (tmp_path, tmp_path / "file" / "t.json"):
-        with pytest.raises(ConfigError, match=r"is a directory|cannot be written"):
-            PerfettoExporter(str(path), Settings())
+        refusal = cli("export", traces, "--to", f"perfetto:{path}", status=2).stderr
+        assert "is a directory" in refusal or "cannot be written" in refusal
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ class BatchSizes(NamedTuple):
 
 
 def phase_shares(table: Table, group: Group) -> list[tuple[str, float]]:
-    """All of a group's time, divided as its tail's is, so that the two can stand side by side."""
+    """Each phase's share of all of a group's time, divided as its tail's is, so that the two can be compared."""
     weights = table.weight[group.rows]
     total = max(1.0, float(table.total_ns[group.rows] @ weights))
     return [(phase, float(spent @ weights) / total) for phase, spent in exclusive_ns(table, group.rows).items()]
@@ -48,7 +48,7 @@ def _course(table: Table, rows: Ints, bin_of: Ints, bins: int) -> dict[str, list
 
 
 def latency(report: Report, table: Table) -> dict[str, Any] | None:
-    """Over time and as a histogram: of all the tasks, then of each of the heaviest groups."""
+    """The latency over time and as a histogram: of all the tasks, then of each of the heaviest groups."""
     if not len(report.rows):
         return None
     bins = int(np.clip(len(report.rows) // _TASKS_PER_BIN, *_LATENCY_BINS))
@@ -82,7 +82,7 @@ def _peaks(enqueued: Ints, dequeued: Ints, weights: Floats, bin_ns: float) -> Fl
 
 
 def queue_depth(report: Report, table: Table, names: Names) -> dict[str, Any] | None:
-    """Of the queues in which tasks spent most time."""
+    """The depth over time of the queues in which tasks spent most time."""
     rows = report.rows[(table.phase_ns["queue"][report.rows] > 0) & (table.weight[report.rows] > 0)]
     if not len(rows):
         return None

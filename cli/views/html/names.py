@@ -44,7 +44,7 @@ class Names:
         return self.colour(next((label for label in self.leading if label.model == model), Label(model, "")))
 
     def queues(self, codes: Sequence[int]) -> list[str]:
-        """For the numbers that `Blame.queues` gives."""
+        """The names of the queues that `Blame.queues` numbers."""
         names, places = [], []
         for code in codes:
             pool = code - len(self.executors)

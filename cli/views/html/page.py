@@ -48,7 +48,7 @@ def _template() -> jinja2.Template:
 
 
 def _sentences(report: Report, table: Table) -> list[tuple[str, int]]:
-    """Each with the slowest task of the group that it is about. The strongest, which a terminal ends on, is first."""
+    """The sentences on tails, each with its group's slowest task. The strongest, which a terminal ends on, is first."""
     explained = heaviest(report.groups, len(report.sentences))
     rows = {tail_sentences(table, [group])[0]: int(group.tail.rows[0]) for group in explained}
     return [(sentence, rows[sentence]) for sentence in reversed(report.sentences)]

@@ -33,6 +33,8 @@ _LIT_PER_ROW = 4  # of the budget, over all the waits
 
 @dataclass(frozen=True, eq=False)
 class Choice:
+    """The rows that the timeline keeps."""
+
     slowest: list[int]  # rows, slowest first
     kept: Mask
     waits: dict[int, list[Charges]]  # for the slowest, and for the kept tasks that waited longest
@@ -40,7 +42,7 @@ class Choice:
 
 
 def _slowest(report: Report, table: Table, wanted: Sequence[int]) -> list[int]:
-    """By priority. Each group and each period has its turn, or one slow model or one incident would hide the rest."""
+    """The slowest tasks by priority. Each group and period has a turn, or one model or incident would hide the rest."""
     tails = [slowest_first(table, group.rows, _SLOWEST_OF_EACH) for group in heaviest(report.groups, _MOST_GROUPS)]
     in_turn = [row for rank in itertools.zip_longest(*(tail.tolist() for tail in tails)) for row in rank]
     tail = slowest_first(table, report.rows, max(min(_SLOWEST, len(report.rows) // 4 + 1), len(report.rows) // 100))
@@ -109,7 +111,7 @@ def _choose(report: Report, table: Table, wanted: Sequence[int], budget: int) ->
 
 
 def _first_of_each_exec(rows: Ints, exec_of: Ints, preference: Ints) -> Ints:
-    """In the order of the execs' numbers; a lower `preference` wins."""
+    """One row for each exec, in the order of the execs' numbers; a lower `preference` wins."""
     rows = rows[np.lexsort((preference, exec_of[rows]))]
     return rows[run_starts(exec_of[rows])]
 
@@ -138,7 +140,7 @@ def _tracks(table: Table, execs: Ints, phase: str, names: Sequence[str], origin_
 
 
 def _causes(table: Table, waits: Sequence[Charges]) -> list[tuple[int, str, int, int]]:
-    """A label, a phase, the time waited behind it, and the number of its execs; longest first."""
+    """What a task waited behind, longest first: a label, a phase, the time, and the number of execs."""
     causes = []
     for charges in waits:
         labels = table.label[charges.rows]
@@ -166,7 +168,7 @@ def _waits(table: Table, waits: dict[int, list[Charges]], bar_of: Ints, most_lit
 
 
 def timeline(report: Report, table: Table, names: Names, wanted: Sequence[int], budget: int) -> dict[str, Any] | None:
-    """The page knows a task by its row, and an exec by its position in `execs`."""
+    """The timeline's data. The page knows a task by its row, and an exec by its position in `execs`."""
     if not len(report.rows):
         return None
     choice, exec_of = _choose(report, table, wanted, budget), report.blame.on_executors.exec_of

@@ -47,7 +47,7 @@ def rows(column: "array[int]", width: int) -> Rows:
 
 @dataclass
 class Events:
-    """Times are nanoseconds from `base_ns`. The comments give each column's row."""
+    """A trace's events in columns, with times in nanoseconds from `base_ns`. The comments give each column's row."""
 
     base_ns: int = 0
     host: str | None = None
@@ -62,7 +62,7 @@ class Events:
     annotations: "dict[int, array[int]]" = field(default_factory=lambda: defaultdict(_column))
 
     def add(self, event: dict[str, Any]) -> None:
-        """Raises if the event is of a kind that we use, and is not well formed."""
+        """Add one event. Raises if it is of a kind that we use, and is not well formed."""
         if event.get("ph") != "X":
             return
         category, arguments = event.get("cat"), event.get("args") or {}

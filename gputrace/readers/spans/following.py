@@ -77,7 +77,7 @@ class SpanFollower:
 
 
 def _end_of_last_object(data: bytes) -> int:
-    """All of `data`, unless its writer is in the middle of an object."""
+    """The length of `data`, less any last object that its writer has not finished."""
     start = data.rfind(b"\n{") + 1
     if data.endswith(b"\n") and not re.match(rb"\s*[\[{][ \t]*\r?\n", data[start:].removeprefix(b"\xef\xbb\xbf")):
         return len(data)

@@ -1,4 +1,4 @@
-"""Files of JSON objects, one a line or pretty-printed: OTLP export requests, and our own documents."""
+"""Read files of JSON objects, one a line or pretty-printed: OTLP export requests, and our own documents."""
 
 import contextlib
 import json
@@ -50,7 +50,7 @@ def read(files: list[File], context: ReadContext) -> Iterator[list[Record]]:
 
 
 class SpanReader:
-    """Triton's own spans are passed to `triton`, which joins them."""
+    """A reader of the text of span files. Triton's own spans are passed to `triton`, which joins them."""
 
     def __init__(self, context: ReadContext, triton: otel.TritonSpans) -> None:
         self._context = context
@@ -81,7 +81,7 @@ class SpanReader:
                 scanner.find(_UNINDENTED_OR_OUR_START if indented else _LINE_END_OR_OUR_START)
 
     def _take_lines(self, scanner: Scanner, end: int) -> list[Record] | None:
-        """The usual case: a request that fills its line, or lines of documents."""
+        """Decode the usual forms quickly: a request that fills its line, or lines of documents."""
         text = scanner.text[scanner.at : end]
         try:
             found = decode_request(text) if "resourceSpans" in text[:24] else decode_documents(text)
@@ -118,7 +118,7 @@ class SpanReader:
         return []
 
     def _from_spans_one_by_one(self, source: bytes) -> list[Record]:
-        """So that one bad span does not cost the others on its line."""
+        """Decode each span by itself, so that one bad span does not cost the others on its line."""
         request: Any = otlp_schema.decode_envelope(source)
         for resource in request.resource_spans:
             for scope in resource.scope_spans:

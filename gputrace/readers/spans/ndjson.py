@@ -1,4 +1,4 @@
-"""A record from the document that `ndjson:` files and Elasticsearch hold."""
+"""Read records from the documents that `ndjson:` files and Elasticsearch hold."""
 
 import dataclasses
 import functools
@@ -87,7 +87,7 @@ decode_documents = msgspec.json.Decoder(Document, strict=False).decode_lines
 
 
 def loosely_decoded(value: dict[str, Any]) -> Document:
-    """For an object whose values another tool has given other types. Raises `NewerFormat` if it is one."""
+    """Decode a document whose values another tool has given other types. Raises `NewerFormat` for a later version."""
     ours = value["gputrace"]
     validation.check_version(ours.get("format_version"))
     ours |= {row.field: validation.field_value(row, ours[row.field]) for row in _OURS if row.field in ours}
@@ -101,7 +101,7 @@ class DocumentReader:
         self._resource = context.resource({})
 
     def records(self, documents: list[Document]) -> list[Record]:
-        """Phases are left out."""
+        """The records in these documents. Phases are left out."""
         records = []
         for document in documents:
             try:

@@ -47,7 +47,7 @@ class AttributeReader:
         self._recent: list[tuple[bytes, Row]] = []
 
     def row(self, text: bytes) -> Row | None:
-        """None for a phase, and for a span that is not ours."""
+        """The fields of a record from a span's attributes, or None for a phase or a span that is not ours."""
         for labels, row in self._recent:  # noqa: B007 (comparing a few is faster than hashing one)
             if text.startswith(labels):
                 break
@@ -174,7 +174,7 @@ def _links(text: bytes) -> tuple[Link, ...]:
 
 
 def _plain_links(text: bytes, record: Record) -> tuple[Link, ...]:
-    """Links that lack attributes, as another writer may leave them. The record tells what they are."""
+    """Decode links that another writer left without attributes, inferring each relation from the record."""
     plain = [link for link in decode_links(text) or () if not link.attributes]
     relations = ["member" if record.kind == "batch" else "after"] * len(plain)
     if plain and record.kind == "task" and record.batch_size:  # a batch has a trace of its own

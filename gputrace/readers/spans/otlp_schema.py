@@ -11,7 +11,7 @@ SpanType = TypeVar("SpanType")
 
 
 class OtlpMessage(Struct, rename="camel", gc=False):
-    """Nothing decoded from JSON can form a cycle, so the collector need not track it."""
+    """The base of the OTLP types. Nothing decoded from JSON can form a cycle, so the collector need not track it."""
 
 
 class Value(OtlpMessage):

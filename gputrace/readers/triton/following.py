@@ -45,7 +45,7 @@ class TritonFollower:
 def _steps(
     name: str, changes: list[FileChange], state: FollowState, context: ReadContext, *, named: bool
 ) -> Iterator[FollowStep]:
-    """Several small files make one step. A batch may go on in the next file, which is previewed for its size."""
+    """Read one run in steps, several small files to a step. The next file is previewed, as a batch may go on in it."""
     _set_clocks(name, changes, state, context)
     # The newest file waits a moment for its successor.
     due = len(changes) - (not changes[-1].quiet and run.is_rolled(changes[-1].file.path))
@@ -65,7 +65,7 @@ def _steps(
 
 
 def _read(change: FileChange, server: TritonServer, context: ReadContext, most: int) -> tuple[int, bool]:
-    """How many requests were read, and whether the file has more."""
+    """Read one file into `server`, and return how many requests it gave and whether it has more."""
     file, position, quiet = change
     skipped, count, context.problem = context.skipped, 0, None
     trace = TraceFile(Scanner(file.text()), context, position.bookmark or Bookmark(), most=most, quiet=quiet)

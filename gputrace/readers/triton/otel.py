@@ -19,7 +19,7 @@ _RECENT_EXECS = 20_000
 
 
 class Piece(Struct):
-    """One span, until the rest of its request has come."""
+    """One span, held until the rest of its request has come."""
 
     trace_id: str
     span_id: str
@@ -33,7 +33,7 @@ class Piece(Struct):
 
 
 class TritonSpans:
-    """`now` is any clock that does not run backwards. The caller sets it, and says how long a request may take."""
+    """A joiner of Triton's spans into requests. The caller sets `now`, from any clock that does not run backwards."""
 
     def __init__(self, context: ReadContext, waiting: Iterable[Piece] = (), sent: dict[str, int] | None = None) -> None:
         self.now = 0.0

@@ -91,7 +91,10 @@ class TritonRequest:
 
 
 class TritonServer:
-    """`sent` counts, by a batch's span id, the members that have been given out already; it is kept up to date."""
+    """A converter of one server's requests into records, which holds each batch open for its other members.
+
+    `sent` counts, by a batch's span id, the members that have been given out already; it is kept up to date.
+    """
 
     def __init__(
         self, resource: Attributes, offset_ns: int, context: ReadContext, sent: dict[str, int] | None = None
@@ -107,7 +110,7 @@ class TritonServer:
         self._previewed: set[str] = set()
 
     def add(self, request: TritonRequest, *, preview: bool = False) -> None:
-        """A previewed request counts towards its batch's size, but is not given out."""
+        """Add a request. A previewed one counts towards its batch's size, but is not given out."""
         record = self._record(request)
         self._context.found += 1
         if not 0 <= record.start_ns <= record.end_ns <= min(LATEST_NS, record.start_ns + LONGEST_NS):

@@ -48,7 +48,7 @@ def read(files: list[File], context: ReadContext) -> Iterator[list[Record]]:
 
 
 def run_name(path: Path) -> str:
-    """`trace.json`, for `trace.json.12` as well."""
+    """The name of a file's run: `trace.json`, for `trace.json.12` as well."""
     return _ROLLED.sub("", str(path), count=1)
 
 
@@ -57,7 +57,7 @@ def is_rolled(path: Path) -> bool:
 
 
 def resource(context: ReadContext, *, instance: str | None = None, host: str | None = None) -> Attributes:
-    """The file names no service or host, so OpenTelemetry's variables may."""
+    """The resource of a run. Its files name no service or host, so OpenTelemetry's variables may."""
     known = {"service.name": "triton", "service.instance.id": instance, "host.name": host}
     known |= from_variables()
     attributes: dict[str, AttributeValue] = {
@@ -67,7 +67,7 @@ def resource(context: ReadContext, *, instance: str | None = None, host: str | N
 
 
 def _read_file(text: Iterable[str], server: TritonServer, context: ReadContext) -> Iterator[list[Record]]:
-    """Batches may straddle files, so the last records stay in `server` until it is asked for everything."""
+    """Read one file. Batches may straddle files, so its last records stay in `server` until all are asked for."""
     for family in TraceFile(Scanner(text), context).families():
         for entry in family:
             server.add(entry.request)
@@ -75,7 +75,7 @@ def _read_file(text: Iterable[str], server: TritonServer, context: ReadContext) 
 
 
 def offset_by_file_time(file: File) -> int | None:
-    """Requests are written as they end, so the latest stamp is among the last ones."""
+    """The offset that puts a file's latest stamp at its time of modification. That stamp is among its last ones."""
     try:
         last = deque((piece for piece in file.text() if '"ns"' in piece), maxlen=2)
     except FileNotFoundError:
@@ -102,7 +102,7 @@ def _first_arrival(file: File) -> int | None:
 
 
 def anchor(files: list[File], context: ReadContext) -> int:
-    """The offset for the files of one run. It says which was used."""
+    """The offset to wall time for the files of one run. A note says how it was found."""
     if (offset_ns := _given_offset(files, context)) is not None:
         context.note(f"Triton's clock was anchored as given: its zero is {_show(offset_ns)}.")
         return offset_ns

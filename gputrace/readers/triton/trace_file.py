@@ -50,6 +50,8 @@ _ONLY_TENSORS = "it holds tensors but no times; start Triton with --trace-config
 
 
 class Fragment(NamedTuple):
+    """One JSON object of a trace file: some of a request's timestamps, or its model."""
+
     number: int | None  # Triton's id, which 1.x may leave out
     stamps: Sequence[tuple[str, str | int]] = ()
     model: str | None = None
@@ -59,6 +61,8 @@ class Fragment(NamedTuple):
 
 
 class Sign(enum.Enum):
+    """What a trace file holds between fragments."""
+
     OPEN = enum.auto()
     CLOSE = enum.auto()
     TENSOR = enum.auto()
@@ -66,7 +70,7 @@ class Sign(enum.Enum):
 
 
 def _fragments(scanner: Scanner) -> Iterator[Fragment | Sign]:
-    """Raises `OverLimit` at JSON that is too long or too deep to be a fragment."""
+    """Yield the fragments and signs. Raises `OverLimit` at JSON that is too long or too deep to be a fragment."""
     while True:
         scanner.fill(2 * _LONGEST_ID)
         if match := _AS_WRITTEN.match(scanner.text, scanner.at):
@@ -97,12 +101,12 @@ def _fragments(scanner: Scanner) -> Iterator[Fragment | Sign]:
 
 
 def _unescaped(text: str) -> str:
-    """Triton escapes nothing, but a tool that saves its file again may spell what is not ASCII as JSON does."""
+    """Decode the escapes of non-ASCII text. Triton writes none, but a tool that saves its file again may."""
     return _ESCAPES.sub(lambda match: valid_text(json.loads(f'"{match[0]}"')), text) if "\\u" in text else text
 
 
 def _as_json(scanner: Scanner) -> Fragment | Sign:
-    """A fragment that another tool saved, or the 1.x form: a whole request in one object."""
+    """Parse a fragment as JSON: one that another tool saved, or the 1.x form, a whole request in one object."""
     before = scanner.position
     try:
         if scanner.text[scanner.at] != "{":
@@ -164,9 +168,10 @@ class Bookmark(Struct, omit_defaults=True):
 
 
 class TraceFile:
-    """With a `bookmark` the file may still grow: reading resumes there, and leaves what is not yet whole.
+    """A reader of one trace file, which gives its requests a family at a time.
 
-    It then stops after about `most` requests. `quiet` says that nothing has been added to the file lately.
+    With a `bookmark` the file may still grow: reading resumes there, leaves what is not yet whole, and stops after
+    about `most` requests. `quiet` says that nothing has been added to the file lately.
     """
 
     def __init__(
