@@ -11,13 +11,12 @@ from gputrace.analysis.requests import find_trace, slowest_requests, waterfall
 from gputrace.analysis.table.parallel import read_table
 from gputrace.analysis.table.selection import Selection
 from gputrace.errors import InputError, printable
-from gputrace.readers.recording import ReadOptions, Recording
+from gputrace.readers.context import ReadOptions
+from gputrace.readers.recording import Recording
 
-from ..filters import filter_flags
-from ..reading import open_recording, read_flags
+from ..reading import filter_flags, open_recording, read_flags
 from ..views.json import print_json, report_json, requests_json
-from ..views.report import print_details
-from ..views.summary import MOST_ROWS, as_argument, print_explanation, print_overview
+from ..views.report import MOST_ROWS, as_argument, print_details, print_explanation, print_overview
 from ..views.terminal import Terminal
 from ..views.waterfall import print_slowest, print_waterfall
 
@@ -25,7 +24,7 @@ _MOST_SPANS, _MOST_SPANS_IN_JSON = 50, 10_000
 
 
 def _is_recording(path: Path) -> bool:
-    """`--html trace.json` is an easy slip for `--html page.html trace.json`."""
+    """Whether the path is a recording: `--html trace.json` is an easy slip for `--html page.html trace.json`."""
     try:
         return path.is_file() and any(Recording([path]))
     except InputError:

@@ -1,19 +1,23 @@
-"""Spans as OTLP/JSON, in lines short enough for the Collector. The text is ASCII, so its length is its size."""
+"""Encode spans as OTLP/JSON, in lines short enough for the Collector. The text is ASCII, so its length is its size."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from json.encoder import encode_basestring_ascii as quoted
+from typing import Any
 
 from gputrace.schema.attributes import FORMAT_KEY, RELATION_KEY, SCOPE_NAME
-from gputrace.schema.record import Attributes, AttributeValue, Record
+from gputrace.schema.record import Attributes, AttributeValue, Mark, Record
 from gputrace.version import FORMAT_VERSION, VERSION
 
-from .grouping import runs
-from .shrinking import shrunk, shrunk_attributes
 from .span_parts import events, phase_attributes, phases_in_hex, user_key
-from .templates import ByResource, Memo, Templates, label_attributes
+from .templates import ByResource, Memo, Templates, label_attributes, measures_encoder, runs
 
 LONGEST_LINE = 100_000
 _LONGEST_RESOURCE = 20_000
+_FIXED = ("trace_id", "span_id", "parent_span_id", "kind", "result", "kept", "resource")
+_SHORTEST_TEXT = 200
+_BYTES_AN_ENTRY = 100
+_with_measures = measures_encoder(lambda row: f',{{"key":"{row.key}","value":{{"intValue":"%s"}}}}')
 
 
 def _value(value: AttributeValue) -> str:
@@ -42,12 +46,12 @@ _OPENING = (
 def _closing(resource: Attributes) -> str:
     limit = _LONGEST_RESOURCE
     while len(text := _attributes(resource)) > _LONGEST_RESOURCE:
-        resource = shrunk_attributes(resource, limit := limit // 2)
+        resource = _shrunk_attributes(resource, limit := limit // 2)
     return f']}}],"resource":{{"attributes":[{text}]}}}}]}}\n'
 
 
 def _body(name: str, trace_state: str, attributes: Attributes) -> str:
-    """From a span's name up to the end of these attributes, with the list left open."""
+    """The text from a span's name up to the end of these attributes, with the list left open."""
     state = f'"traceState":{quoted(trace_state)},' if trace_state else ""
     return f'"name":{quoted(name)},"kind":1,{state}"attributes":[{_attributes(attributes)}'
 
@@ -103,38 +107,16 @@ class JsonSpans:
 
     def _cut_to_fit(self, record: Record, room: int) -> str:
         limit = room
-        while len(span := self._spans([shrunk(record, limit)])[0]) >= room:
+        while len(span := self._spans([_shrunk(record, limit)])[0]) >= room:
             limit = limit * 2 // 3
         return span
 
     def _spans(self, records: Sequence[Record]) -> list[str]:
-        # This loop is most of what a task costs in the background, so each field is spelled out.
+        # This loop is most of what a task costs in the background, so it calls little.
         spans = []
         keys, phase_spans = self._keys, self.phase_spans
         for r, body in zip(records, self._bodies.of(records), strict=True):
-            own = ""
-            if r.queue_ns is not None:
-                own += f',{{"key":"gputrace.queue_ns","value":{{"intValue":"{r.queue_ns}"}}}}'
-            if r.prepare_ns is not None:
-                own += f',{{"key":"gputrace.prepare_ns","value":{{"intValue":"{r.prepare_ns}"}}}}'
-            if r.exec_ns is not None:
-                own += f',{{"key":"gputrace.exec_ns","value":{{"intValue":"{r.exec_ns}"}}}}'
-            if r.async_ns is not None:
-                own += f',{{"key":"gputrace.async_ns","value":{{"intValue":"{r.async_ns}"}}}}'
-            if r.gpu_wait_ns is not None:
-                own += f',{{"key":"gputrace.gpu_wait_ns","value":{{"intValue":"{r.gpu_wait_ns}"}}}}'
-            if r.gpu_ns is not None:
-                own += f',{{"key":"gputrace.gpu_ns","value":{{"intValue":"{r.gpu_ns}"}}}}'
-            if r.gpu_share_ns is not None:
-                own += f',{{"key":"gputrace.gpu_share_ns","value":{{"intValue":"{r.gpu_share_ns}"}}}}'
-            if r.size is not None:
-                own += f',{{"key":"gputrace.size","value":{{"intValue":"{r.size}"}}}}'
-            if r.batch_size is not None:
-                own += f',{{"key":"gputrace.batch_size","value":{{"intValue":"{r.batch_size}"}}}}'
-            if r.blocker_ns is not None:
-                own += f',{{"key":"gputrace.blocker_ns","value":{{"intValue":"{r.blocker_ns}"}}}}'
-            if r.dropped is not None:
-                own += f',{{"key":"gputrace.dropped","value":{{"intValue":"{r.dropped}"}}}}'
+            own = _with_measures("", r)
             if r.action_id is not None:
                 own += f',{{"key":"gputrace.action_id","value":{{"stringValue":{quoted(r.action_id)}}}}}'
             if r.attributes:
@@ -160,3 +142,26 @@ def lines(closing: str, spans: list[str], longest: int) -> Iterator[tuple[int, b
         run[0] = _OPENING + run[0]
         run[-1] += closing
         yield len(run), ",".join(run).encode()
+
+
+def _shrunk(record: Record, limit: int) -> Record:
+    """A copy in which no text or list is much over `limit` bytes. Its attribute `gputrace.truncated` says so."""
+    changes: dict[str, Any] = {
+        field.name: value[: max(limit, _SHORTEST_TEXT)]
+        for field in dataclasses.fields(record)
+        if field.name not in _FIXED and isinstance(value := getattr(record, field.name), str)
+    }
+    changes["marks"] = tuple(Mark(name[:limit], at) for name, at in record.marks[: limit // _BYTES_AN_ENTRY])
+    changes["links"] = record.links[: limit // _BYTES_AN_ENTRY]
+    changes["attributes"] = {**_shrunk_attributes(record.attributes, limit), "gputrace.truncated": True}
+    return dataclasses.replace(record, **changes)
+
+
+def _shrunk_attributes(attributes: Attributes, limit: int) -> Attributes:
+    return {key[:limit]: _cut(value, limit) for key, value in list(attributes.items())[: limit // _BYTES_AN_ENTRY]}
+
+
+def _cut(value: AttributeValue, limit: int) -> AttributeValue:
+    if isinstance(value, tuple):
+        return tuple(item[:limit] if isinstance(item, str) else item for item in value[: limit // _BYTES_AN_ENTRY])
+    return value[:limit] if isinstance(value, str) else value

@@ -1,10 +1,15 @@
-"""Encode once what many records share. Nearly all of a span's bytes are the same as those of an earlier span."""
+"""Encode once what many records share, and gather the encoded spans into requests and lines.
 
+Nearly all of a span's bytes are those of an earlier span, and gathering takes no step of Python for each span.
+"""
+
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from itertools import accumulate, groupby
+from operator import attrgetter, itemgetter
+from typing import Any, AnyStr, Generic, TypeVar, cast
 
-from gputrace.schema.attributes import ATTRIBUTES
+from gputrace.schema.attributes import ATTRIBUTES, Attribute
 from gputrace.schema.record import Attributes, AttributeValue, Record
 
 Key = TypeVar("Key", bound=Hashable)
@@ -20,7 +25,7 @@ _LABELS = (
     *("blocker_model", "blocker_action", "gpu_overlapped"),
 )
 _LABEL_ATTRIBUTES = [(row.key, row.type, attrgetter(row.field)) for row in ATTRIBUTES if row.field in _LABELS]
-MEASURES = tuple(row.field for row in ATTRIBUTES if row.type is int and row.field not in _LABELS)
+_MEASURES = tuple(row for row in ATTRIBUTES if row.type is int and row.field not in _LABELS)
 
 
 class Memo(dict[Key, Value]):
@@ -37,7 +42,7 @@ class Memo(dict[Key, Value]):
 
 
 class ByResource(Generic[Value]):
-    """The same for resources, which are known by identity."""
+    """A bounded cache of a function of resources, which are known by identity."""
 
     def __init__(self, make: Callable[[Attributes], Value]) -> None:
         self._make = make
@@ -52,7 +57,7 @@ class ByResource(Generic[Value]):
 
 
 class Templates(Generic[Value]):
-    """`make` turns a record that has only labels into whatever an encoder keeps for them."""
+    """A cache of what an encoder keeps for each set of labels. `make` is given a record that has only labels."""
 
     def __init__(self, make: Callable[[Record], Value]) -> None:
         def template(labels: tuple[Any, ...]) -> Value:
@@ -76,7 +81,40 @@ class Templates(Generic[Value]):
         ]  # fmt: skip
 
 
+def measures_encoder(encoder_of: Callable[[Attribute], str | Callable[[int], bytes]]) -> Callable[[Any, Record], Any]:
+    """A function that appends a record's integers to a span. Each has a pattern with one `%s`, or a function.
+
+    The loop is unrolled into source, as `dataclasses` does: run for each record, it slows encoding by 20 to 50%.
+    """
+    names: dict[str, Any] = {row.field: encoder_of(row) for row in _MEASURES}
+    source = "def append(span, r):\n"
+    for field, how in names.items():
+        piece = f"{field}(n)" if callable(how) else ' f"{n}" '.join(map(repr, how.split("%s")))
+        source += f"    if (n := r.{field}) is not None: span += {piece}\n"
+    exec(source + "    return span", names)
+    return cast(Callable[[Any, Record], Any], names["append"])
+
+
 def label_attributes(record: Record) -> Iterator[tuple[str, AttributeValue]]:
     for key, kind, read in _LABEL_ATTRIBUTES:
         if (value := read(record)) is not None:
             yield key, kind(value)
+
+
+def by_resource(items: Sequence[tuple[AnyStr, AnyStr]]) -> Iterator[tuple[AnyStr, list[AnyStr]]]:
+    """Group pairs of a resource and its spans into stretches that have one resource."""
+    for resource, stretch in groupby(items, itemgetter(0)):
+        yield resource, list(map(itemgetter(1), stretch))
+
+
+def runs(texts: Sequence[str], room: int) -> Iterator[list[str]]:
+    """Split texts into stretches that fit the room, with a character after each. One that is too long stands alone."""
+    ends = list(accumulate(map(len, texts), initial=0))
+    start = 0
+    while start < len(texts):
+        stop = bisect_right(ends, ends[start] + room) - 1
+        while stop > start and ends[stop] - ends[start] + stop - start > room:
+            stop -= 1
+        stop = max(stop, start + 1)
+        yield list(texts[start:stop])
+        start = stop

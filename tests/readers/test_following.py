@@ -10,7 +10,7 @@ import pytest
 
 from gputrace.errors import InputError
 from gputrace.process.descriptors import HeldFile
-from gputrace.readers.context import Context
+from gputrace.readers.context import ReadContext
 from gputrace.readers.follow import Follower
 from gputrace.readers.follow_state import open_state, save_state
 
@@ -30,7 +30,7 @@ def look(tmp_path):
 
     def look(*, last=False, delete=False, most_steps=None):
         with open_state(tmp_path / ".state") as state:
-            follower = Follower([tmp_path], state, Context())
+            follower = Follower([tmp_path], state, ReadContext())
             records = []
             for step in itertools.islice(follower.steps(last=last), most_steps):
                 records += step.records
@@ -152,7 +152,12 @@ def test_only_files_that_are_finished_and_sound_are_deleted(look, tmp_path):
 
 @pytest.mark.parametrize(
     ("saved", "cause"),
-    [('{"version": 2}', "a later gputrace"), ('{"version": 1}', "not the state"), ("[1", "not the state")],
+    [
+        ('{"version": 2}', "a later gputrace"),
+        ('{"version": 1}', "not the state"),
+        ("[1", "not the state"),
+        ('{"version": 1, "files": {}, "triton_spans": [5]}', "not the state"),
+    ],
 )
 def test_a_state_file_that_is_not_ours_is_refused_and_left(look, tmp_path, saved, cause):
     (tmp_path / ".state").write_text(saved)

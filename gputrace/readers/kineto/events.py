@@ -1,20 +1,20 @@
 """Stream the events of a PyTorch profiler trace into columns, keeping only what becomes a record."""
 
+import itertools
 import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gputrace.readers.context import Context
+from gputrace.readers.context import ReadContext
 from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner, valid_text
 
-Key = TypeVar("Key")
 Rows = NDArray[np.int64]
 
 ABSENT = -1
@@ -32,18 +32,9 @@ _NEXT_EVENT_OR_END = re.compile(rf'{_NEXT_EVENT}|"(?:traceName|baseTimeNanosecon
 _LONGEST_EVENT = 16 << 20
 
 
-class Numbering(Generic[Key]):
-    """Small integers for values that repeat."""
-
-    def __init__(self) -> None:
-        self.values: list[Key] = []
-        self._numbers: dict[Key, int] = {}
-
-    def __call__(self, value: Key) -> int:
-        if (number := self._numbers.get(value)) is None:
-            number = self._numbers[value] = len(self.values)
-            self.values.append(value)
-        return number
+def _numbering() -> defaultdict[Any, int]:
+    """A dict that gives each new key the next number, so that `list` of it turns numbers back into keys."""
+    return defaultdict(itertools.count().__next__)
 
 
 def _column() -> "array[int]":
@@ -56,14 +47,14 @@ def rows(column: "array[int]", width: int) -> Rows:
 
 @dataclass
 class Events:
-    """Times are nanoseconds from `base_ns`. The comments give each column's row."""
+    """A trace's events in columns, with times in nanoseconds from `base_ns`. The comments give each column's row."""
 
     base_ns: int = 0
     host: str | None = None
     rank: str | None = None
-    names: Numbering[str] = field(default_factory=Numbering)
-    threads: Numbering[tuple[str, str]] = field(default_factory=Numbering)  # pid, tid
-    streams: Numbering[tuple[str, str]] = field(default_factory=Numbering)  # device, stream
+    names: dict[str, int] = field(default_factory=_numbering)
+    threads: dict[tuple[str, str], int] = field(default_factory=_numbering)  # pid, tid
+    streams: dict[tuple[str, str], int] = field(default_factory=_numbering)  # device, stream
     work: "array[int]" = field(default_factory=_column)  # start, length, stream, correlation, name, category, bytes
     calls: "array[int]" = field(default_factory=_column)  # correlation, start, thread
     # By thread: start, end, name.
@@ -71,19 +62,20 @@ class Events:
     annotations: "dict[int, array[int]]" = field(default_factory=lambda: defaultdict(_column))
 
     def add(self, event: dict[str, Any]) -> None:
-        """Raises if the event is of a kind that we use, and is not well formed."""
+        """Add one event. Raises if it is of a kind that we use, and is not well formed."""
         if event.get("ph") != "X":
             return
         category, arguments = event.get("cat"), event.get("args") or {}
         if category in _WORK:
-            stream = (
-                _label(arguments.get("device", event.get("pid"))),
-                _label(arguments.get("stream", event.get("tid"))),
-            )
+            device, stream = arguments.get("device", event.get("pid")), arguments.get("stream", event.get("tid"))
             self.work.extend(
                 (
-                    *(_nanoseconds(event["ts"]), _nanoseconds(event["dur"]), self.streams(stream)),
-                    *(_count(arguments.get("correlation")), self._name(event), self.names(_WORK[category])),
+                    *(
+                        _nanoseconds(event["ts"]),
+                        _nanoseconds(event["dur"]),
+                        self.streams[_label(device), _label(stream)],
+                    ),
+                    *(_count(arguments.get("correlation")), self._name(event), self.names[_WORK[category]]),
                     _count(arguments.get("bytes")),
                 )
             )
@@ -95,10 +87,10 @@ class Events:
             (self.operators if category in _OPERATORS else self.annotations)[self._thread(event)].extend(row)
 
     def _name(self, event: dict[str, Any]) -> int:
-        return self.names(valid_text(str(event.get("name") or "")))
+        return self.names[valid_text(str(event.get("name") or ""))]
 
     def _thread(self, event: dict[str, Any]) -> int:
-        return self.threads((_label(event.get("pid")), _label(event.get("tid"))))
+        return self.threads[_label(event.get("pid")), _label(event.get("tid"))]
 
 
 def _nanoseconds(microseconds: Any) -> int:
@@ -118,7 +110,7 @@ def _label(value: object) -> str:
     return str(value).removesuffix(".0")  # as some tools save a whole number
 
 
-def read_events(text: Iterable[str], context: Context) -> Events:
+def read_events(text: Iterable[str], context: ReadContext) -> Events:
     scanner, events = Scanner(text), Events()
     if have_events := bool((first := scanner.find(_CONTENT)) and first[0] == "["):  # as trace viewers also take them
         scanner.at += 1
@@ -139,7 +131,7 @@ def read_events(text: Iterable[str], context: Context) -> Events:
     return events
 
 
-def _read_array(scanner: Scanner, events: Events, context: Context) -> None:
+def _read_array(scanner: Scanner, events: Events, context: ReadContext) -> None:
     for event in _objects(scanner, context):
         try:
             events.add(event)
@@ -147,7 +139,7 @@ def _read_array(scanner: Scanner, events: Events, context: Context) -> None:
             context.skip()
 
 
-def _objects(scanner: Scanner, context: Context) -> Iterator[dict[str, Any]]:
+def _objects(scanner: Scanner, context: ReadContext) -> Iterator[dict[str, Any]]:
     while content := scanner.find(_CONTENT):
         if content[0] == "]":
             return

@@ -1,4 +1,4 @@
-"""A record from the document that `ndjson:` files and Elasticsearch hold."""
+"""Read records from the documents that `ndjson:` files and Elasticsearch hold."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from gputrace.readers import validation
-from gputrace.readers.context import Context
+from gputrace.readers.context import ReadContext
 from gputrace.readers.validation import KINDS, LATEST_NS, LONGEST_NS, RESULTS, Integer
 from gputrace.schema.attributes import ATTRIBUTES, Attribute
 from gputrace.schema.record import Attributes, Link, Mark, Record
@@ -87,7 +87,7 @@ decode_documents = msgspec.json.Decoder(Document, strict=False).decode_lines
 
 
 def loosely_decoded(value: dict[str, Any]) -> Document:
-    """For an object whose values another tool has given other types. Raises `NewerFormat` if it is one."""
+    """Decode a document whose values another tool has given other types. Raises `NewerFormat` for a later version."""
     ours = value["gputrace"]
     validation.check_version(ours.get("format_version"))
     ours |= {row.field: validation.field_value(row, ours[row.field]) for row in _OURS if row.field in ours}
@@ -95,13 +95,13 @@ def loosely_decoded(value: dict[str, Any]) -> Document:
 
 
 class DocumentReader:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ReadContext) -> None:
         self._context = context
         self._written_resource = Raw(b"{}")
         self._resource = context.resource({})
 
     def records(self, documents: list[Document]) -> list[Record]:
-        """Phases are left out."""
+        """The records in these documents. Phases are left out."""
         records = []
         for document in documents:
             try:
@@ -164,10 +164,8 @@ def _attributes(written: dict[str, Any], name: Callable[[str], str] = intern) ->
 
 def parse_time(text: str) -> int:
     """Nanoseconds since the Unix epoch, from RFC 3339. `datetime` alone would drop the last three digits."""
-    if (
-        len(text) == 30 and text[19] == "." and text[29] == "Z" and (fraction := text[20:29]).isdecimal()
-    ):  # as we write it
-        return _whole_seconds(text[:19] + "Z") * 10**9 + int(fraction)
+    if len(text) == 30 and text[19] == "." and text[29] == "Z" and (fraction := text[20:29]).isdecimal():
+        return _whole_seconds(text[:19] + "Z") * 10**9 + int(fraction)  # as we write it
     if not (match := _TIME.fullmatch(text)):
         raise ValueError("it is not a time")
     seconds, fraction, zone = match.groups("")

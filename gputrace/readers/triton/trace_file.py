@@ -1,17 +1,45 @@
-"""Join the fragments of one file into requests, and those into families: a request with all its steps."""
+"""Read one Triton trace file: split it into fragments, and join those into requests and their families.
 
+A family is a request with all its steps. The file is often not JSON: it may end anywhere, and Triton escapes nothing.
+"""
+
+import enum
 import itertools
+import json
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from gputrace.readers.context import Context
-from gputrace.readers.json_scanner import OverLimit, Scanner
-from gputrace.readers.triton.fragments import Fragment, Sign, fragments
-from gputrace.readers.triton.request import Request
+from gputrace.readers.context import ReadContext
+from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner, valid_text
+from gputrace.readers.triton.records import TritonRequest
 from gputrace.readers.validation import derive_ids
+
+_LONGEST_ID = 1 << 16  # characters in a request id that is not valid JSON
+
+_START = r'\{"id":\d+,"(?:timestamps|model_name|activity)"'
+_STAMP = r'"timestamps":\[\{"name":"[^"\\]*","ns":\d{1,18}\}\]\}'
+# As Triton writes them: one id's run of stamps, or its model. A request id runs to the end of its fragment.
+_AS_WRITTEN = re.compile(
+    rf',?\{{"id":(\d{{1,19}}),(?:({_STAMP}(?:,\{{"id":\1,{_STAMP})*+)'
+    r'|"model_name":"([^"]*)","model_version":(-?\d{1,19})'
+    rf'(?:,"request_id":"((?:(?!,\s*{_START}).){{0,{_LONGEST_ID}}}?)")?(?:,"parent_id":(\d{{1,19}}))?\}}'
+    rf"(?=\s*(?:,\s*{_START}|\]\s*\[|\]?\s*\Z)))",
+    re.DOTALL | re.ASCII,
+)
+_NAME_AND_TIME = re.compile(r'"name":"([^"]*)","ns":(\d+)')
+_TENSOR_START = re.compile(
+    r'\{\s*"id":\s*\d+,\s*"activity":\s*"\w+",\s*"tensor":\s*\{\s*"name":\s*"[^"]*",\s*"data":\s*"'
+)
+_TENSOR_END = re.compile(r'"(?:dtype|shape)":\s*"[\w,-]{0,999}"\s*\}\s*\}')
+_ESCAPES = re.compile(r"(?:\\u(?!00[0-7])[0-9a-fA-F]{4})+")
+_CONTENT = re.compile(r"[^\s,\ufeff]")
+_ANY_START = re.compile(r'\{\s*"(?:id"\s*:\s*\d+\s*,|(?:model_name|timestamps)"\s*:)|\](?=\s*\[\s*\{)')
 
 # Fragments of one family may lie apart, so a family is given out only after this many other requests have begun.
 _QUIET_IF_WHOLE = 5_000
@@ -21,8 +49,104 @@ _QUIET_IF_GROWING = 200
 _ONLY_TENSORS = "it holds tensors but no times; start Triton with --trace-config level=TIMESTAMPS as well"
 
 
+class Fragment(NamedTuple):
+    """One JSON object of a trace file: some of a request's timestamps, or its model."""
+
+    number: int | None  # Triton's id, which 1.x may leave out
+    stamps: Sequence[tuple[str, str | int]] = ()
+    model: str | None = None
+    version: str | None = None
+    request_id: str | None = None
+    parent: int | None = None
+
+
+class Sign(enum.Enum):
+    """What a trace file holds between fragments."""
+
+    OPEN = enum.auto()
+    CLOSE = enum.auto()
+    TENSOR = enum.auto()
+    DAMAGE = enum.auto()
+
+
+def _fragments(scanner: Scanner) -> Iterator[Fragment | Sign]:
+    """Yield the fragments and signs. Raises `OverLimit` at JSON that is too long or too deep to be a fragment."""
+    while True:
+        scanner.fill(2 * _LONGEST_ID)
+        if match := _AS_WRITTEN.match(scanner.text, scanner.at):
+            scanner.at = match.end()
+            number, stamps, model, version, request_id, parent = match.groups()
+            if stamps:
+                yield Fragment(int(number), _NAME_AND_TIME.findall(stamps))
+            else:
+                model, request_id = _unescaped(model), request_id and _unescaped(request_id)
+                yield Fragment(int(number), (), model, version, request_id, int(parent) if parent else None)
+            continue
+        before = scanner.position
+        if not (content := scanner.find(_CONTENT)):
+            return
+        if scanner.position > before:
+            continue
+        if content[0] in "[]":
+            scanner.at += 1
+            yield Sign.OPEN if content[0] == "[" else Sign.CLOSE
+        elif tensor := _TENSOR_START.match(scanner.text, scanner.at):
+            # The data is the user's, and may look like fragments: nothing in it is read.
+            scanner.at = tensor.end()
+            if end := scanner.find(_TENSOR_END):
+                scanner.at = end.end()
+            yield Sign.TENSOR if end else Sign.DAMAGE
+        else:
+            yield _as_json(scanner)
+
+
+def _unescaped(text: str) -> str:
+    """Decode the escapes of non-ASCII text. Triton writes none, but a tool that saves its file again may."""
+    return _ESCAPES.sub(lambda match: valid_text(json.loads(f'"{match[0]}"')), text) if "\\u" in text else text
+
+
+def _as_json(scanner: Scanner) -> Fragment | Sign:
+    """Parse a fragment as JSON: one that another tool saved, or the 1.x form, a whole request in one object."""
+    before = scanner.position
+    try:
+        if scanner.text[scanner.at] != "{":
+            raise Malformed
+        return _checked(scanner.value()[0])
+    except OverLimit:
+        raise
+    except (ValueError, TypeError, KeyError):
+        scanner.at += scanner.position == before
+        scanner.find(_ANY_START)
+        return Sign.DAMAGE
+
+
+def _checked(value: dict[str, Any]) -> Fragment | Sign:
+    if "activity" in value:
+        return Sign.TENSOR
+    stamps = [(valid_text(str.strip(stamp["name"])), _number(stamp["ns"])) for stamp in value.get("timestamps", ())]
+    number, parent = (None if value.get(key) is None else _number(value[key]) for key in ("id", "parent_id"))
+    model, version, request_id = (_label(value.get(key)) for key in ("model_name", "model_version", "request_id"))
+    if model is None and (number is None or "timestamps" not in value):
+        raise Malformed
+    return Fragment(number, stamps, model, version, request_id, parent)
+
+
+def _number(value: Any) -> int:
+    if isinstance(value, str):
+        value = int(value)
+    if not 0 <= value < 2**62:
+        raise Malformed
+    return int(value)
+
+
+def _label(value: object) -> str | None:
+    if isinstance(value, int | Decimal):
+        return str(value).removesuffix(".0")
+    return valid_text(value) if isinstance(value, str) else None
+
+
 @dataclass(slots=True)
-class Entry:
+class TracedRequest:
     """A request, and where it lies in its file."""
 
     number: int | None
@@ -30,7 +154,7 @@ class Entry:
     last_turn: int = 0
     parent: int | None = None
     damaged: bool = False  # some of its fragments may be missing
-    request: Request = field(default_factory=Request)
+    request: TritonRequest = field(default_factory=TritonRequest)
 
 
 class Bookmark(Struct, omit_defaults=True):
@@ -44,13 +168,19 @@ class Bookmark(Struct, omit_defaults=True):
 
 
 class TraceFile:
-    """With a `bookmark` the file may still grow: reading resumes there, and leaves what is not yet whole.
+    """A reader of one trace file, which gives its requests a family at a time.
 
-    It then stops after about `most` requests. `quiet` says that nothing has been added to the file lately.
+    With a `bookmark` the file may still grow: reading resumes there, leaves what is not yet whole, and stops after
+    about `most` requests. `quiet` says that nothing has been added to the file lately.
     """
 
     def __init__(
-        self, scanner: Scanner, context: Context, bookmark: Bookmark | None = None, most: int = 0, quiet: bool = False
+        self,
+        scanner: Scanner,
+        context: ReadContext,
+        bookmark: Bookmark | None = None,
+        most: int = 0,
+        quiet: bool = False,
     ) -> None:
         self.has_more = False
         self._scanner = scanner
@@ -61,8 +191,8 @@ class TraceFile:
         self._quiet = quiet
         self.closed = start.closed  # the last thing read was the array's `]`
         self._read_to = start.unfinished_from if start.unfinished else start.read_to
-        self._entries: dict[int, Entry] = {}
-        self._latest: Entry | None = None
+        self._entries: dict[int, TracedRequest] = {}
+        self._latest: TracedRequest | None = None
         self._turn = 0  # how many requests have begun
         self._interleaved = start.interleaved  # as before 2.19: a request with no end may then still be running
         self._after_damage = False
@@ -73,10 +203,10 @@ class TraceFile:
         first_at = min((entry.first_at for entry in left), default=0)
         return Bookmark(read_to, [entry.number for entry in left], first_at, self._interleaved, self.closed)
 
-    def families(self) -> Iterator[list[Entry]]:
+    def families(self) -> Iterator[list[TracedRequest]]:
         self._scanner.seek(self._read_to)
         try:
-            yield from self._read(self._after_bookmark(fragments(self._scanner)))
+            yield from self._read(self._after_bookmark(_fragments(self._scanner)))
         except OverLimit as error:
             self._context.skip(str(error))
         self.closed = self.closed and not self._after_damage
@@ -99,7 +229,7 @@ class TraceFile:
             self._read_to = self._scanner.position
         return items
 
-    def _read(self, items: Iterator[Fragment | Sign]) -> Iterator[list[Entry]]:
+    def _read(self, items: Iterator[Fragment | Sign]) -> Iterator[list[TracedRequest]]:
         next_release = _QUIET_IF_WHOLE
         for item in items:
             if isinstance(item, Fragment):
@@ -128,7 +258,7 @@ class TraceFile:
             self._entries[-2 - self._turn] = self._entries.pop(key)
             entry = None
         if entry is None:
-            entry = self._entries[key] = Entry(fragment.number, self._read_to)
+            entry = self._entries[key] = TracedRequest(fragment.number, self._read_to)
             self._turn += 1
         elif entry is not self._latest:
             self._interleaved = True
@@ -142,13 +272,13 @@ class TraceFile:
             request.model, request.version, request.request_id = fragment.model, fragment.version, fragment.request_id
             entry.parent = fragment.parent or None
 
-    def _release_quiet(self) -> Iterator[list[Entry]]:
+    def _release_quiet(self) -> Iterator[list[TracedRequest]]:
         for family in self._group():
             quiet = self._turn - max(entry.last_turn for entry in family.values())
             if quiet >= _QUIET or (quiet >= _QUIET_IF_WHOLE and self._is_whole(family)):
                 yield self._take(family)
 
-    def _finish(self, *, closed: bool) -> Iterator[list[Entry]]:
+    def _finish(self, *, closed: bool) -> Iterator[list[TracedRequest]]:
         skipped = self._context.skipped
         if not closed:
             for entry in self._entries.values():
@@ -162,7 +292,7 @@ class TraceFile:
             self._context.skip(count=lost or 1)
         self._latest, self._after_damage = None, False
 
-    def _finish_for_now(self) -> Iterator[list[Entry]]:
+    def _finish_for_now(self) -> Iterator[list[TracedRequest]]:
         yield from self._release_quiet()
         for family in self._group():
             at_the_end = any(entry is self._latest for entry in family.values())
@@ -176,11 +306,11 @@ class TraceFile:
             if settled and self._is_whole(family):
                 yield self._take(family)
 
-    def _is_whole(self, family: dict[int, Entry]) -> bool:
+    def _is_whole(self, family: dict[int, TracedRequest]) -> bool:
         entries = list(family.values())
         return entries[0].parent is None and not (self._interleaved and not all(e.request.has_ended for e in entries))
 
-    def _group(self) -> list[dict[int, Entry]]:
+    def _group(self) -> list[dict[int, TracedRequest]]:
         """Each family by key, with parents before their children."""
         steps: dict[int | None, list[int]] = defaultdict(list)
         roots: list[int] = []
@@ -197,9 +327,9 @@ class TraceFile:
                 families.append(family)
         return families
 
-    def _take(self, family: dict[int, Entry]) -> list[Entry]:
+    def _take(self, family: dict[int, TracedRequest]) -> list[TracedRequest]:
         """Give the family its ids, and leave out what cannot be a task."""
-        kept: dict[int | None, Entry] = {}
+        kept: dict[int | None, TracedRequest] = {}
         for key, entry in family.items():
             del self._entries[key]
             request = entry.request
