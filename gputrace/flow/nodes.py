@@ -6,20 +6,29 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import Any, ParamSpec, Protocol
 
 from gputrace.capture.labels import Labels
 from gputrace.core.span import Span
 from gputrace.flow.pending_work import chosen_stream, error_of
 from gputrace.flow.runs import Run, current_run
 from gputrace.flow.steps import Call, Step, call_of
-
-if TYPE_CHECKING:
-    from gputrace.flow.scheduler import Scheduler
+from gputrace.flow.thread_pool import ThreadPool
 
 P = ParamSpec("P")
 
 _DEEPEST_CASCADE = 16  # cancellations within cancellations; deeper ones go on in another thread
+
+
+class NodeOwner(Protocol):
+    """The scheduler, as its nodes see it."""
+
+    name: str
+    workers: ThreadPool
+    completions: ThreadPool
+
+    def activate(self, node: Node) -> None: ...
+    def forget(self, node: Node) -> None: ...
 
 
 class _Here(threading.local):
@@ -31,7 +40,7 @@ _here = _Here()
 
 
 class NodeFuture(Future[Any]):
-    """What later nodes need to know of this one."""
+    """A node's future, with what later nodes need to know of it."""
 
     last_task: Span | None = None
     run: Run | None = None
@@ -42,9 +51,9 @@ def _tasks_of(futures: Sequence[object]) -> list[Span]:
 
 
 class Node:
-    """One thread at a time moves it on: the one that won `_claim`, and then whichever ends its current step."""
+    """A chain of steps. One thread at a time moves it on: the one that won `_claim`, then whichever ends a step."""
 
-    def __init__(self, scheduler: Scheduler, call: Call, parents: Sequence[Any]) -> None:
+    def __init__(self, scheduler: NodeOwner, call: Call, parents: Sequence[Any]) -> None:
         self._scheduler, self._parents = scheduler, parents
         self._context = copy_context()
         first = Step(call, scheduler.name, _tasks_of(parents), continues=False, may_wait=bool(parents))
@@ -188,8 +197,8 @@ _GONE = NodeFuture()
 _GONE.cancel()
 
 
-def scheduler_here() -> Scheduler | None:
-    """That of the step which is calling."""
+def scheduler_here() -> NodeOwner | None:
+    """The scheduler of the step that is calling."""
     return None if _here.node is None else _here.node._scheduler
 
 

@@ -5,15 +5,12 @@ from __future__ import annotations
 import threading
 from concurrent.futures import CancelledError, Future
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Any, Literal, Self
 
 from gputrace.capture.groups import group
 from gputrace.capture.labels import AttributeMap
 from gputrace.core.span import SENT, Span
 from gputrace.core.values import is_cancellation
-
-if TYPE_CHECKING:
-    from gputrace.flow.nodes import Node
 
 Outcome = Literal["ok", "failed", "cancelled"]
 
@@ -52,7 +49,7 @@ class Run(Future[None]):
         )
         self._span: Span | None = None
         self._lock = threading.Lock()
-        self._open: dict[object, None] = {self: None}  # its block, and its nodes
+        self._open: dict[Any, None] = {self: None}  # its block, and its nodes
         self._error: BaseException | None = None
         self._is_entered = self._is_stopped = self._is_incomplete = False
 
@@ -86,12 +83,12 @@ class Run(Future[None]):
         """Start no more steps. It ends when those under way have; the result says whether it is cancelled already."""
         with self._lock:
             self._is_stopped = self._is_incomplete = True
-            nodes: list[Node] = [node for node in self._open if node is not self]  # type: ignore[misc]
+            nodes = [node for node in self._open if node is not self]
         for node in nodes:
             node.stop()
         return self.cancelled()
 
-    def _join(self, node: Node) -> bool:
+    def _join(self, node: object) -> bool:
         with self._lock:
             if self._open:
                 self._open[node] = None

@@ -16,7 +16,9 @@ import asyncio, os, signal, sys, time
 import dask, distributed
 
 def cluster(workers=2, **options):
-    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None, **options}
+    # With no dashboard the scheduler still listens, and tests that run side by side would share the default port.
+    scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "scheduler_kwargs": scheduler, **options}
     return distributed.Client(n_workers=workers, **options)
 """
 

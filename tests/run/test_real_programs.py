@@ -47,6 +47,7 @@ def test_the_plain_servers_tail_is_explained_and_its_fix_and_its_regression_are_
     assert "Embed" in cli("diff", "before", "slower", "--fail-over", "10%", status=1).stdout
 
 
+@pytest.mark.alone
 def test_its_numpy_models_are_explained_through_a_target(serve):
     groups, truth = serve("out", "--numpy", "--seconds", 2, flags=["--trace", "__main__:Paced.forward"])
     check_against_truth(groups, truth, "NumpyEmbed", "NumpyRerank")
@@ -64,6 +65,7 @@ def test_the_example_of_a_shared_worker_names_the_blocker(traced):
     assert len(done.tasks) == 200 and "behind Summarise/predict" in done.said
 
 
+@pytest.mark.alone
 def test_a_hugging_face_model_behind_fastapi_gets_its_own_counts_and_latency(traced):
     done = traced([sys.executable, ROOT / "examples" / "unchanged_server.py", "--requests", 60], status=None)
     if done.returncode and "couldn't connect" in done.said:
