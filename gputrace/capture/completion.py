@@ -20,8 +20,10 @@ def complete_when(span: Span, awaited: object) -> None:
         futures, are_ready = parts_of(awaited)
         for future in futures:
             future.add_done_callback(_Wait(span).future_done)
-        if are_ready is not None:
-            device_timing.when_ready(are_ready, _Wait(span).done)
+        if are_ready is not None and device_timing.poller.has_room_to_watch():
+            device_timing.poller.watch(are_ready, _Wait(span).done, prompt=False)
+        elif are_ready is not None:
+            device_timing.count_failure("too many results are pending")
     except Exception:
         warn("complete_when", f"complete_when takes futures or JAX arrays, not a {type(awaited).__name__}")
         span.release(meanwhile, None)
@@ -30,7 +32,7 @@ def complete_when(span: Span, awaited: object) -> None:
 
 
 def parts_of(awaited: object) -> tuple[list[Any], Callable[[], bool] | None]:
-    """Its futures, and a test of whether its arrays are ready. Raises `TypeError` if it holds only other things."""
+    """The futures in `awaited`, and a test of its arrays' readiness. Raises `TypeError` if it has only others."""
     leaves = list(_leaves(awaited, _DEEPEST))
     futures = [leaf for leaf in leaves if hasattr(leaf, "add_done_callback")]
     arrays = [leaf for leaf in leaves if hasattr(leaf, "is_ready")]
@@ -87,7 +89,7 @@ class _Wait:
         _release(self._span, self._reason, monotonic_ns())
 
     def __del__(self) -> None:
-        """The future was collected, and so will never be done."""
+        """Abandon the task if the future was collected, as it will never be done."""
         if self._reason in (self._span.waits or ()):
             self._span.note_result("abandoned", None)
             self.done(None)

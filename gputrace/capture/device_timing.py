@@ -21,10 +21,8 @@ from gputrace.process import threads
 from gputrace.process.fork import reset_in_child
 
 if TYPE_CHECKING:
-    from gputrace.cuda.timeline import Interval
-    from gputrace.cuda.timeline import Times as Times
-    from gputrace.cuda.timer import Timer
-    from gputrace.cuda.timer import Timing as Timing
+    from gputrace.cuda.timeline import Interval, Times
+    from gputrace.cuda.timer import Timer, Timing
 
 # A search for the driver that fails costs as much as fifty tasks, so after a burst they are spaced out.
 _SEARCH_EVERY_S, _SEARCH_BURST_S = 0.05, 1.0
@@ -140,15 +138,12 @@ def end(timing: Timing, done: Callable[[Times | DeviceError | None], None]) -> N
         if timing.interval.start:
             recorded = record_end(timing, read, prompt=False)
         if recorded is False:
-            _count_untimed(_AT_CAP)
+            count_failure(_AT_CAP)
     except Exception as error:
         failure = count_failure(error)
     finally:  # also on Ctrl-C, or the task would stay open
         if not recorded:
-            try:
-                done(failure)
-            except Exception:
-                threads.report_fault()
+            threads.guarded(lambda: done(failure))
 
 
 def _end_all(timings: Sequence[Timing], done: Callable[[Times | DeviceError | None], None]) -> None:
@@ -215,18 +210,6 @@ def has_several_devices() -> bool:
     return _timer is not None and _timer.device_count > 1
 
 
-def when_ready(is_ready: Callable[[], bool], done: Callable[[BaseException | None], None]) -> None:
-    """Call `done` once `is_ready()` is true, or with what it raises. Beyond a cap, call it at once."""
-    try:
-        if poller.has_room_to_watch():
-            poller.watch(is_ready, done, prompt=False)
-        else:
-            _count_untimed("too many results are pending")
-            done(None)
-    except Exception:
-        threads.report_fault()
-
-
 def current_stream() -> object | None:
     """The current stream of the framework in use, as its own object."""
     if "torch" in _modules or "cupy" in _modules:
@@ -257,19 +240,18 @@ def untimed() -> int:
     return _untimed
 
 
-def count_failure(error: Exception) -> DeviceError | None:
-    """Count a task that `error` left untimed. If the device has faulted, return the error that fails the task."""
+def count_failure(error: Exception | str) -> DeviceError | None:
+    """Count a task that was left untimed, and say why. If the device has faulted, return the error for the task."""
     global _untimed
     from gputrace.cuda.driver import DriverError
 
-    if not isinstance(error, DriverError):
-        _untimed += 1
+    _untimed += 1
+    if not isinstance(error, DriverError | str):
         threads.report_fault()
-    elif error.sticky:
-        _untimed += 1
+    elif isinstance(error, DriverError) and error.sticky:
         return fault(error)
-    else:
-        _count_untimed(str(error))
+    elif "DEINITIALIZED" not in str(error):  # the process is exiting
+        threads.warn(("untimed", str(error)), f"some tasks have no GPU time: {error}")
     return None
 
 
@@ -281,15 +263,8 @@ def fault(error: Exception) -> DeviceError:
     return DeviceError(f"the GPU reported {error}; the fault may be another task's")
 
 
-def _count_untimed(reason: str) -> None:
-    global _untimed
-    _untimed += 1
-    if "DEINITIALIZED" not in reason:  # the process is exiting
-        threads.warn(("untimed", reason), f"some tasks have no GPU time: {reason}")
-
-
 def _find_driver(for_future: bool) -> Timer | None:
-    """A future cannot do without the search: it would be done before the work of the step that loaded the driver."""
+    """Look for a driver that the program has loaded. A future always looks, as its step may have just done so."""
     global _timer, _next_search
     if _is_unusable or ((now := monotonic()) < _next_search and not for_future):
         return None

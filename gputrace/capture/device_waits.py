@@ -11,6 +11,7 @@ from gputrace.capture.device_timing import DeviceError
 from gputrace.cuda.driver import DriverError
 from gputrace.cuda.reader import PATIENCE_NS
 from gputrace.cuda.streams import LEGACY_STREAM, PER_THREAD_STREAM
+from gputrace.cuda.timer import Timing
 from gputrace.process import threads
 
 _ATTEMPTS = 3
@@ -24,14 +25,14 @@ class StreamWait:
 
     def __init__(self, stream: object) -> None:
         self._stream = stream
-        self._timing: device_timing.Timing | None = None
+        self._timing: Timing | None = None
         self._error: DriverError | None = None
         self._find_stream()
         # Nothing can be launched on a device that has faulted, so a step that did not ask for it is not held to it.
         self._is_excused = stream is None and self._error is not None and self._error.ends_context
 
     def is_needed(self) -> bool:
-        """Call it after the work, which may have been the first to use CUDA."""
+        """Whether there is a stream to wait for. Ask after the work, which may have been the first to use CUDA."""
         for _ in range(_ATTEMPTS):
             if self._timing is None and not self._is_excused:
                 self._find_stream()
@@ -71,7 +72,7 @@ class StreamWait:
 class _IdleTest:
     """Asks the stream itself, where no event could be recorded on it."""
 
-    def __init__(self, timing: device_timing.Timing) -> None:
+    def __init__(self, timing: Timing) -> None:
         self._timing = timing
         self._answered_ns = monotonic_ns()
 

@@ -162,7 +162,7 @@ def _unpickle(sent: tuple[Any, ...]) -> Task:
 
 
 def handle_of(span: Span) -> Task:
-    """The one handle of a state whose exec is open."""
+    """The one handle of a span whose exec is open."""
     task: Task | None = span.handle
     if task is None:
         task = span.handle = Task(span)
@@ -180,7 +180,7 @@ def current_task() -> Task:
 
 
 def begin_exec(task: Task, stream: object, hold: bool, holds_executor: bool, in_coroutine: bool) -> Span | None:
-    """Enter the exec of a task that was enqueued. The caller must `leave` the state that it gets."""
+    """Enter the exec of a task that was enqueued. The caller must `leave` the span that it gets."""
     span = task._span
     if span is None or not span.start_exec():
         return None
@@ -195,7 +195,7 @@ def begin_exec(task: Task, stream: object, hold: bool, holds_executor: bool, in_
 
 
 class _Exec:
-    """It has no `__init__`, which would double the cost of making one."""
+    """The block of `Task.exec`. It has no `__init__`, which would double the cost of making one."""
 
     __slots__ = ("entered", "hold", "stream", "task")
 
@@ -216,7 +216,7 @@ class _Exec:
 
 
 def end_hold(task: Task, error: BaseException | None) -> None:
-    """The program has finished waiting for the task's result."""
+    """End a held task, as the program has finished waiting for its result."""
     span = task._span
     if span is None or span.stage >= SENT:
         return

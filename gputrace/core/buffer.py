@@ -26,7 +26,7 @@ class Buffer:
         self.reset(lambda: None)
 
     def __reduce__(self) -> str:
-        """In another process it is that process's own."""
+        """Pickle by name, so that another process uses its own buffer."""
         return "buffer"
 
     def reset(self, wake: Callable[[], None]) -> None:

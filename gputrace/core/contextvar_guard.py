@@ -21,7 +21,7 @@ _pins = _Pins()
 
 
 def pin_context() -> None:
-    """Call it when a generator is closed, before changing the context. The copy is kept for two collections."""
+    """Keep a copy of the context for two collections. A generator that is being closed calls this first."""
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return
     collections = sum([generation["collections"] for generation in gc.get_stats()])

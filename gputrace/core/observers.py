@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Observer:
-    """Its methods run on the program's threads, so they must be quick and must not raise."""
+    """Something that follows execs. It runs on the program's threads, so it must be quick and must not raise."""
 
     def on_start(self, span: Any, stream: object, in_coroutine: bool) -> None:
         """An exec has begun on `stream`: None is the current one, and False none. With tracing off, `span` is None."""

@@ -26,7 +26,7 @@ def queue_depths() -> Counter[Label]:
 
 
 def abandon_all() -> None:
-    """Batches first, as they pass their timings to their members; groups last, as they end with their tasks."""
+    """End every open span: batches first, as their members take their timings, and groups last."""
     spans = _open_spans()
     for kind in ("batch", "task", "group"):
         for span in spans:
@@ -35,7 +35,7 @@ def abandon_all() -> None:
 
 
 def disown_all() -> None:
-    """In a forked child: what was open is the parent's to export."""
+    """Leave the open spans to the parent, in a forked child."""
     for span in _open_spans():
         span.disown()
     running.clear()

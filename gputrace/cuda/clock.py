@@ -21,7 +21,7 @@ _FIXED_FOR_NS = 5_000_000_000
 
 
 class Clock:
-    """Used by one thread at a time."""
+    """The relation of one context's clock to the host's. One thread at a time uses it."""
 
     def __init__(self, driver: Driver, calls: EventCalls, pool: EventPool, context: int, context_id: int) -> None:
         self._driver, self._calls, self._pool, self._context = driver, calls, pool, (context, context_id)

@@ -69,7 +69,7 @@ class Routes:
         self._sweep_at = _MOST_KEPT
 
     def find(self, handle: int, device: int | None, current: int) -> StreamRoute | None:
-        """None if the stream is being captured, or is the default one of a context that does not exist."""
+        """The route of a handle; None if it is being captured, or is the default stream of no context."""
         driver = self._driver
         if handle <= PER_THREAD_STREAM and not (current and device in (None, driver.current_device())):
             primary = driver.primary_context(device or 0)  # a new thread's first work goes to device 0

@@ -26,7 +26,7 @@ class DriverError(Exception):
 
 
 class Driver:
-    """Each method is a call or a few, and raises `DriverError`. None of them synchronises or starts CUDA.
+    """The driver's functions. Each method raises `DriverError`, and none synchronises or starts CUDA.
 
     Every call releases the GIL, as any may wait for the driver's locks. Raises `OSError` unless the process has loaded
     the driver.
@@ -97,7 +97,7 @@ class Driver:
         return count.value
 
     def device_uuid(self, device: int) -> str:
-        """As nvidia-smi writes it. Under MIG it is the instance's, which only the newer of the two calls gives."""
+        """The UUID as nvidia-smi writes it. Under MIG it is the instance's, which only the newer call gives."""
         instance, board, name = (ctypes.create_string_buffer(size) for size in (16, 16, 256))
         self.check(self._instance_uuid(instance, device))
         self.check(self._board_uuid(board, device))
@@ -181,7 +181,7 @@ class Driver:
         return primary.value if green else None
 
     def stream_id(self, stream: int) -> int:
-        """0 before CUDA 12."""
+        """The stream's id, which is 0 before CUDA 12."""
         unique = c_uint64()
         if self._stream_id is not None:
             self.check(self._stream_id(stream, unique))

@@ -8,9 +8,9 @@ _SMALLEST_STEP, _LARGEST_STEP = 256, 512
 
 
 class EventPool:
-    """No event is ever destroyed: that is unsafe after a fork or a reset, and the driver frees them with the context.
+    """The events of one context. Taking and giving back are single list operations, so they need no lock.
 
-    Taking and giving back are single list operations, so they need no lock.
+    No event is ever destroyed: that is unsafe after a fork or a reset, and the driver frees them with the context.
     """
 
     def __init__(self, driver: Driver, calls: EventCalls, context: int, context_id: int) -> None:

@@ -12,7 +12,7 @@ Finished = list[tuple[Interval, object]]
 
 
 class Reader:
-    """Any thread may add a timeline to `busy`. One at a time reads."""
+    """Reads the timelines in `busy`. Any thread may add one, and one thread at a time reads."""
 
     def __init__(self, driver: Driver, calls: EventCalls) -> None:
         self._driver, self._calls = driver, calls

@@ -21,7 +21,7 @@ class CurrentOn(NamedTuple):
 
 
 def locate(stream: Any) -> Located | None:
-    """None if `stream` is not one. The driver crashes on a wrong handle, so what cannot be a stream is refused."""
+    """A stream's handle and device, or None if it is no stream: the driver crashes on a wrong handle."""
     try:
         if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
             handle = (protocol() if callable(protocol) else protocol)[1]

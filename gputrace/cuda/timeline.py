@@ -50,7 +50,7 @@ class Interval:
 
 
 class Timeline:
-    """Any thread may add marks, and one at a time reads them. Neither takes a lock, or calls the driver.
+    """The marks of one stream's execs. Any thread may add some, and one at a time reads them, with no lock.
 
     A start is marked after its record and an end before it, so execs that overlap here overlapped on the stream.
     """

@@ -37,7 +37,7 @@ class _LastContext(threading.local):
 
 
 class Timer:
-    """Once a stream is known, each end of an exec is one group of driver calls."""
+    """Records execs' events. Once a stream is known, each end of an exec is one group of driver calls."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver

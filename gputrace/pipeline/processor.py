@@ -37,7 +37,7 @@ class Route:
 
 
 class Processor:
-    """Used by one thread at a time."""
+    """Turns the buffer's spans into statistics and records. One thread at a time uses it."""
 
     def __init__(self, resource: Attributes) -> None:
         self.statistics = Statistics()

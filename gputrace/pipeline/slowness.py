@@ -33,7 +33,7 @@ class Slowness:
         self._percentiles: dict[Label, _Percentile] = {}
 
     def is_slow(self, label: Label, total_ns: int) -> bool:
-        """Call it for every task, as each one also moves the percentile."""
+        """Whether a task is slow. Ask for every task, as each one also moves the percentile."""
         if self._share is None:
             return total_ns >= self._limit_ns
         percentile = self._percentiles.get(label)
