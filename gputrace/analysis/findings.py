@@ -7,8 +7,9 @@ import numpy as np
 
 from gputrace.analysis.blame import Blame
 from gputrace.analysis.groups import Group
-from gputrace.analysis.intervals import run_starts, split_by, union_ns
-from gputrace.analysis.table.table import ABSENT, BATCH, TASK, Ints, Table, shorten
+from gputrace.analysis.holds import EXECUTORS
+from gputrace.analysis.intervals import open_at, run_starts, split_by, union_ns
+from gputrace.analysis.table.table import ABSENT, BATCH, TASK, Ints, Table
 from gputrace.analysis.wording import duration, percent
 
 _FEWEST = 10  # tasks or execs, before a pattern is more than chance
@@ -26,24 +27,22 @@ class Finding:
 
 
 def _saturated(blame: Blame, rows: Ints, period: tuple[int, int]) -> Iterator[Finding]:
-    table, holders = blame.table, blame.on_executors
-    held = (holders.end_ns.clip(*period) - holders.start_ns.clip(*period)) * holders.part
-    held = np.bincount(holders.lane, held, len(table.executors))
+    table = blame.table
     rows = rows[table.phase_ns["queue"][rows] > 0]
     for code, at in split_by(blame.queues(rows)):
         if code == ABSENT or len(at) < _FEWEST:
             continue
-        pool = code - len(table.executors)
-        lanes = blame.pool_executors.get(pool, at[:0]) if pool >= 0 else np.array([code])
-        workers = int(blame.workers[lanes].sum())
-        busy = float(held[lanes].sum()) / max(1, workers * (period[1] - period[0]))
+        place = blame.place(EXECUTORS, code)
+        known = (place.start_ns <= period[1]) & (place.existed_ns < place.end_ns)  # as for a wait of the whole period
+        existed, start, end = (each[known].clip(*period) for each in (place.existed_ns, place.start_ns, place.end_ns))
+        busy = int((end - start).sum()) / max(1, int((end - existed).sum()))
         queued = float(table.phase_ns["queue"][rows[at]].mean())
         # A busy worker is a problem only if tasks wait for it.
         if busy >= _SATURATED and queued >= table.spent_ns("exec", rows[at]).mean() / 2:
-            name = shorten(table.pools[pool] if pool >= 0 else table.executors[code].name)
+            workers = int(open_at(existed, existed, end).max())
             who = f"its {workers:,} workers were" if workers > 1 else "it was"
-            text = f"{name} is saturated: {who} busy {percent(busy)} of the time, and tasks queued {duration(queued)}"
-            yield Finding("saturated_executor", f"{text} on average. Add workers, or shed load.")
+            text = f"{who} busy {percent(busy)} of the time, and tasks queued {duration(queued)} on average"
+            yield Finding("saturated_executor", f"{place.name} is saturated: {text}. Add workers, or shed load.")
 
 
 def _idle_streams(table: Table, rows: Ints, period: tuple[int, int]) -> Iterator[Finding]:

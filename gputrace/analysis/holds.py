@@ -1,35 +1,40 @@
-"""Which exec held each executor and each stream, and when."""
+"""The holds in a recording: what kept each executor and each stream from other work, and when."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from gputrace.analysis.intervals import earlier_reach, peak_overlap, run_starts
-from gputrace.analysis.table.table import ABSENT, BATCH, GROUP, RESULTS, Floats, Ints, Mask, Table
+from gputrace.analysis.intervals import NEVER, earlier_reach, run_starts, split_by
+from gputrace.analysis.table.table import ABSENT, BATCH, GROUP, RESULTS, Floats, Ints, Mask, Table, shorten
 
 _DEEPEST_ANCESTOR = 64  # also ends a cycle of parents in a corrupt file
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Holders:
-    """The outermost execs, sorted by lane (an executor or a stream) and start.
+class Holds:
+    """Holds as columns, sorted by resource. A batch with no labels appears once for each label of its members."""
 
-    A batch appears once, or once for each label of its members if it has no labels of its own.
-    """
-
-    row: Ints
-    lane: Ints
+    resource: Ints  # the code of an executor or a stream
     start_ns: Ints
     end_ns: Ints
-    part: Floats  # how much of its exec this entry stands for
+    cause: Ints  # the row whose label is blamed
+    part: Floats  # how much of its hold this entry stands for
     exec_of: Ints  # for every row of the table: a number shared by the rows of one exec, nested or not
 
-    def in_lane(self, lane: int) -> slice:
-        return slice(*np.searchsorted(self.lane, np.array([lane, lane + 1], self.lane.dtype)).tolist())
+
+class HoldSource(NamedTuple):
+    """One kind of resource that tasks wait for."""
+
+    phase: str  # in which they wait
+    holds: Callable[[Table], Holds]
+    places: Callable[[Table], Sequence[tuple[str, Sequence[int]]]]  # where they wait: a name, and its resources
+    place_of: Callable[[Table, Ints], Ints]  # for some rows, an index into the places
 
 
 def _sorted_execs(table: Table, phase: str, lanes: Ints) -> tuple[Ints, Ints]:
-    """Rows by lane and start, an outer one before those in it, and `Holders.exec_of`."""
+    """The rows that have a phase, by lane and start with an outer exec first, and their `Holds.exec_of`."""
     rows = np.flatnonzero((table.phase_ns[phase] >= 0) & (table.kind != GROUP)).astype(np.int32)
     rows = rows[np.lexsort((-table.phase_ns[phase][rows], table.interval_ns(phase, rows)[0], lanes[rows]))]
     start, end = table.interval_ns(phase, rows)
@@ -60,14 +65,15 @@ def _naming_rows(table: Table, rows: Ints, exec_of: Ints) -> tuple[Ints, Floats]
     return chosen[firsts], np.diff(firsts, append=len(chosen)) / members[execs[chosen[firsts]]]
 
 
-def _inside_same_thread(table: Table, rows: Ints, exec_of: Ints) -> Mask:
+def _thread_free_ns(table: Table, rows: Ints, exec_of: Ints) -> Ints:
+    """For each row, the latest end among the execs that began earlier on its thread."""
     threads = table.executor[rows].astype(np.int64) << 32 | (table.thread[rows] + 1)
     order = np.argsort(threads, kind="stable")
     threads, end = threads[order], table.interval_ns("exec", rows[order])[1]
     firsts = run_starts(threads, exec_of[rows[order]])
-    nested = np.empty(len(rows), bool)
-    nested[order] = (earlier_reach(threads[firsts], end[firsts]) >= end[firsts])[np.cumsum(firsts) - 1]
-    return nested
+    free = np.empty(len(rows), np.int64)
+    free[order] = earlier_reach(threads[firsts], end[firsts])[np.cumsum(firsts) - 1]
+    return free
 
 
 def _inside_ancestor(table: Table, rows: Ints, exec_of: Ints) -> Ints:
@@ -88,7 +94,7 @@ def _inside_ancestor(table: Table, rows: Ints, exec_of: Ints) -> Ints:
 
 
 def _held_from(lanes: Ints, execs: Ints, start: Ints, end: Ints) -> Ints:
-    """A stream runs one thing at a time, so where intervals overlap, the one that began first holds it."""
+    """When each interval begins to hold its stream: where two overlap, the one that began first holds it."""
     firsts = run_starts(execs)
     reach: Ints = earlier_reach(lanes[firsts], end[firsts])[np.cumsum(firsts) - 1]
     return reach.clip(start, end, out=reach)
@@ -100,43 +106,66 @@ def _are_kernels(table: Table, rows: Ints) -> Mask:
     return same & (table.phase_ns["gpu_wait"][rows] < 0)
 
 
-def executor_holders(table: Table) -> Holders:
+def _executor_holds(table: Table) -> Holds:
+    """A hold for each outermost exec. It begins at the dequeue, or once the exec before it on its thread has ended."""
     rows, exec_of = _sorted_execs(table, "exec", table.executor)
     rows = rows[table.holds_executor[rows] & (table.executor[rows] != ABSENT) & (table.phase_ns["exec"][rows] > 0)]
-    nested = np.zeros(len(table), bool)  # by exec
     threaded = table.thread[rows] != ABSENT
     # With no thread ids an executor is one thread, except in an import, which may give many workers one name.
-    serial = rows[threaded | (table.result[rows] != RESULTS.index("unknown"))]
-    nested[exec_of[serial[_inside_same_thread(table, serial, exec_of)]]] = True
-    del serial
+    serial = threaded | (table.result[rows] != RESULTS.index("unknown"))
+    free = np.full(len(rows), NEVER)
+    free[serial] = _thread_free_ns(table, rows[serial], exec_of)
+    start, end = table.interval_ns("exec", rows)
+    nested, prepare = np.zeros(len(table), bool), np.zeros(len(table), np.int64)  # by exec
+    nested[exec_of[rows[free >= end]]] = True
+    np.maximum.at(prepare, exec_of[rows], start - np.maximum(start - table.spent_ns("prepare", rows), free))
+    del free, start, end
     if not threaded.all():
         nested[exec_of[_inside_ancestor(table, rows[~nested[exec_of[rows]]], exec_of)]] = True
     rows = rows[~nested[exec_of[rows]]]
     named, part = _naming_rows(table, rows, exec_of)
     rows = rows[named]
-    lanes, (start, end) = table.executor[rows], table.interval_ns("exec", rows)
+    lanes, (began, end) = table.executor[rows], table.interval_ns("exec", rows)
+    start = began - prepare[exec_of[rows]]
     # A kernel's executor is its stream, which an overlap of rounded times must not turn into two workers.
     if table.streams and (kernels := _are_kernels(table, rows)).any():
-        start = np.where(kernels, _held_from(lanes, exec_of[rows], start, end), start)
-    return Holders(rows, lanes, start, end, part, exec_of)
+        start = np.where(kernels, _held_from(lanes, exec_of[rows], began, end), start)
+    return Holds(lanes, start, end, rows, part, exec_of)
 
 
-def stream_holders(table: Table) -> Holders:
+def pool_executors(table: Table) -> dict[int, Ints]:
+    """The executors that ran the tasks of each pool."""
+    pooled = (table.pool != ABSENT) & (table.executor != ABSENT)
+    pairs = np.unique(table.pool[pooled].astype(np.int64) << 32 | table.executor[pooled])
+    return {pool: pairs[at] & 0xFFFFFFFF for pool, at in split_by(pairs >> 32)}
+
+
+def _executors_and_pools(table: Table) -> list[tuple[str, list[int]]]:
+    members = {pool: codes.tolist() for pool, codes in pool_executors(table).items()}
+    pools = [(shorten(name), members.get(pool, [])) for pool, name in enumerate(table.pools)]
+    return [(shorten(executor.name), [code]) for code, executor in enumerate(table.executors)] + pools
+
+
+def _stream_holds(table: Table) -> Holds:
     rows, exec_of = _sorted_execs(table, "gpu", table.stream)
     start, end = table.interval_ns("gpu", rows)
     start = _held_from(table.stream[rows], exec_of[rows], start, end)
     holding = (table.stream[rows] != ABSENT) & (end > start)
     rows, start, end = rows[holding], start[holding], end[holding]
     named, part = _naming_rows(table, rows, exec_of)
-    return Holders(rows[named], table.stream[rows[named]], start[named], end[named], part, exec_of)
+    return Holds(table.stream[rows[named]], start[named], end[named], rows[named], part, exec_of)
 
 
-def count_workers(holders: Holders, lanes: int) -> Ints:
-    """For each executor, the most execs that it ran side by side; at least 1."""
-    firsts = run_starts(holders.exec_of[holders.row]) & (holders.end_ns > holders.start_ns)
-    lane, start, end = holders.lane[firsts], holders.start_ns[firsts], holders.end_ns[firsts]
-    workers = np.ones(lanes, np.int64)
-    for parallel in np.unique(lane[earlier_reach(lane, end) > start]):
-        own = slice(np.searchsorted(lane, parallel), np.searchsorted(lane, parallel, "right"))
-        workers[parallel] = peak_overlap(start[own], end[own])
-    return workers
+EXECUTORS = HoldSource(
+    "queue",
+    _executor_holds,
+    _executors_and_pools,
+    lambda table, rows: np.where(table.pool[rows] < 0, table.executor[rows], table.pool[rows] + len(table.executors)),
+)
+STREAMS = HoldSource(
+    "gpu_wait",
+    _stream_holds,
+    lambda table: [(str(stream), [code]) for code, stream in enumerate(table.streams)],
+    lambda table, rows: table.stream[rows],
+)
+SOURCES = (EXECUTORS, STREAMS)

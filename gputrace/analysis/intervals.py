@@ -6,7 +6,7 @@ import numpy as np
 
 from gputrace.analysis.table.table import Floats, Ints, Mask
 
-_NEVER = np.iinfo(np.int64).min
+NEVER = np.iinfo(np.int64).min
 
 
 def run_starts(*columns: Ints) -> Mask:
@@ -33,7 +33,7 @@ def earlier_reach(lane: Ints, end: Ints) -> Ints:
     for first, stop in zip(firsts.tolist(), [*firsts[1:].tolist(), len(end)], strict=False):
         if stop - first > 1:
             np.maximum.accumulate(end[first : stop - 1], out=reach[first + 1 : stop])
-    reach[firsts] = _NEVER
+    reach[firsts] = NEVER
     return reach
 
 
@@ -46,24 +46,41 @@ def union_ns(start: Ints, end: Ints, period: tuple[int, int]) -> int:
     return int((end - start).sum())
 
 
-def peak_overlap(start: Ints, end: Ints) -> int:
-    """The most intervals that are open at once."""
-    closed = np.searchsorted(np.sort(end), np.sort(start), "right")
-    return int((np.arange(1, len(start) + 1) - closed).max(initial=0))
+def idle_since(lane: Ints, start: Ints, end: Ints) -> Ints:
+    """For each interval, when the worker that it takes fell idle, or NEVER if that worker is new. `lane` is sorted.
+
+    The Nth worker of a lane is busy while at least N of the lane's intervals are open.
+    """
+    idle = earlier_reach(lane, end)
+    for parallel in np.unique(lane[idle > start]):
+        own = slice(np.searchsorted(lane, parallel), np.searchsorted(lane, parallel, "right"))
+        times, count = np.concatenate((end[own], start[own])), own.stop - own.start
+        order = np.argsort(times, kind="stable")
+        worker = np.cumsum(np.where(order < count, -1, 1)) + (order < count)
+        order, worker = order[np.argsort(worker, kind="stable")], np.sort(worker)  # now starts and ends alternate
+        idle[own][order[::2] - count] = np.where(run_starts(worker), NEVER, np.roll(times[order], 1))[::2]
+    return idle
+
+
+def open_at(times: Ints, start: Ints, end: Ints) -> Ints:
+    """How many intervals are open at each of `times`."""
+    return np.searchsorted(np.sort(start), times, "right") - np.searchsorted(np.sort(end), times, "right")
 
 
 def overlap_ns(start: Ints, end: Ints, other_start: Ints, other_end: Ints) -> Ints:
-    """Row by row."""
+    """The overlap of two sets of intervals, row by row."""
     return (np.minimum(end, other_end) - np.maximum(start, other_start)).clip(min=0)
 
 
-def weighted_overlap_ns(start: Ints, end: Ints, other_start: Ints, other_end: Ints, weight: Floats) -> Floats:
-    """For each interval, its overlap with all the weighted others, without forming the pairs."""
-    times = np.concatenate((other_start, other_end))
-    order = np.argsort(times, kind="stable")
-    times = times[order]
-    level = np.cumsum(np.concatenate((weight, -weight))[order])
-    level[np.cumsum(np.where(order < len(weight), 1, -1)) == 0] = 0  # rounding must not fill a gap
+def open_weight(times: Ints, start: Ints, end: Ints, weight: Floats) -> Floats:
+    """The weight of the intervals that are open at each of `times`, which ascend and include every start and end."""
+    at = np.searchsorted(times, np.concatenate((start, end)))
+    level = np.cumsum(np.bincount(at, np.concatenate((weight, -weight)), len(times)))
+    return np.where(open_at(times, start, end) > 0, level, 0.0)  # rounding must not fill a gap
+
+
+def integral(times: Ints, level: Floats, start: Ints, end: Ints) -> Floats:
+    """For each interval, the area under the function that steps to `level` at each of `times`."""
     area = np.concatenate(([0], np.cumsum(level[:-1] * np.diff(times))))
 
     def area_until(time: Ints) -> Floats:
@@ -74,11 +91,16 @@ def weighted_overlap_ns(start: Ints, end: Ints, other_start: Ints, other_end: In
     return area_until(end) - area_until(start)
 
 
+def ranges(first: Ints, stop: Ints) -> Ints:
+    """The ranges `first:stop`, one after another."""
+    lengths = np.maximum(stop - first, 0)
+    positions: Ints = np.repeat(first - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
+    return positions
+
+
 def covered_positions(first: Ints, stop: Ints) -> Ints:
     """Every position in any of the ranges `first:stop`, once, ascending."""
     order = np.argsort(first)
     first, stop = first[order], stop[order]
     first[1:] = np.maximum(first[1:], np.maximum.accumulate(stop)[:-1])
-    lengths = np.maximum(stop - first, 0)
-    positions: Ints = np.repeat(first - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
-    return positions
+    return ranges(first, stop)

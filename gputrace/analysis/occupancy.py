@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gputrace.analysis.blame import Blame
-from gputrace.analysis.holds import Holders
-from gputrace.analysis.intervals import split_by, union_ns
+from gputrace.analysis.intervals import NEVER, idle_since, run_starts, split_by, union_ns
 from gputrace.analysis.table.table import ABSENT, Device, Executor, Ints, Table
 
 
@@ -37,10 +36,10 @@ class DeviceUse:
     models: tuple[ModelUse, ...]  # largest first
 
 
-def _busy(table: Table, holders: Holders, lane: Ints, lanes: int, period: tuple[int, int]) -> list[int | None]:
+def _busy(table: Table, lane: Ints, start: Ints, end: Ints, lanes: int, period: tuple[int, int]) -> list[int | None]:
     if table.estimated:
         return [None] * lanes
-    busy = {code: union_ns(holders.start_ns[at], holders.end_ns[at], period) for code, at in split_by(lane)}
+    busy = {code: union_ns(start[at], end[at], period) for code, at in split_by(lane)}
     return [busy.get(code, 0) for code in range(lanes)]
 
 
@@ -54,10 +53,14 @@ def _used(codes: Ints) -> list[int]:
 
 def executor_use(blame: Blame, rows: Ints, period: tuple[int, int]) -> tuple[ExecutorUse, ...]:
     """The executors of `rows`, busiest first, with all the work that they did."""
-    table, holders = blame.table, blame.on_executors
-    busy = _busy(table, holders, holders.lane, len(table.executors), period)
+    table, holds = blame.table, blame.on_executors
+    start = np.maximum(holds.start_ns, table.interval_ns("exec", holds.cause)[0])  # these figures leave prepare out
+    execs = run_starts(holds.exec_of[holds.cause]) & (holds.end_ns > start)
+    lane, start, end = holds.resource[execs], start[execs], holds.end_ns[execs]
+    workers = np.bincount(lane[idle_since(lane, start, end) == NEVER], minlength=len(table.executors)).clip(min=1)
+    busy = _busy(table, lane, start, end, len(table.executors), period)
     uses = [
-        ExecutorUse(code, table.executors[code], int(blame.workers[code]), busy[code], _share(busy[code], period))
+        ExecutorUse(code, table.executors[code], int(workers[code]), busy[code], _share(busy[code], period))
         for code in _used(table.executor[rows])
     ]
     return tuple(sorted(uses, key=lambda use: (-(use.busy_ns or 0), use.executor.name, str(use.executor))))
@@ -78,8 +81,8 @@ def _models(table: Table, rows: Ints) -> tuple[ModelUse, ...]:
 
 def device_use(blame: Blame, rows: Ints, period_rows: Ints, period: tuple[int, int]) -> tuple[DeviceUse, ...]:
     """The devices that timed any of `rows`, with the time of every task of the period."""
-    table, holders = blame.table, blame.on_streams
-    busy = _busy(table, holders, table.device[holders.row], len(table.devices), period)
+    table, holds = blame.table, blame.on_streams
+    busy = _busy(table, table.device[holds.cause], holds.start_ns, holds.end_ns, len(table.devices), period)
     used = set(_used(table.device[rows[table.phase_ns["gpu"][rows] >= 0]]))
     uses = [
         DeviceUse(code, table.devices[code], busy[code], _share(busy[code], period), _models(table, period_rows[at]))

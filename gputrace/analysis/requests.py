@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gputrace.analysis.blame import Blame, Wait
+from gputrace.analysis.blame import Blame
 from gputrace.analysis.critical_path import steps_of
 from gputrace.analysis.marks import values_of
 from gputrace.analysis.table.table import ABSENT, GROUP, KINDS, PHASES, RESULTS, Ints, Label, Table
@@ -21,7 +21,7 @@ class Ahead:
     """The execs of one label that a request waited behind in one phase."""
 
     label: Label
-    phase: Wait
+    phase: str
     execs: int
     blocked_ns: int
     intervals_ns: tuple[Ints, Ints]
@@ -56,8 +56,8 @@ def _ahead(blame: Blame, row: int) -> Iterator[Ahead]:
         labels = table.label[charges.rows]
         sums = np.bincount(labels, charges.blocked_ns)
         for label in np.argsort(-sums, kind="stable")[: min(_MOST_BLOCKERS, int(np.count_nonzero(sums)))].tolist():
-            rows, blocked = charges.rows[labels == label], charges.blocked_ns[labels == label]
-            intervals = table.interval_ns("exec" if charges.phase == "queue" else "gpu", rows)
+            own, (start, end) = labels == label, charges.held_ns
+            rows, blocked, intervals = charges.rows[own], charges.blocked_ns[own], (start[own], end[own])
             longest = table.trace_id(int(rows[blocked.argmax()]))
             yield Ahead(table.labels[label], charges.phase, len(rows), round(float(sums[label])), intervals, longest)
 

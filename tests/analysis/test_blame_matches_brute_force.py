@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
@@ -36,12 +36,15 @@ def random_schedule(chance):
         if shape < 0.2:
             whole, *members = batch([start - chance.randrange(30) for _ in range(3)], start, run, **fields)
             members[0].model = chance.choice(("a", "c"))
+            for member in members[: chance.randrange(4)]:
+                member.prepare_ns = chance.randint(0, member.queue_ns)
+                member.queue_ns -= member.prepare_ns
             whole.model, whole.action = chance.choice(((None, None), ("mixed", None), (whole.model, whole.action)))
             made = [*members, whole][: chance.choice((3, 4))]
         elif shape < 0.3:
             made = [span(start, chance.randrange(40), **{key: fields[key] for key in ("model", "executor", "pool")})]
         else:
-            queue, prepare = chance.choice((None, 0, 7, 28)), chance.choice((None, 2))
+            queue, prepare = chance.choice((None, 0, 7, 28)), chance.choice((None, 2, 15))
             made = [span(start - (queue or 0) - (prepare or 0), queue, run, prepare_ns=prepare, **fields)]
         if records and chance.random() < 0.4:
             parent = chance.choice(records)
@@ -84,9 +87,10 @@ class Reference:
         self.host = {key: own for key, own in execs.items() if not self.nested(key, execs)}
         self.stream = self.merge([r for r in records if r.gpu_ns], stream_of, stream_time)
         self.running = Counter((executor, instant) for executor, times in self.host for instant in times)
-        self.workers = {executor_of(record): 1 for record in records}
-        for (executor, _), count in self.running.items():
-            self.workers[executor] = max(count, self.workers[executor])
+        self.holds = {key: range(self.held_from(key, execs), key[1].stop) for key in self.host}
+        self.holding = defaultdict(Counter)
+        for (executor, _), held in self.holds.items():
+            self.holding[executor].update(held)
 
     @staticmethod
     def merge(records, lane, times):
@@ -99,16 +103,39 @@ class Reference:
         parent = self.by_id.get(record.parent_span_id)
         return [parent, *self.ancestors(parent)] if parent else []
 
+    @staticmethod
+    def one_thread(a, b):
+        return a.thread_id == b.thread_id and (a.thread_id or "unknown" not in (a.result, b.result))
+
     def nested(self, key, execs):
         lane, times = key
         return any(
-            (inner.thread_id == outer.thread_id and (inner.thread_id or "unknown" not in (inner.result, outer.result)))
+            self.one_thread(inner, outer)
             or (None in (inner.thread_id, outer.thread_id) and outer in self.ancestors(inner))
             for (outer_lane, around), outers in execs.items()
             if outer_lane == lane and around != times and around.start <= times.start and times.stop <= around.stop
             for inner in execs[key]
             for outer in outers
         )
+
+    def held_from(self, key, execs):
+        """The earliest dequeue among an exec's tasks, but not before the earlier execs of its thread have ended."""
+        lane, times = key
+        earlier = [record for (on, _), own in execs.items() if on == lane for record in own]
+        earlier = [r for r in earlier if (r.exec_start_ns, -r.exec_ns) < (times.start, -len(times))]
+        starts = [
+            max([r.start_ns + (r.queue_ns or 0), *(host_time(e).stop for e in earlier if self.one_thread(r, e))])
+            for r in execs[key]
+        ]
+        return min(times.start, *starts)
+
+    def workers(self, executors, instant, until):
+        """Those that held something both by `instant`, and from then until the wait ended."""
+
+        def most_at_once(executor, first, last):
+            return max((n for at, n in self.holding[executor].items() if first <= at <= last), default=0)
+
+        return sum(min(most_at_once(each, 0, instant), most_at_once(each, instant, until)) for each in executors)
 
     def names(self, own, lane, times):
         def rank(record):
@@ -128,10 +155,11 @@ class Reference:
 
         peers = [r for r in self.records if pool_of(r) == pool_of(task)] if task.pool else [task]
         executors = {executor_of(peer) for peer in peers if peer.executor}
-        for (executor, times), own in self.host.items():
-            if executor in executors:
-                overlap = len(set(times) & set(instants(task.start_ns, task.queue_ns)))
-                charge(own, executor_of, host_time, overlap / sum(self.workers[each] for each in executors))
+        wait = instants(task.start_ns, task.queue_ns)
+        workers = {instant: self.workers(executors, instant, wait.stop) for instant in wait}
+        for key, own in self.host.items():
+            if key[0] in executors:
+                charge(own, executor_of, host_time, sum(1 / workers[at] for at in self.holds[key] if at in wait))
         for instant in instants(task.exec_start_ns, task.gpu_wait_ns):
             if covering := [key for key in self.stream if key[0] == stream_of(task) and instant in key[1]]:
                 outermost = min(covering, key=lambda key: (key[1].start, -key[1].stop))
@@ -152,12 +180,19 @@ class Reference:
         return phase, spent[phase] / max(1, spent.total()), {name: time / waited for name, time in blamed.items()}
 
 
+def charged(report, rows):
+    table, found = report.blame.table, Counter()
+    for charges in report.blame.charges(rows, np.ones(len(rows))):
+        for row, blocked_ns in zip(charges.rows, charges.blocked_ns, strict=True):
+            found[table.labels[table.label[row]]] += blocked_ns
+    return found
+
+
 @pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 260), marks=pytest.mark.full)])
 def test_tails_blame_and_busy_time_follow_their_definitions(seeds):
     for seed in seeds:
         records = random_schedule(random.Random(seed))
         report, reference = analyse(records), Reference(records)
-        table = report.blame.table
 
         for group in report.groups:
             tasks = [r for r in records if r.kind == "task" and (r.model, r.action) == group.label]
@@ -168,20 +203,15 @@ def test_tails_blame_and_busy_time_follow_their_definitions(seeds):
             expected = np.percentile([task.total_ns for task in tasks], [50, 95, 99])
             assert [group.total.p50, group.total.p95, group.total.p99] == pytest.approx(expected, abs=0.501)
 
-        together = Counter()
-        for charges in report.blame.charges(report.rows, np.ones(len(report.rows))):
-            for row, blocked_ns in zip(charges.rows, charges.blocked_ns, strict=True):
-                together[table.labels[table.label[row]]] += blocked_ns
-        assert together == pytest.approx(sum((reference.blame(records[row]) for row in report.rows), Counter())), seed
+        together = sum((reference.blame(records[row]) for row in report.rows), Counter())
+        assert charged(report, report.rows) == pytest.approx(together), seed
         for row in report.rows[:10]:
-            alone = Counter()
-            for blocker in report.blame.blockers(row):
-                alone[table.labels[table.label[blocker.row]]] += blocker.blocked_ns
-            assert alone == pytest.approx(reference.blame(records[row])), seed
+            assert charged(report, np.array([row])) == pytest.approx(reference.blame(records[row])), seed
 
         for use in report.executors:
             key = use.executor.host, use.executor.pid, use.executor.name
             assert use.busy_ns == sum(executor == key for executor, _ in reference.running), seed
+            assert use.workers == max([1, *(n for (executor, _), n in reference.running.items() if executor == key)])
         for use in report.devices:
             busy = {instant for (host, *_), times in reference.stream if host == use.device.host for instant in times}
             assert use.busy_ns == len(busy), seed
