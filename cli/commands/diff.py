@@ -6,8 +6,8 @@ import re
 import click
 
 from gputrace.analysis.diff import DEFAULT_GATES, TIMES, Metric, Profile, compare, profile
-from gputrace.analysis.noise import STATISTICS
 from gputrace.analysis.report import loss_warnings
+from gputrace.analysis.statistics import STATISTICS
 from gputrace.analysis.table.parallel import read_table
 from gputrace.analysis.table.selection import Selection
 from gputrace.errors import InputError

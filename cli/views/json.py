@@ -10,7 +10,7 @@ from gputrace.analysis.critical_path import CriticalPath
 from gputrace.analysis.groups import Group
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
 from gputrace.analysis.report import Report
-from gputrace.analysis.requests import Request
+from gputrace.analysis.requests import SpanDetail
 from gputrace.analysis.statistics import Figures
 from gputrace.analysis.table.table import PHASES
 
@@ -63,7 +63,7 @@ def _critical_path(path: CriticalPath) -> dict[str, Any]:
     return {**path.label._asdict(), "count": path.count, "total_ns": _figures(path.total), "slowest": slowest}
 
 
-def requests_json(requests: Sequence[Request]) -> list[dict[str, Any]]:
+def requests_json(requests: Sequence[SpanDetail]) -> list[dict[str, Any]]:
     plain = ("kind", "trace_id", "span_id", "action_id", "result", "error_type", "executor", "size", "batch_size")
     return [
         {

@@ -10,7 +10,7 @@ from gputrace.analysis.groups import Group
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
 from gputrace.analysis.report import Report, analyse, heaviest
 from gputrace.analysis.table.parallel import read_table
-from gputrace.analysis.table.table import PHASES, Device, Executor, Label, shorten
+from gputrace.analysis.table.table import PHASES, Device, ExecutorId, Label, shorten
 from gputrace.analysis.wording import counted, duration, percent
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
@@ -141,7 +141,7 @@ def _print_timings(terminal: Terminal, report: Report, groups: Sequence[Group], 
     _say_hidden(terminal, len(names), most)
 
 
-def _identity_columns(title: str, places: Sequence[Executor] | Sequence[Device]) -> list[TextColumn]:
+def _identity_columns(title: str, places: Sequence[ExecutorId] | Sequence[Device]) -> list[TextColumn]:
     """The columns that name executors or devices, with whatever else it takes to tell the rows apart."""
     columns = [TextColumn(title, [shorten(place.name) for place in places], left=True)]
     for part in ("host", "pid", "uuid", "instance"):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from rich.cells import cell_len
 
-from gputrace.analysis.requests import Request
+from gputrace.analysis.requests import SpanDetail
 from gputrace.analysis.table.table import shorten
 from gputrace.analysis.wording import counted, duration
 
@@ -17,7 +17,7 @@ _DEEPEST_INDENT = 8
 _WAITS = ("queue", "gpu_wait")
 
 
-def print_slowest(terminal: Terminal, requests: Sequence[Request]) -> None:
+def print_slowest(terminal: Terminal, requests: Sequence[SpanDetail]) -> None:
     if not requests:
         return
     terminal.heading(f"The {len(requests):,} slowest tasks" if requests[1:] else "The slowest task")
@@ -38,7 +38,7 @@ def print_slowest(terminal: Terminal, requests: Sequence[Request]) -> None:
     )
 
 
-def _facts(request: Request) -> str:
+def _facts(request: SpanDetail) -> str:
     facts = (
         request.kind != "task" and request.kind,
         request.result not in ("ok", "unknown") and " ".join(filter(None, (request.result, request.error_type))),
@@ -50,7 +50,7 @@ def _facts(request: Request) -> str:
     return ", ".join(fact for fact in facts if fact)
 
 
-def _rows(request: Request) -> Iterator[tuple[str, int | None, str, ArrayLike, ArrayLike]]:
+def _rows(request: SpanDetail) -> Iterator[tuple[str, int | None, str, ArrayLike, ArrayLike]]:
     """A request's rows: a name, a time, and a character to draw from some starts to their ends. Text has no time."""
     name = f"{'* ' if request.critical else ''}{request.label}"
     yield name, request.total_ns, "#", request.start_ns, request.start_ns + request.total_ns
@@ -68,7 +68,7 @@ def _rows(request: Request) -> Iterator[tuple[str, int | None, str, ArrayLike, A
         yield f"  mark {shorten(mark)}", offset_ns, "^", request.start_ns + offset_ns, request.start_ns + offset_ns
 
 
-def print_waterfall(terminal: Terminal, requests: Sequence[Request], spans: int) -> None:
+def print_waterfall(terminal: Terminal, requests: Sequence[SpanDetail], spans: int) -> None:
     origin = min(request.start_ns for request in requests)
     length = max(1, max(request.start_ns + request.total_ns for request in requests) - origin)
     when = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=origin // 1000)

@@ -1,1 +1,1 @@
-"""Questions about a recording: a file a question."""
+"""The analysis of a recording, with a file for each question that the report answers."""

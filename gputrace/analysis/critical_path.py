@@ -11,7 +11,7 @@ from gputrace.analysis.tail import slowest_first
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class PathStep:
     row: int
     label: Label
     critical_ns: int  # the part of it that came after the step before had ended
@@ -27,12 +27,12 @@ class CriticalPath:
     row: int
     trace_id: str
     total_ns: int
-    steps: tuple[Step, ...]
+    steps: tuple[PathStep, ...]
     linked: bool  # the order comes from `after=`; otherwise from the times alone
 
 
-def steps_of(table: Table, group: int) -> tuple[tuple[Step, ...], bool]:
-    """Walk back from the child that ended last, each time to the predecessor that ended last."""
+def steps_of(table: Table, group: int) -> tuple[tuple[PathStep, ...], bool]:
+    """A group's critical path: from the child that ended last, back each time to the predecessor that ended last."""
     children = np.flatnonzero((table.parent == group) & (table.kind != BATCH))
     children = children[np.lexsort((table.span_ids[children], -table.start_ns[children], table.end_ns(children)))]
     ends, began = table.end_ns(children), table.interval_ns("exec", children)[0]
@@ -52,13 +52,14 @@ def steps_of(table: Table, group: int) -> tuple[tuple[Step, ...], bool]:
     steps, reached = [], int(table.start_ns[group])
     for at in reversed(path):
         row, end = int(children[at]), int(ends[at])
-        steps.append(Step(row, table.labels[table.label[row]], max(0, end - max(reached, int(table.start_ns[row])))))
+        critical_ns = max(0, end - max(reached, int(table.start_ns[row])))
+        steps.append(PathStep(row, table.labels[table.label[row]], critical_ns))
         reached = max(reached, end)
     return tuple(steps), bool(latest_link)
 
 
 def critical_paths(table: Table, group_rows: Ints) -> tuple[CriticalPath, ...]:
-    """Slowest first."""
+    """The critical path of each label's group spans, slowest first."""
     if not len(group_rows):
         return ()
     # A trace is sampled whole, so a group stands for as many as its tasks do.

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gputrace.analysis.noise import Estimate, estimate, log_ns
+from gputrace.analysis.statistics import Estimate, estimate, log_ns
 from gputrace.analysis.table.selection import EVERYTHING, Selection, split_groups
 from gputrace.analysis.table.table import PHASES, RESULTS, Label, Table
 from gputrace.schema.record import AttributeValue
@@ -32,7 +32,7 @@ _ALWAYS = (Metric("total", "p50"), Metric("total", "p99"), *(Metric(phase, "p50"
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """One group of one recording."""
+    """The counts and estimates of one model and action in one recording."""
 
     label: Label
     by_value: AttributeValue | None
@@ -43,7 +43,7 @@ class Profile:
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """`change`, `low` and `high` are shares: 0.3 is 30% slower."""
+    """How one metric differs between two recordings. `change`, `low` and `high` are shares: 0.3 is 30% slower."""
 
     metric: Metric
     before_ns: float | None
@@ -83,7 +83,7 @@ class Diff:
 def profile(
     table: Table, gates: Collection[Metric] = DEFAULT_GATES, selection: Selection = EVERYTHING
 ) -> list[Profile]:
-    """All that a comparison needs of a recording, so that only one table is in memory at a time."""
+    """Reduce a recording to what a comparison needs, so that only one table is in memory at a time."""
     metrics = sorted({*_ALWAYS, *gates}, key=lambda metric: (TIMES.index(metric.phase), metric.statistic))
     rows = selection.rows(table)
     rows = rows[table.weight[rows] > 0]
@@ -119,7 +119,7 @@ def _change(metric: Metric, before: Estimate | None, after: Estimate | None, gat
 def compare(
     before: Collection[Profile], after: Collection[Profile], gates: Collection[Metric], fail_over: float
 ) -> Diff:
-    """A regression is a gated metric that grew by more than both `fail_over` and the noise."""
+    """Compare two recordings. A regression is a gated metric that grew by more than both `fail_over` and the noise."""
     old, new = ({(each.label, repr(each.by_value)): each for each in side} for side in (before, after))
     groups = []
     for key in filter(new.__contains__, old):

@@ -1,4 +1,4 @@
-"""Causes that the data proves. Each rule stays silent when the recording cannot support it."""
+"""The report's findings: problems that the data proves. Each rule stays silent when the recording cannot support it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -79,7 +79,7 @@ def _execs(blame: Blame, group: Group, sizes: Ints) -> tuple[Ints, Ints, Ints]:
 
 
 def _exec_sizes(blame: Blame) -> Ints:
-    """By exec: the batch's size, or else the sum of its members'. 0 if unknown."""
+    """The size of each exec: its batch's, or else the sum of its members', or 0 if unknown."""
     table, exec_of = blame.table, blame.on_executors.exec_of
     sizes = np.zeros(len(table), np.int64)
     sized = (table.size > 0) & (exec_of != ABSENT)

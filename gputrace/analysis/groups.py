@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gputrace.analysis.blame import Blame
-from gputrace.analysis.marks import figures_by_group
+from gputrace.analysis.intervals import split_by
 from gputrace.analysis.statistics import Figures, figures
 from gputrace.analysis.table.selection import split_groups
-from gputrace.analysis.table.table import ABSENT, PHASES, RESULTS, Ints, Label, shorten
+from gputrace.analysis.table.table import ABSENT, PHASES, RESULTS, Ints, Label, Sparse, Table, shorten
 from gputrace.analysis.tail import Tail, explain_tail
 from gputrace.schema.record import AttributeValue
 
@@ -42,7 +42,7 @@ def group_name(label: Label, by: str | None, value: AttributeValue | None) -> st
 
 
 def _count_batches(blame: Blame, rows: Ints) -> int:
-    """Execs: a task that ran alone is a batch of one."""
+    """The number of execs that ran these tasks. A task that ran alone is a batch of one."""
     table = blame.table
     rows = rows[table.phase_ns["exec"][rows] >= 0]
     if table.estimated:
@@ -50,14 +50,24 @@ def _count_batches(blame: Blame, rows: Ints) -> int:
     return int(np.count_nonzero(np.diff(np.sort(blame.on_executors.exec_of[rows]), prepend=ABSENT)))
 
 
+def _figures_by_group(table: Table, columns: Mapping[str, Sparse], group_of: Ints) -> dict[int, dict[str, Figures]]:
+    """For each group, the figures of each column that it has. `group_of` is negative for rows not reported."""
+    found: dict[int, dict[str, Figures]] = {}
+    for name, (rows, values) in sorted(columns.items()):
+        for group, at in split_by(group_of[rows]):
+            if group >= 0 and (result := figures(values[at].astype(np.int64), table.weight[rows[at]])):
+                found.setdefault(group, {})[name] = result
+    return found
+
+
 def summarise_groups(blame: Blame, rows: Ints) -> tuple[Group, ...]:
-    """In the order of their names."""
+    """The figures and the tail of each group, in the order of their names."""
     table = blame.table
     parts = sorted(split_groups(table, rows), key=lambda part: (part[0].order, _value_order(part[1])))
     group_of = np.full(len(table), ABSENT, np.int32)
     for number, (_, _, own) in enumerate(parts):
         group_of[own] = number
-    marks, timings = figures_by_group(table, table.marks, group_of), figures_by_group(table, table.timings, group_of)
+    marks, timings = _figures_by_group(table, table.marks, group_of), _figures_by_group(table, table.timings, group_of)
     groups = []
     for number, (label, value, own) in enumerate(parts):
         if tail := explain_tail(blame, own):

@@ -1,4 +1,4 @@
-"""A recording's tasks, for your own analysis."""
+"""`gputrace.load`, which reads a recording's tasks for the user's own analysis."""
 
 import os
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _NOT_COLUMNS = ("kind", "dropped", "resource", "attributes", "marks", "links", "
 
 
 class Tasks(list[Record]):
-    """Tasks by start. `dropped` counts those that the recording lost, and `skipped` its torn or corrupt records."""
+    """A recording's tasks, by start. `dropped` counts those that it lost, and `skipped` its torn or corrupt records."""
 
     def __init__(self, tasks: Iterable[Record] = (), dropped: int = 0, skipped: int = 0) -> None:
         super().__init__(tasks)

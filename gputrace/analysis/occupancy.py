@@ -6,15 +6,15 @@ import numpy as np
 
 from gputrace.analysis.blame import Blame
 from gputrace.analysis.intervals import NEVER, idle_since, run_starts, split_by, union_ns
-from gputrace.analysis.table.table import ABSENT, Device, Executor, Ints, Table
+from gputrace.analysis.table.table import ABSENT, Device, ExecutorId, Ints, Table
 
 
 @dataclass(frozen=True, slots=True)
 class ExecutorUse:
-    """Busy time is a union of intervals, which a sample cannot give: then it is `None`."""
+    """How busy an executor was. Busy time is a union of intervals, which a sample cannot give: then it is `None`."""
 
     code: int
-    executor: Executor
+    executor: ExecutorId
     workers: int
     busy_ns: int | None
     busy_share: float | None

@@ -80,7 +80,7 @@ def _notes(table: Table, rows: Ints) -> Iterator[str]:
 def analyse(
     source: Table | Iterable[Record], selection: Selection = EVERYTHING, *, skipped: int = 0, notes: Iterable[str] = ()
 ) -> Report:
-    """`skipped` and `notes` are the reader's."""
+    """Make the report on the selected tasks. `skipped` and `notes` come from the reader of the recording."""
     table = source if isinstance(source, Table) else build_table(source)
     selection.check(table)
     rows, period = selection.rows(table), selection.period_ns(table)

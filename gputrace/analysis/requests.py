@@ -8,8 +8,7 @@ import numpy as np
 
 from gputrace.analysis.blame import Blame
 from gputrace.analysis.critical_path import steps_of
-from gputrace.analysis.marks import values_of
-from gputrace.analysis.table.table import ABSENT, GROUP, KINDS, PHASES, RESULTS, Ints, Label, Table
+from gputrace.analysis.table.table import ABSENT, GROUP, KINDS, PHASES, RESULTS, Ints, Label, Sparse, Table
 from gputrace.analysis.tail import TAIL_PHASES, exclusive_ns, slowest_first
 from gputrace.errors import InputError
 
@@ -29,7 +28,7 @@ class Ahead:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class SpanDetail:
     kind: str
     label: Label
     trace_id: str
@@ -62,11 +61,21 @@ def _ahead(blame: Blame, row: int) -> Iterator[Ahead]:
             yield Ahead(table.labels[label], charges.phase, len(rows), round(float(sums[label])), intervals, longest)
 
 
-def _request(blame: Blame, row: int, depth: int = 0, critical: bool = False) -> Request:
+def _values_of(columns: Mapping[str, Sparse], row: int) -> dict[str, int]:
+    """The values that one row has, smallest first."""
+    found = {}
+    for name, (rows, values) in columns.items():
+        at = int(np.searchsorted(rows, rows.dtype.type(row)))
+        if at < len(rows) and rows[at] == row:
+            found[name] = int(values[at])
+    return dict(sorted(found.items(), key=lambda item: item[1]))
+
+
+def _request(blame: Blame, row: int, depth: int = 0, critical: bool = False) -> SpanDetail:
     table, rows = blame.table, np.array([row])
     spent = exclusive_ns(table, rows)
     measured = {phase: table.interval_ns(phase, rows) for phase in PHASES if table.phase_ns[phase][row] >= 0}
-    return Request(
+    return SpanDetail(
         kind=KINDS[table.kind[row]],
         label=table.labels[table.label[row]],
         trace_id=table.trace_id(row),
@@ -81,14 +90,14 @@ def _request(blame: Blame, row: int, depth: int = 0, critical: bool = False) -> 
         total_ns=int(table.total_ns[row]),
         phases={phase: (int(start[0]), int(end[0])) for phase, (start, end) in measured.items()},
         main_phase=max(TAIL_PHASES, key=lambda phase: int(spent[phase][0])),
-        marks=values_of(table.marks, row),
+        marks=_values_of(table.marks, row),
         ahead=tuple(sorted(_ahead(blame, row), key=lambda ahead: -ahead.blocked_ns)),
         depth=depth,
         critical=critical,
     )
 
 
-def slowest_requests(blame: Blame, rows: Ints, count: int) -> list[Request]:
+def slowest_requests(blame: Blame, rows: Ints, count: int) -> list[SpanDetail]:
     return [_request(blame, row) for row in slowest_first(blame.table, rows, count).tolist()]
 
 
@@ -108,14 +117,14 @@ def find_trace(table: Table, typed: str) -> Ints:
     return rows
 
 
-def waterfall(blame: Blame, rows: Ints, most: int) -> list[Request]:
+def waterfall(blame: Blame, rows: Ints, most: int) -> list[SpanDetail]:
     """The first `most` spans of a trace: by start, each followed by its children."""
     table = blame.table
     rows = rows[np.lexsort((table.span_ids[rows], -table.total_ns[rows], table.start_ns[rows]))]
     children: dict[int, list[int]] = {}
     for row, parent in zip(rows.tolist(), table.parent[rows].tolist(), strict=True):
         children.setdefault(parent, []).append(row)
-    shown: dict[int, Request] = {}
+    shown: dict[int, SpanDetail] = {}
     critical: set[int] = set()
     # After the roots comes every row, for those that a cycle of parents cuts off.
     pending = [(row, 0) for row in reversed([*children.get(ABSENT, ()), *rows.tolist()])]

@@ -25,7 +25,7 @@ def _has_a_percentile(group: Group) -> bool:
 
 
 def _behind(causes: Sequence[Cause], group: Group) -> str:
-    """As `, 70% of that behind a and 20% behind b on worker`."""
+    """The clause that names the blockers, such as `, 70% of that behind a and 20% behind b on worker`."""
     text = ""
     for cause, following in zip_longest(causes, causes[1:]):
         work = "others of the same model and action" if cause.label == group.label else cause.label
@@ -38,7 +38,7 @@ def _behind(causes: Sequence[Cause], group: Group) -> str:
 
 
 def _unexplained(table: Table, tail: Tail) -> str:
-    """Why most of the wait has no blocker."""
+    """A sentence on why most of the wait has no blocker."""
     rows, queued = tail.rows, tail.phase == "queue"
     if not tail.complete:
         noted = tail.noted_blocker
@@ -86,7 +86,7 @@ def _tail_sentence(table: Table, group: Group) -> str:
 
 
 def tail_sentences(table: Table, groups: Sequence[Group]) -> tuple[str, ...]:
-    """Those that say most come last, where a terminal leaves them in view."""
+    """A sentence on each group's tail. The most telling come last, where a terminal leaves them in view."""
 
     def says(group: Group) -> tuple[bool, bool]:
         causes = group.tail.phase_blocked_by

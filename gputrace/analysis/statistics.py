@@ -1,5 +1,6 @@
-"""Weighted means and percentiles."""
+"""Weighted means and percentiles, and how far they might be from those of another run of the same program."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,10 +8,19 @@ import numpy as np
 
 from gputrace.analysis.table.table import Floats, Ints
 
+STATISTICS = {"p10": 0.1, "p50": 0.5, "p95": 0.95, "p99": 0.99, "mean": None}
+
+_Z = 2.576  # 99%, two-sided
+_FEWEST_BEYOND = 2.5  # independent values on each side of a percentile: 5 for a median, 250 for a p99
+_FEWEST_SLICES, _MOST_SLICES = 4, 8
+_IQR_IN_DEVIATIONS = 1.349
+# Two runs differ in ways that neither shows alone: memory layout, clock speed, the timer's own cost.
+_LEAST_SHARE, _LEAST_NS = 0.02, 500
+
 
 @dataclass(frozen=True, slots=True)
 class Figures:
-    """Nanoseconds, over the `count` tasks that have the value."""
+    """The mean and percentiles of a time, in nanoseconds, over the `count` tasks that have it."""
 
     count: float
     mean: float
@@ -25,7 +35,7 @@ class Figures:
 
 
 def quantiles(values: Ints, weights: Floats, shares: Sequence[float]) -> list[float]:
-    """As `numpy.quantile` would give if each value were repeated `weight` times."""
+    """Weighted quantiles: what `numpy.quantile` would give if each value were repeated `weight` times."""
     wanted = np.asarray(shares) * max(weights.sum() - 1, 0)
     below = np.floor(wanted)
     if (weights == 1).all():  # far quicker
@@ -38,7 +48,7 @@ def quantiles(values: Ints, weights: Floats, shares: Sequence[float]) -> list[fl
 
 
 def figures(values: Ints, weights: Floats) -> Figures | None:
-    """`None` if no task that counts has the value."""
+    """The figures of the values that are present and have weight, or `None` if there are none."""
     present = (values >= 0) & (weights > 0)
     if not present.any():
         return None
@@ -46,3 +56,58 @@ def figures(values: Ints, weights: Floats) -> Figures | None:
     count = float(weights.sum())
     p50, p95, p99 = map(round, quantiles(values, weights, (0.5, 0.95, 0.99)))
     return Figures(count, float((values * weights).sum()) / count, p50, p95, p99, int(values.max()))
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """A statistic and its noise. `below` and `above` are margins on its logarithm, or `None` with too few values."""
+
+    value_ns: float
+    below: float | None = None
+    above: float | None = None
+
+
+def log_ns(value: float) -> float:
+    return math.log(max(value, 1))
+
+
+def _statistic(values: Ints, weights: Floats, share: float | None) -> float:
+    return float(np.average(values, weights=weights)) if share is None else quantiles(values, weights, [share])[0]
+
+
+def _sampling_bounds(values: Ints, weights: Floats, share: float | None, independent: float) -> list[float]:
+    """The low end of the statistic's confidence interval, the statistic, and the high end."""
+    if share is None:
+        mean = _statistic(values, weights, None)
+        margin = _Z * math.sqrt(np.average((values - mean) ** 2, weights=weights) / (independent - 1))
+        return [max(mean - margin, float(values.min())), mean, mean + margin]
+    margin = _Z * math.sqrt(share * (1 - share) / independent)
+    return quantiles(values, weights, [max(0, share - margin), share, min(1, share + margin)])
+
+
+def _drift(values: Ints, weights: Floats, share: float | None, slices: int, sampling: float) -> float:
+    """How much consecutive slices of the run differ, beyond what sampling explains, as a standard deviation."""
+    if slices < _FEWEST_SLICES:
+        return 0
+    parts = zip(np.array_split(values, slices), np.array_split(weights, slices), strict=True)
+    # Quartiles, so that a warm-up in the first slice does not hide a regression.
+    low, high = np.quantile([log_ns(_statistic(*part, share)) for part in parts], [0.25, 0.75])
+    return math.sqrt(max(0, ((high - low) / _IQR_IN_DEVIATIONS) ** 2 - slices * sampling**2))
+
+
+def estimate(values: Ints, weights: Floats, batch_sizes: Ints, statistic: str) -> Estimate:
+    """Estimate a statistic and its noise from `values`, which are in order of time."""
+    share = STATISTICS[statistic]
+    # The members of a batch repeat one measurement.
+    repeats = 1 + (np.maximum(batch_sizes, 1) - 1) / np.maximum(weights, 1)
+    independent = round(float(weights.sum() ** 2 / (weights**2 * repeats).sum()), 6)
+    fewest = round(_FEWEST_BEYOND / (0.5 if share is None else min(share, 1 - share)))
+    if independent < fewest:
+        return Estimate(_statistic(values, weights, share))
+    low, value, high = _sampling_bounds(values, weights, share, independent)
+    below, above = log_ns(value) - log_ns(low), log_ns(high) - log_ns(value)
+    slices = min(_MOST_SLICES, int(independent // (2 * fewest)))
+    # The drift is not averaged over the slices: the next run may spend all its time where this one spent a slice.
+    drift = 2 * _drift(values, weights, share, slices, (below + above) / (2 * _Z))
+    least = math.log1p(max(_LEAST_SHARE, _LEAST_NS / max(value, 1)))
+    return Estimate(value, math.hypot(below, drift, least), math.hypot(above, drift, least))

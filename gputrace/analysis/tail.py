@@ -46,7 +46,7 @@ def exclusive_ns(table: Table, rows: Ints) -> dict[str, Ints]:
 
 
 def slowest_first(table: Table, rows: Ints, count: int) -> Ints:
-    """The `count` slowest. Ties go to the earlier task, so that the order of the files does not matter."""
+    """The `count` slowest rows. Ties go to the earlier task, so that the order of the files does not matter."""
     totals = table.total_ns[rows]
     if count < len(rows):
         rows = rows[totals >= np.partition(totals, -count)[-count]]
@@ -88,7 +88,7 @@ class _Causes:
 
 
 def explain_tail(blame: Blame, group_rows: Ints) -> Tail | None:
-    """`None` if the group is in the recording only as the blocker of others."""
+    """Explain a group's slowest 1%. Returns `None` if the group was recorded only as the blocker of others."""
     table = blame.table
     rows, weights, kept_slow = _slowest_percent(table, group_rows)
     if not len(rows):

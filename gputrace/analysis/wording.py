@@ -1,8 +1,8 @@
-"""Numbers as people read them."""
+"""Format durations, shares and counts for people to read."""
 
 
 def duration(time_ns: float | None) -> str:
-    """Three figures and a unit; `-` for what was not measured."""
+    """A time as three figures and a unit, or `-` if it was not measured."""
     if time_ns is None:
         return "-"
     for unit, size in (("ns", 1), ("µs", 1e3), ("ms", 1e6), ("s", 1e9)):

@@ -1,8 +1,9 @@
 """Stream records into a `Table`, a chunk at a time, so that few `Record` objects are alive at once."""
 
+import struct
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from operator import attrgetter
 from typing import Any, Self
@@ -11,7 +12,6 @@ import msgspec
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gputrace.analysis.table.columns import Codes, Column, SparseColumns
 from gputrace.analysis.table.table import (
     ABSENT,
     KEPT,
@@ -20,7 +20,7 @@ from gputrace.analysis.table.table import (
     RESULTS,
     TASK,
     Device,
-    Executor,
+    ExecutorId,
     Ints,
     Label,
     Sparse,
@@ -35,6 +35,7 @@ _INTEGERS = (*(f"{phase}_ns" for phase in PHASES), "gpu_share_ns", "size", "batc
 _CODED = {"label": "label", "blocker": "label", "state": "state", "place": "place", "by": "by"}  # column: its codes
 _CHUNK_ROWS = 1024
 _MOST_BY_VALUES = 10_000
+_MOST_NAMES = 256  # of marks, and of timings: names that include a counter would each make a column
 _HEAVIEST = 2.0**56  # the smallest share that a sampling threshold can express
 _NO_SPAN = "0" * 16
 
@@ -43,8 +44,83 @@ _STATE = attrgetter("kind", "result", "kept", "holds_executor", "queue_inferred"
 _PLACE = attrgetter("executor", "pool", "thread_id", "device", "device_uuid", "stream")
 
 
+class _Codes(dict[Any, int]):
+    """A dictionary that numbers its keys in the order first seen."""
+
+    def __missing__(self, key: Hashable) -> int:
+        code = self[key] = len(self)
+        return code
+
+    def optional(self, key: object, present: object) -> int:
+        return ABSENT if present is None else self[key]
+
+    def translate(self, other: "_Codes", codes: Ints) -> Ints:
+        """Convert codes of `other` to ours. ABSENT, being -1, picks the last entry."""
+        return np.array([*map(self.__getitem__, other), ABSENT], np.int32)[codes]
+
+
+class _Column:
+    """A column that grows in place, and takes no memory while every value is the default."""
+
+    def __init__(self, dtype: DTypeLike, default: float = ABSENT) -> None:
+        self._default = np.array(default, dtype)
+        self._data = bytearray()
+        self._length = 0
+
+    def extend(self, values: Sequence[Any]) -> None:
+        try:
+            packed = struct.pack(f"{len(values)}{self._default.dtype.char}", *values)  # twice as quick as NumPy
+            self.extend_array(np.frombuffer(packed, self._default.dtype))
+        except struct.error:
+            if None not in values:
+                raise OverflowError from None
+            if self._data or values.count(None) < len(values):
+                default = self._default.item()
+                self.extend([default if value is None else value for value in values])
+            else:
+                self._length += len(values)
+
+    def extend_array(self, values: NDArray[Any]) -> None:
+        if self._data:
+            self._data += values.astype(self._default.dtype, copy=False).tobytes()
+        elif (values != self._default).any():
+            self._data += self._default.tobytes() * self._length + values.astype(self._default.dtype).tobytes()
+        self._length += len(values)
+
+    def finish(self) -> NDArray[Any]:
+        if self._data:
+            return np.frombuffer(self._data, self._default.dtype)
+        return np.broadcast_to(self._default, self._length)
+
+
+class SparseColumns(dict[str, tuple["array[int]", "array[int]"]]):
+    """Growing `Sparse` columns by name, which keep each row's least value. Values take 32 bits until one needs more."""
+
+    def add(self, name: str, row: int, value: int) -> None:
+        if name not in self:
+            if len(self) == _MOST_NAMES:
+                return
+            self[name] = array("i"), array("i")
+        rows, values = self[name]
+        if values.typecode == "i" and not -(2**31) <= value < 2**31:
+            self[name] = rows, values = rows, array("q", values)
+        if not rows or rows[-1] != row:
+            rows.append(row)
+            values.append(value)
+        elif value < values[-1]:
+            values[-1] = value
+
+    def merge(self, other: "SparseColumns", first_row: int) -> None:
+        for name, (rows, values) in other.items():
+            for row, value in zip(rows, values, strict=True):
+                self.add(name, row + first_row, value)
+
+    def finish(self) -> dict[str, Sparse]:
+        return {name: Sparse(np.asarray(rows), np.asarray(values)) for name, (rows, values) in self.items()}
+
+
 def _getter(attribute: str) -> Callable[[Record], AttributeValue | None]:
-    """Looks among the user's attributes, then ours, then the resource's."""
+    """A function that finds an attribute in a record: among the user's, then ours, then the resource's."""
     ours = BY_KEY.get(attribute) or BY_FIELD.get(attribute)
 
     def get(record: Record) -> AttributeValue | None:
@@ -61,7 +137,7 @@ def _words(hex_ids: Iterable[str]) -> NDArray[np.uint64]:
 
 
 def _salt(trace_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """To add to a span's id, which is unique only in its trace. The multipliers keep counted ids from cancelling."""
+    """A number for each trace that makes its span ids unique. The multipliers keep sequential ids from cancelling."""
     return (trace_ids[:, 0] * np.uint64(0x9E3779B97F4A7C15) + trace_ids[:, 1]) * np.uint64(0xBF58476D1CE4E5B9)
 
 
@@ -76,11 +152,11 @@ class TableBuilder:
     def __init__(self, by: str | None) -> None:
         self.by = by
         self.rows = 0
-        self.integers = {name: Column(np.int64) for name in ("start_ns", "end_ns", *_INTEGERS)}
-        self.ids = {name: Column(np.uint64, 0) for name in ("trace", "span", "parent")}
-        self.weight = Column(np.float64, 1)
-        self.coded: dict[str, Column] = {name: Column(np.int32) for name in _CODED}
-        self.codes: dict[str, Codes] = defaultdict(Codes)
+        self.integers = {name: _Column(np.int64) for name in ("start_ns", "end_ns", *_INTEGERS)}
+        self.ids = {name: _Column(np.uint64, 0) for name in ("trace", "span", "parent")}
+        self.weight = _Column(np.float64, 1)
+        self.coded: dict[str, _Column] = {name: _Column(np.int32) for name in _CODED}
+        self.codes: dict[str, _Codes] = defaultdict(_Codes)
         self.marks, self.timings = SparseColumns(), SparseColumns()
         self.after_rows, self.after_spans = array("i"), array("Q")
         self.action_ids: list[tuple[int, bytes]] = []
@@ -166,7 +242,7 @@ class TableBuilder:
                     self.after_spans.append(int(link.span_id, 16))
 
     def _states(self) -> dict[str, Any]:
-        states, codes, errors = self.codes["state"], self.coded.pop("state").finish(), Codes()
+        states, codes, errors = self.codes["state"], self.coded.pop("state").finish(), _Codes()
         return {
             "kind": _gather([KINDS.index(s[0]) for s in states], codes, np.int8),
             "result": _gather([RESULTS.index(s[1] if s[1] in RESULTS else "unknown") for s in states], codes, np.int8),
@@ -179,12 +255,12 @@ class TableBuilder:
         }
 
     def _places(self) -> dict[str, Any]:
-        executors, pools, threads, streams, devices = (Codes() for _ in range(5))
+        executors, pools, threads, streams, devices = (_Codes() for _ in range(5))
         named_devices: dict[int, Device] = {}
         found: dict[str, list[int]] = {name: [] for name in ("executor", "pool", "thread", "stream", "device")}
         for process, (executor, pool, thread, device, uuid, stream) in self.codes.pop("place", ()):
             host, pid, instance = process
-            found["executor"].append(executors.optional(Executor(executor, host, pid, instance), executor))
+            found["executor"].append(executors.optional(ExecutorId(executor, host, pid, instance), executor))
             found["pool"].append(pools.optional((pool,) if "@" in (pool or "") else (pool, process), pool))
             found["thread"].append(threads.optional(thread, thread))
             found["stream"].append(streams.optional(Stream(device, stream, *process), device or uuid or stream or None))
@@ -225,7 +301,7 @@ class TableBuilder:
         return {"parent": parent, "after": Sparse(followers[earlier >= 0], earlier[earlier >= 0])}
 
     def finish(self) -> Table:
-        """Uses the builder up, so that each column is freed as soon as it can be."""
+        """Make the table. This empties the builder, so that each column is freed as soon as it can be."""
         integers: dict[str, Any] = {name: self.integers.pop(name).finish() for name in list(self.integers)}
         span_ids, trace_ids = self.ids["span"].finish(), self.ids["trace"].finish().reshape(-1, 2)
         states, weight = self._states(), self.weight.finish()
@@ -259,5 +335,5 @@ class TableBuilder:
 
 
 def build_table(records: Iterable[Record], by: str | None = None) -> Table:
-    """Read `records` once. `by` names an attribute that will split the groups of a report."""
+    """Make a table in one pass over `records`. `by` names an attribute that will split the groups of a report."""
     return TableBuilder(by).read(records).finish()

@@ -50,7 +50,7 @@ def _safe_path() -> Iterator[None]:
 
 
 def _read_parts(recording: Recording, parts: Sequence[Recording], by: str | None, workers: int) -> Table | None:
-    """`None` if the parts turn out not to be independent."""
+    """Read the parts in worker processes. Returns `None` if they turn out not to be independent."""
     whole, done = TableBuilder(by), list[Recording]()
     with _safe_path():
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
@@ -73,7 +73,7 @@ def _read_parts(recording: Recording, parts: Sequence[Recording], by: str | None
 
 
 def read_table(recording: Recording, by: str | None = None, part_bytes: int = _PART_BYTES) -> Table:
-    """As `build_table`, and like a full pass it leaves `recording.skipped` and `recording.notes` set."""
+    """Read a recording into a table, on several cores if it is large. Sets `recording.skipped` and `.notes`."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if cores > 1 and len(parts := recording.parts(part_bytes)) >= _FEWEST_PARTS:
         # Whatever went wrong, the single pass either does without it or names the cause.

@@ -30,7 +30,7 @@ def _matches(name: str | None, patterns: Sequence[str]) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """Names may hold wildcards. A task is in the period if it was enqueued in it."""
+    """A report's filters. Names may hold wildcards, and a task is in the period if it was enqueued in it."""
 
     models: tuple[str, ...] = ()
     actions: tuple[str, ...] = ()
@@ -38,7 +38,7 @@ class Selection:
     until: Moment | None = None
 
     def period_ns(self, table: Table) -> tuple[int, int]:
-        """From the first task's start to the last one's end, narrowed by `since` and `until`."""
+        """The reported period: from the first task's start to the last one's end, narrowed by `since` and `until`."""
         start, end, since, until = self._bounds(table)
         since = min(max(start, since), end)
         return since, max(since, min(end, until))
@@ -79,7 +79,7 @@ EVERYTHING = Selection()
 
 
 def split_groups(table: Table, rows: Ints) -> Iterator[tuple[Label, AttributeValue | None, Ints]]:
-    """`rows` by label, and by the value of the table's `by` attribute."""
+    """Split `rows` by label, and by the value of the table's `by` attribute."""
     for _, at in split_by(table.label[rows].astype(np.int64) << 32 | (table.by_value[rows] + 1)):
         value = table.by_value[rows[at[0]]]
         yield table.labels[table.label[rows[at[0]]]], None if value == ABSENT else table.by_values[value], rows[at]

@@ -27,7 +27,7 @@ _LONGEST_NAME = 60
 
 
 def shorten(name: str, width: int = _LONGEST_NAME) -> str:
-    """Keep both ends of a long name: kernels often differ only in the last template argument."""
+    """Cut the middle out of a long name: kernels often differ only in the last template argument."""
     if len(name) <= width:
         return name
     end = (width - 3) // 3
@@ -46,7 +46,7 @@ class Label(NamedTuple):
         return self.model or "", self.action or ""
 
 
-class Executor(NamedTuple):
+class ExecutorId(NamedTuple):
     name: str
     host: AttributeValue | None
     pid: AttributeValue | None
@@ -72,7 +72,7 @@ class Stream(NamedTuple):
 
 
 class Sparse(NamedTuple):
-    """A value that few rows have. `rows` ascends."""
+    """A column for a value that few rows have. `rows` ascends."""
 
     rows: Ints
     values: Ints
@@ -80,7 +80,7 @@ class Sparse(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """Read-only columns of one length, in the order read. A code column indexes the list with its plural name."""
+    """A recording as read-only columns, in the order read. A column of codes indexes the list with its plural name."""
 
     kind: Ints  # KINDS
     result: Ints  # RESULTS
@@ -114,7 +114,7 @@ class Table:
     timings: Mapping[str, Sparse]  # the user's integer attributes that end in `_ns`
 
     labels: Sequence[Label]
-    executors: Sequence[Executor]
+    executors: Sequence[ExecutorId]
     pools: Sequence[str]
     streams: Sequence[Stream]
     devices: Sequence[Device]
