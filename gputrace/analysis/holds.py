@@ -133,15 +133,15 @@ def _executor_holds(table: Table) -> Holds:
     return Holds(lanes, start, end, rows, part, exec_of)
 
 
-def pool_executors(table: Table) -> dict[int, Ints]:
+def pool_executors(table: Table) -> dict[int, list[int]]:
     """The executors that ran the tasks of each pool."""
     pooled = (table.pool != ABSENT) & (table.executor != ABSENT)
     pairs = np.unique(table.pool[pooled].astype(np.int64) << 32 | table.executor[pooled])
-    return {pool: pairs[at] & 0xFFFFFFFF for pool, at in split_by(pairs >> 32)}
+    return {pool: (pairs[at] & 0xFFFFFFFF).tolist() for pool, at in split_by(pairs >> 32)}
 
 
 def _executors_and_pools(table: Table) -> list[tuple[str, list[int]]]:
-    members = {pool: codes.tolist() for pool, codes in pool_executors(table).items()}
+    members = pool_executors(table)
     pools = [(shorten(name), members.get(pool, [])) for pool, name in enumerate(table.pools)]
     return [(shorten(executor.name), [code]) for code, executor in enumerate(table.executors)] + pools
 

@@ -1,178 +1,278 @@
-"""A bounded window of recent execs, which tells what a task waited behind."""
+"""A bounded window of recent holds, which tells what a task waited behind by the rule in `gputrace.core.holds`."""
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
-from collections import deque
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import accumulate
+from operator import attrgetter
 
+from gputrace.core.holds import Hold, Shares
 from gputrace.core.sites import Label
 from gputrace.core.span import Span
-from gputrace.core.worker import Worker
+from gputrace.pipeline.hold_sources import SOURCES
 
-_GENERATION = 8192  # the window holds between one and two times this many execs
-_MOST_SERIES = 256  # on one executor, pool or stream; this bounds the cost of a question
-_ON_EXECUTOR, _ON_STREAM = 1, 2
+_GENERATION = 8192  # the window has between one and two times this many holds
+_MOST_CAUSES = 256  # on one executor, pool or stream; this bounds the cost of a question
+_START, _END = attrgetter("start_ns"), attrgetter("end_ns")
 
 
-class _Series:
-    """The execs of one model and action on one worker or stream. They are in order, and do not overlap."""
-
-    __slots__ = ("before", "ends", "listed", "spans", "starts")
+class _Times:
+    """Sorted instants with running totals, so that a wait behind thousands of holds costs no more than behind one."""
 
     def __init__(self) -> None:
-        self.spans: list[Span] = []
+        self.times: list[int] = []
+        self.totals = [0]
+
+    def add(self, time_ns: int) -> None:
+        if self.times and time_ns < self.times[-1]:
+            del self.totals[bisect_right(self.times, time_ns) + 1 :]
+            insort(self.times, time_ns)
+        else:
+            self.times.append(time_ns)
+
+    def drop(self, first: int, stop: int) -> None:
+        del self.times[first:stop], self.totals[first + 1 :]
+
+    def elapsed_ns(self, now_ns: int) -> int:
+        """The sum of the time since each instant that has passed."""
+        count, totals = bisect_left(self.times, now_ns), self.totals
+        if len(totals) <= count:
+            totals += accumulate(self.times[len(totals) - 1 :], initial=totals.pop())
+        return count * now_ns - totals[count]
+
+
+class _BusyPeriods:
+    """When one worker was held: sorted periods that do not overlap."""
+
+    def __init__(self, first_ns: int) -> None:
+        self.first_ns = first_ns
         self.starts: list[int] = []
         self.ends: list[int] = []
-        self.before = [0]  # running totals, so that a wait behind thousands of execs costs no more than behind one
-        self.listed = range(0)
 
-    def add(self, span: Span, start_ns: int, end_ns: int) -> None:
-        if self.ends and start_ns < self.ends[-1]:
-            start_ns = self.ends[-1]
-            end_ns = max(start_ns, end_ns)
-        self.spans.append(span)
-        self.starts.append(start_ns)
-        self.ends.append(end_ns)
-        self.before.append(self.before[-1] + end_ns - start_ns)
-
-    def pop(self) -> None:
-        for column in (self.spans, self.starts, self.ends, self.before):
-            column.pop()
-
-    def overlap_ns(self, since_ns: int, until_ns: int) -> int:
-        first, last = bisect_right(self.ends, since_ns), bisect_left(self.starts, until_ns)
-        if first >= last:
-            return 0
-        outside_ns = max(0, since_ns - self.starts[first]) + max(0, self.ends[last - 1] - until_ns)
-        return self.before[last] - self.before[first] - outside_ns
-
-    def unlisted(self, since_ns: int, until_ns: int) -> list[Span]:
-        """The execs that overlap, less those that the previous call gave."""
-        first, last = bisect_right(self.ends, since_ns), bisect_left(self.starts, until_ns)
-        known, self.listed = self.listed, range(first, last)
-        return self.spans[first : min(last, known.start)] + self.spans[max(first, known.stop) : last]
+    def add(self, start_ns: int, end_ns: int) -> list[tuple[int, int]]:
+        """Add a period, and return the parts of it in which this worker was held already."""
+        starts, ends = self.starts, self.ends
+        first, stop = bisect_right(ends, start_ns), bisect_left(starts, end_ns)
+        taken = [(max(starts[at], start_ns), min(ends[at], end_ns)) for at in range(first, stop)]
+        if taken:
+            start_ns, end_ns = min(start_ns, starts[first]), max(end_ns, ends[stop - 1])
+        starts[first:stop], ends[first:stop], self.first_ns = [start_ns], [end_ns], min(self.first_ns, start_ns)
+        return taken
 
 
-class _Lane:
-    """An executor, a pool or a stream."""
-
-    __slots__ = ("order", "series", "workers")
+class _History:
+    """The holds on one resource, by thread, and the workers that they show."""
 
     def __init__(self) -> None:
-        self.series: dict[tuple[str | None, Label], _Series] = {}
-        self.workers: dict[str, Worker] = {}  # of each executor, the thread that it last ran on
-        self.order: list[_Series] = []  # of a stream: the series of each exec
+        self.threads: defaultdict[int | None, list[Hold]] = defaultdict(list)
+        self.workers: list[_BusyPeriods] = []
+        self.queues: list[_Queue] = []
 
-    def add(self, span: Span, executor: str | None, start_ns: int, end_ns: int) -> _Series | None:
-        series = self.series.get((executor, span.site.label))
-        if series is None:
-            if len(self.series) >= _MOST_SERIES:
-                return None
-            series = self.series[executor, span.site.label] = _Series()
-        if executor is not None and span.worker is not None:
-            self.workers[executor] = span.worker
-        series.add(span, start_ns, end_ns)
-        return series
+    def add(self, hold: Hold) -> None:
+        """Take the part of a hold that follows the earlier ones of its thread, so that no instant counts twice."""
+        (_, _, thread), start_ns, end_ns, _, _ = hold
+        holds = self.threads[thread]
+        at = len(holds)
+        if at and holds[-1].end_ns > start_ns:
+            # On a stream a nested hold ends, and so arrives, before the one around it, which replaces it.
+            while thread is None and holds and start_ns <= holds[-1].start_ns and holds[-1].end_ns <= end_ns:
+                nested = holds.pop()
+                for queue in self.queues:
+                    queue.remove(nested)
+            if (at := bisect_left(holds, end_ns, key=_START)) and holds[at - 1].end_ns > start_ns:
+                hold = hold._replace(start_ns=(start_ns := holds[at - 1].end_ns))
+        if start_ns >= end_ns:
+            return
+        holds.insert(at, hold)
+        for queue in self.queues:
+            queue.add(hold, self)
+        if self.workers and (first := self.workers[0]).ends[-1] <= start_ns:  # as usual, it overlaps no other
+            first.starts.append(start_ns)
+            first.ends.append(end_ns)
+        elif thread is not None:
+            self._occupy([(start_ns, end_ns)])
 
-    def add_to_stream(self, span: Span, start_ns: int, end_ns: int) -> None:
-        # A nested exec ends, and so arrives, before the one around it, which alone holds the stream.
-        while self.order and self.order[-1].starts[-1] >= start_ns and self.order[-1].ends[-1] <= end_ns:
-            self.order.pop().pop()
-        if (series := self.add(span, None, start_ns, end_ns)) is not None:
-            self.order.append(series)
+    def _occupy(self, periods: list[tuple[int, int]]) -> None:
+        for worker in self.workers:
+            if not (periods := [taken for period in periods for taken in worker.add(*period)]):
+                return
+        self.workers.append(_BusyPeriods(periods[0][0]))
+        for period in periods:
+            self.workers[-1].add(*period)
+
+    def forget(self, before_ns: int) -> bool:
+        """Drop the holds that had ended by then, and return whether any are left."""
+        kept = {thread: holds[bisect_right(holds, before_ns, key=_END) :] for thread, holds in self.threads.items()}
+        self.threads = defaultdict(list, {thread: holds for thread, holds in kept.items() if holds})
+        for worker in self.workers:
+            count = bisect_right(worker.ends, before_ns)
+            del worker.starts[:count], worker.ends[:count]
+        self.workers = [worker for worker in self.workers if worker.ends]
+        return bool(self.threads)
+
+
+class _Queue:
+    """What tasks wait for: one resource, or a pool of them."""
+
+    def __init__(self) -> None:
+        self.causes: dict[Shares, tuple[_Times, _Times]] = {}  # the starts and the ends of each one's holds
+        self.members: dict[_History, int] = {}  # in the order last held, with what `latest_ns` was then
+        self.unlisted: list[Hold] = []  # by end
+        self.latest_ns = self.longest_ns = 0
+
+    def join(self, member: _History) -> None:
+        if self not in member.queues:
+            member.queues.append(self)
+            for holds in member.threads.values():
+                for hold in holds:
+                    self.add(hold, member)
+
+    def add(self, hold: Hold, member: _History) -> None:
+        _, start_ns, end_ns, cause, _ = hold
+        if (times := self.causes.get(cause)) is None and len(self.causes) < _MOST_CAUSES:
+            times = self.causes[cause] = _Times(), _Times()
+        if times is not None:
+            times[0].add(start_ns)
+            times[1].add(end_ns)
+        if end_ns >= self.latest_ns:
+            self.latest_ns = end_ns
+            self.unlisted.append(hold)
+        else:
+            insort(self.unlisted, hold, key=_END)
+        if end_ns - start_ns > self.longest_ns:
+            self.longest_ns = end_ns - start_ns
+        self.members.pop(member, None)
+        self.members[member] = self.latest_ns
+
+    def remove(self, hold: Hold) -> None:
+        for times, time_ns in zip(self.causes.get(hold.cause, ()), (hold.start_ns, hold.end_ns), strict=False):
+            at = bisect_left(times.times, time_ns)
+            times.drop(at, at + 1)
+
+    def forget(self, before_ns: int) -> bool:
+        """Drop the holds that had ended by then, and return whether any are left."""
+        for starts, ends in self.causes.values():
+            count = bisect_right(ends.times, before_ns)
+            starts.drop(0, count)
+            ends.drop(0, count)
+        self.causes = {cause: times for cause, times in self.causes.items() if times[1].times}
+        self.members = {member: held_ns for member, held_ns in self.members.items() if held_ns > before_ns}
+        del self.unlisted[: bisect_right(self.unlisted, before_ns, key=_END)]
+        return bool(self.members)
+
+    def charges(self, since_ns: int, until_ns: int) -> Iterator[tuple[Shares, float]]:
+        """The time that a wait spent behind each cause."""
+        changes = {since_ns: 0, until_ns: 0}  # in the number of workers
+        for member, held_ns in reversed(self.members.items()):
+            if held_ns <= since_ns:
+                break
+            for worker in member.workers:
+                if (known := bisect_right(worker.starts, until_ns)) and worker.ends[known - 1] > since_ns:
+                    first_ns, last_ns = max(worker.first_ns, since_ns), min(worker.ends[known - 1], until_ns)
+                    changes[first_ns] = changes.get(first_ns, 0) + 1
+                    changes[last_ns] = changes.get(last_ns, 0) - 1
+        times = sorted(changes)
+        for cause, (starts, ends) in self.causes.items():
+            if ends.times and ends.times[-1] > since_ns:
+                blocked_ns, workers, before_ns = 0.0, 0, None
+                for time_ns in times:
+                    held_ns = starts.elapsed_ns(time_ns) - ends.elapsed_ns(time_ns)
+                    if before_ns is not None:
+                        blocked_ns += (held_ns - before_ns) / (workers or 1)
+                    workers, before_ns = workers + changes[time_ns], held_ns
+                yield cause, blocked_ns
+
+    def take_unlisted(self, since_ns: int, until_ns: int) -> list[Hold]:
+        """The holds that overlap a wait, less those that an earlier call gave."""
+        holds = self.unlisted
+        near = slice(bisect_right(holds, since_ns, key=_END), bisect_left(holds, until_ns + self.longest_ns, key=_END))
+        found = [hold for hold in holds[near] if hold.start_ns < until_ns]
+        holds[near] = [hold for hold in holds[near] if hold.start_ns >= until_ns]
+        return found
 
 
 class Window:
-    """Execs are indexed only once somebody asks, so a service whose tasks never wait pays for one append each."""
+    """The recent holds of a process. Nothing is indexed until a task has waited, so a span may cost one append."""
 
     def __init__(self) -> None:
         self._recent: deque[Span] = deque(maxlen=_GENERATION)
-        self._lanes: dict[Hashable, _Lane] = {}
-        self._older: dict[Hashable, _Lane] = {}
-        self._indexed = 0
+        self._running: Sequence[Span] = ()
+        self._ready: deque[Span] = deque(maxlen=2 * _GENERATION)
+        self._members: defaultdict[Hashable, set[Span]] = defaultdict(set)  # of the batches that are ready
+        self._histories: defaultdict[Hashable, _History] = defaultdict(_History)
+        self._queues: defaultdict[Hashable, _Queue] = defaultdict(_Queue)
+        self._indexed = self._now_ns = self._generation_ns = 0
 
-    def add(self, spans: Sequence[Span]) -> None:
-        """Take execs in the order that they ended. One may come twice: before its task has ended, and after."""
+    def add(self, spans: Sequence[Span], running: Sequence[Span]) -> None:
+        """Take spans whose execs have ended, in that order, and those that still run. A span may come many times."""
         self._recent.extend(spans)
+        self._running = running
 
-    def index(self, most: int = _GENERATION) -> bool:
-        """Work through up to `most` of the execs that were added, and return whether any are left."""
-        recent = self._recent
-        for _ in range(min(most, len(recent))):
-            span = recent.popleft()
-            if span.batch_size is None or span.kind == "batch":  # a batch stands for its members
-                self._index(span)
-        return bool(recent)
+    def index(self, most: int = 2 * _GENERATION) -> bool:
+        """Turn up to `most` of the spans that were added into holds, and return whether any are left."""
+        if self._recent:
+            self._make_ready()
+        for _ in range(min(most, len(self._ready))):
+            span = self._ready.popleft()
+            members = self._members.get((span.worker, span.started_ns), ()) if span.kind == "batch" else ()
+            for source in SOURCES:
+                if (hold := source.hold(span, members, self._now_ns)) is not None:
+                    self._add(hold)
+        if not self._ready:
+            self._members.clear()
+        return bool(self._ready)
 
-    def _index(self, span: Span) -> None:
-        if self._indexed >= _GENERATION:
-            self._older, self._lanes, self._indexed = self._lanes, {}, 0
-        if span.outermost and not span.indexed & _ON_EXECUTOR and span.started_ns and span.completed_ns:
-            span.indexed |= _ON_EXECUTOR
-            self._lane(span.pool() or span.executor).add(span, span.executor, span.started_ns, span.completed_ns)
-        if (device := span.device) is not None and not span.indexed & _ON_STREAM:
-            span.indexed |= _ON_STREAM
-            self._lane((device.device_uuid, device.stream)).add_to_stream(span, device.start_ns, device.end_ns)
+    def _make_ready(self) -> None:
+        spans = list(self._recent)
+        self._recent.clear()
+        self._now_ns = now_ns = max(self._now_ns, *[span.ended_ns or span.completed_ns or 0 for span in spans])
+        # One that began later may follow execs that are still in the buffer, and would take their time as its prepare.
+        spans += [span for span in self._running if (span.started_ns or now_ns) < now_ns]
+        for span in spans:
+            if span.batch_size is None or span.kind == "batch":
+                self._ready.append(span)
+            else:  # a batch stands for its members
+                self._members[span.worker, span.started_ns].add(span)
 
-    def _lane(self, key: Hashable) -> _Lane:
+    def _add(self, hold: Hold) -> None:
+        name, pool, _ = hold.resource
+        history = self._histories[name]
+        if pool is not None:
+            self._queues[pool].join(history)
+        history.add(hold)
         self._indexed += 1
-        return self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
+        if self._indexed % _GENERATION == 0:
+            self._forget(self._generation_ns)
+            self._generation_ns = hold.end_ns
 
-    def _waits(self, span: Span) -> Iterator[tuple[list[_Lane], int, int]]:
-        """Where the task waited, and from when until when."""
-        self.index()
-        waits: list[tuple[Hashable, int, int]] = []
-        nested = span.holds_executor and not span.outermost
-        until_ns = span.dequeued_ns or span.started_ns or span.ended_ns
-        if span.enqueued_ns and until_ns and not nested:
-            waits.append((span.pool() or span.executor or span.site.executor, span.enqueued_ns, until_ns))
-        if (device := span.device) is not None and span.started_ns:
-            waits.append(((device.device_uuid, device.stream), span.started_ns, device.start_ns))
-        for key, since_ns, until_ns in waits:
-            yield [lanes[key] for lanes in (self._older, self._lanes) if key in lanes], since_ns, until_ns
+    def _forget(self, before_ns: int) -> None:
+        self._histories = defaultdict(_History, {k: v for k, v in self._histories.items() if v.forget(before_ns)})
+        self._queues = defaultdict(_Queue, {k: v for k, v in self._queues.items() if v.forget(before_ns)})
 
-    def longest_blocker(self, span: Span) -> tuple[Label, int] | None:
-        """The model and action that the task waited behind longest. Each of N workers counts 1/N."""
-        blocked: dict[Label, int] = {}
-        for lanes, since_ns, until_ns in self._waits(span):
-            workers = _workers(lanes)
-            worker_count = len(workers) or 1
-            for lane in lanes:
-                for (_, label), series in lane.series.items():
-                    if series.ends and series.ends[-1] > since_ns:
-                        blocked[label] = blocked.get(label, 0) + series.overlap_ns(since_ns, until_ns) // worker_count
-            for holder, started_ns in _still_running(workers, span, until_ns):
-                label = holder.site.label
-                blocked[label] = blocked.get(label, 0) + (until_ns - max(since_ns, started_ns)) // worker_count
+    def _waits(self, task: Span) -> Iterator[tuple[_Queue, int, int]]:
+        """Where a task waited, and from when until when."""
+        if self._recent or self._ready:
+            self.index()
+        for source in SOURCES:
+            if (wait := source.wait(task)) is not None:
+                name, since_ns, until_ns = wait
+                if name in self._histories:
+                    self._queues[name].join(self._histories[name])
+                if name in self._queues and since_ns < until_ns:
+                    yield self._queues[name], since_ns, until_ns
+
+    def longest_blocker(self, task: Span) -> tuple[Label, int] | None:
+        """The model and action that a task waited behind longest, and for how long."""
+        blocked: dict[Label, float] = {}
+        for queue, since_ns, until_ns in self._waits(task):
+            for cause, blocked_ns in queue.charges(since_ns, until_ns):
+                for label, part in cause:
+                    blocked[label] = blocked.get(label, 0) + blocked_ns * part
         longest = max(blocked, key=blocked.__getitem__, default=None)
-        return (longest, blocked[longest]) if longest and blocked[longest] > 0 else None
+        return (longest, round(blocked[longest])) if longest and blocked[longest] >= 1 else None
 
-    def blockers(self, span: Span) -> Iterator[Span]:
-        """The execs that the task waited behind. Some that an earlier call gave are left out."""
-        for lanes, since_ns, until_ns in self._waits(span):
-            for lane in lanes:
-                for series in lane.series.values():
-                    if series.ends and series.ends[-1] > since_ns and series.starts[0] < until_ns:
-                        yield from series.unlisted(since_ns, until_ns)
-            yield from (holder for holder, _ in _still_running(_workers(lanes), span, until_ns))
-
-
-def _workers(lanes: list[_Lane]) -> dict[str, Worker]:
-    return (
-        lanes[0].workers
-        if len(lanes) == 1
-        else {name: worker for lane in lanes for name, worker in lane.workers.items()}
-    )
-
-
-def _still_running(workers: dict[str, Worker], waiter: Span, until_ns: int) -> Iterator[tuple[Span, int]]:
-    """Execs on the pool's other workers that began before the wait ended, and have not ended themselves."""
-    for executor, worker in workers.items():
-        holder = worker.holder
-        if (
-            holder
-            and holder.executor == executor != waiter.executor
-            and (started_ns := holder.started_ns or until_ns) < until_ns
-        ):
-            yield holder, started_ns
+    def blockers(self, task: Span) -> list[Span]:
+        """The spans that a task waited behind, less those that an earlier call gave."""
+        return [hold.span for queue, *wait in self._waits(task) for hold in queue.take_unlisted(*wait)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gputrace.core.buffer import Overflow, buffer
-from gputrace.core.span import Span
+from gputrace.core.span import Span, running
 from gputrace.pipeline.blame import Window
 from gputrace.pipeline.sampling import Choice, Sampler
 from gputrace.pipeline.statistics import Statistics, busy_ns
@@ -62,13 +62,13 @@ class Processor:
     def drain(self, *, yield_gil: bool, deadline: float = float("inf")) -> bool:
         """Process what is in the buffer now, and return whether that was done by the deadline."""
         self._recorder.follow_wall_clock()
-        spans, left = self._finished, len(self._finished)
+        spans, left, still_running = self._finished, len(self._finished), list(running)
         self._slice_ends = time.perf_counter() + _SLICE_S
         while left > 0 and time.monotonic() < min(deadline, self.stop_at):
             self._let_destinations_catch_up()
             taken = [spans.popleft() for _ in range(min(left, _ROUND))]
             left -= len(taken)
-            self._process_round(taken, yield_gil and len(spans) < 2 * buffer.roomy)
+            self._process_round(taken, still_running, yield_gil and len(spans) < 2 * buffer.roomy)
         self._count_overflow()
         return left <= 0
 
@@ -80,12 +80,12 @@ class Processor:
                 return
             threads.pause(_WAIT_S)
 
-    def _process_round(self, taken: list[Any], yield_gil: bool) -> None:
+    def _process_round(self, taken: list[Any], still_running: list[Span], yield_gil: bool) -> None:
         spans = [item for item in taken if type(item) is not list]
         if len(spans) < len(taken):
             taken = [item[0] if type(item) is list else item for item in taken]
         window = self.sampler.window
-        window.add(taken)
+        window.add(taken, still_running)
         if self._recorder.blamed:  # so a question is likely, which would otherwise index them all in one go
             self._recorder.blamed = False
             while yield_gil and window.index(_STEP):

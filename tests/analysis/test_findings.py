@@ -25,6 +25,18 @@ def batches(size, queued):
 CASES = {
     "a backlog on a busy worker": (backlog, {"saturated_executor"}),
     "a busy worker that nobody waits for": (lambda: [span(n * MS, US, MS - US) for n in range(50)], set()),
+    "a backlog in a pool whose other worker has gone": (
+        lambda: [span(0, 0, MS, executor="gone", pool="p"), *backlog(pool="p")],
+        {"saturated_executor"},
+    ),
+    "a backlog in a pool whose other worker idles": (
+        lambda: [*(span(at, 0, MS, executor="idle", pool="p") for at in (0, 99 * MS)), *backlog(pool="p")],
+        set(),
+    ),
+    "a backlog behind prepare": (
+        lambda: [span(n * MS, n * MS, MS, prepare_ns=MS) for n in range(50)],
+        {"saturated_executor"},
+    ),
     "a sample of a backlog": (lambda: backlog(weight=2.0), set()),
     "a slow first call": (lambda: steady(lambda n: MS if n else 90 * MS), {"slow_first_call"}),
     "a slow later call": (lambda: steady(lambda n: 90 * MS if n == 5 else MS), set()),

@@ -138,3 +138,28 @@ def test_a_sample_without_keep_slow_says_that_it_cannot_tell(says):
     assert "set keep_slow" in text
     assert "at least 90% of the wait behind rerank/infer" in text
     assert "idle" not in text
+
+
+def test_an_import_has_as_many_workers_under_one_name_as_ran_at_once_around_the_wait(report):
+    def imported(at, queue, run, **fields):
+        return span(at * MS, queue * MS, run * MS, thread_id=None, result="unknown", **fields)
+
+    later = [imported(500, 0, 10 + n, model="burst") for n in range(4)]
+    result = report(
+        [imported(0, 0, 100, model="a"), imported(0, 0, 200, model="b"), imported(0, 100, 1), *later], "--json"
+    )
+    assert (blame(result), result["executors"][0]["workers"]) == ({"a": 0.5, "b": 0.5}, 4)
+
+
+def test_prepare_is_blamed_but_is_not_busy_time(report):
+    result = report([span(0, 0, 20 * MS, prepare_ns=80 * MS, model="rerank"), span(0, 100 * MS, MS)], "--json")
+    assert (blame(result), result["executors"][0]["busy_ns"]) == ({"rerank": 1}, 21 * MS)
+
+
+def test_a_sample_without_keep_slow_counts_every_worker_so_as_not_to_overstate(report):
+    sampled = {"pool": "p", "weight": 10.0}
+    others = [span(500 * MS, 0, MS, model="other", executor=name, **sampled) for name in ("w2", "w3")]
+    ahead = span(0, 0, 100 * MS, model="rerank", executor="w0", **sampled)
+    assert blame(report([ahead, span(0, 100 * MS, MS, executor="w1", **sampled), *others], "--json")) == {
+        "rerank": 0.25
+    }

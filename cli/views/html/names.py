@@ -48,7 +48,7 @@ class Names:
         names, places = [], []
         for code in codes:
             pool = code - len(self.executors)
-            members = self._pool_executors.get(pool, ())
+            members = self._pool_executors.get(pool, [])
             owner = self._table.executors[members[0]] if len(members) else None
             places.append((owner.host, owner.pid) if owner else (None, None))
             if code == ABSENT:
