@@ -18,7 +18,7 @@ def gputrace_command(monkeypatch, capsys, tmp_path):
         with pytest.raises(SystemExit) as exit_:
             main()
         printed = capsys.readouterr()
-        assert exit_.value.code == status, printed
+        assert status in (None, exit_.value.code), printed
         if status == 2:
             assert (printed.out, printed.err.count("\n")) == ("", 1)
             return printed.err

@@ -4,9 +4,6 @@ import random
 
 import pytest
 
-from gputrace.analysis.diff import DEFAULT_GATES, compare, profile
-from gputrace.analysis.table.builder import build_table
-
 from support.saving import save
 from support.scenes import MS, batch, on_stream, span
 
@@ -24,10 +21,6 @@ def run_of(seed, scale=1.0, count=300, spread=0.1, queue=MS, drift=0.0, **fields
     return records
 
 
-def fires(before, after):
-    return compare(profile(build_table(before)), profile(build_table(after)), DEFAULT_GATES, 0.1).regression
-
-
 @pytest.fixture
 def diff(gputrace_command, tmp_path_factory):
     def diff(before, after, *flags, **options):
@@ -37,19 +30,25 @@ def diff(gputrace_command, tmp_path_factory):
     return diff
 
 
+@pytest.fixture
+def fires(diff):
+    return lambda before, after: diff(before, after, "--json", "--fail-over", "10%", status=None)["regression"]
+
+
 @pytest.mark.parametrize("noise", [{}, {"count": 25, "spread": 0.5}, {"drift": 0.1}])
-def test_identical_runs_rarely_fire(noise):
+def test_identical_runs_rarely_fire(fires, noise):
     assert sum(fires(run_of(seed, **noise), run_of(-seed, **noise)) for seed in range(1, 21)) <= 1
 
 
 @pytest.mark.parametrize("noise", [{}, {"count": 30, "spread": 0.05}, {"drift": 0.03}])
-def test_a_slowdown_of_30_percent_is_caught_every_time(noise):
+def test_a_slowdown_of_30_percent_is_caught_every_time(fires, noise):
     assert all(fires(run_of(seed, **noise), run_of(-seed, 1.3, **noise)) for seed in range(1, 21))
 
 
-def test_a_warm_up_does_not_hide_a_slowdown():
+def test_a_warm_up_does_not_hide_a_slowdown(fires):
     before, after = run_of(1), run_of(2, 1.3)
     for record in (*before[:35], *after[:35]):
+        record.end_ns += 19 * record.exec_ns
         record.exec_ns *= 20
     assert fires(before, after)
 
@@ -63,7 +62,7 @@ def test_the_lowest_decile_sees_through_a_busy_neighbour(diff):
     assert "exec.p10 went from" in diff(before, after, "--gate", "exec.p10", status=1)
 
 
-def test_the_members_of_a_batch_are_one_measurement():
+def test_the_members_of_a_batch_are_one_measurement(fires):
     assert not fires(batch([0] * 200, 0, MS), batch([0] * 200, 0, 2 * MS))
 
 

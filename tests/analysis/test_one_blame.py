@@ -14,6 +14,8 @@ import pytest
 
 import gputrace
 
+from support import simulated_cuda
+
 CASES = {}
 
 
@@ -256,11 +258,41 @@ def the_prepare_of_a_coroutine_and_of_a_generator():
     execute(waiter)
 
 
+ON_A_STREAM = """
+    import gputrace
+    from support import simulated_cuda
+
+    stream = simulated_cuda.load("small").stream()
+    gputrace.configure(export="file:traces")
+    with gputrace.trace(model="a", stream=stream), gputrace.trace(model="nested", stream=stream):
+        stream.launch(1)
+    with gputrace.trace(model="waiter", stream=stream):
+        stream.launch(0.001)
+    assert gputrace.flush(30)
+"""
+
+
 def stamps(task):
-    start = task.exec_start_ns
+    start, gpu_start = task.exec_start_ns, task.exec_start_ns + (task.gpu_wait_ns or 0)
     return SimpleNamespace(
-        enqueued=task.start_ns, dequeued=start - (task.prepare_ns or 0), start=start, end=start + task.exec_ns
+        enqueued=task.start_ns,
+        dequeued=start - (task.prepare_ns or 0),
+        start=start,
+        end=start + task.exec_ns,
+        gpu_start=gpu_start,
+        gpu_end=gpu_start + (task.gpu_ns or 0),
     )
+
+
+def check(gputrace_command, directory, blocked_ns):
+    tasks = {task.model: task for task in reversed(gputrace.load(directory))}
+    waiter, expected = tasks["waiter"], blocked_ns({model: stamps(task) for model, task in tasks.items()})
+    (group,) = gputrace_command("report", directory, "--json", "--model", "waiter")["groups"]
+    waited_ns = (waiter.queue_ns or 0) + (waiter.gpu_wait_ns or 0)
+    reported = {cause["model"]: cause["share"] * waited_ns for cause in group["tail"]["blocked_by"]}
+    assert reported == pytest.approx(expected, abs=2)
+    assert (waiter.blocker_ns or 0) == pytest.approx(max(expected.values(), default=0), abs=2)
+    assert (waiter.blocker_ns or 0) == pytest.approx(reported.get(waiter.blocker_model, 0), abs=2)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -270,11 +302,15 @@ def test_the_span_and_the_report_blame_alike(gputrace_command, tmp_path, name):
     gputrace.configure(export=f"file:{tmp_path}", **settings)
     program()
     gputrace.shutdown()
+    check(gputrace_command, tmp_path, blocked_ns)
 
-    tasks = {task.model: task for task in reversed(gputrace.load(tmp_path))}
-    waiter, expected = tasks["waiter"], blocked_ns({model: stamps(task) for model, task in tasks.items()})
-    (group,) = gputrace_command("report", tmp_path, "--json", "--model", "waiter")["groups"]
-    reported = {cause["model"]: cause["share"] * waiter.queue_ns for cause in group["tail"]["blocked_by"]}
-    assert reported == pytest.approx(expected, abs=2)
-    assert (waiter.blocker_ns or 0) == pytest.approx(max(expected.values(), default=0), abs=2)
-    assert (waiter.blocker_ns or 0) == pytest.approx(reported.get(waiter.blocker_model, 0), abs=2)
+
+def test_both_blame_the_outermost_exec_on_a_stream(gputrace_command, python, tmp_path):
+    if reason := simulated_cuda.why_unavailable():
+        pytest.skip(reason)
+
+    def overlap_ns(t):
+        return {"a": min(t["a"].gpu_end, t["waiter"].gpu_start) - max(t["a"].gpu_start, t["waiter"].start)}
+
+    python(ON_A_STREAM)
+    check(gputrace_command, tmp_path / "traces", overlap_ns)
