@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 from operator import attrgetter
 
 from gputrace.core.holds import Hold, Shares
@@ -74,15 +74,9 @@ class _History:
         """Take the part of a hold that follows the earlier ones of its thread, so that no instant counts twice."""
         (_, _, thread), start_ns, end_ns, _, _ = hold
         holds = self.threads[thread]
-        at = len(holds)
-        if at and holds[-1].end_ns > start_ns:
-            # On a stream a nested hold ends, and so arrives, before the one around it, which replaces it.
-            while thread is None and holds and start_ns <= holds[-1].start_ns and holds[-1].end_ns <= end_ns:
-                nested = holds.pop()
-                for queue in self.queues:
-                    queue.remove(nested)
-            if (at := bisect_left(holds, end_ns, key=_START)) and holds[at - 1].end_ns > start_ns:
-                hold = hold._replace(start_ns=(start_ns := holds[at - 1].end_ns))
+        at = bisect_left(holds, end_ns, key=_START) if holds and holds[-1].start_ns >= end_ns else len(holds)
+        if at and holds[at - 1].end_ns > start_ns:
+            hold = hold._replace(start_ns=(start_ns := holds[at - 1].end_ns))
         if start_ns >= end_ns:
             return
         holds.insert(at, hold)
@@ -93,6 +87,17 @@ class _History:
             first.ends.append(end_ns)
         elif thread is not None:
             self._occupy([(start_ns, end_ns)])
+
+    def add_first_come(self, hold: Hold) -> None:
+        """Add a hold ahead of those that began inside it. A nested exec ends, and so arrives, before its outer one."""
+        holds = self.threads[None]
+        first = bisect_left(holds, (hold.start_ns, -hold.end_ns), key=lambda each: (each.start_ns, -each.end_ns))
+        later = holds[first : bisect_left(holds, hold.end_ns, key=_START)]
+        del holds[first : first + len(later)]
+        for queue, each in product(self.queues, later):
+            queue.remove(each)
+        for each in (hold, *later):
+            self.add(each)
 
     def _occupy(self, periods: list[tuple[int, int]]) -> None:
         for worker in self.workers:
@@ -237,11 +242,11 @@ class Window:
                 self._members[span.worker, span.started_ns].add(span)
 
     def _add(self, hold: Hold) -> None:
-        name, pool, _ = hold.resource
+        name, pool, thread = hold.resource
         history = self._histories[name]
         if pool is not None:
             self._queues[pool].join(history)
-        history.add(hold)
+        (history.add_first_come if thread is None else history.add)(hold)
         self._indexed += 1
         if self._indexed % _GENERATION == 0:
             self._forget(self._generation_ns)

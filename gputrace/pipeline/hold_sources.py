@@ -40,7 +40,9 @@ def _executor_wait(task: Span) -> Wait | None:
 def _stream_hold(span: Span, members: Collection[Span], now_ns: int) -> Hold | None:
     if (gpu := span.device) is None:
         return None
-    return Hold(((gpu.device_uuid, gpu.stream), None, None), gpu.start_ns, gpu.end_ns, _cause(span, members), span)
+    start_ns = max(gpu.start_ns, span.started_ns or 0)  # as its record has it
+    resource = (gpu.device_uuid, gpu.stream), None, None
+    return Hold(resource, start_ns, start_ns + gpu.gpu_ns, _cause(span, members), span)
 
 
 def _stream_wait(task: Span) -> Wait | None:

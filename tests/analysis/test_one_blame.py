@@ -310,7 +310,10 @@ def test_both_blame_the_outermost_exec_on_a_stream(gputrace_command, python, tmp
         pytest.skip(reason)
 
     def overlap_ns(t):
-        return {"a": min(t["a"].gpu_end, t["waiter"].gpu_start) - max(t["a"].gpu_start, t["waiter"].start)}
+        since, until = max(t["a"].gpu_start, t["waiter"].start), t["waiter"].gpu_start
+        outer, nested = (min(t[model].gpu_end, until) for model in ("a", "nested"))
+        # The device's clock drifts, so the nested exec may seem to outlast its outer one.
+        return {"a": outer - since} | ({"nested": nested - outer} if nested > outer else {})
 
     python(ON_A_STREAM)
     check(gputrace_command, tmp_path / "traces", overlap_ns)
