@@ -76,7 +76,6 @@ class Span:
     # The pipeline's own notes.
     wanted = False  # a slow task waited behind it
     skipped_members: list[Span] | None = None  # of a batch
-    indexed = 0
 
     def __init__(self, site: Site) -> None:
         self.site = site
