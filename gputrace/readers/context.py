@@ -26,7 +26,6 @@ class ReadContext:
     found: int = 0  # records, or parts of them: each reader adds those that it finds
     skipped: int = 0
     notes: list[str] = field(default_factory=list)
-    explained: set[str] = field(default_factory=set)  # formats whose limits are in the notes
     problem: str | None = None  # why the file being read may give no records, to follow "NAME: "
     passed_over: list[str] = field(default_factory=list)  # a sentence for each file that gave no records
     needs_whole: bool = False  # the parts of one record may lie in different files

@@ -9,9 +9,7 @@ from gputrace.readers.files import File, NotARecording
 from gputrace.readers.follow_state import FollowState, FormatFollower
 from gputrace.readers.kineto import records
 from gputrace.readers.spans import lines
-from gputrace.readers.spans.following import SpanFollower
 from gputrace.readers.triton import run
-from gputrace.readers.triton.following import TritonFollower
 from gputrace.schema.record import Record
 
 _HEAD = 1 << 20
@@ -31,8 +29,8 @@ class Format(NamedTuple):
 
 # They are read in this order. The keys are stored in the state files of `gputrace export`.
 FORMATS = {
-    "spans": Format("gputrace's OTLP/JSON or ndjson", lines.detect, lines.read, SpanFollower, divisible=True),
-    "triton": Format("a Triton trace", run.detect, run.read, TritonFollower),
+    "spans": Format("gputrace's OTLP/JSON or ndjson", lines.detect, lines.read, lines.SpanFollower, divisible=True),
+    "triton": Format("a Triton trace", run.detect, run.read, run.TritonFollower),
     "kineto": Format("a PyTorch profiler trace", records.detect, records.read),
 }
 

@@ -1,19 +1,23 @@
-"""Read files of JSON objects, one a line or pretty-printed: OTLP export requests, and our own documents."""
+"""Read or follow files of JSON objects, one a line or pretty-printed: OTLP export requests, and our own documents."""
 
 import contextlib
 import json
 import re
+import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from gputrace.process.descriptors import is_held
 from gputrace.readers import validation
 from gputrace.readers.context import NewerFormat, ReadContext
 from gputrace.readers.files import File
-from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner
+from gputrace.readers.follow_state import QUIET_S, FileChange, FollowState, FollowStep
+from gputrace.readers.json_scanner import LONGEST_VALUE, Malformed, OverLimit, Scanner
 from gputrace.readers.spans import otlp, otlp_schema
-from gputrace.readers.spans.ndjson import Document, DocumentReader, decode_documents, loosely_decoded
+from gputrace.readers.spans.ndjson import DocumentReader, decode_documents, loosely_decoded
 from gputrace.readers.spans.otlp_schema import Described, ExportRequest, OtlpSpan, attributes_of, decode_request
 from gputrace.readers.triton import otel
 from gputrace.schema.attributes import FORMAT_KEY
@@ -31,6 +35,11 @@ _SNAKE_CASE = re.compile(r"_([a-z])")
 _MOST_OVER_LIMIT = 100  # each is slow to refuse, so the rest of such a file is left
 _TRITON_SPANS_APART = 20_000  # how many others may come between the spans of one request
 _BAD = (ValueError, OverflowError, RecursionError)
+
+_ORPHAN_S = 300.0  # how long one of Triton's own spans waits for the rest of its request
+_STEP_BYTES = 2 << 20
+_MOST_WAITING = 10_000
+_OUR_NAME = re.compile(r"gputrace-.*\.(jsonl|ndjson|part)")
 
 
 def detect(head: str) -> re.Match[str] | None:
@@ -88,7 +97,7 @@ class SpanReader:
         except _BAD:
             return None
         scanner.at = end
-        return self._from_documents(found) if isinstance(found, list) else self._from_request(found)
+        return self._documents.records(found) if isinstance(found, list) else self._from_request(found)
 
     def _take_slowly(self, scanner: Scanner) -> list[Record]:
         if scanner.text[scanner.at] != "{":
@@ -112,7 +121,7 @@ class SpanReader:
                 return self._from_spans_one_by_one(msgspec.json.encode(value))
             return self._from_request(request)
         if isinstance(value.get("gputrace"), dict):
-            return self._from_documents([loosely_decoded(json.loads(source))])
+            return self._documents.records([loosely_decoded(json.loads(source))])
         if value and not value.keys() & {"resourceMetrics", "resourceLogs"}:
             self._context.skip("it holds no gputrace spans")
         return []
@@ -146,11 +155,6 @@ class SpanReader:
         self._context.problem = self._context.problem or "it holds no gputrace spans"
         return records
 
-    def _from_documents(self, documents: list[Document]) -> list[Record]:
-        records = self._documents.records(documents)
-        self._context.found += len(records)
-        return records
-
 
 def _check_format(scope: Described) -> None:
     validation.check_version(attributes_of(scope.attributes).get(FORMAT_KEY))
@@ -162,3 +166,70 @@ def _camel_case(value: Any) -> Any:
     if isinstance(value, dict):
         return {_SNAKE_CASE.sub(lambda match: match[1].upper(), key): _camel_case(item) for key, item in value.items()}
     return [_camel_case(item) for item in value] if isinstance(value, list) else value
+
+
+class SpanFollower:
+    """Follows files of spans, from the byte at which each was left."""
+
+    def __init__(self, state: FollowState, context: ReadContext) -> None:
+        self._context = context
+        self._waiting = state.section("triton_spans", list[otel.Piece])
+        self._triton = otel.TritonSpans(context, self._waiting, state.section("batches", dict[str, int]))
+        self._spans = SpanReader(context, self._triton)
+
+    def steps(self, changes: list[FileChange], last: bool) -> Iterator[FollowStep]:
+        for change in changes:
+            try:
+                yield from self._read(change)
+            except NewerFormat as error:
+                raise NewerFormat(f"{change.file.path}: {error}") from None
+            except FileNotFoundError:
+                pass  # the next look finds it under its new name, or finds it gone
+        self._triton.now = time.time()
+        if self._triton.waiting and (records := self._release(0 if last else QUIET_S)):
+            yield FollowStep(records, [])
+
+    def is_finished(self, path: Path) -> bool:
+        return bool(_OUR_NAME.fullmatch(path.name)) and (path.suffix == ".ndjson" or not is_held(str(path)))
+
+    def _read(self, change: FileChange) -> Iterator[FollowStep]:
+        file, position, _ = change
+        rest = b""
+        for piece in file.utf8_from(position.offset):
+            rest += piece
+            # An object starts in the first column, pretty-printed or not.
+            if len(rest) >= _STEP_BYTES and (cut := rest.rfind(b"\n{") + 1 or len(rest) * (len(rest) > LONGEST_VALUE)):
+                yield self._step(rest[:cut], change)
+                rest = rest[cut:]
+        cut = _end_of_last_object(rest)
+        position.size, position.modified_ns, position.done = file.size, file.modified_ns, True
+        position.whole = cut == len(rest)
+        yield self._step(rest[:cut], change)
+
+    def _step(self, data: bytes, change: FileChange) -> FollowStep:
+        skipped = self._context.skipped
+        self._triton.now = min(time.time(), change.file.modified_ns / 1e9)
+        records = [record for some in self._spans.read([data.decode(errors="replace")]) for record in some]
+        if self._triton.waiting:
+            backlog = len(self._triton.waiting) > _MOST_WAITING
+            records += self._release(0 if backlog else QUIET_S)
+        change.position.offset += len(data)
+        change.position.flawed |= self._context.skipped > skipped
+        return FollowStep(records, [change.position])
+
+    def _release(self, quiet_s: float) -> list[Record]:
+        records = self._triton.release(quiet_s, _ORPHAN_S, everything=True)
+        self._waiting[:] = self._triton.waiting.values()
+        return records
+
+
+def _end_of_last_object(data: bytes) -> int:
+    """The length of `data`, less any last object that its writer has not finished."""
+    start = data.rfind(b"\n{") + 1
+    if data.endswith(b"\n") and not re.match(rb"\s*[\[{][ \t]*\r?\n", data[start:].removeprefix(b"\xef\xbb\xbf")):
+        return len(data)
+    try:
+        msgspec.json.decode(data[start:].removeprefix(b"\xef\xbb\xbf").strip() or b"0", type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return start
+    return len(data)

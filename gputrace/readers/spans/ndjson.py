@@ -109,7 +109,9 @@ class DocumentReader:
                     records.append(self._record(document))
             except (ValueError, OverflowError, RecursionError):
                 self._context.skip()
-        return validation.with_valid_ids(records, self._context)
+        records = validation.with_valid_ids(records, self._context)
+        self._context.found += len(records)
+        return records
 
     def _record(self, document: Document) -> Record:
         if document.resource != self._written_resource:
@@ -129,21 +131,17 @@ class DocumentReader:
             None,
         )
         record = Record(*_in_order(at_hand))
-        _add_details(record, document)
+        if record.result not in RESULTS:
+            record.result = "unknown" if record.result else "ok"
+        if document.parent_span_id:
+            record.parent_span_id = validation.hex_id(document.parent_span_id, 16)
+        if document.thread:
+            record.thread_id = document.thread.get("id")
+        if document.code and (function := document.code.get("function", {}).get("name")) is not None:
+            record.function = intern(function)
+        if error := document.error:
+            record.error_type, record.error_message, record.error_stack = error.type, error.message, error.stack_trace
         return record
-
-
-def _add_details(record: Record, document: Document) -> None:
-    if record.result not in RESULTS:
-        record.result = "unknown" if record.result else "ok"
-    if document.parent_span_id:
-        record.parent_span_id = validation.hex_id(document.parent_span_id, 16)
-    if document.thread:
-        record.thread_id = document.thread.get("id")
-    if document.code and (function := document.code.get("function", {}).get("name")) is not None:
-        record.function = intern(function)
-    if error := document.error:
-        record.error_type, record.error_message, record.error_stack = error.type, error.message, error.stack_trace
 
 
 def _marks(written: tuple[_Mark, ...], start_ns: int) -> tuple[Mark, ...]:

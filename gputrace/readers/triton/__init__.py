@@ -1,1 +1,1 @@
-"""Triton Inference TritonServer's trace files, and its OpenTelemetry spans."""
+"""Triton Inference Server's trace files, and its OpenTelemetry spans."""

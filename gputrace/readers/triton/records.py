@@ -234,9 +234,6 @@ def _extra_times(request: TritonRequest, start_ns: int) -> Attributes:
 
 
 def _state_limits(context: ReadContext) -> None:
-    if "triton" in context.explained:
-        return
-    context.explained.add("triton")
     context.note("Triton names no instances, so blame is per model, and it records no status, so results are unknown.")
     if (rate := context.options.get("triton_rate")) is None:
         context.note(

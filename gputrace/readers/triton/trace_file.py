@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -176,14 +176,14 @@ class TraceFile:
 
     def __init__(
         self,
-        scanner: Scanner,
+        text: Iterable[str],
         context: ReadContext,
         bookmark: Bookmark | None = None,
         most: int = 0,
         quiet: bool = False,
     ) -> None:
         self.has_more = False
-        self._scanner = scanner
+        self._scanner = Scanner(text)
         self._context = context
         self._growing = bookmark is not None
         self._start = start = bookmark or Bookmark()
@@ -203,7 +203,7 @@ class TraceFile:
         first_at = min((entry.first_at for entry in left), default=0)
         return Bookmark(read_to, [entry.number for entry in left], first_at, self._interleaved, self.closed)
 
-    def families(self) -> Iterator[list[TracedRequest]]:
+    def families(self) -> Iterator[list[TritonRequest]]:
         self._scanner.seek(self._read_to)
         try:
             yield from self._read(self._after_bookmark(_fragments(self._scanner)))
@@ -229,7 +229,7 @@ class TraceFile:
             self._read_to = self._scanner.position
         return items
 
-    def _read(self, items: Iterator[Fragment | Sign]) -> Iterator[list[TracedRequest]]:
+    def _read(self, items: Iterator[Fragment | Sign]) -> Iterator[list[TritonRequest]]:
         next_release = _QUIET_IF_WHOLE
         for item in items:
             if isinstance(item, Fragment):
@@ -272,13 +272,13 @@ class TraceFile:
             request.model, request.version, request.request_id = fragment.model, fragment.version, fragment.request_id
             entry.parent = fragment.parent or None
 
-    def _release_quiet(self) -> Iterator[list[TracedRequest]]:
+    def _release_quiet(self) -> Iterator[list[TritonRequest]]:
         for family in self._group():
             quiet = self._turn - max(entry.last_turn for entry in family.values())
             if quiet >= _QUIET or (quiet >= _QUIET_IF_WHOLE and self._is_whole(family)):
                 yield self._take(family)
 
-    def _finish(self, *, closed: bool) -> Iterator[list[TracedRequest]]:
+    def _finish(self, *, closed: bool) -> Iterator[list[TritonRequest]]:
         skipped = self._context.skipped
         if not closed:
             for entry in self._entries.values():
@@ -292,7 +292,7 @@ class TraceFile:
             self._context.skip(count=lost or 1)
         self._latest, self._after_damage = None, False
 
-    def _finish_for_now(self) -> Iterator[list[TracedRequest]]:
+    def _finish_for_now(self) -> Iterator[list[TritonRequest]]:
         yield from self._release_quiet()
         for family in self._group():
             at_the_end = any(entry is self._latest for entry in family.values())
@@ -327,9 +327,9 @@ class TraceFile:
                 families.append(family)
         return families
 
-    def _take(self, family: dict[int, TracedRequest]) -> list[TracedRequest]:
+    def _take(self, family: dict[int, TracedRequest]) -> list[TritonRequest]:
         """Give the family its ids, and leave out what cannot be a task."""
-        kept: dict[int | None, TracedRequest] = {}
+        kept: dict[int | None, TritonRequest] = {}
         for key, entry in family.items():
             del self._entries[key]
             request = entry.request
@@ -343,7 +343,7 @@ class TraceFile:
                 continue
             request.trace_id, request.span_id = derive_ids(entry.number, first_ns, request.model)
             if entry.parent is not None and (parent := kept.get(entry.parent)):
-                parent.request.has_steps = True
-                request.trace_id, request.parent_span_id = parent.request.trace_id, parent.request.span_id
-            kept[key] = entry
+                parent.has_steps = True
+                request.trace_id, request.parent_span_id = parent.trace_id, parent.span_id
+            kept[key] = request
         return list(kept.values())
