@@ -50,11 +50,9 @@ class Recording:
         self._passed_over: list[str] = []
         self._files: dict[File, str] = {}  # the key of each one's format
         for path in self.paths:
-            if path.is_dir():
-                for file in files_under(path, leave_out):
-                    self._add(file, named=False)
-            else:
-                self._add(self._named_file(path), named=True)
+            named = not path.is_dir()
+            for file in [self._named_file(path)] if named else files_under(path, leave_out):
+                self._add(file, named=named)
         if not self._files:
             raise self._nothing(self._passed_over)
 

@@ -4,7 +4,7 @@ import itertools
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -68,17 +68,10 @@ class Events:
         category, arguments = event.get("cat"), event.get("args") or {}
         if category in _WORK:
             device, stream = arguments.get("device", event.get("pid")), arguments.get("stream", event.get("tid"))
-            self.work.extend(
-                (
-                    *(
-                        _nanoseconds(event["ts"]),
-                        _nanoseconds(event["dur"]),
-                        self.streams[_label(device), _label(stream)],
-                    ),
-                    *(_count(arguments.get("correlation")), self._name(event), self.names[_WORK[category]]),
-                    _count(arguments.get("bytes")),
-                )
-            )
+            times = _nanoseconds(event["ts"]), _nanoseconds(event["dur"])
+            lane, correlation = self.streams[_label(device), _label(stream)], _count(arguments.get("correlation"))
+            names = self._name(event), self.names[_WORK[category]]
+            self.work.extend((*times, lane, correlation, *names, _count(arguments.get("bytes"))))
         elif category in _CALLS:
             self.calls.extend((_count(arguments.get("correlation")), _nanoseconds(event["ts"]), self._thread(event)))
         elif category in _OPERATORS or category == "user_annotation":
@@ -132,21 +125,13 @@ def read_events(text: Iterable[str], context: ReadContext) -> Events:
 
 
 def _read_array(scanner: Scanner, events: Events, context: ReadContext) -> None:
-    for event in _objects(scanner, context):
-        try:
-            events.add(event)
-        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError):
-            context.skip()
-
-
-def _objects(scanner: Scanner, context: ReadContext) -> Iterator[dict[str, Any]]:
     while content := scanner.find(_CONTENT):
         if content[0] == "]":
             return
         try:
             if content[0] != "{":
                 raise Malformed
-            yield scanner.value(_LONGEST_EVENT)[0]
+            event, _ = scanner.value(_LONGEST_EVENT)
         except OverLimit as error:
             context.skip(str(error))
             return
@@ -155,4 +140,9 @@ def _objects(scanner: Scanner, context: ReadContext) -> Iterator[dict[str, Any]]
             scanner.at += 1
             if (following := scanner.find(_NEXT_EVENT_OR_END)) and following[0][0] != "{":
                 return
+        else:
+            try:
+                events.add(event)
+            except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError):
+                context.skip()
     context.note("The profiler trace is cut short, so some of its work, and perhaps its date, are missing.")
