@@ -153,9 +153,8 @@ class ElasticsearchExporter(Exporter[str]):
         rejected: dict[int, object] = {}
         for at, result in zip(owners, results, strict=True):
             if (status := value_at(result, "create", "status")) not in _STORED:
-                (retry if status in RETRYABLE else rejected)[at] = (
-                    value_at(result, "create", "error") or f"status {status}"
-                )
+                failed = retry if status in RETRYABLE else rejected
+                failed[at] = value_at(result, "create", "error") or f"status {status}"
         reason = self._endpoint.safe(_described(next(iter((rejected or retry).values()), None)))
         return Outcome(retry=[at for at in retry if at not in rejected], rejected=list(rejected), reason=reason)
 

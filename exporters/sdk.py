@@ -60,7 +60,7 @@ class SdkExporter(Exporter[list[_Parts]]):
         self._most_spans = min(_MOST_SPANS, queue_size // 2) if isinstance(queue_size, int) else _MOST_SPANS
 
     def encode(self, records: Sequence[Record]) -> list[list[_Parts]]:
-        return [[self._span(record), *(self._phases(record) if self._phase_spans else ())] for record in records]
+        return [self._spans(record) for record in records]
 
     def send(self, items: Sequence[list[_Parts]]) -> Outcome:
         if len(items) > 1 and sum(map(len, items)) > self._most_spans:
@@ -110,7 +110,7 @@ class SdkExporter(Exporter[list[_Parts]]):
             self._target.force_flush()
         return Outcome(rejected=rejected, reason=reason)
 
-    def _span(self, record: Record) -> _Parts:
+    def _spans(self, record: Record) -> list[_Parts]:
         attributes = {user_key(key): value for key, value in record.attributes.items()}
         attributes |= {row.key: value for row in ATTRIBUTES if (value := getattr(record, row.field)) is not None}
         shared = self._shared(record, record.name, record.span_id, record.parent_span_id, attributes)
@@ -120,13 +120,11 @@ class SdkExporter(Exporter[list[_Parts]]):
             for trace_id, span_id, relation in record.links
         ]
         status = Status(StatusCode.ERROR, record.error_message) if record.result == "failed" else _UNSET
-        return _Parts(shared, status, record.start_ns, record.end_ns)
-
-    def _phases(self, task: Record) -> list[_Parts]:
-        return [
-            _Parts(self._shared(task, name, span_id, task.span_id, phase_attributes(task)), _UNSET, start_ns, end_ns)
-            for name, span_id, start_ns, end_ns in phases_in_hex(task)
-        ]
+        spans = [_Parts(shared, status, record.start_ns, record.end_ns)]
+        for name, span_id, start_ns, end_ns in phases_in_hex(record) if self._phase_spans else ():
+            shared = self._shared(record, name, span_id, record.span_id, phase_attributes(record))
+            spans.append(_Parts(shared, _UNSET, start_ns, end_ns))
+        return spans
 
     def _shared(
         self, record: Record, name: str, span_id: str, parent_id: str | None, attributes: Attributes

@@ -1,7 +1,6 @@
 """What a span has besides its record's fields, the same in every encoding."""
 
 from binascii import unhexlify
-from typing import NamedTuple
 
 from gputrace.schema.attributes import BY_FIELD, BY_KEY
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Attributes, Record
@@ -10,22 +9,17 @@ _MASKS = {name: 0x9E3779B97F4A7C15 * at % 2**64 for at, name in enumerate(HOST_P
 _HOST, _STREAM = ([(at, name, _MASKS[name]) for at, name in enumerate(names)] for names in (HOST_PHASES, STREAM_PHASES))
 
 
-class SpanEvent(NamedTuple):
-    name: str
-    time_ns: int
-    attributes: Attributes
-
-
 def user_key(key: str) -> str:
     """The name of a user's attribute in the span."""
     return f"user.{key}" if key in BY_KEY else key
 
 
-def events(record: Record) -> list[SpanEvent]:
-    found = [SpanEvent(mark.name, mark.time_ns, {}) for mark in record.marks]
+def events(record: Record) -> list[tuple[str, int, Attributes]]:
+    """The name, time and attributes of each of a span's events: its marks, and then its error."""
+    found: list[tuple[str, int, Attributes]] = [(mark.name, mark.time_ns, {}) for mark in record.marks]
     error = {"type": record.error_type, "message": record.error_message, "stacktrace": record.error_stack}
     if details := {f"exception.{key}": value for key, value in error.items() if value is not None}:
-        found.append(SpanEvent("exception", record.end_ns, details))
+        found.append(("exception", record.end_ns, details))
     return found
 
 

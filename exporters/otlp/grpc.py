@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import re
-import zlib
 from urllib.parse import unquote
 
 from gputrace.exporting import Outcome
@@ -11,8 +10,7 @@ from gputrace.settings.table import Settings
 
 from ..encoding.protobuf_wire import WireMessage
 from ..transport.grpc import GrpcClient, Reply
-from .base import OtlpExporter
-from .environment import OtlpVariables, Signal
+from .base import OtlpExporter, OtlpVariables, Signal
 
 _METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
@@ -44,7 +42,7 @@ class OtlpGrpcExporter(OtlpExporter):
         http_status = reply.headers.get(":status", "")
         code = _BY_NUMBER.get(reply.headers.get("grpc-status", "")) or _BY_HTTP_STATUS.get(http_status, "UNKNOWN")
         if code == "OK":
-            partial = WireMessage(_uncompressed(reply)).message(1)
+            partial = WireMessage(reply.message).message(1)
             return self.success(partial.integer(1), partial.text(2))
         message = unquote(reply.headers.get("grpc-message", "" if http_status == "200" else f"HTTP {http_status}"))
         reason = f"gRPC {code}" + (f": {self.endpoint.safe(message)}" if message else "")
@@ -58,13 +56,6 @@ class OtlpGrpcExporter(OtlpExporter):
 
     def close(self) -> None:
         self._client.close()
-
-
-def _uncompressed(reply: Reply) -> bytes:
-    if reply.data[:1] == b"\x01":
-        with contextlib.suppress(zlib.error):
-            return zlib.decompressobj(47).decompress(reply.message, 1 << 20)  # 47 takes gzip or deflate
-    return reply.message
 
 
 def _retry_delay_s(reply: Reply) -> float | None:

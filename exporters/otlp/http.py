@@ -7,8 +7,7 @@ from gputrace.settings.table import Settings
 
 from ..encoding.protobuf_wire import WireMessage
 from ..transport.http import HttpClient
-from .base import OtlpExporter
-from .environment import OtlpVariables, Signal
+from .base import OtlpExporter, OtlpVariables, Signal
 
 _PROTOBUF = "application/x-protobuf"
 

@@ -165,11 +165,9 @@ class DiskCap:
     def _files(self) -> list[tuple[int, str, int]]:
         files = []
         for name in our_files(self._directory):
-            try:
+            with contextlib.suppress(OSError):
                 status = os.lstat(os.path.join(self._directory, name))
-            except OSError:
-                continue
-            files.append((status.st_mtime_ns, name, status.st_size))
+                files.append((status.st_mtime_ns, name, status.st_size))
         return files
 
 

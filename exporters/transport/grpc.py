@@ -7,6 +7,7 @@ program's standard error and leaves the child with the parent's poller, which a 
 import contextlib
 import struct
 import time
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -35,6 +36,10 @@ class Reply:
 
     @property
     def message(self) -> bytes:
+        """The message in `data`, uncompressed if it can be."""
+        if self.data[:1] == b"\x01":
+            with contextlib.suppress(zlib.error):
+                return zlib.decompressobj(47).decompress(self.data[_FRAME.size :], 1 << 20)  # 47 takes gzip or deflate
         return self.data[_FRAME.size :]
 
 

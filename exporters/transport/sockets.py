@@ -4,9 +4,7 @@ gevent's sockets would start an event loop on our thread, which can deadlock wit
 """
 
 import _socket
-import contextlib
 import io
-import os
 import socket
 import ssl
 import weakref
@@ -14,13 +12,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gputrace.process import threads
+from gputrace.process.descriptors import Descriptor
 from gputrace.process.fork import reset_in_child
 
 Result = TypeVar("Result")
 
 _plain_socket: type[socket.socket] = threads.unpatched("socket", "socket")
 _READ_BYTES = 1 << 16
-_opened: weakref.WeakKeyDictionary[socket.socket, os.stat_result] = weakref.WeakKeyDictionary()
+_opened: weakref.WeakKeyDictionary[socket.socket, Descriptor] = weakref.WeakKeyDictionary()
 
 
 def connect(address: tuple[str, int], timeout_s: float, source: object = None) -> socket.socket:
@@ -31,7 +30,7 @@ def connect(address: tuple[str, int], timeout_s: float, source: object = None) -
         plain = None
         try:
             plain = _plain_socket(family, kind, protocol)
-            _opened[plain] = os.fstat(plain.fileno())
+            _opened[plain] = Descriptor(plain.fileno())
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             plain.settimeout(timeout_s)
             plain.connect(found)
@@ -47,11 +46,9 @@ def connect(address: tuple[str, int], timeout_s: float, source: object = None) -
 
 def _close_inherited() -> None:
     """Close a forked child's copies, which would keep a connection open after the parent has closed it."""
-    for plain, status in list(_opened.items()):
-        with contextlib.suppress(OSError):
-            # A daemon closes every descriptor, so the number may be another file's by now.
-            if os.path.samestat(os.fstat(descriptor := plain.detach()), status):
-                os.close(descriptor)
+    for plain, descriptor in list(_opened.items()):
+        if plain.detach() == descriptor.number:  # it is -1 once the socket is closed
+            descriptor.close()
     _opened.clear()
 
 
