@@ -9,7 +9,7 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as models
 
-FILTERS = ("service", "model", "action")
+from .panels import FILTERS
 
 
 def source(kind: str) -> Any:

@@ -1,7 +1,7 @@
 """Grafana's dashboard on Elasticsearch, from the shared table of panels."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from grafana_foundation_sdk.builders import elasticsearch as es
 from grafana_foundation_sdk.models.elasticsearch import TermsOrder
@@ -9,20 +9,19 @@ from grafana_foundation_sdk.models.elasticsearch import TermsOrder
 from gputrace.schema.metrics import NONE
 
 from . import grafana
-from .panels import PANELS, TIME, Breakdown, Measure, Panel, path
+from .panels import FILTERS, PANELS, TIME, Breakdown, Measure, Panel, path
 
 _UNITS = {"ns": "ns", "ns/s": "ns", "tasks": "short", "tasks/s": "reqps"}
 _EVERYTHING = "*:*"  # a plain * would leave out the tasks that have no model
 
 
-class _Script:
+class _Script(NamedTuple):
     """A script as plain text. Of the two forms that Grafana takes, the SDK has a builder only for the older."""
 
-    def __init__(self, source: str) -> None:
-        self._source = source
+    source: str
 
     def build(self) -> str:
-        return self._source
+        return self.source
 
 
 def _sum(number: int, field: str, *, weighted: bool) -> Any:
@@ -95,7 +94,7 @@ def _table(panel: Panel) -> Any:
 
 
 def _values_of(name: str) -> str:
-    query = _filtered(f"{path('kind')}:task", grafana.FILTERS[: grafana.FILTERS.index(name)])
+    query = _filtered(f"{path('kind')}:task", FILTERS[: FILTERS.index(name)])
     return json.dumps({"find": "terms", "field": path(name), "query": query})
 
 

@@ -11,16 +11,30 @@ from gputrace.schema.metrics import Instrument, prometheus_label
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
 from . import grafana
-from .panels import PANELS
+from .panels import FILTERS, PANELS
 
 _WHO = ("model", "action")
 _BLOCKER = ("blocker_model", "blocker_action")
 _RANGE = "$__range"
-_SHARED = {panel.title: panel for panel in PANELS}
+_BUCKETED = "interpolated within the histogram's buckets"
+
+# A panel that the dashboards of spans have too takes their description, unless it has one here.
+_DESCRIPTIONS = {panel.title: panel.description for panel in PANELS} | {
+    "Throughput": "Tasks that ended each second, whatever the sample rate.",
+    "Failures": "Tasks that failed each second.",
+    "Latency": f"From enqueued to async-complete, {_BUCKETED}.",
+    "Queue wait": f"From enqueued to dequeued, {_BUCKETED}.",
+    "Queue depth": "Tasks that were enqueued and not yet dequeued, at each scrape.",
+    "Busy executors": "How many executors the tasks kept busy, on average.",
+    "Telemetry lost": "Tasks a second that a destination never got. The counts on this dashboard still include them.",
+    "Slowest requests": (
+        "The p99 over the whole time range. Metrics hold no single request: the dashboards of spans list those."
+    ),
+}
 
 
 def _select(instrument: Instrument, suffix: str = "", **patterns: str) -> str:
-    patterns = {name: f"${name}" for name in grafana.FILTERS if name in instrument.labels} | patterns
+    patterns = {name: f"${name}" for name in FILTERS if name in instrument.labels} | patterns
     matchers = ", ".join(f'{prometheus_label(label)}=~"{pattern}"' for label, pattern in patterns.items())
     return f"{instrument.prometheus_name}{suffix}{{{matchers}}}"
 
@@ -54,19 +68,17 @@ def _mean_phases(phases: tuple[str, ...], tasks: str) -> list[Any]:
     return [_query(f"{seconds} / {_rate(tasks)}", suffix=phase) for phase, seconds in sums.items()]
 
 
-def _ranking(title: str, description: str, expression: str, value: str) -> Any:
+def _ranking(title: str, expression: str, value: str) -> Any:
     query = prometheus.Dataquery().expr(f"topk(20, {expression} > 0)").instant().format(PromQueryFormat.TABLE)
     names = {"model": "Model", "action": "Action", "blocker_model": "Behind model", "blocker_action": "Behind action"}
     columns = {prometheus_label(label): name for label, name in names.items()} | {"Value": value}
-    panel = grafana.ranking(title, description, "s", query, columns, value)
+    panel = grafana.ranking(title, _DESCRIPTIONS[title], "s", query, columns, value)
     order = {"indexByName": {name: at for at, name in enumerate([*names.values(), value])}}
     return panel.with_transformation(DataTransformerConfig(id_val="organize", options=order))
 
 
-def _chart(title: str, unit: str, queries: list[Any], description: str = "") -> Any:
-    """A chart that the dashboards of spans have too. It takes their shape, and by default their description."""
-    shared = _SHARED[title]
-    return grafana.chart(title, description or shared.description, unit, queries, stacked=shared.shape == "stacked")
+def _chart(title: str, unit: str, queries: list[Any], *, stacked: bool = False) -> Any:
+    return grafana.chart(title, _DESCRIPTIONS[title], unit, queries, stacked=stacked)
 
 
 def _panels() -> list[Any]:
@@ -75,50 +87,26 @@ def _panels() -> list[Any]:
     on_stream = _select(metrics.PHASE_DURATION, "_count", phase="gpu")
     blocked = _sum(f"increase({_select(metrics.BLOCKED_TIME)}[{_RANGE}])", (*_WHO, *_BLOCKER))
     batched = [_rate(_select(metrics.BATCH_SIZE, suffix), *_WHO) for suffix in ("_sum", "_count")]
-    ended, failed = _per_second(metrics.TASKS, *_WHO), _per_second(metrics.TASKS, *_WHO, result="failed")
-    bucketed = "interpolated within the histogram's buckets"
+    slowest = f"histogram_quantile(0.99, {_rate(latency, 'le', *_WHO, window=_RANGE)})"
     return [
-        _chart("Throughput", "reqps", ended, "Tasks that ended each second, whatever the sample rate."),
-        _chart("Failures", "reqps", failed, "Tasks that failed each second."),
-        _chart("Latency", "s", _percentiles(latency, 50, 95, 99), f"From enqueued to async-complete, {bucketed}."),
-        _chart("Time by phase", "s", _mean_phases(HOST_PHASES, _select(metrics.TASK_DURATION, "_count"))),
-        _chart("Queue wait", "s", _percentiles(queued, 50, 99), f"From enqueued to dequeued, {bucketed}."),
-        _ranking("Who waited behind whom", _SHARED["Who waited behind whom"].description, blocked, "Waited"),
-        _chart("Device time by model", "s", _per_second(metrics.DEVICE_TIME, "model")),
-        _chart("Time on the stream", "s", _mean_phases(STREAM_PHASES, on_stream)),
-        grafana.chart(
-            "Queue depth",
-            "Tasks that were enqueued and not yet dequeued, at each scrape.",
-            "short",
-            [_query(_sum(_select(metrics.QUEUE_DEPTH), _WHO), *_WHO)],
-            stacked=True,
-        ),
-        grafana.chart(
-            "Busy executors",
-            "How many executors the tasks kept busy, on average.",
-            "short",
-            _per_second(metrics.EXECUTOR_BUSY, *_WHO),
-            stacked=True,
-        ),
+        _chart("Throughput", "reqps", _per_second(metrics.TASKS, *_WHO), stacked=True),
+        _chart("Failures", "reqps", _per_second(metrics.TASKS, *_WHO, result="failed"), stacked=True),
+        _chart("Latency", "s", _percentiles(latency, 50, 95, 99)),
+        _chart("Time by phase", "s", _mean_phases(HOST_PHASES, _select(metrics.TASK_DURATION, "_count")), stacked=True),
+        _chart("Queue wait", "s", _percentiles(queued, 50, 99)),
+        _ranking("Who waited behind whom", blocked, "Waited"),
+        _chart("Device time by model", "s", _per_second(metrics.DEVICE_TIME, "model"), stacked=True),
+        _chart("Time on the stream", "s", _mean_phases(STREAM_PHASES, on_stream), stacked=True),
+        _chart("Queue depth", "short", [_query(_sum(_select(metrics.QUEUE_DEPTH), _WHO), *_WHO)], stacked=True),
+        _chart("Busy executors", "short", _per_second(metrics.EXECUTOR_BUSY, *_WHO), stacked=True),
         _chart("Batch size", "short", [_query(" / ".join(batched), *_WHO)]),
-        grafana.chart(
-            "Telemetry lost",
-            "Tasks a second that a destination never got. The counts on this dashboard still include them.",
-            "reqps",
-            _per_second(metrics.DROPPED, "destination"),
-            stacked=False,
-        ),
-        _ranking(
-            "Slowest requests",
-            "The p99 over the whole time range. Metrics hold no single request: the dashboards of spans list those.",
-            f"histogram_quantile(0.99, {_rate(latency, 'le', *_WHO, window=_RANGE)})",
-            "p99",
-        ).span(24),
+        _chart("Telemetry lost", "reqps", _per_second(metrics.DROPPED, "destination")),
+        _ranking("Slowest requests", slowest, "p99").span(24),
     ]
 
 
 def _values_of(name: str) -> str:
-    earlier = grafana.FILTERS[: grafana.FILTERS.index(name)]
+    earlier = FILTERS[: FILTERS.index(name)]
     matchers = ", ".join(f'{prometheus_label(label)}=~"${label}"' for label in earlier)
     return f"label_values({metrics.TASKS.prometheus_name}{{{matchers}}}, {prometheus_label(name)})"
 

@@ -4,7 +4,7 @@ import json
 import subprocess
 from typing import Any
 
-from .panels import INDEX_PATTERN, PANELS, TIME, Breakdown, Measure, Panel, path
+from .panels import FILTERS, INDEX_PATTERN, PANELS, TIME, Breakdown, Measure, Panel, path
 
 _DATA_VIEW = "gputrace-spans"
 
@@ -68,7 +68,7 @@ def _dashboard(python: str) -> dict[str, Any]:
         "time_range": {"from": "now-30m", "to": "now"},
         "controls": [
             {"type": "options", "label": name.capitalize(), "field": path(name), "data_view": _DATA_VIEW}
-            for name in ("service", "model", "action")
+            for name in FILTERS
         ],
         "panels": [_panel(panel) for panel in PANELS],
     }

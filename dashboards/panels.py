@@ -7,7 +7,7 @@ from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
 INDEX_PATTERN = "traces-gputrace-*"
 TIME = "@timestamp"
-MOST_SERIES = 20
+FILTERS = ("service", "model", "action")
 
 # What a document has beside the attributes.
 _DOCUMENT_FIELDS = {
@@ -36,7 +36,7 @@ class Measure(NamedTuple):
 class Breakdown(NamedTuple):
     field: str
     label: str
-    size: int = MOST_SERIES
+    size: int = 20  # the most series or rows
 
 
 class Panel(NamedTuple):
@@ -47,7 +47,7 @@ class Panel(NamedTuple):
     query: str  # Lucene's syntax
     by: tuple[Breakdown, ...]
     measures: tuple[Measure, ...]
-    filters: tuple[str, ...] = ("service", "model", "action")
+    filters: tuple[str, ...] = FILTERS
 
 
 def _tasks(*with_fields: str) -> str:
