@@ -6,7 +6,7 @@ import math
 import shlex
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 
@@ -82,22 +82,20 @@ def command(
         return 0
 
     settings = Settings(**sources.from_environment() | given_settings(flags))
-    key, authority = settings.elasticsearch_api_key, settings.elasticsearch_ca_file
-    wanted = ((Elasticsearch, elasticsearch, key, authority), (Kibana, kibana, key, authority))
-    servers = [
-        kind(url, secret, ca_file)
-        for kind, url, secret, ca_file in (*wanted, (Grafana, grafana, grafana_token, None))
-        if url is not None
-    ]
+    servers: list[Installer] = []
+    for kind, url in ((Elasticsearch, elasticsearch), (Kibana, kibana)):
+        if url is not None:
+            servers.append(kind(url, settings.elasticsearch_api_key, settings.elasticsearch_ca_file))
+    if grafana is not None:
+        servers.append(Grafana(grafana, grafana_token, None))
     if output:
         _write(Path(output).expanduser(), contents, force=force)
     status = 0
     for server in servers:
         try:
-            for line in server.install(contents):
-                click.echo(line)
+            server.install(contents)
         except Refused as refusal:
-            click.echo(f"gputrace: {refusal}", err=True)
+            click.echo(f"gputrace: cannot install into {server.name} at {server.url}: {refusal}", err=True)
             status = 1
     return status
 
@@ -122,8 +120,8 @@ class Installer(ABC):
         return str(_endpoint.api_key_header(secret))
 
     @abstractmethod
-    def install(self, contents: Mapping[str, bytes]) -> Iterator[str]:
-        """Install the files, and yield a line for each thing installed."""
+    def install(self, contents: Mapping[str, bytes]) -> None:
+        """Install the files, and print a line for each thing installed."""
 
     def send(self, method: str, path: str, body: bytes, headers: Mapping[str, str], success: str) -> None:
         """Make one request. A good answer sets the key `success`; a 200 may be a login page or a partial import."""
@@ -131,44 +129,41 @@ class Installer(ABC):
         try:
             answer = client.request(method, self._endpoint.path + path, body, headers, math.inf)
         except _http.Unanswered as error:
-            raise self._refused(str(error)) from None
+            raise Refused(str(error)) from None
         finally:
             client.close()
         detail = answer.json("message") or answer.json("errors") or answer.json("error") or ""
         if not answer.ok:
-            raise self._refused(client.failure(answer, 1, str(detail)).reason)
+            raise Refused(client.failure(answer, 1, str(detail)).reason)
         if not answer.json(success):
-            raise self._refused(self._endpoint.safe(str(detail)) or f"its answer is not that of {self.name}")
-
-    def _refused(self, reason: str) -> Refused:
-        return Refused(f"cannot install into {self.name} at {self.url}: {reason}")
+            raise Refused(self._endpoint.safe(str(detail)) or f"its answer is not that of {self.name}")
 
 
 class Elasticsearch(Installer):
-    def install(self, contents: Mapping[str, bytes]) -> Iterator[str]:
+    def install(self, contents: Mapping[str, bytes]) -> None:
         name = _elasticsearch.TEMPLATE_NAME
         self.send("PUT", f"/_index_template/{name}", contents["index-template.json"], _JSON, "acknowledged")
-        yield f"Installed the index template {name} at {self.url}"
+        click.echo(f"Installed the index template {name} at {self.url}")
 
 
 class Kibana(Installer):
-    def install(self, contents: Mapping[str, bytes]) -> Iterator[str]:
+    def install(self, contents: Mapping[str, bytes]) -> None:
         boundary = uuid.uuid4().hex
         part = 'Content-Disposition: form-data; name="file"; filename="gputrace.ndjson"'
         body = f"--{boundary}\r\n{part}\r\nContent-Type: application/octet-stream\r\n\r\n".encode()
         body += contents["kibana.ndjson"] + f"\r\n--{boundary}--\r\n".encode()
         headers = {"content-type": f"multipart/form-data; boundary={boundary}", "kbn-xsrf": "true"}
         self.send("POST", "/api/saved_objects/_import?overwrite=true", body, headers, "success")
-        yield f"Installed {self.url}/app/dashboards#/view/gputrace"
+        click.echo(f"Installed {self.url}/app/dashboards#/view/gputrace")
 
 
 class Grafana(Installer):
     def authorization(self, secret: str) -> str:
         return f"Bearer {secret.removeprefix('Bearer ')}"
 
-    def install(self, contents: Mapping[str, bytes]) -> Iterator[str]:
+    def install(self, contents: Mapping[str, bytes]) -> None:
         for name in ("grafana-prometheus.json", "grafana-elasticsearch.json"):
             dashboard = json.loads(contents[name])
             body = json.dumps({"dashboard": dashboard, "overwrite": True, "message": "gputrace dashboards"})
             self.send("POST", "/api/dashboards/db", body.encode(), _JSON, "uid")
-            yield f"Installed {self.url}/d/{dashboard['uid']}"
+            click.echo(f"Installed {self.url}/d/{dashboard['uid']}")

@@ -38,7 +38,7 @@ def command(**flags: object) -> int:
     else:
         click.echo(f"Native extension: not in use, as {reason}. Device timing is as safe without it, and slower.")
     gpus_pass = _check_gpus()
-    return 0 if check_destinations(settings) and gpus_pass else 1
+    return 0 if _check_destinations(settings) and gpus_pass else 1
 
 
 def _check_gpus() -> bool:
@@ -58,7 +58,7 @@ def _check_gpus() -> bool:
     return all(passed)
 
 
-def _run_probe() -> tuple[list[dict[str, Any]], str | None]:
+def _run_probe() -> tuple[list[dict[str, Any]], str]:
     """What the probe printed, and what went wrong with its process, if anything."""
     probe = [sys.executable, "-P", "-m", "gputrace.cli.programs.gpu_probe"]
     try:
@@ -72,7 +72,7 @@ def _run_probe() -> tuple[list[dict[str, Any]], str | None]:
         output, trouble = done.stdout, f"ended with status {done.returncode} {last_words}" if done.returncode else ""
     # A sitecustomize, or the driver, may print too.
     ours = (b'{"absent"', b'{"version"', b'{"name"')
-    return [json.loads(line) for line in output.splitlines() if line.startswith(ours)], trouble.strip() or None
+    return [json.loads(line) for line in output.splitlines() if line.startswith(ours)], trouble.strip()
 
 
 def _judge(facts: dict[str, Any]) -> list[bool]:
@@ -81,53 +81,45 @@ def _judge(facts: dict[str, Any]) -> list[bool]:
     closest = min(facts["idle"], key=lambda one: abs(one["synchronised_ns"] - one["gpu_ns"]))
     gpu_ns, synchronised_ns = closest["gpu_ns"], closest["synchronised_ns"]
     tolerance_ns = max(_TOLERANCE_NS, _TOLERANCE_SHARE * synchronised_ns)
-    passed = [
-        _verdict(
-            abs(gpu_ns - synchronised_ns) <= tolerance_ns,
-            f"{name}: gpu is {gpu_ns / 1e6:.2f} ms, against {synchronised_ns / 1e6:.2f} ms by synchronising",
-        )
-    ]
+    figures = f"gpu is {gpu_ns / 1e6:.2f} ms, against {synchronised_ns / 1e6:.2f} ms by synchronising"
+    passed = [_verdict(abs(gpu_ns - synchronised_ns) <= tolerance_ns, f"{name}: {figures}")]
     for state in ("idle", "backlogged"):
         early_ns = min(one["end_early_ns"] for one in facts[state])
         side = "before" if early_ns >= 0 else "after"
-        passed.append(
-            _verdict(
-                -_TOLERANCE_NS / 4 <= early_ns <= tolerance_ns,
-                f"{name}: {state}, the task ends {abs(early_ns) / 1e3:.0f} µs {side} a synchronise returns",
-            )
-        )
+        figures = f"{state}, the task ends {abs(early_ns) / 1e3:.0f} µs {side} a synchronise returns"
+        passed.append(_verdict(-_TOLERANCE_NS / 4 <= early_ns <= tolerance_ns, f"{name}: {figures}"))
     return passed
 
 
-def check_destinations(settings: Settings) -> bool:
+def _check_destinations(settings: Settings) -> bool:
     """Print a line for each destination and for the spool, and return whether all of them work."""
     if not settings.export:
         click.echo("No destination to check. Name one with --export or GPUTRACE_EXPORT.")
-    passed = [_verdict(*_check_destination(target, settings)) for target in settings.export]
+    passed = [_check_destination(target, settings) for target in settings.export]
     if settings.spool_dir:
-        passed.append(_verdict(*_check_spool(settings.spool_dir)))
+        passed.append(_check_spool(settings.spool_dir))
     return all(passed)
 
 
-def _check_spool(directory: str) -> tuple[bool, str]:
+def _check_spool(directory: str) -> bool:
     try:
         try_writing(directory)
     except ConfigError as error:
-        return False, str(error)
-    return True, f"spool_dir {directory} can be written"
+        return _verdict(False, str(error))
+    return _verdict(True, f"spool_dir {directory} can be written")
 
 
-def _check_destination(target: object, settings: Settings) -> tuple[bool, str]:
+def _check_destination(target: object, settings: Settings) -> bool:
     try:
         exporter = open_live_exporter(target, settings)
     except ConfigError as error:
-        return False, str(error)
+        return _verdict(False, str(error))
     with contextlib.closing(exporter):
         exporter.deadline = time.monotonic() + _TIMEOUT_S
         outcome = exporter.check()
     if outcome.reason:
-        return False, f"{exporter.name}: {outcome.reason}"
-    return True, f"{exporter.name} {'answers' if exporter.remote else 'can be written'}"
+        return _verdict(False, f"{exporter.name}: {outcome.reason}")
+    return _verdict(True, f"{exporter.name} {'answers' if exporter.remote else 'can be written'}")
 
 
 def _verdict(passed: bool, text: str) -> bool:

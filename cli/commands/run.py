@@ -107,10 +107,9 @@ def _environment(directory: Path, settings: Mapping[str, Any], wanted: Plan, not
     outer = Plan.from_environment()
     targets = tuple(dict.fromkeys(outer.targets + wanted.targets))
     path = [entry for entry in _entries("PYTHONPATH") if entry != run_plan.BOOTSTRAP]
+    directories = list(dict.fromkeys([*sources.run_directories(), os.path.abspath(directory)]))
     return os.environ | {
-        sources.RUN_DIRECTORIES: json.dumps(
-            list(dict.fromkeys([*sources.run_directories(), os.path.abspath(directory)]))
-        ),
+        sources.RUN_DIRECTORIES: json.dumps(directories),
         sources.RUN_FLAGS: sources.to_json(sources.run_flags() | dict(settings)),
         run_plan.PLAN: Plan(targets, outer.auto and wanted.auto, outer.cupy_kernels or wanted.cupy_kernels).to_json(),
         run_plan.NOTES: os.pathsep.join([*_entries(run_plan.NOTES), notes]),

@@ -157,6 +157,11 @@ def _busy_columns(uses: Sequence[ExecutorUse] | Sequence[DeviceUse]) -> list[Tex
     return [busy, TextColumn("of the time", [percent(use.busy_share) for use in uses])]
 
 
+def _share_columns(parts: Sequence[tuple[int, float]]) -> list[TextColumn]:
+    times = TextColumn("time", [duration(time_ns) for time_ns, _ in parts])
+    return [times, TextColumn("share", [percent(share) for _, share in parts])]
+
+
 def _print_executors(terminal: Terminal, report: Report, most: int) -> None:
     busy = [use for use in report.executors if use.busy_ns]
     if not (shown := busy[:most]):
@@ -179,16 +184,9 @@ def _print_devices(terminal: Terminal, report: Report, most: int) -> None:
     if rows:
         devices, models = zip(*rows, strict=True)
         terminal.heading("Device time by model")
-        terminal.table(
-            [
-                *_identity_columns("device", devices),
-                TextColumn("model", [shorten(m.model or "-") for m in models], True),
-            ],
-            [
-                TextColumn("time", [duration(m.gpu_ns) for m in models]),
-                TextColumn("share", [percent(m.share) for m in models]),
-            ],
-        )
+        names = TextColumn("model", [shorten(model.model or "-") for model in models], left=True)
+        figures = _share_columns([(model.gpu_ns, model.share) for model in models])
+        terminal.table([*_identity_columns("device", devices), names], figures)
         _say_hidden(terminal, sum(len(use.models) for use in shown), len(rows))
 
 
@@ -205,13 +203,8 @@ def _print_path(terminal: Terminal, path: CriticalPath) -> None:
         rows.append((counted(len(times) - len(longest), "other step"), times.total() - sum(longest.values())))
     if (between := path.total_ns - times.total()) > 0:
         rows.append(("outside any step", between))
-    terminal.table(
-        [TextColumn("step" if path.linked else "step (order inferred)", [name for name, _ in rows], left=True)],
-        [
-            TextColumn("time", [duration(time) for _, time in rows]),
-            TextColumn("share", [percent(time / max(1, path.total_ns)) for _, time in rows]),
-        ],
-    )
+    steps = TextColumn("step" if path.linked else "step (order inferred)", [name for name, _ in rows], left=True)
+    terminal.table([steps], _share_columns([(time, time / max(1, path.total_ns)) for _, time in rows]))
     terminal.line(f"trace {path.trace_id}", "dim")
 
 

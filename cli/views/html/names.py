@@ -12,11 +12,11 @@ COLOURS = tuple(f"series-{number}" for number in range(8))  # CSS variables
 _GREY = "series-other"
 
 
-def _told_apart(names: Sequence[str], places: Sequence[tuple[object, object]]) -> list[str]:
-    """Add the host and the process only to names that need them."""
-    counts, several_hosts = Counter(names), len({host for host, _ in places}) > 1
+def _told_apart(things: Sequence[tuple[str, object, object]]) -> list[str]:
+    """Given each thing's name, host and process, add the last two only to names that need them."""
+    counts, several_hosts = Counter(name for name, _, _ in things), len({host for _, host, _ in things}) > 1
     found = []
-    for name, (host, process) in zip(names, places, strict=True):
+    for name, host, process in things:
         where = ", ".join(shorten(str(part), 24) for part in (several_hosts and host, process) if part)
         found.append(f"{name} ({where})" if counts[name] > 1 and where else name)
     return found
@@ -25,13 +25,9 @@ def _told_apart(names: Sequence[str], places: Sequence[tuple[object, object]]) -
 class Names:
     def __init__(self, report: Report, table: Table) -> None:
         self._table, self._pool_executors = table, report.blame.pool_executors
-        self.executors = _told_apart(
-            [shorten(each.name) for each in table.executors], [(each.host, each.pid) for each in table.executors]
-        )
-        self.streams = _told_apart(list(map(str, table.streams)), [(each.host, each.pid) for each in table.streams])
-        self.devices = _told_apart(
-            [shorten(each.name) for each in table.devices], [(each.host, each.uuid) for each in table.devices]
-        )
+        self.executors = _told_apart([(shorten(each.name), each.host, each.pid) for each in table.executors])
+        self.streams = _told_apart([(str(each), each.host, each.pid) for each in table.streams])
+        self.devices = _told_apart([(shorten(each.name), each.host, each.uuid) for each in table.devices])
         tasks = table.tasks
         weights = np.maximum(table.weight[tasks], 1)  # a blocker that only `keep_slow` kept needs a colour too
         time = np.bincount(table.label[tasks], table.total_ns[tasks] * weights, len(table.labels))
@@ -45,14 +41,14 @@ class Names:
 
     def queues(self, codes: Sequence[int]) -> list[str]:
         """The names of the queues that `Blame.queues` numbers."""
-        names, places = [], []
+        things: list[tuple[str, object, object]] = []
         for code in codes:
             pool = code - len(self.executors)
             members = self._pool_executors.get(pool, [])
             owner = self._table.executors[members[0]] if len(members) else None
-            places.append((owner.host, owner.pid) if owner else (None, None))
             if code == ABSENT:
-                names.append("no executor")
+                name = "no executor"
             else:
-                names.append(self.executors[code] if pool < 0 else shorten(self._table.pools[pool]))
-        return _told_apart(names, places)
+                name = self.executors[code] if pool < 0 else shorten(self._table.pools[pool])
+            things.append((name, owner.host, owner.pid) if owner else (name, None, None))
+        return _told_apart(things)

@@ -5,8 +5,7 @@ It keeps the slowest tasks, what they waited behind, and then the work around th
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,8 +30,7 @@ _MOST_CAUSES = 5
 _LIT_PER_ROW = 4  # of the budget, over all the waits
 
 
-@dataclass(frozen=True, eq=False)
-class Choice:
+class Choice(NamedTuple):
     """The rows that the timeline keeps."""
 
     slowest: list[int]  # rows, slowest first
