@@ -28,6 +28,8 @@ _MOST_LINKS = 512  # more would not fit in a line of a recording
 
 
 class Call(NamedTuple):
+    """A function that was submitted or pushed, with its arguments and labels."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -60,80 +62,23 @@ def _runs_later(function: FunctionType) -> bool:
     return bool(function.__code__.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
 
 
-class StepTask:
-    """The task of a step. `earlier` holds the tasks that it follows.
-
-    It goes beside the first of them in the trace if it `continues` that one, or has no parent.
-    """
-
-    def __init__(self, call: Call, pool: str, earlier: Sequence[Span], *, continues: bool, may_wait: bool) -> None:
-        labels, self._is_labelled = call.labels, True
-        if any(map(callable, labels[:-1])):
-            if may_wait:  # an argument may be a future that is not yet done
-                labels, self._is_labelled = Labels(*[None if callable(label) else label for label in labels]), False
-            else:
-                labels = call.evaluate(labels._replace(stream=None))
-        if continues and labels.parent is None:
-            labels = labels._replace(parent=earlier[0])
-        span = start(site := site_of(labels, full_name_of(call.function), name_of(call.function)), labels)
-        if earlier and span.parent is None:
-            labels = labels._replace(parent=earlier[0])
-            span = start(site, labels)
-        if earlier and labels.parent is earlier[0]:
-            _put_beside(span, earlier[0])
-        if continues:
-            site = earlier[0].site
-            same_model = span.site.model in (None, site.model)
-            version = site.model_version if same_model else None
-            span.site = completed(span.site, model=site.model, model_version=version, executor=site.executor)
-        if span.site.executor is None:
-            span.site = completed(span.site, pool=pool)
-        self._is_ready = False
-        self.span, self._task = span, queued(span, monotonic_ns())
-
-    def ready(self, earlier: Sequence[Span]) -> None:
-        """Start its queue phase: until now it waited for other steps, and not for a worker."""
-        span = self.span
-        if self._is_ready or span.stage != QUEUED:
-            return
-        self._is_ready, span.enqueued_ns = True, monotonic_ns()
-        if len(earlier) > _MOST_LINKS:  # the critical path needs those that ended last
-            earlier = sorted(earlier, key=lambda other: other.ended_ns or other.completed_ns or 0)[-_MOST_LINKS:]
-        if earlier:
-            span.links += tuple([(*other.ids(), "after") for other in earlier])
-            span.detailed = True
-
-    def enter(self, call: Call, stream: object) -> bool:
-        if self.span.stage != QUEUED:  # abandoned meanwhile
-            return False
-        if not self._is_labelled:
-            self._add_computed_labels(call)
-        span = begin_exec(self._task, stream, False, True, False)
-        if span is not None and span.timings:
-            check_stream(span, call.args, call.kwargs, stream)
-        return span is not None
-
-    def leave(self, error: BaseException | None, has_pending_work: bool) -> None:
-        if has_pending_work:
-            self.span.keep_open(_PENDING_WORK)
-        self.span.leave(error)
-
-    def end(self, error: BaseException | None, at_ns: int | None) -> None:
-        if error is not None:
-            self.span.note_error(error)
-        self.span.release(_PENDING_WORK, at_ns)
-
-    def cancel(self) -> None:
-        if self.span.stage == QUEUED:
-            self._task.cancel()
-
-    def _add_computed_labels(self, call: Call) -> None:
-        span, site = self.span, self.span.site
-        functions = Labels(*[label if callable(label) else None for label in call.labels])
-        found = call.evaluate(functions._replace(parent=None, stream=None, after=None))
-        known = site.model, site.action, site.model_version, site.function, site.executor, site.pool
-        span.site = completed(site_of(found), *known)
-        add_details(span, found.action_id, found.size, found.attributes, None)
+def _start_span(call: Call, labels: Labels, pool: str, earlier: Sequence[Span], continues: bool) -> Span:
+    """Start a step's task. It goes beside the first `earlier` task if it `continues` that one, or has no parent."""
+    if continues and labels.parent is None:
+        labels = labels._replace(parent=earlier[0])
+    span = start(site := site_of(labels, full_name_of(call.function), name_of(call.function)), labels)
+    if earlier and span.parent is None:
+        labels = labels._replace(parent=earlier[0])
+        span = start(site, labels)
+    if earlier and labels.parent is earlier[0]:
+        _put_beside(span, earlier[0])
+    if continues:
+        site = earlier[0].site
+        version = site.model_version if span.site.model in (None, site.model) else None
+        span.site = completed(span.site, model=site.model, model_version=version, executor=site.executor)
+    if span.site.executor is None:
+        span.site = completed(span.site, pool=pool)
+    return span
 
 
 def _put_beside(span: Span, other: Span) -> None:
@@ -143,8 +88,20 @@ def _put_beside(span: Span, other: Span) -> None:
         span.action_id, span.detailed = other.action_id, True
 
 
+def _add_computed_labels(span: Span, call: Call) -> None:
+    site = span.site
+    functions = Labels(*[label if callable(label) else None for label in call.labels])
+    found = call.evaluate(functions._replace(parent=None, stream=None, after=None))
+    known = site.model, site.action, site.model_version, site.function, site.executor, site.pool
+    span.site = completed(site_of(found), *known)
+    add_details(span, found.action_id, found.size, found.attributes, None)
+
+
 class Step:
-    """One call in a chain. It takes the stream, and the place in a trace, of the thread that submits or pushes it."""
+    """One call in a chain, and its task if tracing is on. `earlier` holds the tasks that it follows.
+
+    It takes the stream, and the place in a trace, of the thread that submits or pushes it.
+    """
 
     pending: PendingWork
 
@@ -152,24 +109,39 @@ class Step:
         self.stream = chosen_stream()  # unless its labels name one
         self.result: Any = None
         self.error: BaseException | None = None
+        self.span: Span | None = None
         self._call = call  # kept until the device has finished with the arguments
-        self._task: StepTask | None = None
+        self._is_ready = self._labels_deferred = False
         if buffer.on:
             try:
-                self._task = StepTask(call, pool, earlier, continues=continues and bool(earlier), may_wait=may_wait)
+                span = _start_span(call, self._first_labels(may_wait), pool, earlier, continues and bool(earlier))
+                self.span, self._task = span, queued(span, monotonic_ns())
             except Exception:
                 threads.report_fault()
 
-    @property
-    def span(self) -> Span | None:
-        return None if self._task is None else self._task.span
+    def _first_labels(self, may_wait: bool) -> Labels:
+        labels = self._call.labels
+        if not any(map(callable, labels[:-1])):
+            return labels
+        if not may_wait:
+            return self._call.evaluate(labels._replace(stream=None))
+        self._labels_deferred = True  # an argument may be a future that is not yet done
+        return Labels(*[None if callable(label) else label for label in labels])
 
     def ready(self, earlier: Sequence[Span]) -> None:
-        if self._task is not None:
-            self._task.ready(earlier)
+        """Start its queue phase: until now it waited for other steps, and not for a worker."""
+        span = self.span
+        if span is None or self._is_ready or span.stage != QUEUED:
+            return
+        self._is_ready, span.enqueued_ns = True, monotonic_ns()
+        if len(earlier) > _MOST_LINKS:  # the critical path needs those that ended last
+            earlier = sorted(earlier, key=lambda other: other.ended_ns or other.completed_ns or 0)[-_MOST_LINKS:]
+        if earlier:
+            span.links += tuple([(*other.ids(), "after") for other in earlier])
+            span.detailed = True
 
     def cancel(self) -> None:
-        if self._task is not None:
+        if self.span is not None and self.span.stage == QUEUED:
             self._task.cancel()
 
     def execute(self) -> None:
@@ -184,12 +156,14 @@ class Step:
         except Exception as error:
             self.error, stream = error, False
         self.pending = pending = PendingWork(stream)
-        task = self._task if self._task is not None and self._task.enter(call, stream) else None
+        span = self._enter(stream)
         if self.error is None:
             self._invoke()
         has_pending_work = pending.has_any()
-        if task is not None:
-            task.leave(self.error, has_pending_work)
+        if span is not None:
+            if has_pending_work:
+                span.keep_open(_PENDING_WORK)
+            span.leave(self.error)
         pending.watch(has_failed=self.error is not None)
         with contextlib.suppress(Exception):
             current.close()
@@ -202,8 +176,20 @@ class Step:
         """End the task, now that the pending work is over."""
         if self.error is None:
             self.error = self.pending.error
-        if self._task is not None:
-            self._task.end(self.pending.error, self.pending.end_ns)
+        if self.span is not None:
+            if self.pending.error is not None:
+                self.span.note_error(self.pending.error)
+            self.span.release(_PENDING_WORK, self.pending.end_ns)
+
+    def _enter(self, stream: object) -> Span | None:
+        if self.span is None or self.span.stage != QUEUED:  # untraced, or abandoned meanwhile
+            return None
+        if self._labels_deferred:
+            _add_computed_labels(self.span, self._call)
+        span = begin_exec(self._task, stream, False, True, False)
+        if span is not None and span.timings:
+            check_stream(span, self._call.args, self._call.kwargs, stream)
+        return span
 
     def _invoke(self) -> None:
         thread = threading.get_ident()
