@@ -20,7 +20,7 @@ _numbers = itertools.count()
 
 
 class Submitter(concurrent.futures.Executor):
-    """What `after` and `options` return. It shares its executor's workers, and may be kept and used again."""
+    """A view of an executor, from `after` or `options`. It shares the workers, and may be kept and used again."""
 
     def __init__(self, scheduler: Scheduler, owner: Submitter | None, parents: tuple[Any, ...], labels: Labels) -> None:
         self._scheduler, self._owner, self._parents, self._labels = scheduler, owner, parents, labels

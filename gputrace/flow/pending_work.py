@@ -26,7 +26,7 @@ def error_of(future: Any) -> BaseException | None:
 
 
 class PendingWork(Observer):
-    """Observes one step. It has events of its own, as a task's depend on the settings and may be given up on."""
+    """The unfinished work of one step. It has its own events, as a task's depend on settings and may be given up."""
 
     def __init__(self, stream: object) -> None:
         self.error: BaseException | None = None
@@ -44,6 +44,7 @@ class PendingWork(Observer):
             self.uses(stream)
 
     def uses(self, stream: object) -> None:
+        """Note a stream to wait for. `None` means the framework's current one, if somebody chose it."""
         if type(stream) is CurrentOn:
             if (located := current(False, stream)) is not None and located[:2] not in self._streams:
                 self._streams[located[:2]] = StreamWait(stream)
@@ -63,8 +64,8 @@ class PendingWork(Observer):
 
     def has_any(self) -> bool:
         """Whether there is anything to wait for, now that the step has returned."""
-        if not self._is_host_only and (stream := chosen_stream()) is not None:
-            self.uses(stream)
+        if not self._is_host_only:
+            self.uses(None)
         self._streams = {key: wait for key, wait in self._streams.items() if wait.is_needed()}
         return bool(self._awaited or self._streams)
 
