@@ -19,19 +19,16 @@ def start(loaded_before: set[str]) -> None:
     _started = True
     if buffer.on:
         run_plan.leave_note(run_plan.STARTED)
-        _attach(run_plan.Plan.from_environment())
+        wanted = run_plan.Plan.from_environment()
+        consumers.is_tracking = wanted.auto
+        table.attach([option for option in ("auto", "cupy_kernels") if getattr(wanted, option)])
+        if wanted.targets:
+            from gputrace.autotrace import targets
+
+            targets.attach(wanted.targets)
     else:
         run_plan.leave_note(run_plan.OFF)
     _unshadow(set(sys.modules) - loaded_before)
-
-
-def _attach(wanted: run_plan.Plan) -> None:
-    consumers.is_tracking = wanted.auto
-    table.attach([option for option in ("auto", "cupy_kernels") if getattr(wanted, option)])
-    if wanted.targets:
-        from gputrace.autotrace import targets
-
-        targets.attach(wanted.targets)
 
 
 def _unshadow(loaded: set[str]) -> None:

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
-from gputrace.autotrace import main_module
 from gputrace.capture.calls import begin_call
 from gputrace.capture.labels import Labels, site_of
 from gputrace.capture.placement import device_of_arguments
@@ -22,6 +23,7 @@ from gputrace.queue_waits import consumers
 from gputrace.settings.run_plan import leave_note, note_on
 
 _ABSENT = object()
+_MAIN_NAMES = ("__main__", "__mp_main__")  # the second is what a spawned worker calls its parent's
 
 
 class Target:
@@ -81,7 +83,7 @@ def _replace(owner: Any, name: str, found: Any) -> None:
 
 
 def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
-    """The wrapper. With `bound`, the model is the first argument's class, as a base's method serves several."""
+    """Wrap a target. With `bound`, the model is the first argument's class, as a base's method serves several."""
 
     def prepare(inner: Function) -> Begin:
         full_name = full_name_of(inner)
@@ -123,9 +125,85 @@ def _holds_several(kind: type) -> bool:
     return consumer is not None and sum(taken.kind is kind for taken in consumer.held) > 1
 
 
+class _Follower:
+    """A trace function that finds targets in the main module, which calls them without ever finishing an import.
+
+    It follows that frame line by line until each name has appeared, and no longer: following slows the thread down.
+    """
+
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self._targets = targets
+        self._begun = False
+        self._seen: dict[Target, int] = {}  # what each first name was bound to when it was last tried
+
+    def start(self) -> None:
+        if sys.gettrace() is None or isinstance(sys.gettrace(), _Follower):
+            sys.settrace(self)
+            return
+        for target in self._targets:
+            if target.module == "__main__":
+                target.note_missing("a debugger or a coverage tool was already following __main__")
+
+    def __call__(self, frame: FrameType, event: str, argument: object) -> Any:
+        # Only the first such frame: `dataclass`, for one, runs more code with the same globals.
+        if self._begun or frame.f_code.co_name != "<module>" or frame.f_globals.get("__name__") not in _MAIN_NAMES:
+            return None
+        self._begun = True
+        stem = os.path.basename(frame.f_code.co_filename).removesuffix(".py")
+        names = ("__main__", getattr(frame.f_globals.get("__spec__"), "name", None), stem)
+        self._targets = [target for target in self._targets if target.module in names]
+        for target in self._targets:
+            target.note_missing(f"{target.module} has no {target.path[0]} at its top level")
+        self._targets = [target for target in self._targets if target.path[0] in frame.f_code.co_names]
+        return self._on_line(frame, event, argument)
+
+    def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
+        try:
+            self._targets = [target for target in self._targets if not self._try(target, frame.f_globals)]
+        except Exception:
+            self._targets = []
+            report_fault()
+        if self._targets and event != "return":
+            return self._on_line
+        frame.f_trace = None
+        if sys.gettrace() is self:
+            sys.settrace(None)
+        return None
+
+    def _try(self, target: Target, namespace: dict[str, Any]) -> bool:
+        value = namespace.get(target.path[0])
+        if value is None or self._seen.get(target) == id(value):
+            return False
+        self._seen[target] = id(value)
+        module = sys.modules.get(namespace["__name__"])
+        return target.attach(module if getattr(module, "__dict__", None) is namespace else _Namespace(namespace))
+
+
+class _Namespace:
+    """A stand-in for the main module, where a runner such as a profiler gives the script globals but no module."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.__dict__ = namespace
+
+
 def attach(texts: Sequence[str]) -> None:
     targets = [Target(text) for text in texts]
     for target in targets:
         if target.module != "__main__":
             when_imported(target.module, target.attach)
-    main_module.watch(targets)
+
+    def following(run_code: Any) -> Any:
+        @functools.wraps(run_code)
+        def followed(
+            code: Any, namespace: Any, initial: Any = None, mod_name: Any = None, *args: Any, **kw: Any
+        ) -> Any:
+            if mod_name in _MAIN_NAMES:
+                _Follower(targets).start()
+            return run_code(code, namespace, initial, mod_name, *args, **kw)
+
+        return followed
+
+    # For `-m`, and for the workers of `multiprocessing`.
+    when_imported("runpy", lambda runpy: patch(runpy, "_run_code", following))
+    if sys.argv[:1] != ["-m"]:
+        _Follower(targets).start()

@@ -12,7 +12,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 
 
 class _Lender:
-    """Lends gputrace, and no other package, to an environment that lacks it."""
+    """An import finder that lends gputrace, and no other package, to an environment that lacks it."""
 
     def __init__(self, metadata):
         # type: (str) -> None
@@ -32,7 +32,7 @@ class _Lender:
 
     def find_distributions(self, context=None):
         # type: (object) -> object
-        """Its entry points name the destinations."""
+        """Find gputrace's metadata, whose entry points name the destinations."""
         from importlib.metadata import DistributionFinder, MetadataPathFinder
 
         if getattr(context, "name", None) not in (None, "gputrace"):
