@@ -13,10 +13,9 @@ from gputrace.cuda.timeline import Times
 from gputrace.process import threads
 
 _HOUR_NS = 3600e9
+_MOST_MODELS = 1000
 
 logger = logging.getLogger("gputrace.status")
-_MOST_MODELS = 1000
-_NO_MODEL = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +32,7 @@ class Status:
     capacity: int | None
 
     def lines(self) -> tuple[str, str]:
-        """With the logger's prefix, each stays within 120 characters."""
+        """Return the two lines. With the logger's prefix, each stays within 120 characters."""
         tasks = (
             f"Tasks: processed={self.processed:,}, failed={self.failed:,}, "
             f"success={_percent(self.succeeded, self.processed)}, pending={self.pending:,}"
@@ -49,15 +48,15 @@ class Status:
             workers += f", vs capacity={_percent(busy_ns, self.capacity * self.elapsed_ns if seen else 0)}"
         return tasks, workers
 
-    def log(self) -> None:
-        """The lines were asked for, so they show at any level of the root logger, and with no logging set up."""
+    def log(self, prefix: str = "") -> None:
+        """Log the lines. They were asked for, so they show at any level of the root logger, or with no logging."""
         if logger.level == logging.NOTSET:
             logger.setLevel(logging.INFO)
         for line in self.lines():
             if logger.hasHandlers():
-                threads.log(logging.INFO, line, to=logger)
+                threads.log(logging.INFO, prefix + line, to=logger)
             elif sys.stderr is not None and not sys.stderr.closed:
-                sys.stderr.write(f"gputrace: {line}\n")
+                sys.stderr.write(f"gputrace: {prefix}{line}\n")
 
 
 def _percent(part: int, whole: float) -> str:
@@ -129,7 +128,7 @@ class Statistics:
         self.processed += tasks
 
     def _count_worker(self, worker: Worker, name: str | None) -> None:
-        """Threads that were given one executor's name are one worker."""
+        """Count a new worker. Threads that were given one executor's name count as one."""
         worker.counted_in = self
         self._workers += name not in self._executors
         if name is not None and len(self._executors) < _MOST_MODELS:
@@ -143,14 +142,14 @@ class Statistics:
             self._device_ends[device.device_uuid] = device.end_ns
 
     def count_unrecorded(self, model: str | None, result: str, tasks: int) -> None:
-        """Tasks that found the buffer full."""
+        """Count tasks that found the buffer full."""
         tally = self._tally(model)
         tally.processed += tasks
         tally.count_result(result, tasks)
         self.processed += tasks
 
     def by_model(self) -> dict[str, dict[str, int]]:
-        return {model or _NO_MODEL: tally.as_dict() for model, tally in self._models.items()}
+        return {model or "": tally.as_dict() for model, tally in self._models.items()}
 
     def total(self, name: str) -> int:
         return sum(getattr(tally, name) for tally in self._models.values())

@@ -36,7 +36,7 @@ class Ticket(NamedTuple):
 
 
 class TracedSpec:
-    """Stands in for what Dask calls to run a task. It is plain data, so an executor of processes can take it too."""
+    """A wrapper of what Dask calls to run a task. It is plain data, so an executor of processes can take it too."""
 
     def __init__(self, spec: Any, ticket: Ticket) -> None:
         self.spec, self.ticket = spec, ticket

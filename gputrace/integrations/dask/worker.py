@@ -23,7 +23,7 @@ def configure_process(settings: Mapping[str, Any]) -> None:
 
 
 class WorkerRecorder(WorkerPlugin):  # type: ignore[misc]
-    """Wraps each task that its worker is about to run."""
+    """The plugin that wraps each task that its worker is about to run."""
 
     name = NAME
 
