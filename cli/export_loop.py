@@ -6,6 +6,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -164,51 +165,49 @@ class ExportTarget(Service):
         return f"{line}; {self.rejected:,} rejected, {undelivered:,} not delivered: {reason}."
 
 
+@dataclass
 class ResumableExport:
     """An export that saves its position after it sends each step, so a crash repeats a step and never loses one."""
 
-    def __init__(
-        self, destinations: list[ExportTarget], stop: StopSignal, context: ReadContext, *, delete: bool
-    ) -> None:
-        self._destinations = destinations
-        self._stop = stop
-        self._context = context
-        self._delete = delete
-        self._notes_said = 0
+    destinations: list[ExportTarget]
+    stop: StopSignal
+    context: ReadContext
+    delete: bool
+    _notes_said = 0
 
     def run(self, paths: Sequence[Path], state_path: Path, outputs: set[Path], *, follow: bool) -> bool:
         """Send what is new, and return whether all that had been written by the end was sent."""
         state_path = state_path.resolve()
         own_files = {state_path.with_name(state_path.name + suffix) for suffix in ("", ".lock", ".new")}
         with open_state(state_path) as state:
-            follower = Follower(paths, state, self._context, outputs | own_files)
+            follower = Follower(paths, state, self.context, outputs | own_files)
             if follow:
                 say(f"Following {', '.join(map(str, paths))}. The position is kept in {state_path}.")
             while True:
                 # A sidecar is stopped after its server, which writes a last file as it exits.
-                last, began, sent = bool(self._stop.signal) or not follow, time.monotonic(), False
+                last, began, sent = bool(self.stop.signal) or not follow, time.monotonic(), False
                 for step in follower.steps(last=last):
                     if not self._send(step):
                         return False
                     save_state(state_path, state)
                     sent = sent or bool(step.records)
                     self._say_new_notes()
-                    if time.monotonic() > self._stop.at + (_LAST_LOOK_S if follow else 0):
+                    if time.monotonic() > self.stop.at + (_LAST_LOOK_S if follow else 0):
                         return False
-                if self._delete:
+                if self.delete:
                     follower.delete_accepted()
                 self._say_new_notes()
                 if last:
-                    say_notes([], self._context.skipped)
+                    say_notes([], self.context.skipped)
                     return True
-                for destination in self._destinations:
+                for destination in self.destinations:
                     (destination.exporter.tend if sent else destination.exporter.flush)()
                 # Listing a directory of many files must not take a whole core.
                 time.sleep(_LOOK_EVERY_S if sent else min(max(_LOOK_EVERY_S, 5 * (time.monotonic() - began)), 2))
 
     def _send(self, step: FollowStep) -> bool:
         """Send the step, and return whether the position may move past this step."""
-        for destination in self._destinations:
+        for destination in self.destinations:
             before = destination.refusals
             destination.send(step.records)
             if refused := destination.refusals - before:
@@ -222,5 +221,5 @@ class ResumableExport:
         return True
 
     def _say_new_notes(self) -> None:
-        say_notes(self._context.notes[self._notes_said :], 0)
-        self._notes_said = len(self._context.notes)
+        say_notes(self.context.notes[self._notes_said :], 0)
+        self._notes_said = len(self.context.notes)

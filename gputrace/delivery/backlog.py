@@ -113,11 +113,10 @@ class Backlog:
             self.count(waiting=tasks)
             return was_empty or tail.sealed
 
-    def adopt(self, files: Sequence[spool.Spooled]) -> None:
+    def adopt(self, files: dict[str, int]) -> None:
         with self._lock:
-            self._requests.extendleft(
-                PendingRequest(0, file.tasks, path=file.path, sealed=True) for file in reversed(files)
-            )
+            for path, tasks in reversed(files.items()):
+                self._requests.appendleft(PendingRequest(0, tasks, path=path, sealed=True))
 
     def count(self, *, exported: int = 0, dropped: int = 0, waiting: int = 0) -> None:
         with self._lock:

@@ -11,7 +11,6 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from gputrace.delivery import spool_format
 from gputrace.errors import ConfigError
@@ -19,13 +18,6 @@ from gputrace.process.descriptors import HeldFile, is_held
 from gputrace.schema.record import Record
 
 _NAME = re.compile(r"(?:(\d+)-(\d+)-)?([0-9a-f]{16})\.(spool|part|owner)")
-
-
-class Spooled(NamedTuple):
-    """A spool file, and the number of tasks in it."""
-
-    path: str
-    tasks: int
 
 
 class Spool:
@@ -69,9 +61,9 @@ class Spool:
             self._unmeasured = 0
         return self._measured + self._unmeasured - max_disk
 
-    def adopt(self) -> list[Spooled]:
-        """Take over the files whose process has gone, oldest first."""
-        adopted = []
+    def adopt(self) -> dict[str, int]:
+        """Take over the files whose process has gone, and return the tasks at each path, oldest first."""
+        adopted = {}
         alive = {self._owner: True}
         for match in self._listing():
             name, (written, tasks, owner, suffix) = match[0], match.groups()
@@ -87,7 +79,7 @@ class Spool:
                 self._hold_claim()
                 mine = os.path.join(self.directory, f"{written}-{tasks}-{self._owner}.spool")
                 os.rename(path, mine)
-                adopted.append(Spooled(mine, int(tasks)))
+                adopted[mine] = int(tasks)
         return adopted
 
     def close(self) -> None:

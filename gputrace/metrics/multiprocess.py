@@ -84,7 +84,7 @@ class SharedFigures:
         descriptor = self._open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         os.rename(name, name + _SUFFIX)
-        self._file = SeriesFile(descriptor)
+        self.own_file = SeriesFile(descriptor)
 
     def _open(self, name: str, flags: int) -> int:
         descriptor = os.open(os.path.join(self._path, name), flags, 0o600)
@@ -102,9 +102,6 @@ class SharedFigures:
         # A process that dropped its privileges can still write its own figures, but could not serve the others'.
         readable = os.access(self._path, os.R_OK | os.W_OK, effective_ids=True)
         return readable and _try_lock(self._port_lock, fcntl.LOCK_EX)
-
-    def publish(self, series: Series) -> None:
-        self._file.write(series)
 
     def total(self) -> Series:
         """Return the sum over every process, living or dead. Only the holder of the port may ask."""

@@ -113,7 +113,7 @@ class PrometheusMetrics(Metrics):
                 threads.warn("metrics closed", f"{self._name} stopped: its files were closed. {cure}.")
                 return
             try:
-                self._shared.publish(self.snapshot())
+                self._shared.own_file.write(self.snapshot())
             except OSError as error:
                 threads.warn("metrics file", f"{self._name} is out of date: {error}", every_s=600)
 

@@ -4,6 +4,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Container
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _MOST_ITEMS = 100_000  # in one queue; later ones are counted, but their wait is absent
@@ -25,23 +26,20 @@ class Stamp(NamedTuple):
 UNSTAMPED = Stamp(None, None)
 
 
+@dataclass(slots=True, eq=False)
 class QueueState:
     """What is known of one queue."""
 
-    __slots__ = (
-        *("_consumers", "_stamps", "ignored", "kept", "name", "one_at_a_time", "pool", "returned", "splits", "watch"),
-    )
-
-    def __init__(self) -> None:
-        self._stamps: dict[int, Stamp | deque[Stamp]] = {}  # several where one object is in the queue several times
-        self._consumers: set[int] = set()
-        self.watch: object = None
-        self.name = f"queue-{next(_numbers)}"
-        self.pool: str | None = None
-        self.ignored = False
-        self.one_at_a_time = False  # its consumer is known to finish with each item before taking the next
-        self.splits = False  # its consumer has been seen to divide what it took among several calls
-        self.kept = self.returned = 0  # items that led to work, and were then put back or not
+    name: str
+    watch: object  # the weak reference that forgets this when the queue is freed
+    pool: str | None = None
+    ignored: bool = False
+    one_at_a_time: bool = False  # its consumer is known to finish with each item before taking the next
+    splits: bool = False  # its consumer has been seen to divide what it took among several calls
+    kept: int = 0  # items that led to work, and were not put back
+    returned: int = 0  # those that were
+    _stamps: dict[int, Stamp | deque[Stamp]] = field(default_factory=dict)  # a deque for an object put several times
+    _consumers: set[int] = field(default_factory=set)
 
     @property
     def lends(self) -> bool:
@@ -91,6 +89,6 @@ queue_states: dict[int, QueueState] = {}
 
 
 def new_queue_state(queue: object) -> QueueState:
-    queue_state, address, forget = QueueState(), id(queue), queue_states.pop
-    queue_state.watch = weakref.ref(queue, lambda _: forget(address, None))
-    return queue_states.setdefault(address, queue_state)
+    address, forget = id(queue), queue_states.pop
+    watch = weakref.ref(queue, lambda _: forget(address, None))
+    return queue_states.setdefault(address, QueueState(f"queue-{next(_numbers)}", watch))
