@@ -20,7 +20,7 @@ from gputrace.errors import ConfigError
 from gputrace.pipeline import resource
 from gputrace.pipeline.pipeline import Pipeline
 from gputrace.process import exit, fork, patching, threads
-from gputrace.settings import children, sources
+from gputrace.settings import sources
 from gputrace.settings.file import FileWatcher
 from gputrace.settings.table import Settings, parse
 
@@ -69,7 +69,7 @@ class Runtime:
                 self._log_error(error)
                 return
             self._configured, self.borrowed = configured, False
-            children.publish(sources.to_json(configured))
+            sources.publish(sources.to_json(configured))
             self._update_sigterm()
             if not all(isinstance(target, str) for target in given.get("export", ())):
                 atexit.register(self._begin_exit)  # ahead of the hook of the provider that the SDK object belongs to
@@ -188,7 +188,7 @@ class Runtime:
         with self._lock:
             self.close()
             if self._configured is not None:
-                children.publish(None)
+                sources.publish(None)
             self._configured, self.borrowed, self._last_error = None, False, ""
             self._update_sigterm()
             patching.undo_all()

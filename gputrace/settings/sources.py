@@ -1,7 +1,8 @@
-"""Where settings come from, and which source wins."""
+"""Where settings come from, a parent process among them, and which source wins."""
 
 import json
 import os
+import sys
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -74,6 +75,33 @@ def to_json(values: Mapping[str, Any]) -> str:
     if "export" in portable:
         portable["export"] = [target for target in portable["export"] if isinstance(target, str)]
     return json.dumps(portable)
+
+
+def publish(keywords: str | None) -> None:
+    """Make future children inherit `keywords`, which is JSON, or `None` once tracing is shut down."""
+    if keywords is None:
+        os.environ.pop(INHERITED, None)
+    else:
+        os.environ[INHERITED] = keywords
+    # A fork server keeps the environment that it started with, but each `Process` is sent a copy of this table.
+    if (module := sys.modules.get("multiprocessing.process")) is not None:
+        module.current_process()._config["gputrace"] = _ParentKeywords()
+
+
+class _ParentKeywords:
+    """An object whose unpickling in a child applies the keywords that the parent had when it was pickled."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _follow_parent, (os.environ.get(INHERITED),)
+
+
+def _follow_parent(keywords: str | None) -> _ParentKeywords:
+    if keywords != os.environ.get(INHERITED):
+        control = sys.modules["gputrace.control"]
+        control.shutdown()
+        publish(keywords)
+        control.start_from_environment()
+    return _ParentKeywords()
 
 
 def from_file(path: str) -> dict[str, Any]:
