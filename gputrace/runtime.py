@@ -21,7 +21,6 @@ from gputrace.pipeline import resource
 from gputrace.pipeline.pipeline import Pipeline
 from gputrace.process import exit, fork, patching, threads
 from gputrace.settings import sources
-from gputrace.settings.file import FileWatcher
 from gputrace.settings.table import Settings, parse
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ class Runtime:
         self._lock = _thread.RLock()
         self._detected: Attributes = {}
         self._last: Pipeline | None = None
-        self._watcher: FileWatcher | None = None
+        self._watcher: sources.FileWatcher | None = None
         self._sigterm_flusher: SigtermFlusher | None = None
         self._hooked = False
         self._closer: int | None = None
@@ -136,7 +135,7 @@ class Runtime:
             self._watcher.stop()
             self._watcher = None
         if path is not None and self._watcher is None:
-            self._watcher = FileWatcher(path, self._reload)
+            self._watcher = sources.FileWatcher(path, self._reload)
 
     def _read_file(self, path: str) -> dict[str, Any]:
         """Return the file's settings; or its last good ones, while it is missing or holds a bad edit."""

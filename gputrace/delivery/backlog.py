@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gputrace.delivery import spool, spool_format
+from gputrace.delivery import spool
 from gputrace.delivery.sender import count_tasks
 from gputrace.process import threads
 from gputrace.schema.record import Record
@@ -52,7 +52,7 @@ def packed(records: Sequence[Record], *, yield_gil: bool) -> list[bytes]:
     for start in range(0, len(records), _PACK_SLICE):
         if lines and yield_gil:
             threads.pause()
-        lines.append(spool_format.pack(records[start : start + _PACK_SLICE]))
+        lines.append(spool.pack(records[start : start + _PACK_SLICE]))
     return lines
 
 
@@ -138,7 +138,7 @@ class Backlog:
         for part in parts:
             if isinstance(part, bytes):
                 for line in zlib.decompress(part).splitlines():
-                    records += spool_format.unpack(line)
+                    records += spool.unpack(line)
                     if not self.crowded:
                         threads.pause()
             else:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from gputrace.errors import ConfigError
+from gputrace.process.service import Service
 from gputrace.settings import units
 from gputrace.settings.table import TABLE, Settings, parse
 
@@ -16,6 +17,7 @@ RUN_FLAGS = "GPUTRACE_RUN_FLAGS"
 INHERITED = "GPUTRACE_INHERITED"
 
 _LARGEST_FILE = 1 << 20
+_POLL_S = 0.1
 
 
 def disabled() -> bool:
@@ -131,6 +133,29 @@ def from_file(path: str) -> dict[str, Any]:
         raise ConfigError(f"settings_file {path}: it is nested too deeply.") from None
     except ValueError as error:
         raise ConfigError(f"settings_file {path}: {error}") from None
+
+
+class FileWatcher(Service):
+    """The service that notices edits to the settings file. One must last two polls: a file is empty while saved."""
+
+    def __init__(self, path: str, changed: Callable[[], object]) -> None:
+        super().__init__()
+        self.path, self._changed = path, changed
+        self._previous: object = None
+        self._applied: object = None  # so the file is read once more, in case it changed before we first looked
+        self.start()
+
+    def tick(self) -> float:
+        try:
+            status = os.stat(self.path)
+            current: object = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        except OSError:
+            current = "missing"
+        previous, self._previous = self._previous, current
+        if current == previous != self._applied:
+            self._applied = current
+            self._changed()
+        return _POLL_S
 
 
 def resolve(
