@@ -74,7 +74,7 @@ class Runtime:
                 atexit.register(self._begin_exit)  # ahead of the hook of the provider that the SDK object belongs to
 
     def start_from_environment(self) -> None:
-        threads.guarded(lambda: self.configure({}))
+        threads.guarded(self.configure, {})
 
     def borrow(self) -> Pipeline:
         """Return the pipeline. If tracing is off, start one with no destination."""
@@ -99,7 +99,11 @@ class Runtime:
             threads.forget_warnings()
             self._start(settings)
             patching.apply_all()
-            self._hook()
+            if not self._hooked:
+                self._hooked = True
+                exit.watch_atexit(self._begin_exit, self._finish_exit)
+                exit.watch_os(self._finish_exit, self._resume)
+                fork.restart_in_child(self._after_fork)
         else:
             self.pipeline.retune(settings)
         self._watch_file(settings.settings_file)
@@ -109,13 +113,6 @@ class Runtime:
         self.pipeline = Pipeline(settings, resource.for_this_process(self._detected))
         self._closer, self._exit_spent_s = None, 0.0
         buffer.on = True
-
-    def _hook(self) -> None:
-        if not self._hooked:
-            self._hooked = True
-            exit.watch_atexit(self._begin_exit, self._finish_exit)
-            exit.watch_os(self._finish_exit, self._resume)
-            fork.restart_in_child(self._after_fork)
 
     def _update_sigterm(self) -> None:
         if self.pipeline is None or not self.pipeline.settings.flush_on_sigterm:

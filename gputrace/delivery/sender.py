@@ -92,7 +92,7 @@ class Sender:
         return Attempt(settled - rejected, rejected, outcome, stalled)
 
     def _encode(self, records: Sequence[Record]) -> list[Any] | None:
-        items = threads.guarded(lambda: self.exporter.encode(records))
+        items = threads.guarded(self.exporter.encode, records)
         return items if items is not None and len(items) == len(records) else None
 
     def _prepare_singly(self, records: Sequence[Record]) -> list[Piece]:

@@ -126,5 +126,5 @@ def settings_in_force() -> Settings:
 
 
 def portable_settings(settings: Mapping[str, object]) -> dict[str, Any]:
-    """Those that this process was configured with, and these, as plain values for another process."""
+    """Return the keywords of `configure()` with `settings` over them, as plain values for another process."""
     return dict(json.loads(sources.to_json(sources.inherited() | parse(settings))))

@@ -6,7 +6,7 @@ from gputrace.integrations import api
 
 
 def install(cupy: Any, hooks: api.Hooks) -> None:
-    """The classes are immutable, so their names are given to subclasses."""
+    """Put a traced subclass in place of each kernel class, since the classes themselves cannot be changed."""
     for name in ("RawKernel", "ElementwiseKernel", "ReductionKernel"):
         hooks.patch(cupy, name, _traced_class)
 

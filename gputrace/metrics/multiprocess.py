@@ -204,13 +204,6 @@ def _read_series(content: bytes) -> Series:
     return series
 
 
-def _status(pid: int) -> tuple[int, bool, str]:
-    """Return a process's parent, whether it still runs its parent's program, and when it started."""
-    with open(f"/proc/{pid}/stat", "rb") as file:
-        fields = file.read().rpartition(b")")[2].split()
-    return int(fields[1]), bool(int(fields[6]) & _FORKED_WITHOUT_EXEC), fields[19].decode()
-
-
 def program_and_is_worker() -> tuple[str, bool]:
     """Return a name for this run of the program, the same in all its workers, and whether this process is a worker.
 
@@ -219,11 +212,12 @@ def program_and_is_worker() -> tuple[str, bool]:
     pid = os.getpid()
     try:
         while True:
-            parent, forked, started = _status(pid)
-            if parent and (forked or _spawned(pid)):
-                pid = parent
-            else:
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+            parent, flags, started = int(fields[1]), int(fields[6]), fields[19].decode()
+            if not (parent and (flags & _FORKED_WITHOUT_EXEC or _spawned(pid))):
                 return f"{pid}-{started}", pid != os.getpid()
+            pid = parent
     except (OSError, ValueError, IndexError):
         return str(os.getpid()), False
 

@@ -43,7 +43,7 @@ _SERVICES: dict[str, Callable[[Settings, Pipeline], Service]] = {
 
 
 class Pipeline(Service):
-    """The writer: the one thread that touches the processor. Others use `call`, and so share no lock with it."""
+    """The service that runs the processor, on the writer thread. Others use `call`, and so share no lock with it."""
 
     def __init__(self, settings: Settings, resource: Attributes) -> None:
         """Start it. If a destination cannot be opened, raise `ConfigError` and leave nothing running."""

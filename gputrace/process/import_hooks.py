@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from gputrace.process import patching
-from gputrace.process.threads import report_fault
+from gputrace.process.threads import guarded
 
 Attach = Callable[[Any], object]
 
@@ -26,10 +26,7 @@ def when_imported(name: str, attach: Attach) -> None:
 def _imported(name: str) -> None:
     module = sys.modules.get(name)  # not always the one that was executed: some replace themselves
     for attach in () if module is None else _waiting.pop(name, ()):
-        try:
-            attach(module)
-        except Exception:
-            report_fault()
+        guarded(attach, module)
 
 
 class _Finder:
@@ -64,7 +61,7 @@ class _Finder:
 
 
 class _Loader:
-    """Stands in for the real loader only until the module runs, which therefore never sees it."""
+    """A stand-in for the real loader. It steps aside before the module runs, which therefore never sees it."""
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from gputrace.errors import printable
 
@@ -27,6 +27,7 @@ get_ident: Callable[[], int] = unpatched("_thread", "get_ident")
 new_lock: Callable[[], _thread.LockType] = unpatched("_thread", "allocate_lock")
 _start_thread, _sleep = unpatched("_thread", "start_new_thread"), unpatched("time", "sleep")
 
+_Args = TypeVarTuple("_Args")
 _Result = TypeVar("_Result")
 _MOST_TOPICS = 1000
 _LONGEST_WAIT_S = 3600.0
@@ -150,10 +151,10 @@ def report_fault() -> None:
     warn("fault", "internal error; the program is unaffected", every_s=60, exc_info=True)
 
 
-def guarded(work: Callable[[], _Result]) -> _Result | None:
-    """Return the result of `work`; or, if it raises, report the fault and return `None`."""
+def guarded(work: Callable[[*_Args], _Result], *args: *_Args) -> _Result | None:
+    """Return the result of `work(*args)`; or, if it raises, report the fault and return `None`."""
     try:
-        return work()
+        return work(*args)
     except Exception:
         report_fault()
         return None

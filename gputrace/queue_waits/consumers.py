@@ -169,7 +169,7 @@ def with_items() -> Consumer | None:
 
 
 def claim(label: tuple[Any, ...], size: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Arrival]:
-    """The waits that end with a call that has this model and action."""
+    """Return the waits of the items that a call with this model and action is the work for."""
     if (consumer := with_items()) is None or inside_explicit_task():
         return []
     try:
