@@ -14,20 +14,17 @@ from gputrace.process import threads
 _IGNORE_THREADS = ("ignore", re.compile(r"This process \(pid=\d+\) is multi-threaded"), DeprecationWarning, None, 0)
 
 _masks: dict[int, set[Any]] = {}
-_resets: list[Callable[[], object]] = []
+_resets: list[Callable[[], object]] = [threads.forget_threads]
 _restart: list[Callable[[], object]] = []
 
 
 def reset_in_child(reset: Callable[[], object]) -> None:
     """Have `reset` called in every forked child, to forget what is the parent's."""
-    if not _resets:
-        os.register_at_fork(before=_before, after_in_parent=_restore_signals, after_in_child=_after_in_child)
     _resets.append(reset)
 
 
 def restart_in_child(restart: Callable[[], object]) -> None:
     """Have `restart` called in every forked child, after all the resets."""
-    reset_in_child(threads.forget_threads)
     _restart.append(restart)
 
 
@@ -64,3 +61,6 @@ def _filter_thread_warning() -> None:
         filters.remove(_IGNORE_THREADS)
     if count - threads.thread_count() <= 1:
         filters.insert(0, _IGNORE_THREADS)
+
+
+os.register_at_fork(before=_before, after_in_parent=_restore_signals, after_in_child=_after_in_child)

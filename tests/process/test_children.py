@@ -170,3 +170,31 @@ def test_children_of_a_fork_server_follow_the_latest_settings(program, delivered
             gputrace.shutdown(); child(tasks, 4)
     """)
     assert len(delivered()) == 2
+
+
+def test_a_childs_threads_are_its_own_though_the_parent_never_traced(program):
+    done = program("""
+        import threading, types
+        from gputrace.flow import Executor
+
+        with Executor(1) as executor:  # the wait starts the polling thread, whose id a child's thread may get
+            array = types.SimpleNamespace(is_ready=lambda: True)
+            executor.submit(lambda: gputrace.current_task().complete_when(array)).result()
+
+        def log_an_error(number):
+            with one_at_a_time:
+                os.environ["GPUTRACE_SAMPLE_RATE"] = f"wrong{number}"
+                gputrace.configure()
+            all_logged.wait()
+            time.sleep(60)
+
+        if not os.fork():
+            one_at_a_time, all_logged = threading.Lock(), threading.Barrier(9)
+            for number in range(8):
+                threading.Thread(target=log_an_error, args=(number,), daemon=True).start()
+            all_logged.wait()
+            print(threading.active_count(), flush=True)
+            os._exit(0)
+        os.wait()
+    """)
+    assert done.stdout == "9\n"
