@@ -20,8 +20,7 @@ from gputrace.errors import ConfigError
 from gputrace.pipeline import resource
 from gputrace.pipeline.pipeline import Pipeline
 from gputrace.process import exit, fork, patching, threads
-from gputrace.settings import children, sources
-from gputrace.settings.file import FileWatcher
+from gputrace.settings import sources
 from gputrace.settings.table import Settings, parse
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ class Runtime:
         self._lock = _thread.RLock()
         self._detected: Attributes = {}
         self._last: Pipeline | None = None
-        self._watcher: FileWatcher | None = None
+        self._watcher: sources.FileWatcher | None = None
         self._sigterm_flusher: SigtermFlusher | None = None
         self._hooked = False
         self._closer: int | None = None
@@ -69,13 +68,13 @@ class Runtime:
                 self._log_error(error)
                 return
             self._configured, self.borrowed = configured, False
-            children.publish(sources.to_json(configured))
+            sources.publish(sources.to_json(configured))
             self._update_sigterm()
             if not all(isinstance(target, str) for target in given.get("export", ())):
                 atexit.register(self._begin_exit)  # ahead of the hook of the provider that the SDK object belongs to
 
     def start_from_environment(self) -> None:
-        threads.guarded(lambda: self.configure({}))
+        threads.guarded(self.configure, {})
 
     def borrow(self) -> Pipeline:
         """Return the pipeline. If tracing is off, start one with no destination."""
@@ -100,7 +99,11 @@ class Runtime:
             threads.forget_warnings()
             self._start(settings)
             patching.apply_all()
-            self._hook()
+            if not self._hooked:
+                self._hooked = True
+                exit.watch_atexit(self._begin_exit, self._finish_exit)
+                exit.watch_os(self._finish_exit, self._resume)
+                fork.restart_in_child(self._after_fork)
         else:
             self.pipeline.retune(settings)
         self._watch_file(settings.settings_file)
@@ -110,13 +113,6 @@ class Runtime:
         self.pipeline = Pipeline(settings, resource.for_this_process(self._detected))
         self._closer, self._exit_spent_s = None, 0.0
         buffer.on = True
-
-    def _hook(self) -> None:
-        if not self._hooked:
-            self._hooked = True
-            exit.watch_atexit(self._begin_exit, self._finish_exit)
-            exit.watch_os(self._finish_exit, self._resume)
-            fork.restart_in_child(self._after_fork)
 
     def _update_sigterm(self) -> None:
         if self.pipeline is None or not self.pipeline.settings.flush_on_sigterm:
@@ -136,7 +132,7 @@ class Runtime:
             self._watcher.stop()
             self._watcher = None
         if path is not None and self._watcher is None:
-            self._watcher = FileWatcher(path, self._reload)
+            self._watcher = sources.FileWatcher(path, self._reload)
 
     def _read_file(self, path: str) -> dict[str, Any]:
         """Return the file's settings; or its last good ones, while it is missing or holds a bad edit."""
@@ -188,7 +184,7 @@ class Runtime:
         with self._lock:
             self.close()
             if self._configured is not None:
-                children.publish(None)
+                sources.publish(None)
             self._configured, self.borrowed, self._last_error = None, False, ""
             self._update_sigterm()
             patching.undo_all()

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gputrace.delivery import spool, spool_format
+from gputrace.delivery import spool
 from gputrace.delivery.sender import count_tasks
 from gputrace.process import threads
 from gputrace.schema.record import Record
@@ -52,7 +52,7 @@ def packed(records: Sequence[Record], *, yield_gil: bool) -> list[bytes]:
     for start in range(0, len(records), _PACK_SLICE):
         if lines and yield_gil:
             threads.pause()
-        lines.append(spool_format.pack(records[start : start + _PACK_SLICE]))
+        lines.append(spool.pack(records[start : start + _PACK_SLICE]))
     return lines
 
 
@@ -113,11 +113,10 @@ class Backlog:
             self.count(waiting=tasks)
             return was_empty or tail.sealed
 
-    def adopt(self, files: Sequence[spool.Spooled]) -> None:
+    def adopt(self, files: dict[str, int]) -> None:
         with self._lock:
-            self._requests.extendleft(
-                PendingRequest(0, file.tasks, path=file.path, sealed=True) for file in reversed(files)
-            )
+            for path, tasks in reversed(files.items()):
+                self._requests.appendleft(PendingRequest(0, tasks, path=path, sealed=True))
 
     def count(self, *, exported: int = 0, dropped: int = 0, waiting: int = 0) -> None:
         with self._lock:
@@ -139,7 +138,7 @@ class Backlog:
         for part in parts:
             if isinstance(part, bytes):
                 for line in zlib.decompress(part).splitlines():
-                    records += spool_format.unpack(line)
+                    records += spool.unpack(line)
                     if not self.crowded:
                         threads.pause()
             else:

@@ -84,7 +84,7 @@ class SharedFigures:
         descriptor = self._open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         os.rename(name, name + _SUFFIX)
-        self._file = SeriesFile(descriptor)
+        self.own_file = SeriesFile(descriptor)
 
     def _open(self, name: str, flags: int) -> int:
         descriptor = os.open(os.path.join(self._path, name), flags, 0o600)
@@ -102,9 +102,6 @@ class SharedFigures:
         # A process that dropped its privileges can still write its own figures, but could not serve the others'.
         readable = os.access(self._path, os.R_OK | os.W_OK, effective_ids=True)
         return readable and _try_lock(self._port_lock, fcntl.LOCK_EX)
-
-    def publish(self, series: Series) -> None:
-        self._file.write(series)
 
     def total(self) -> Series:
         """Return the sum over every process, living or dead. Only the holder of the port may ask."""
@@ -207,13 +204,6 @@ def _read_series(content: bytes) -> Series:
     return series
 
 
-def _status(pid: int) -> tuple[int, bool, str]:
-    """Return a process's parent, whether it still runs its parent's program, and when it started."""
-    with open(f"/proc/{pid}/stat", "rb") as file:
-        fields = file.read().rpartition(b")")[2].split()
-    return int(fields[1]), bool(int(fields[6]) & _FORKED_WITHOUT_EXEC), fields[19].decode()
-
-
 def program_and_is_worker() -> tuple[str, bool]:
     """Return a name for this run of the program, the same in all its workers, and whether this process is a worker.
 
@@ -222,11 +212,12 @@ def program_and_is_worker() -> tuple[str, bool]:
     pid = os.getpid()
     try:
         while True:
-            parent, forked, started = _status(pid)
-            if parent and (forked or _spawned(pid)):
-                pid = parent
-            else:
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+            parent, flags, started = int(fields[1]), int(fields[6]), fields[19].decode()
+            if not (parent and (flags & _FORKED_WITHOUT_EXEC or _spawned(pid))):
                 return f"{pid}-{started}", pid != os.getpid()
+            pid = parent
     except (OSError, ValueError, IndexError):
         return str(os.getpid()), False
 

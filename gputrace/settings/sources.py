@@ -1,11 +1,13 @@
-"""Where settings come from, and which source wins."""
+"""Where settings come from, a parent process among them, and which source wins."""
 
 import json
 import os
+import sys
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from gputrace.errors import ConfigError
+from gputrace.process.service import Service
 from gputrace.settings import units
 from gputrace.settings.table import TABLE, Settings, parse
 
@@ -15,6 +17,7 @@ RUN_FLAGS = "GPUTRACE_RUN_FLAGS"
 INHERITED = "GPUTRACE_INHERITED"
 
 _LARGEST_FILE = 1 << 20
+_POLL_S = 0.1
 
 
 def disabled() -> bool:
@@ -76,6 +79,33 @@ def to_json(values: Mapping[str, Any]) -> str:
     return json.dumps(portable)
 
 
+def publish(keywords: str | None) -> None:
+    """Make future children inherit `keywords`, which is JSON, or `None` once tracing is shut down."""
+    if keywords is None:
+        os.environ.pop(INHERITED, None)
+    else:
+        os.environ[INHERITED] = keywords
+    # A fork server keeps the environment that it started with, but each `Process` is sent a copy of this table.
+    if (module := sys.modules.get("multiprocessing.process")) is not None:
+        module.current_process()._config["gputrace"] = _ParentKeywords()
+
+
+class _ParentKeywords:
+    """An object whose unpickling in a child applies the keywords that the parent had when it was pickled."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _follow_parent, (os.environ.get(INHERITED),)
+
+
+def _follow_parent(keywords: str | None) -> _ParentKeywords:
+    if keywords != os.environ.get(INHERITED):
+        control = sys.modules["gputrace.control"]
+        control.shutdown()
+        publish(keywords)
+        control.start_from_environment()
+    return _ParentKeywords()
+
+
 def from_file(path: str) -> dict[str, Any]:
     """Read the settings in a TOML file, at its top level or under `[gputrace]`."""
     import tomllib
@@ -103,6 +133,29 @@ def from_file(path: str) -> dict[str, Any]:
         raise ConfigError(f"settings_file {path}: it is nested too deeply.") from None
     except ValueError as error:
         raise ConfigError(f"settings_file {path}: {error}") from None
+
+
+class FileWatcher(Service):
+    """The service that notices edits to the settings file. One must last two polls: a file is empty while saved."""
+
+    def __init__(self, path: str, changed: Callable[[], object]) -> None:
+        super().__init__()
+        self.path, self._changed = path, changed
+        self._previous: object = None
+        self._applied: object = None  # so the file is read once more, in case it changed before we first looked
+        self.start()
+
+    def tick(self) -> float:
+        try:
+            status = os.stat(self.path)
+            current: object = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        except OSError:
+            current = "missing"
+        previous, self._previous = self._previous, current
+        if current == previous != self._applied:
+            self._applied = current
+            self._changed()
+        return _POLL_S
 
 
 def resolve(
