@@ -1,4 +1,5 @@
 import re
+import shlex
 
 import pytest
 
@@ -17,6 +18,15 @@ EXAMPLES = [
 @pytest.mark.parametrize("source", EXAMPLES)
 def test_an_example_runs(python, source):
     assert "Traceback" not in python(source).stderr
+
+
+def test_the_readmes_report_command_reads_what_its_example_recorded(python, cli, tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    example_then_command = r"^```python\n(.*?)^```.*?^gputrace (report .*?)$"
+    source, command = re.search(example_then_command, readme, re.DOTALL | re.MULTILINE).groups()
+    python(source)
+    cli(*shlex.split(command))
+    assert "resnet50" in (tmp_path / "report.html").read_text()
 
 
 def test_links_lead_somewhere():
