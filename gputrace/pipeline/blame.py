@@ -15,6 +15,7 @@ from gputrace.pipeline.hold_sources import SOURCES
 
 _GENERATION = 8192  # the window has between one and two times this many holds
 _MOST_CAUSES = 256  # on one executor, pool or stream; this bounds the cost of a question
+_MOST_POOLS = 64  # that one executor serves; this bounds the cost of a hold
 _START, _END = attrgetter("start_ns"), attrgetter("end_ns")
 
 
@@ -126,6 +127,7 @@ class _Queue:
         self.members: dict[_History, int] = {}  # in the order last held, with what `latest_ns` was then
         self.unlisted: list[Hold] = []  # by end
         self.latest_ns = self.longest_ns = 0
+        self.named_ns = 0  # of a pool: the latest end among the holds that named it
 
     def join(self, member: _History) -> None:
         if self not in member.queues:
@@ -154,7 +156,8 @@ class _Queue:
     def remove(self, hold: Hold) -> None:
         for times, time_ns in zip(self.causes.get(hold.cause, ()), (hold.start_ns, hold.end_ns), strict=False):
             at = bisect_left(times.times, time_ns)
-            times.drop(at, at + 1)
+            if times.times[at : at + 1] == [time_ns]:  # unless its cause was beyond the limit when it came
+                times.drop(at, at + 1)
 
     def forget(self, before_ns: int) -> bool:
         """Drop the holds that had ended by then, and return whether any are left."""
@@ -165,6 +168,7 @@ class _Queue:
         self.causes = {cause: times for cause, times in self.causes.items() if times[1].times}
         self.members = {member: held_ns for member, held_ns in self.members.items() if held_ns > before_ns}
         del self.unlisted[: bisect_right(self.unlisted, before_ns, key=_END)]
+        self.longest_ns = max([hold.end_ns - hold.start_ns for hold in self.unlisted], default=0)
         return bool(self.members)
 
     def charges(self, since_ns: int, until_ns: int) -> Iterator[tuple[Shares, float]]:
@@ -245,7 +249,10 @@ class Window:
         name, pool, thread = hold.resource
         history = self._histories[name]
         if pool is not None:
-            self._queues[pool].join(history)
+            queue = self._queues[pool]
+            queue.named_ns = max(queue.named_ns, hold.end_ns)
+            if len(history.queues) < _MOST_POOLS:
+                queue.join(history)
         (history.add_first_come if thread is None else history.add)(hold)
         self._indexed += 1
         if self._indexed % _GENERATION == 0:
@@ -254,7 +261,11 @@ class Window:
 
     def _forget(self, before_ns: int) -> None:
         self._histories = defaultdict(_History, {k: v for k, v in self._histories.items() if v.forget(before_ns)})
-        self._queues = defaultdict(_Queue, {k: v for k, v in self._queues.items() if v.forget(before_ns)})
+        for name, queue in list(self._queues.items()):
+            # A pool gets every hold of its executors, so one that has gone would stay for as long as they work.
+            if (name not in self._histories and queue.named_ns <= before_ns) or not queue.forget(before_ns):
+                for member in self._queues.pop(name).members:
+                    member.queues.remove(queue)
 
     def _waits(self, task: Span) -> Iterator[tuple[_Queue, int, int]]:
         """Where a task waited, and from when until when."""

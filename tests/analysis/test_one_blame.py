@@ -7,6 +7,7 @@ import asyncio
 import multiprocessing
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -317,3 +318,27 @@ def test_both_blame_the_outermost_exec_on_a_stream(gputrace_command, python, tmp
 
     python(ON_A_STREAM)
     check(gputrace_command, tmp_path / "traces", overlap_ns)
+
+
+def test_blame_keeps_nothing_for_pools_that_have_gone(tmp_path):
+    def run_pools(numbers):
+        for number in numbers:
+            waiter = gputrace.enqueue(model="waiter", pool=f"pool {number}")
+            for _ in range(2048):
+                with gputrace.trace(model="a", pool=f"pool {number}"):
+                    pass
+            work("b", pool=f"pool {number}")
+            with waiter.exec():
+                pass
+            gputrace.flush()
+        return tracemalloc.get_traced_memory()[0]
+
+    gputrace.configure(export=f"file:{tmp_path}", sample_rate="waiter=1,*=0")
+    tracemalloc.start()
+    try:
+        early, late = run_pools(range(16)), run_pools(range(16, 48))
+    finally:
+        tracemalloc.stop()
+    gputrace.shutdown()
+    assert late - early < 5_000_000
+    assert [task.blocker_model in ("a", "b") for task in gputrace.load(tmp_path)] == [True] * 48
