@@ -81,14 +81,11 @@ class Recorder:
                 _add_details(record, span, offset_ns)
                 queue = (queue or 0) + (record.gpu_wait_ns or 0)
             if queue is not None and queue >= _BLAME_FROM_NS and span.kind == "task":
-                self._add_blocker(record, span)
+                self.blamed = True
+                if (blocker := self.window.longest_blocker(span)) is not None:
+                    (record.blocker_model, record.blocker_action), record.blocker_ns = blocker
             records.append(record)
         return records
-
-    def _add_blocker(self, record: Record, span: Span) -> None:
-        self.blamed = True
-        if (blocker := self.window.longest_blocker(span)) is not None:
-            (record.blocker_model, record.blocker_action), record.blocker_ns = blocker
 
 
 def _wall_offset_ns() -> int:
