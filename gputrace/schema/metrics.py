@@ -76,17 +76,5 @@ DROPPED = Instrument(
     "gputrace.dropped", "counter", "{task}", ("service", "destination"), "Tasks that a destination never got"
 )
 
-INSTRUMENTS = {
-    instrument.name: instrument
-    for instrument in (
-        TASKS,
-        TASK_DURATION,
-        PHASE_DURATION,
-        QUEUE_DEPTH,
-        EXECUTOR_BUSY,
-        DEVICE_TIME,
-        BATCH_SIZE,
-        BLOCKED_TIME,
-        DROPPED,
-    )
-}
+# All those above, in order.
+INSTRUMENTS = {row.name: row for row in list(globals().values()) if isinstance(row, Instrument)}
