@@ -29,9 +29,8 @@ def _behind(causes: Sequence[Cause], group: Group) -> str:
     text = ""
     for cause, following in zip_longest(causes, causes[1:]):
         work = "others of the same model and action" if cause.label == group.label else cause.label
-        text += (
-            f" and {percent(cause.share)} behind {work}" if text else f", {percent(cause.share)} of that behind {work}"
-        )
+        share = percent(cause.share)
+        text += f" and {share} behind {work}" if text else f", {share} of that behind {work}"
         if cause.place and (following is None or following.place != cause.place):
             text += f" on {cause.place}"
     return text
@@ -41,13 +40,10 @@ def _unexplained(table: Table, tail: Tail) -> str:
     """A sentence on why most of the wait has no blocker."""
     rows, queued = tail.rows, tail.phase == "queue"
     if not tail.complete:
-        noted = tail.noted_blocker
-        hint = (
-            f" The slow tasks' own spans put at least {percent(noted.share)} of the wait behind {noted.label}."
-            if noted
-            else ""
-        )
-        return f"The recording is sampled, so it cannot tell what was ahead: set keep_slow, or lower it.{hint}"
+        text = "The recording is sampled, so it cannot tell what was ahead: set keep_slow, or lower it."
+        if noted := tail.noted_blocker:
+            text += f" The slow tasks' own spans put at least {percent(noted.share)} of the wait behind {noted.label}."
+        return text
     if queued and ((table.executor[rows] == ABSENT) & (table.pool[rows] == ABSENT)).all():
         return "No executor is recorded for that wait, so the recording cannot tell what caused it."
     if queued and not table.holds_executor[rows].any():

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -66,25 +66,17 @@ def _slowest_percent(table: Table, rows: Ints) -> tuple[Ints, Floats, bool]:
     return rows[weights > 0], weights[weights > 0], bool(len(kept_slow))
 
 
-class _Causes:
-    def __init__(self, table: Table) -> None:
-        self._labels = table.labels
-        self._blocked_ns: dict[int, float] = defaultdict(float)
-        self._places: dict[int, set[str]] = defaultdict(set)
-
-    def add(self, labels: Ints, blocked_ns: Floats, place: str = "") -> None:
+def _causes(table: Table, blocks: Iterable[tuple[Ints, Floats, str | None]], waited_ns: float) -> tuple[Cause, ...]:
+    """Each label's share of a wait, largest first. A block gives labels, the time behind each, and their place."""
+    blocked: dict[int, float] = defaultdict(float)
+    places: dict[int, str | None] = {}
+    for labels, blocked_ns, place in blocks if waited_ns > 0 else ():
         sums = np.bincount(labels, blocked_ns)
         for label in np.flatnonzero(sums).tolist():
-            self._blocked_ns[label] += float(sums[label])
-            self._places[label].add(place)
-
-    def shares_of(self, waited_ns: float) -> tuple[Cause, ...]:
-        causes = [
-            Cause(self._labels[label], min(1.0, blocked / waited_ns), min(places) or None if len(places) == 1 else None)
-            for label, blocked in self._blocked_ns.items()
-            if waited_ns > 0 and (places := self._places[label])
-        ]
-        return tuple(sorted(causes, key=lambda cause: (-round(cause.share, 12), cause.label.order)))
+            blocked[label] += float(sums[label])
+            places[label] = place if place and places.get(label, place) == place else None
+    causes = [Cause(table.labels[label], min(1.0, time / waited_ns), places[label]) for label, time in blocked.items()]
+    return tuple(sorted(causes, key=lambda cause: (-round(cause.share, 12), cause.label.order)))
 
 
 def explain_tail(blame: Blame, group_rows: Ints) -> Tail | None:
@@ -99,18 +91,17 @@ def explain_tail(blame: Blame, group_rows: Ints) -> Tail | None:
     shares = {name: min(1.0, time / total) if total > 0 else 0.0 for name, time in spent.items()}
 
     waited = {wait: float((table.spent_ns(wait, rows) * weights).sum()) for wait in ("queue", "gpu_wait")}
-    overall, in_phase, noted = _Causes(table), _Causes(table), _Causes(table)
-    for charges in blame.charges(rows, weights):
-        for causes in (overall, in_phase) if charges.phase == phase else (overall,):
-            causes.add(table.label[charges.rows], charges.blocked_ns, charges.place)
+    charges = list(blame.charges(rows, weights))
+    blocks = [(table.label[each.rows], each.blocked_ns, each.place) for each in charges]
+    in_phase = [block for block, each in zip(blocks, charges, strict=True) if each.phase == phase]
     noting = table.blocker[rows] >= 0
-    noted.add(table.blocker[rows[noting]], table.blocker_ns[rows[noting]] * weights[noting])
+    noted = table.blocker[rows[noting]], table.blocker_ns[rows[noting]] * weights[noting], None
     return Tail(
         phase=phase,
         share=shares[phase],
-        blocked_by=overall.shares_of(sum(waited.values())),
-        phase_blocked_by=in_phase.shares_of(waited.get(phase, 0)),
-        noted_blocker=next(iter(noted.shares_of(sum(waited.values()))), None),
+        blocked_by=_causes(table, blocks, sum(waited.values())),
+        phase_blocked_by=_causes(table, in_phase, waited.get(phase, 0)),
+        noted_blocker=next(iter(_causes(table, [noted], sum(waited.values()))), None),
         shares=shares,
         complete=not table.estimated or (kept_slow and bool((weights <= 1).all())),
         rows=rows,
