@@ -49,9 +49,8 @@ def begin_call(
 
 def start_waited(labels: Labels, function: str | None, arrival: Arrival) -> Span:
     """Start the task of an item whose wait has been measured."""
-    span = start(
-        site_of(labels, function), labels if labels.parent is not None else (*labels[:9], arrival.parent, None)
-    )
+    with_parent = labels if labels.parent is not None else (*labels[:9], arrival.parent, None)
+    span = start(site_of(labels, function), with_parent)
     span.enqueued_ns, span.dequeued_ns = arrival.enqueued_ns, arrival.dequeued_ns
     if arrival.inferred:
         span.queue_inferred = span.detailed = True

@@ -107,12 +107,8 @@ def _watch(
     return watching
 
 
-def note_device_work(stream: object = None) -> None:
-    """Note that this thread is about to launch work on a stream, or on the current one."""
-    _note(SEEN, stream)
-
-
-def _note(basis: int, stream: object) -> None:
+def note_device_work(stream: object = None, basis: int = SEEN) -> None:
+    """Note that this thread is about to launch work on a stream, or on the current one. SUSPECTED means it may."""
     if (watching := _thread.watch) is not None:
         try:
             watching.note(basis, stream)
@@ -123,16 +119,15 @@ def _note(basis: int, stream: object) -> None:
 def _note_current(stream: object) -> None:
     if _thread.watch is not None and (located := locate(stream)) is not None:
         if located[0] >= PER_THREAD_STREAM:
-            _note(SEEN, stream)
+            note_device_work(stream)
         else:  # as when a block that used another stream ends
-            _note(SUSPECTED, None)
+            note_device_work(None, SUSPECTED)
 
 
 def _hook_frameworks() -> None:
     """Hook the ways to choose a stream. It waits for a pool task, as no other program needs these hooks."""
-    torch_cuda: Any
-    cupy_cuda: Any
-    torch_cuda, cupy_cuda = (getattr(modules.get(name), "cuda", None) for name in ("torch", "cupy"))
+    torch_cuda: Any = getattr(modules.get("torch"), "cuda", None)
+    cupy_cuda: Any = getattr(modules.get("cupy"), "cuda", None)
     if "torch" not in _hooked and getattr(torch_cuda, "is_initialized", bool)():
         _hooked.add("torch")
         _after(torch_cuda, "set_stream", _note_current)
@@ -143,7 +138,7 @@ def _hook_frameworks() -> None:
         _after(base, "__enter__", _note_current)
         _after(base, "use", _note_current)
         # Other libraries ask for the stream to launch their own kernels on it.
-        _after(cupy_cuda, "get_current_stream", lambda _: _note(SUSPECTED, None))
+        _after(cupy_cuda, "get_current_stream", lambda _: note_device_work(None, SUSPECTED))
         if base is not None:  # where pickle looks for it
             patch(cupy_cuda.stream, "get_current_stream", lambda _: cupy_cuda.get_current_stream)
 
@@ -175,6 +170,6 @@ def _allocation_hook(cupy: Any) -> Any:
         name = "gputrace"
 
         def malloc_preprocess(self, **_: object) -> None:
-            _note(SEEN, None)
+            note_device_work()
 
     return Allocations

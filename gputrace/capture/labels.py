@@ -1,7 +1,5 @@
 """A task's labels. On a decorator, each may be a function of the call."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping

@@ -128,8 +128,7 @@ class Phases:
     def _waiting(self, key: Hashable, request: object) -> Task:
         """The task that is open under this key, or else a new one."""
         task = self._tasks.get(key)
-        span = task and task._span
-        return task if task and span and span.stage < SENT else self._start(key, request, None)
+        return task if task and task._span and task._span.stage < SENT else self._start(key, request, None)
 
     def _forget(self, key: Hashable, task: Task) -> None:
         if self._tasks.get(key) is task:
@@ -214,8 +213,7 @@ class Phases:
             ending: Keyed = []
             for key, item in self._requests(find, args, kwargs)[0]:
                 task = self._tasks.get(key)
-                known = task is not None and task._span is not None and task._span.stage != INHERITED
-                if task and known:
+                if task and task._span and task._span.stage != INHERITED:
                     ending.append((key, task))
                 elif hash(key) not in self._failed:
                     ending.append((key, self._start_unseen(key, item)))

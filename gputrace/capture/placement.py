@@ -1,18 +1,14 @@
 """Which CUDA device holds a call's arrays, or a module's weights. Only attributes are read, never data."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gputrace.capture import device_timing
 from gputrace.core.arguments import is_array, members_of
+from gputrace.core.span import Span
 from gputrace.cuda.streams import CurrentOn
 from gputrace.process.threads import warn
-
-if TYPE_CHECKING:
-    from gputrace.core.span import Span
 
 CPU = -1
 

@@ -1,7 +1,5 @@
 """Start a span, under its parent. Every task, batch and group begins here."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
@@ -65,17 +63,14 @@ def _adopt_given(span: Span, parent: object) -> bool:
 def _adopt_surrounding(span: Span, context: Any) -> None:
     outer = span.outer
     foreign = identity.span_in(context) if context and (outer is None or context is not outer.otel_context) else None
-    if foreign is None or (
-        outer is not None and outer.otel_context and foreign == identity.span_in(outer.otel_context)
-    ):
+    if foreign is None or (outer and outer.otel_context and foreign == identity.span_in(outer.otel_context)):
         if outer is not None:
             _adopt(span, outer)
     elif outer is not None and foreign.trace_id == (above := identity_of(outer, span.site.model)).trace_id:
         _adopt(span, outer)
         if foreign.span_id != above.span_id:
-            span.parent = above._replace(
-                span_id=foreign.span_id, sampled=above.sampled and bool(foreign.trace_flags & 1)
-            )
+            sampled = above.sampled and bool(foreign.trace_flags & 1)
+            span.parent = above._replace(span_id=foreign.span_id, sampled=sampled)
     else:
         span.parent = identity.from_span(foreign, span.site.model)
         if outer is not None:

@@ -48,9 +48,8 @@ class Submission:
                 self._parent = identity_of(scope)
             return self._parent is not None
         labels = Labels(action=name_of(inner), pool=pool)
-        waits = consumers.claim(labels[:2], None, bound + self.args, self.kwargs) or [
-            Arrival(now, None, None, None, False)
-        ]
+        claimed = consumers.claim(labels[:2], None, bound + self.args, self.kwargs)
+        waits = claimed or [Arrival(now, None, None, None, False)]
         if waits[0].queue is not None and is_elastic:
             labels = labels._replace(pool=None, executor=waits[0].queue)
         waits = [

@@ -40,16 +40,14 @@ def wrap(function: Any, prepare: Callable[[Function], Begin], stream: object = F
         raise TypeError(f"gputrace decorates functions, not a {type(function).__name__}. Give labels by keyword.")
     routine = inspect.isroutine(function) or isinstance(function, functools.partial)
     body = function if routine else type(function).__call__
-    make: Callable[[Function, Begin], Function] = (
-        _coroutine
-        if inspect.iscoroutinefunction(body)
-        else _async_generator
-        if inspect.isasyncgenfunction(body)
-        else _generator
-        if inspect.isgeneratorfunction(body)
-        else functools.partial(_plain, stream=stream)
-    )
-    wrapper = make(function, prepare(function))
+    if inspect.iscoroutinefunction(body):
+        wrapper = _coroutine(function, prepare(function))
+    elif inspect.isasyncgenfunction(body):
+        wrapper = _async_generator(function, prepare(function))
+    elif inspect.isgeneratorfunction(body):
+        wrapper = _generator(function, prepare(function))
+    else:
+        wrapper = _plain(function, prepare(function), stream)
     # Dynamo and the interpreter both cache by code object, so wrappers that shared one would evict each other.
     awaitable = getattr(getattr(function, "__code__", None), "co_flags", 0) & inspect.CO_ITERABLE_COROUTINE
     wrapper.__code__ = wrapper.__code__.replace(co_flags=wrapper.__code__.co_flags | awaitable)

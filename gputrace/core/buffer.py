@@ -4,8 +4,6 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gputrace.core.sites import Label
-
 OTHER = "(other)"  # the label that stands for all those beyond a cap
 
 _WAKE_AT = 2048
@@ -51,7 +49,11 @@ class Buffer:
             if held == self.roomy:
                 self.wake()
         elif span.kind == "task":
-            self._count_overflow(span.site.label, span.result)
+            overflow, key = self.overflow, (*span.site.label, span.result)
+            if key not in overflow and len(overflow) >= _MOST_OVERFLOW_LABELS:
+                key = (OTHER, OTHER, span.result)
+            overflow.setdefault(key, 0)
+            overflow[key] += 1  # no call between the read and the write, so no other thread runs
 
     def notice(self, span: Any) -> None:
         """Tell blame of an exec whose task stays open. Notices give way to finished tasks."""
@@ -61,13 +63,6 @@ class Buffer:
     def finished_tasks(self) -> int:
         held = self.entries.copy()
         return sum(type(item) is not list and item.kind == "task" for item in held)
-
-    def _count_overflow(self, label: Label, result: str) -> None:
-        overflow, key = self.overflow, (*label, result)
-        if key not in overflow and len(overflow) >= _MOST_OVERFLOW_LABELS:
-            key = (OTHER, OTHER, result)
-        overflow.setdefault(key, 0)
-        overflow[key] += 1  # no call between the read and the write, so no other thread runs
 
 
 buffer = Buffer()

@@ -1,18 +1,13 @@
 """A span's place in a trace, and the link to OpenTelemetry's own context."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gputrace.core.buffer import buffer
 from gputrace.core.span import Span, first_open, get_innermost
 from gputrace.schema import tracecontext
 from gputrace.schema.tracecontext import RANDOM_BITS, Identity
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 _MOST_TRACES = 8192
 
