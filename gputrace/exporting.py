@@ -35,6 +35,7 @@ class Outcome:
     reason: str = ""  # one line, with no credentials
     rejected_count: int = 0  # for a receiver that says how many it rejected, but not which
     deleted: Sequence[Deleted] = ()
+    misconfigured: bool = False  # the rejection is of the credentials or the address, so a spool keeps the items
 
 
 class Exporter(ABC, Generic[Item]):

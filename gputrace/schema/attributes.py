@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 SCOPE_NAME = "gputrace"
 FORMAT_KEY = "gputrace.format_version"  # an integer attribute of the scope
+# Attributes of the scope on a file's first and last lines, which hold no span: its name, and `opened` or `closed`.
+FILE_KEY, FILE_STATE_KEY = "gputrace.file", "gputrace.file_state"
 RELATION_KEY = "gputrace.relation"  # an attribute of each link
 
 

@@ -63,6 +63,12 @@ def _gpu_timing(value: object) -> str:
     raise ValueError("it must be all, sampled or off")
 
 
+def _parent_sampling(value: object) -> str:
+    if (choice := str(value).strip().lower()) in ("follow", "ignore"):
+        return choice
+    raise ValueError("it must be follow or ignore")
+
+
 def _metrics(value: object) -> str:
     text = str(value).strip()
     match = re.fullmatch(r"otlp|prometheus:(?:\S+:)?(\d{1,5})", text)
@@ -93,6 +99,9 @@ class Settings:
     keep_errors: bool = _setting(units.boolean, "true", "Export failed tasks that sampling would skip")
     keep_slow: float | str | None = _setting(
         _optional(_slowness), "off", "50ms or p99: export slow tasks, their batch and what they waited behind"
+    )
+    parent_sampling: str = _setting(
+        _parent_sampling, "follow", "follow or ignore: whether a foreign parent that is not sampled hides its tasks"
     )
     gpu_timing: str = _setting(_gpu_timing, "all", "Which tasks get device times: all, sampled or off")
     phase_spans: bool | None = _setting(
