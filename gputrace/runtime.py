@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import atexit
 import contextlib
+import dataclasses
 import importlib
 import logging
 import os
@@ -16,6 +17,7 @@ from gputrace.core import open_spans
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import otel
 from gputrace.core.span import id_generator
+from gputrace.delivery.closing import Deadlines
 from gputrace.errors import ConfigError
 from gputrace.pipeline import resource
 from gputrace.pipeline.pipeline import Pipeline
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
     from gputrace.process.sigterm import SigtermFlusher
     from gputrace.schema.record import Attributes
 
-_SHORTEST_EXIT_S = 0.1  # enough for local files, whatever exit_timeout is
+_LAST_WRITES_S = 2.0  # with little CPU, the account of what was lost may come this long after the deadline
 _OPENED_BY = {"export", "settings_file", "metrics", "spool_dir", "elasticsearch_ca_file"}
 
 
@@ -44,6 +46,8 @@ class Runtime:
         self._watcher: sources.FileWatcher | None = None
         self._sigterm_flusher: SigtermFlusher | None = None
         self._hooked = False
+        self._is_dormant = False  # this is a forked child that has not used tracing, and so has opened nothing
+        buffer.start_writer = self._start_writer
         self._closer: int | None = None
         self._closed_by = self._exit_spent_s = 0.0
         self._last_error = ""
@@ -60,6 +64,7 @@ class Runtime:
             except ConfigError as error:
                 self._log_error(error)
                 return
+            self._wait_until_open()
             try:
                 self._apply(sources.resolve(configured, read_file=self._read_file))
             except ConfigError as error:
@@ -82,6 +87,7 @@ class Runtime:
             if self.pipeline is None:
                 self._apply(Settings())
                 self.borrowed = True
+            self._wait_until_open()
             assert self.pipeline is not None
             return self.pipeline
 
@@ -97,7 +103,10 @@ class Runtime:
             importlib.import_module("gputrace.cuda.timer")  # or the first exec would be timed importing it
             self._detected = resource.detect()
             threads.forget_warnings()
-            self._start(settings)
+            pipeline = self._new_pipeline(settings)
+            pipeline.retune(settings)
+            self._turn_on(pipeline)
+            self._start_writer()
             patching.apply_all()
             if not self._hooked:
                 self._hooked = True
@@ -108,11 +117,27 @@ class Runtime:
             self.pipeline.retune(settings)
         self._watch_file(settings.settings_file)
 
-    def _start(self, settings: Settings) -> None:
+    def _new_pipeline(self, settings: Settings) -> Pipeline:
         id_generator.seed()  # a forked child would repeat its parent's
-        self.pipeline = Pipeline(settings, resource.for_this_process(self._detected))
-        self._closer, self._exit_spent_s = None, 0.0
-        buffer.on = True
+        return Pipeline(settings, resource.for_this_process(self._detected))
+
+    def _turn_on(self, pipeline: Pipeline) -> None:
+        self.pipeline, self._closer, self._exit_spent_s = pipeline, None, 0.0
+        buffer.on = buffer.needs_writer = True
+
+    def _start_writer(self) -> None:
+        """Start the threads that are missing. Each new span calls this until the writer has one."""
+        if (pipeline := self.pipeline) is not None and buffer.needs_writer:
+            was_dormant, self._is_dormant = self._is_dormant, False
+            threads.guarded(pipeline.start)
+            buffer.needs_writer = not pipeline.has_thread
+            if was_dormant and self._sigterm_flusher is not None:
+                threads.guarded(self._sigterm_flusher.resume)
+
+    def _wait_until_open(self) -> None:
+        self._start_writer()
+        if self.pipeline is not None:
+            self.pipeline.drain(time.monotonic() + 30)
 
     def _update_sigterm(self) -> None:
         if self.pipeline is None or not self.pipeline.settings.flush_on_sigterm:
@@ -123,6 +148,10 @@ class Runtime:
             from gputrace.process.sigterm import SigtermFlusher
 
             self._sigterm_flusher = SigtermFlusher(self.close)
+        if self._is_dormant:
+            self._sigterm_flusher.after_fork()
+        else:
+            self._sigterm_flusher.resume()
         if not self._sigterm_flusher.wanted and not self._sigterm_flusher.install():
             message = "tracing was turned on outside the main thread, so SIGTERM will not flush"
             threads.warn("sigterm", f"{message}; configure it there, or set flush_on_sigterm=false")
@@ -160,8 +189,9 @@ class Runtime:
                 self._log_error(error)
 
     def flush(self, timeout: float) -> bool:
-        if (pipeline := self.pipeline) is None:
+        if (pipeline := self.pipeline) is None or self._is_dormant:
             return True
+        self._start_writer()
         started = time.monotonic()
         # What is finished must not wait for a hung kernel.
         settled = device_timing.settle(started) or (
@@ -170,6 +200,7 @@ class Runtime:
         return pipeline.flush(started + max(timeout, 0.01)) and settled
 
     def stats(self) -> dict[str, Any]:
+        self._start_writer()
         if (pipeline := self.pipeline) is not None:
             figures = pipeline.figures()
         elif self._last is not None:
@@ -190,28 +221,30 @@ class Runtime:
             patching.undo_all()
 
     def close(self) -> bool:
-        """End every task and deliver, within what is left of `exit_timeout`. A second caller waits for the first.
+        """End every task and deliver, in what is left of the time for exit. A second caller waits for the first.
 
         Returns false to a signal handler that interrupted it: then it is the interrupted call that ends the process.
         """
         pipeline, me = self.pipeline, threads.get_ident()
         if pipeline is None:
             return True
-        budget_s = max(0.9 * pipeline.settings.exit_timeout - self._exit_spent_s, _SHORTEST_EXIT_S)
-        deadline = time.monotonic() + budget_s
+        if self._is_dormant:
+            self.pipeline, self._is_dormant, buffer.on, buffer.needs_writer = None, False, False, False
+            return True
+        deadlines = Deadlines.after(pipeline.settings.exit_timeout, self._exit_spent_s)
         if self._closer is not None:
             while self._closer != me and self.pipeline is pipeline and time.monotonic() < self._closed_by:
                 threads.pause(0.002)
             return self._closer != me
-        self._closer, self._closed_by = me, deadline + 0.1
-        buffer.on = False
+        self._closer, self._closed_by = me, deadlines.disk + _LAST_WRITES_S
+        buffer.on = buffer.needs_writer = False
         try:
             if not device_timing.settle(0):
-                pipeline.begin_flush(deadline)
-                device_timing.settle(deadline - budget_s / 3)
+                pipeline.begin_flush(deadlines.network)
+                device_timing.settle(deadlines.network - (deadlines.network - time.monotonic()) / 3)
             open_spans.abandon_all()
             device_timing.give_up()
-            pipeline.close(deadline)
+            pipeline.close_by(deadlines)
         except Exception:
             threads.report_fault()
         finally:
@@ -240,19 +273,31 @@ class Runtime:
     def _after_fork(self) -> None:
         parent, self.pipeline, self._last, self._watcher = self.pipeline, None, None, None
         self._lock = _thread.RLock()
-        was_on, buffer.on = buffer.on, False
+        was_on, buffer.on, buffer.needs_writer, self._is_dormant = buffer.on, False, False, False
         open_spans.disown_all()
         if self._sigterm_flusher is not None:
             self._sigterm_flusher.after_fork()
         if parent is None or not was_on:
             return
+        # A child that traces nothing keeps its one thread, and touches no file that could hang.
+        pipeline = self._new_pipeline(parent.settings)
+        pipeline.defer(lambda: self._open_in_child(pipeline))
+        self._turn_on(pipeline)
+        self._is_dormant = True
+        if not self.borrowed:
+            self._update_sigterm()
+
+    def _open_in_child(self, pipeline: Pipeline) -> None:
+        """Open the destinations on the writer's thread, as that may take long and the program has a task to run."""
+        settings = pipeline.settings
+        self._watch_file(settings.settings_file)
         try:
-            self._start(parent.settings)
-            self._watch_file(parent.settings.settings_file)
-            if not self.borrowed:
-                self._update_sigterm()
+            if settings.settings_file:  # it may have changed since the fork
+                settings = sources.resolve(self._configured or {}, read_file=self._read_file)
+            pipeline.retune(settings, check_spool=False)
         except ConfigError as error:
-            self._log_error(error)
+            threads.log(logging.ERROR, f"{error} This forked process exports nothing.")
+            pipeline.retune(dataclasses.replace(settings, export=(), metrics=None))
 
 
 runtime = Runtime()

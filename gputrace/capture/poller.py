@@ -33,7 +33,6 @@ class Poller(Service):
         self._conditions: dict[Hashable, Callable[[], bool]] = {}
         self._round: list[Hashable] = []  # the conditions to be asked before any is asked again, the oldest last
         self._delivering: tuple[Hashable, int] | None = None  # a ticket, and the thread that is in its callback
-        self._starting = threads.new_lock()  # held from when the thread starts
         self._is_asleep, self._is_asked = True, False
         self._due = self._last_busy = self._rest_until = 0.0  # the first is when the thread wants the GIL next
         self._wake_at = _WORTH_WAKING_FOR
@@ -66,10 +65,7 @@ class Poller(Service):
     def attend(self, at_once: bool) -> None:
         """See that the thread is polling, if one can be started."""
         if at_once or self._is_asleep or len(self._callbacks) == self._wake_at:
-            if self._starting.acquire(blocking=False):
-                self.start()
-                if not self.has_thread:
-                    self._starting.release()
+            self.start()
             if self._is_asleep:  # from now on it is late, not asleep
                 self._is_asleep, self._due = False, monotonic()
             self.wake()

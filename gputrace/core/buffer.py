@@ -4,9 +4,11 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gputrace.core import payload
+
 OTHER = "(other)"  # the label that stands for all those beyond a cap
 
-_WAKE_AT = 2048
+_WAKE_AT, _WAKE_AT_BYTES = 2048, 2_000_000
 _MOST_OVERFLOW_LABELS = 1000
 
 Overflow = dict[tuple[str | None, str | None, str], int]  # tasks by model, action and result
@@ -15,10 +17,15 @@ Overflow = dict[tuple[str | None, str | None, str], int]  # tasks by model, acti
 class Buffer:
     """The finished spans that wait for the writer. No method takes a lock, as they run in signal handlers too."""
 
-    __slots__ = ("entries", "gpu_timing", "limit", "on", "overflow", "roomy", "thresholds", "wake")
+    __slots__ = (
+        *("on", "gpu_timing", "thresholds", "entries", "overflow", "limit", "roomy", "payload_size", "payload_limit"),
+        *("wake", "needs_writer", "start_writer"),
+    )
 
     def __init__(self) -> None:
         self.on = False
+        self.needs_writer = False  # it has no thread: none could be started, or a forked child has traced nothing
+        self.start_writer: Callable[[], object] = lambda: None
         self.gpu_timing = "all"
         self.thresholds: Mapping[str | None, int] = {"*": 0}
         self.reset(lambda: None)
@@ -31,11 +38,12 @@ class Buffer:
         # Finished spans. One in a list is a notice: its exec or its device work has ended, but it is still open.
         self.entries: deque[Any] = deque()
         self.overflow: Overflow = {}
+        self.payload_size = 0
         self.wake = wake
-        self.resize(0)
+        self.resize(0, 0)
 
-    def resize(self, limit: int) -> None:
-        self.limit = limit
+    def resize(self, limit: int, payload_limit: int) -> None:
+        self.limit, self.payload_limit = limit, payload_limit
         self.roomy = min(limit // 4, _WAKE_AT)
 
     def threshold(self, model: str | None) -> int:
@@ -44,7 +52,7 @@ class Buffer:
     def put(self, span: Any) -> None:
         entries = self.entries
         held = len(entries)
-        if held < self.limit:
+        if held < self.limit and (not (span.attributes or span.detailed) or self._take_payload(span)):
             entries.append(span)
             if held == self.roomy:
                 self.wake()
@@ -54,6 +62,15 @@ class Buffer:
                 key = (OTHER, OTHER, span.result)
             overflow.setdefault(key, 0)
             overflow[key] += 1  # no call between the read and the write, so no other thread runs
+
+    def _take_payload(self, span: Any) -> bool:
+        size = span.payload_size = payload.size_of(span)
+        if (before := self.payload_size) + size > self.payload_limit:
+            return False
+        self.payload_size += size
+        if before <= _WAKE_AT_BYTES < before + size:
+            self.wake()
+        return True
 
     def notice(self, span: Any) -> None:
         """Tell blame of an exec whose task stays open. Notices give way to finished tasks."""

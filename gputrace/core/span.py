@@ -53,7 +53,8 @@ class Span:
     __slots__ = (
         *("site", "random_ids", "kind", "parent", "identity", "worker", "executor", "holds_executor", "outermost"),
         *("enqueued_ns", "dequeued_ns", "started_ns", "completed_ns", "ended_ns", "attributes", "detailed"),
-        *("stage", "waits", "group", "outer", "otel_context", "timings", "token", "handle", "exported", "__dict__"),
+        *("stage", "waits", "group", "outer", "otel_context", "timings", "token", "handle", "exported"),
+        *("payload_size", "__dict__"),
     )
 
     # While `detailed` is false these have their defaults, which lets the pipeline skip them.
@@ -102,6 +103,9 @@ class Span:
         self.token: Any = None  # from making it innermost
         self.handle: Any = None  # its `Task`, during the exec only: for longer, the two would form a cycle
         self.exported: bool | None = None  # None until sampling has decided
+        self.payload_size = 0  # once it is in the buffer
+        if buffer.needs_writer:
+            buffer.start_writer()
 
     @classmethod
     def scope_of(cls, site: Site, parent: Identity) -> Self:

@@ -6,7 +6,7 @@ import math
 import time
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ _CROWDED = 4000
 _PACK_ALWAYS, _PACK_IF_STALLED = 80_000, 10_000
 _STALL_S = 0.5
 _PACK_SLICE = 200
+REQUEST_BYTES = 1_000_000  # of payload, at which a request is full
 
 Part = Sequence[Record] | bytes  # as offered, or packed and compressed
 
@@ -40,9 +41,11 @@ class PendingRequest:
     number: int  # 0 for a spool file of another process, whose tasks are in no count of ours
     tasks: int = 0
     held: int = 0  # its records in memory
+    held_bytes: int = 0  # their payload, or their size once packed
+    payload_size: int = 0
     parts: list[Part] = field(default_factory=list)
     path: str | None = None  # its file in the spool
-    since: float = field(default_factory=time.monotonic)
+    since: float = 0.0  # about when its oldest record ended
     sealed: bool = False  # nothing more may join it
     gone: bool = False
 
@@ -59,11 +62,11 @@ def packed(records: Sequence[Record], *, yield_gil: bool) -> list[bytes]:
 class Backlog:
     """A queue of requests, oldest first; those in the spool come before those in memory. Safe from any thread."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, capacity_bytes: int) -> None:
+        self.capacity, self.capacity_bytes = capacity, capacity_bytes
         self.largest_request = _CROWDED_REQUEST
         self.counts = TaskCounts(0, 0, 0)  # replaced whole, so that reading needs no lock
-        self.held = 0
+        self.held = self.held_bytes = 0
         self.last_number = 0
         self._requests: deque[PendingRequest] = deque()
         self._moved_at = 0.0
@@ -71,31 +74,37 @@ class Backlog:
 
     @property
     def crowded(self) -> bool:
-        return self.held > min(_CROWDED, self.capacity // 2)
+        return self.held > min(_CROWDED, self.capacity // 2) or self.held_bytes > 4 * REQUEST_BYTES
 
     @property
     def half_full(self) -> bool:
-        return self.held > self.capacity // 2
+        return self.held > self.capacity // 2 or self.held_bytes > self.capacity_bytes // 2
 
     @property
     def catching_up(self) -> bool:
         """Whether the sender has several requests queued, and is getting through them."""
-        return self.held > 3 * _REQUEST and time.monotonic() - self._moved_at < _STALL_S / 5
+        is_long = self.held > 3 * _REQUEST or self.held_bytes > 4 * REQUEST_BYTES
+        return is_long and time.monotonic() - self._moved_at < _STALL_S / 5
+
+    def room(self, payload_size: int) -> int:
+        """How many more records it takes, of an offer with this payload."""
+        return 0 if payload_size and self.held_bytes >= self.capacity_bytes else max(0, self.capacity - self.held)
 
     def head(self) -> PendingRequest | None:
         with self._lock:
             return self._requests[0] if self._requests else None
 
-    def add(self, records: Sequence[Record], tasks: int) -> bool:
+    def add(self, records: Sequence[Record], tasks: int, payload_size: int, since: float) -> bool:
         """Queue the records, and return whether the sender has reason to wake."""
         usual, largest = min(_REQUEST, self.largest_request), min(_CROWDED_REQUEST, self.largest_request)
         if len(records) > largest:
             for start in range(0, len(records), usual):
-                self.add(some := records[start : start + usual], count_tasks(some))
+                some = records[start : start + usual]
+                self.add(some, count_tasks(some), payload_size * len(some) // len(records), since)
             return True
-        stalled = self.held > _PACK_IF_STALLED and time.monotonic() - self._moved_at > _STALL_S
+        is_long = self.held > _PACK_IF_STALLED or self.held_bytes > self.capacity_bytes // 8
         part: Part = records
-        if stalled or self.held > _PACK_ALWAYS:
+        if (is_long and time.monotonic() - self._moved_at > _STALL_S) or self.held > _PACK_ALWAYS:
             # Records share their long texts, such as a stack, and packing alone would copy one for each.
             part = zlib.compress(b"".join(packed(records, yield_gil=False)), 1)
         with self._lock:
@@ -103,13 +112,14 @@ class Backlog:
                 self._moved_at = time.monotonic()
             if was_empty or self._requests[-1].sealed:
                 self.last_number += 1
-                self._requests.append(PendingRequest(self.last_number))
+                self._requests.append(PendingRequest(self.last_number, since=since))
             tail = self._requests[-1]
-            tail.parts.append(part)
+            size = len(part) if isinstance(part, bytes) else payload_size
+            self._replace_parts(tail, [*tail.parts, part], tail.held + len(records), tail.held_bytes + size)
             tail.tasks += tasks
-            tail.held += len(records)
-            self.held += len(records)
-            tail.sealed = tail.held >= min(largest if self.crowded else usual, self.capacity // 4)
+            tail.payload_size += payload_size
+            is_full = tail.held >= min(largest if self.crowded else usual, self.capacity // 4)
+            tail.sealed = is_full or tail.payload_size >= REQUEST_BYTES
             self.count(waiting=tasks)
             return was_empty or tail.sealed
 
@@ -129,7 +139,7 @@ class Backlog:
             request.sealed = True
             return request.parts
 
-    def load(self, request: PendingRequest) -> list[Record]:
+    def load(self, request: PendingRequest, yield_gil: Callable[[], bool]) -> list[Record]:
         """Seal the request and return its records. Raises `OSError` or `ValueError` for a bad spool file."""
         parts = self.seal(request)
         if not parts and request.path:
@@ -139,7 +149,7 @@ class Backlog:
             if isinstance(part, bytes):
                 for line in zlib.decompress(part).splitlines():
                     records += spool.unpack(line)
-                    if not self.crowded:
+                    if yield_gil():
                         threads.pause()
             else:
                 records += part
@@ -155,7 +165,7 @@ class Backlog:
                 self.count(exported=accepted, dropped=rejected, waiting=-accepted - rejected)
             self._moved_at = time.monotonic()
             if left and not request.path:
-                self._replace_parts(request, [left], len(left))
+                self._replace_parts(request, [left], len(left), request.held_bytes)
             elif not left:
                 self._remove(request)
         if not left and request.path:
@@ -189,15 +199,16 @@ class Backlog:
         with self._lock:
             if not request.gone:
                 request.path = path
-                self._replace_parts(request, [], 0)
+                self._replace_parts(request, [], 0, 0)
                 return
         spool.remove(path)
 
-    def _replace_parts(self, request: PendingRequest, parts: list[Part], held: int) -> None:
+    def _replace_parts(self, request: PendingRequest, parts: list[Part], held: int, held_bytes: int) -> None:
         self.held += held - request.held
-        request.parts, request.held = parts, held
+        self.held_bytes += held_bytes - request.held_bytes
+        request.parts, request.held, request.held_bytes = parts, held, held_bytes
 
     def _remove(self, request: PendingRequest) -> None:
         request.gone = request.sealed = True
         self._requests.remove(request)
-        self._replace_parts(request, [], 0)
+        self._replace_parts(request, [], 0, 0)

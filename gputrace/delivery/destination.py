@@ -1,5 +1,6 @@
 """One destination of a running program. It takes records at once, delivers them, and accounts for every task."""
 
+import _thread
 import contextlib
 import errno
 import math
@@ -16,8 +17,10 @@ from gputrace.process.service import Service
 from gputrace.schema.record import Attributes, Record
 from gputrace.settings.table import Settings
 
-_SPOOLING_S = 0.1  # the end of a deadline that is kept for the spool
+_ADOPTING_S = 0.25  # how long a flush waits to hear what dead processes left in the spool
 _IDLE_S = 5.0
+# Ages of a request's oldest record, in flush intervals: when it is sent, and when yielding the GIL ends.
+_DUE_AGE, _LATE_AGE = 0.25, 0.35
 _FREE_SLICE = 150
 _FLUSH_BACKOFF_S = 0.25  # the longest backoff while a flush waits
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -27,18 +30,24 @@ _SHORTAGE_BACKOFF_S = 1.0
 class Destination(Service):
     """A backlog and the exporter that empties it. Each has a thread of its own, so that it delays no other."""
 
-    def __init__(self, target: object, settings: Settings, resource: Attributes) -> None:
+    def __init__(self, target: object, settings: Settings, resource: Attributes, *, check_spool: bool) -> None:
         super().__init__()
         self._exporter = open_live_exporter(target, settings)
         self.name = self._exporter.name
         self._settings = self._exporter_settings = settings
-        self._sender = Sender(self._exporter)
-        self._backlog = Backlog(settings.buffer_size)
+        self._backlog = Backlog(settings.buffer_size, settings.payload_limit)
         self._losses = Losses(self.name, resource)
         self._spooler: Spooler | None = None
         if settings.spool_dir and self._exporter.remote:
             spool = Spool(settings.spool_dir, resource.get("service.name", ""), self.name)
-            self._spooler = Spooler(spool, self._backlog, self._losses, settings)
+            if check_spool:
+                spool.check()
+            self._spooler = Spooler(spool, self._backlog, self._losses, settings, self.wake)
+        self._sender = Sender(self._exporter, has_spool=self._spooler is not None)
+        self._giving_up = _thread.RLock()
+        self._undelivered = 0
+        self._discarded: list[object] = []
+        self._close_by = 0.0
         self._flush_asked = False
         self._waiters: dict[threads.Wakeup, int] = {}  # each waits for the requests up to this number
         self._drops = self._refusals = self._failures_seen = 0
@@ -47,17 +56,19 @@ class Destination(Service):
         self._pieces: list[Piece] = []
         self._flush_to: int | None = None  # the last request of a flush, until the exporter has been flushed
         self._accepting = True  # whether the receiver took the last thing that it was sent
-        self._failed_at = self._report_at = 0.0
+        self._failed_at = self._report_at = self._late_at = 0.0
         self.start()
+        if self._spooler:
+            self._spooler.start()
 
-    def offer(self, records: list[Record], tasks: int) -> None:
+    def offer(self, records: list[Record], tasks: int, payload_size: int, since: float) -> None:
         """Queue the records, of which `tasks` are tasks. The list is not changed, and must not be afterwards."""
-        room = 0 if self.stopped else max(0, self._backlog.capacity - self._backlog.held)
+        room = 0 if self.stopped else self._backlog.room(payload_size)
         if len(records) > room:
             records = records[:room]
             self.count_loss(tasks - (kept := count_tasks(records)), "exit" if self.stopped else "overflow")
             tasks = kept
-        if records and self._backlog.add(records, tasks):
+        if records and self._backlog.add(records, tasks, payload_size, since):
             self.wake()
         if self._spooler and self._backlog.half_full:
             self._spooler.wake()
@@ -77,12 +88,18 @@ class Destination(Service):
     def catching_up(self) -> bool:
         return self._backlog.catching_up
 
+    @property
+    def disk_writer(self) -> Service | None:
+        """The service that puts its records on a disk, if there is one."""
+        return self if self._exporter.on_disk else self._spooler
+
     def counts(self) -> TaskCounts:
         return self._backlog.counts
 
     def retune(self, settings: Settings) -> None:
         """Follow new settings, except `export` and `spool_dir`."""
-        self._backlog.capacity, self._settings = settings.buffer_size, settings
+        self._backlog.capacity, self._backlog.capacity_bytes = settings.buffer_size, settings.payload_limit
+        self._settings = settings
         if self._spooler:
             self._spooler.retune(settings)
         self.wake()
@@ -97,41 +114,46 @@ class Destination(Service):
     def flush(self, deadline: float) -> bool:
         """Return whether all that was offered is accepted by the deadline, with nothing lost since the last flush."""
         seen = self._failures_seen
-        settled = self._settle(deadline)
+        settled = self.settle(deadline)
         self._failures_seen = self._drops + self._refusals + (self._spooler.evictions if self._spooler else 0)
         return settled and self._failures_seen == seen
 
-    def close(self, deadline: float) -> int:
-        """Deliver what can be, spool the rest, and return how many tasks that leaves, which are dropped."""
-        if self.stopped:
-            return 0
-        undelivered = 0
-        if self._exporter.remote:
-            self._settle(deadline - (_SPOOLING_S if self._spooler else 0))
-        elif not self._settle(deadline - _SPOOLING_S):
-            # The last of the time goes to the request in progress and a `loss` span, which reports the rest.
-            undelivered = sum(self._backlog.give_up(request) for request in self._backlog.in_memory()[1:])
-            self._losses.note(undelivered, "exit")
-            self._settle(max(deadline, time.monotonic() + _SPOOLING_S))
-        self.stopped = True  # nothing more is sent while the rest is spooled
-        if self._spooler:
-            # Even with the time used up, a few milliseconds of local writing are better than a loss.
-            self._spooler.save(deadline=max(deadline, time.monotonic() + _SPOOLING_S))
-        undelivered += sum(self._backlog.give_up(request) for request in self._backlog.in_memory())
-        self._drops += bool(undelivered)
-        if self._spooler:
-            self._losses.note(undelivered, "exit")
-            self._spooler.close(deadline)
-        self.stop(deadline)
-        return undelivered
+    def begin_close(self, network_deadline: float, disk_deadline: float) -> dict[Service, float]:
+        """Send no more records. Return the services that still have to account for the rest, each with its deadline."""
+        self._close_by = disk_deadline if self._exporter.on_disk else network_deadline
+        self.stop()
+        if not self._spooler:
+            return {self: self._close_by}
+        self._spooler.begin_close(disk_deadline - (disk_deadline - time.monotonic()) / 5, self.give_up)
+        return {self._spooler: disk_deadline}
+
+    def give_up(self) -> int:
+        """Count what is still in memory as lost at exit, and return how many tasks that has been in all."""
+        with self._giving_up:
+            for request in self._backlog.in_memory():
+                if not self.has_ended:
+                    self._discarded.append(request.parts)  # freeing them takes long, and the account comes first
+                self._losses.note(tasks := self._backlog.give_up(request), "exit")
+                self._undelivered += tasks
+            return self._undelivered
 
     def on_stop(self) -> None:
+        """Write the account. No request is in progress now, so no task can be both written and counted as lost."""
+        if not self._spooler:
+            self.give_up()
+            self.deadline = max(self._close_by, time.monotonic() + 0.1)
+            if self._accepting or self._exporter.on_disk:
+                self._report_all_losses()
         with contextlib.suppress(Exception):
             self._exporter.close()
+        self._discarded.clear()
 
-    def _settle(self, deadline: float) -> bool:
+    def settle(self, deadline: float) -> bool:
+        """Return whether every record that was offered has been accepted or rejected by the deadline."""
         if self.stopped:
             return not self._backlog.head()
+        if self._spooler:
+            self._spooler.call(self._spooler.adopt, min(deadline, time.monotonic() + _ADOPTING_S))
         done = threads.Wakeup()
         self._waiters[done] = self._backlog.last_number
         try:
@@ -145,14 +167,12 @@ class Destination(Service):
         if self._exporter_settings is not self._settings:
             self._exporter_settings = self._settings
             self._exporter.retune(self._exporter_settings)
-        if asked := self._flush_asked:
+        if self._flush_asked:
             self._flush_asked = False
             self._flush_to = self._backlog.last_number
             self._sender.retry_at = 0.0
         if self._request and self._request.gone:
             self._request, self._pieces = None, []
-        if self._spooler and not self._request:
-            self._spooler.adopt(at_once=asked)
         self._finish_flush()
         if self._accepting and time.monotonic() >= self._report_at:
             self._report_losses()
@@ -174,7 +194,7 @@ class Destination(Service):
         if self._waiters:
             return max(sender.allowed_at, min(sender.retry_at, self._failed_at + _FLUSH_BACKOFF_S))
         ready = request.sealed or self._flush_to is not None
-        return max(sender.due_at, 0 if ready else request.since + self._settings.flush_interval / 4)
+        return max(sender.due_at, 0 if ready else request.since + _DUE_AGE * self._settings.flush_interval)
 
     def _finish_flush(self) -> None:
         """Flush the exporter and wake the waiters, once all the requests that they wait for are settled."""
@@ -186,9 +206,7 @@ class Destination(Service):
             self._flush_to = None
         elif not served:
             return
-        # The losses that were tried before go first, and then the ones counted since.
-        if self._report_losses():
-            self._report_losses()
+        self._report_all_losses()
         try:
             self._exporter.flush()
         except Exception:
@@ -225,8 +243,10 @@ class Destination(Service):
             self._spooler.protect(request)
         if request.gone:
             return False
+        # A record in the spool is safe from a kill, and so is in no hurry.
+        self._late_at = math.inf if request.path else request.since + _LATE_AGE * self._settings.flush_interval
         try:
-            records = self._backlog.load(request)
+            records = self._backlog.load(request, self._yields_gil)
             if not records:
                 raise ValueError("it is empty")
         except (OSError, ValueError) as error:
@@ -242,13 +262,17 @@ class Destination(Service):
         return True
 
     def _yields_gil(self) -> bool:
-        return not (self._backlog.crowded or self._waiters)
+        return not (self._backlog.crowded or self._waiters or self.stopped) and time.monotonic() < self._late_at
 
     def _account(self, request: PendingRequest, attempt: Attempt) -> None:
         self._refusals += attempt.refused
         left = [record for records, _ in self._pieces for record in records]
         if self._backlog.settle(request, attempt.accepted, attempt.rejected, left):
             self._losses.add(attempt.rejected, self._exporter.rejection, attempt.outcome.reason)
+        elif self.stopped and not self._spooler:  # it was given up during a write that has now returned
+            with self._giving_up:
+                self._backlog.count(exported=attempt.accepted, dropped=-attempt.accepted)
+                self._losses.note(-attempt.accepted, "exit")
         for file in attempt.outcome.deleted:
             if file.own:
                 self._backlog.count(exported=-file.tasks, dropped=file.tasks)
@@ -256,6 +280,11 @@ class Destination(Service):
             self._losses.note(file.recorded_losses, "max_disk")
         if not left:
             self._request, self._pieces = None, []
+
+    def _report_all_losses(self) -> None:
+        # The losses that were tried before go first, and then the ones counted since.
+        if self._report_losses():
+            self._report_losses()
 
     def _report_losses(self) -> bool:
         """Send the `loss` spans once, and return whether there were any and they were accepted."""

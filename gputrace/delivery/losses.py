@@ -35,10 +35,10 @@ class Losses:
         return bool(self._unreported or self._spans)
 
     def note(self, tasks: int, reason: str) -> None:
-        """Put the tasks in the next `loss` span."""
+        """Put the tasks in the next `loss` span, or take them out again if the number is negative."""
         if tasks:
             with self._lock:
-                self._unreported[reason] += tasks
+                self._unreported += Counter({reason: tasks})  # which drops a count that is no longer positive
 
     def add(self, tasks: int, reason: str, detail: str = "") -> None:
         """Put the tasks in the next `loss` span, and in the log."""

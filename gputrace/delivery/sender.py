@@ -1,5 +1,6 @@
 """The retry policy of every exporter: how records are encoded, split when too large, and sent again."""
 
+import dataclasses
 import math
 import os
 import time
@@ -40,8 +41,9 @@ class Attempt(NamedTuple):
 class Sender:
     """An exporter and its backoff, used by one thread at a time. A service's `tick` makes each attempt."""
 
-    def __init__(self, exporter: Exporter[Any]) -> None:
+    def __init__(self, exporter: Exporter[Any], *, has_spool: bool = False) -> None:
         self.exporter = exporter
+        self._has_spool = has_spool
         self.retry_at = 0.0  # when the backoff ends
         self.allowed_at = 0.0  # when the receiver's own delay ends, which no flush may cut short
         self._backoff_s = _FIRST_BACKOFF_S
@@ -80,6 +82,8 @@ class Sender:
                 pieces += [(records[half:], items[half:]), (records[:half], items[:half])]
                 return Attempt(0, 0, outcome)
             outcome = Outcome(rejected=(0,), reason=outcome.reason or "one span alone is too large")
+        if outcome.misconfigured and self._has_spool:  # this process or the next may be given the right token
+            outcome = dataclasses.replace(outcome, retry=sorted({*outcome.retry, *outcome.rejected}), rejected=())
         settled = count_tasks(records)
         if outcome.retry:
             again = [records[at] for at in outcome.retry]

@@ -7,6 +7,7 @@ Each line of a file is many records as JSON, a column a field, which takes a fif
 
 import contextlib
 import dataclasses
+import errno
 import hashlib
 import json
 import os
@@ -19,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from gputrace.errors import ConfigError
-from gputrace.process.descriptors import HeldFile, is_held
+from gputrace.process import threads
+from gputrace.process.descriptors import HeldFile, is_held, make_directories
 from gputrace.schema.record import Attributes, Link, Mark, Record
 
 VERSION = 1
@@ -43,10 +45,13 @@ class Spool:
         self._claim: HeldFile | None = None
         self._measured = 0
         self._unmeasured: int | None = None  # bytes written since the directory was measured
+
+    def check(self) -> None:
+        """Raise `ConfigError` if the directory cannot be made. One that hangs passes."""
         try:
-            self._make_directory()
+            threads.try_briefly(self._make_directory)
         except OSError as error:
-            raise _unusable(root, error) from None
+            raise _unusable(self._root, error) from None
 
     def write(self, lines: Sequence[bytes], tasks: int) -> str:
         """Store packed records, whole or not at all, and return their path."""
@@ -54,7 +59,8 @@ class Spool:
         stem = os.path.join(self.directory, f"{time.time_ns()}-{tasks}-{self._owner}")
         file = HeldFile(f"{stem}.part", 0o600)
         try:
-            file.append([b"".join(lines)])
+            if not file.append([b"".join(lines)]):
+                raise OSError(errno.ENOENT, "a new file was removed at once")
             os.rename(file.path, f"{stem}.spool")
         except OSError:
             remove(file.path)
@@ -107,6 +113,7 @@ class Spool:
             return []
 
     def _make_directory(self) -> None:
+        make_directories(os.path.dirname(self._root))
         os.makedirs(self._root, 0o700, exist_ok=True)
         os.makedirs(self.directory, 0o700, exist_ok=True)
         os.chmod(self.directory, 0o700)

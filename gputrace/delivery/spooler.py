@@ -6,6 +6,7 @@ import math
 import sys
 import time
 import zlib
+from collections.abc import Callable
 
 from gputrace.delivery.backlog import Backlog, PendingRequest, packed
 from gputrace.delivery.losses import Losses
@@ -17,22 +18,25 @@ from gputrace.settings.table import Settings
 
 _ADOPT_EVERY_S = 5.0
 _CAP_A_RECORD = 2000  # of max_disk, for each record in a request: some fifteen times what a plain one takes
+_LAST_WRITES_S = 0.1
 _HEAD_START_S = 0.2  # during a flush, how long a destination may take nothing
 
 
 class Spooler(Service):
-    """The writer of one destination's spool. It has its own thread, as the destination's may hang in a request."""
+    """The writer of one destination's spool. It has its own thread, as either the network or the spool may hang."""
 
-    def __init__(self, spool: Spool, backlog: Backlog, losses: Losses, settings: Settings) -> None:
+    def __init__(
+        self, spool: Spool, backlog: Backlog, losses: Losses, settings: Settings, wake_sender: Callable[[], None]
+    ) -> None:
         super().__init__()
         self.evictions = 0
-        self._spool, self._backlog, self._losses = spool, backlog, losses
-        self._writing, self._choosing = _thread.RLock(), _thread.RLock()
+        self._spool, self._backlog, self._losses, self._wake_sender = spool, backlog, losses, wake_sender
+        self._choosing = _thread.RLock()
         self._in_flight: PendingRequest | None = None
-        self._adopt_at = 0.0
-        self._flush_asked = False
+        self._adopt_at = self._flushed_before = self._close_by = 0.0
+        self._flush: tuple[float, int] | None = None  # when it was asked for, and the tasks exported by then
+        self._give_up: Callable[[], object] = lambda: None
         self.retune(settings)
-        self.start()
 
     def retune(self, settings: Settings) -> None:
         self._settings = settings
@@ -41,36 +45,35 @@ class Spooler(Service):
 
     def protect(self, request: PendingRequest) -> None:
         """Keep the cap from deleting the request that is about to be sent, or it would be both delivered and lost."""
-        with self._choosing:
-            self._in_flight = request
+        self._in_flight = request
+        if request.path:  # otherwise it is not being deleted, and need not wait for a spool that hangs
+            with self._choosing:
+                pass
 
     def begin_flush(self) -> None:
-        """Write everything if the destination stalls: the process may be ending, and `close` has little time."""
-        self._flush_asked = True
+        """Write everything if the destination stalls: the process may be ending, and has little time."""
+        self._flush = self._flush or (time.monotonic(), self._backlog.counts.exported)
         self.wake()
 
-    def adopt(self, *, at_once: bool) -> None:
+    def adopt(self) -> None:
         """Queue what dead processes left behind."""
-        if (at_once or time.monotonic() >= self._adopt_at) and not self.stopped:
-            self._adopt_at = time.monotonic() + _ADOPT_EVERY_S
-            self._backlog.adopt(self._spool.adopt())
+        self._adopt_at = time.monotonic() + _ADOPT_EVERY_S
+        if files := self._spool.adopt():
+            self._backlog.adopt(files)
+            self._wake_sender()
 
-    def save(self, before: float = math.inf, deadline: float = math.inf) -> None:
-        """Write the requests that were begun before that time."""
-        while (requests := self._backlog.in_memory(before)) and time.monotonic() < deadline:
-            try:
-                with threads.locked(self._writing, deadline) as in_time:
-                    if in_time:
-                        self._write(requests[0], yield_gil=deadline == math.inf and not self._backlog.crowded)
-            except OSError as error:
-                directory = self._spool.directory
-                message = f"cannot write to the spool {directory}: {error.strerror}. Tasks are held in memory"
-                threads.warn(("spool", directory), message, every_s=600)
-                return
-
-    def close(self, deadline: float) -> None:
-        """Leave the files, and the losses that the destination has not been told of, to the next process."""
+    def begin_close(self, deadline: float, give_up: Callable[[], object]) -> None:
+        """Stop, write what can be by the deadline, and call `give_up` to count the rest as lost."""
+        self._close_by, self._give_up = deadline, give_up
         self.stop()
+
+    def on_stop(self) -> None:
+        """Leave the files, and the losses that the destination has not been told of, to the next process."""
+        # Even with the time used up, a few milliseconds of local writing are better than a loss.
+        deadline = max(self._close_by, time.monotonic() + _LAST_WRITES_S)
+        while time.monotonic() < deadline and self._save_oldest(math.inf, yield_gil=False):
+            self.begin_step()
+        self._give_up()
         with contextlib.suppress(OSError):
             while spans := self._losses.due():
                 self._spool.write(packed(spans, yield_gil=False), tasks=0)
@@ -78,17 +81,33 @@ class Spooler(Service):
         self._spool.close()
 
     def tick(self) -> float:
-        longest_s = self._settings.flush_interval / 2
-        before = time.monotonic() - longest_s
-        if self._flush_asked and not self._backlog.half_full:
-            self._flush_asked, asked_at, exported = False, time.monotonic(), self._backlog.counts.exported
-            threads.pause(_HEAD_START_S)
+        now, longest_s = time.monotonic(), self._settings.flush_interval / 2
+        if now >= self._adopt_at:
+            self.adopt()
+        if self._flush and now >= self._flush[0] + _HEAD_START_S:
+            (asked_at, exported), self._flush = self._flush, None
             if self._backlog.counts.exported == exported:
-                before = asked_at
+                self._flushed_before = asked_at
             elif self._backlog.in_memory(asked_at):
                 self.begin_flush()
-        self.save(math.inf if self._backlog.half_full else before)
-        return max(longest_s / 2, 0.01)
+        before = math.inf if self._backlog.half_full else max(now - longest_s, self._flushed_before)
+        is_late = self._backlog.crowded or self._backlog.in_memory(now - 1.4 * longest_s)
+        if self._save_oldest(before, yield_gil=not is_late):
+            return 0
+        return min(max(longest_s / 4, 0.01), _HEAD_START_S / 2 if self._flush else _ADOPT_EVERY_S)
+
+    def _save_oldest(self, before: float, *, yield_gil: bool) -> bool:
+        """Write the oldest request in memory if it was begun before that time, and return whether one was written."""
+        if not (requests := self._backlog.in_memory(before)):
+            return False
+        try:
+            self._write(requests[0], yield_gil=yield_gil)
+        except OSError as error:
+            directory = self._spool.directory
+            message = f"cannot write to the spool {directory}: {error.strerror}. Tasks are held in memory"
+            threads.warn(("spool", directory), message, every_s=600)
+            return False
+        return True
 
     def _write(self, request: PendingRequest, *, yield_gil: bool) -> None:
         lines: list[bytes] = []

@@ -1,5 +1,13 @@
 from typing import final
 
+def append_if_in_place(descriptor: int, device: int, inode: int, path: bytes, pieces: tuple[bytes, ...], /) -> int:
+    """`os.writev`, if both the descriptor and the path still lead to that inode; or else -1."""
+
+def relay_signal_to(handler: int, /) -> int:
+    """Return the address of a signal handler that ends `wait_for_signal`, and then calls the one at this address."""
+
+def wait_for_signal() -> None: ...
+
 @final
 class EventCalls:
     """`gputrace.cuda.event_calls.EventCalls`, which describes each method, with one release of the GIL a call."""

@@ -1,7 +1,16 @@
-/* The module `gputrace.native._extension`. Each job is a type in a file of its own. */
+/* The module `gputrace.native._extension`. Each job has a file of its own. */
 #include "extension.h"
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "gputrace.native._extension", .m_size = -1};
+static PyMethodDef functions[] = {
+    {"append_if_in_place", gputrace_append_if_in_place, METH_VARARGS, NULL},
+    {"relay_signal_to", gputrace_relay_signal_to, METH_O, NULL},
+    {"wait_for_signal", gputrace_wait_for_signal, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "gputrace.native._extension", .m_size = -1, .m_methods = functions,
+};
 
 PyMODINIT_FUNC PyInit__extension(void) {
     PyObject *module = PyModule_Create(&definition);

@@ -7,5 +7,8 @@
 #include <Python.h>
 
 extern PyType_Spec gputrace_event_calls;
+PyObject *gputrace_append_if_in_place(PyObject *module, PyObject *args);
+PyObject *gputrace_relay_signal_to(PyObject *module, PyObject *address);
+PyObject *gputrace_wait_for_signal(PyObject *module, PyObject *nothing);
 
 #endif

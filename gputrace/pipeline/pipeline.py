@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from gputrace.core import open_spans
 from gputrace.core.buffer import buffer
+from gputrace.delivery.closing import Deadlines, close_all, wait_for_end, write_on
 from gputrace.delivery.destination import Destination
 from gputrace.errors import ConfigError
 from gputrace.pipeline.processor import Processor, Route
 from gputrace.process import threads
-from gputrace.process.service import Service
+from gputrace.process.service import Service, start_missing_threads
 from gputrace.schema.record import Attributes
 from gputrace.settings.table import Settings
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gputrace.metrics import Metrics
 
 _LONGEST_TICK_S = 0.1
+_LATE_AGE = 0.2  # in flush intervals: the age of a span from which the writer no longer yields the GIL
 _PATIENCE_S = 30.0  # for a call to the writer, which only computes
 # A destination is opened with these, and so is opened again when one changes.
 _OPENING_SETTINGS = ("spool_dir", "elasticsearch_api_key", "elasticsearch_ca_file")
@@ -46,18 +47,18 @@ class Pipeline(Service):
     """The service that runs the processor, on the writer thread. Others use `call`, and so share no lock with it."""
 
     def __init__(self, settings: Settings, resource: Attributes) -> None:
-        """Start it. If a destination cannot be opened, raise `ConfigError` and leave nothing running."""
+        """Make it, with nothing open and no thread. Follow with `retune`, which opens the destinations, and `start`."""
         super().__init__()
-        self.settings = Settings()
+        self.settings = settings
         self.resource = resource
         buffer.reset(self.wake)
+        buffer.resize(settings.buffer_size, settings.payload_limit)
         self.processor = Processor(resource)
         self._services: dict[str, Service] = {}
-        self._status_due = 0.0
-        self.retune(settings)
-        self.start()
+        self._is_open = False
+        self._status_due = time.monotonic() + (settings.stats_interval or 0)
 
-    def retune(self, settings: Settings) -> None:
+    def retune(self, settings: Settings, *, check_spool: bool = True) -> None:
         """Follow new settings. Tasks that have finished go by the old ones. If it raises, nothing has changed."""
         processor, before = self.processor, self.settings
         watched = (*_OPENING_SETTINGS, *_SERVICES, "stats_interval")
@@ -69,7 +70,8 @@ class Pipeline(Service):
         try:
             for target in settings.export:
                 known = [r for r in old_routes if r.target == target and not (reopen and isinstance(target, str))]
-                routes.append(known[0] if known else Route(target, Destination(target, settings, self.resource)))
+                opened = known or [Route(target, Destination(target, settings, self.resource, check_spool=check_spool))]
+                routes.append(opened[0])
             for name, start in _SERVICES.items():
                 try:
                     if getattr(settings, name) and name not in services:
@@ -78,15 +80,17 @@ class Pipeline(Service):
                     raise ConfigError(f"{name} cannot be loaded: {error}.") from None
         except BaseException:
             started = [service for name, service in services.items() if name in changed]
-            _close([route for route in routes if route not in old_routes], started, time.monotonic() + 1)
+            _close([route for route in routes if route not in old_routes], started, 1)
             raise
 
         def switch() -> None:
-            processor.drain(yield_gil=False)
+            if self._is_open:
+                processor.drain()
+            self._is_open = True
             processor.reroute(routes)
             self._services, processor.metrics = services, cast("Metrics | None", services.get("metrics"))
             processor.sampler.retune(settings)
-            buffer.resize(settings.buffer_size)
+            buffer.resize(settings.buffer_size, settings.payload_limit)
             buffer.gpu_timing = settings.gpu_timing
             if "stats_interval" in changed:
                 self._status_due = time.monotonic() + (settings.stats_interval or 0)
@@ -96,14 +100,17 @@ class Pipeline(Service):
 
         self.call(switch, time.monotonic() + _PATIENCE_S)
         replaced = [service for name, service in old_services.items() if name in changed]
-        _close([route for route in old_routes if route not in routes], replaced, time.monotonic() + before.exit_timeout)
+        _close([route for route in old_routes if route not in routes], replaced, before.exit_timeout)
 
     def gauges(self) -> tuple[Mapping[tuple[str | None, str | None], int], dict[str, int]]:
         dropped = {route.destination.name: route.destination.counts().dropped for route in self.processor.routes}
         return open_spans.queue_depths(), dropped
 
     def tick(self) -> float:
-        self.processor.drain(yield_gil=True)
+        self.processor.drain(yield_s=_LATE_AGE * self.settings.flush_interval)
+        threads.log_unsaid()
+        if self.has_thread:
+            start_missing_threads()
         settings, now = self.settings, time.monotonic()
         if settings.stats_interval and now >= self._status_due:
             self._status_due = now + settings.stats_interval
@@ -114,7 +121,7 @@ class Pipeline(Service):
 
     def drain(self, deadline: float) -> bool:
         """Give every finished task to the destinations, and return whether that was done by the deadline."""
-        return bool(self.call(lambda: self.processor.drain(yield_gil=False, deadline=deadline), deadline))
+        return bool(self.call(lambda: self.processor.drain(deadline=deadline), deadline))
 
     def begin_flush(self, deadline: float) -> bool:
         """Drain the buffer and start delivering everything, without waiting for the destinations."""
@@ -133,7 +140,7 @@ class Pipeline(Service):
 
     def figures(self) -> dict[str, Any]:
         def read() -> dict[str, Any]:
-            self.processor.drain(yield_gil=False)
+            self.processor.drain()
             return self.processor.figures()
 
         return self.call(read, time.monotonic() + _PATIENCE_S) or self.processor.figures()
@@ -141,31 +148,26 @@ class Pipeline(Service):
     def after_fork(self) -> None:
         self.processor.routes, self.processor.metrics, self._services = [], None, {}
 
-    def close(self, deadline: float) -> None:
-        """Deliver what can be by the deadline, and say how much could not."""
-        self.processor.stop_at = deadline - (deadline - time.monotonic()) / 3  # the rest is for writing them
-        self.begin_flush(deadline)
+    def close_by(self, deadlines: Deadlines) -> None:
+        """Deliver what can be by the deadlines, and say how much could not."""
+        drained_by = deadlines.network - (deadlines.network - time.monotonic()) / 3  # the rest is for sending them
+        self.begin_flush(drained_by)
+        write_on([route.destination for route in self.processor.routes], self.drain, deadlines)
+        self.processor.stop_at = 0
         self.stop()
+        wait_for_end({self: deadlines.disk}, deadlines.stuck_s)  # or the round in progress would be in no count
+        self.processor.count_overflow()
         unprocessed = buffer.finished_tasks()
-        for route in self.processor.routes:
-            route.destination.count_loss(unprocessed, "exit")
         self.processor.statistics.processed += unprocessed
-        _close(self.processor.routes, self._services.values(), deadline, unprocessed)
+        close_all([route.destination for route in self.processor.routes], deadlines, unprocessed)
+        for service in self._services.values():
+            service.close(deadlines.network)
+        threads.log_unsaid()
 
 
-def _close(routes: list[Route], services: Iterable[Service], deadline: float, unprocessed: int = 0) -> None:
-    """Close destinations side by side, so that one that hangs takes no time from the others, and then the services."""
-    destinations = [route.destination for route in routes]
-    for destination in destinations:
-        destination.begin_flush()
-    patience = deadline - min(0.3, (deadline - time.monotonic()) / 4)
-    for destination in destinations:
-        destination.flush(patience)
-    destinations.sort(key=lambda destination: destination.counts().waiting)
-    lost = [(destination.close(deadline) + unprocessed, destination.name) for destination in destinations]
-    if lost := [(tasks, name) for tasks, name in lost if tasks]:
-        (tasks, name), *others = lost
-        first = f"{tasks:,} {'task was' if tasks == 1 else 'tasks were'} not delivered within exit_timeout to {name}"
-        threads.log(logging.WARNING, first + "".join(f", {tasks:,} to {name}" for tasks, name in others))
+def _close(routes: list[Route], services: Iterable[Service], exit_timeout: float) -> None:
+    destinations, deadlines = [route.destination for route in routes], Deadlines.after(exit_timeout)
+    write_on(destinations, lambda _: True, deadlines)
+    close_all(destinations, deadlines)
     for service in services:
-        service.close(deadline)
+        service.close(deadlines.network)

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gputrace.core.buffer import Overflow, buffer
+from gputrace.core.payload import KeptPayloads
 from gputrace.core.span import Span, running
+from gputrace.delivery.backlog import REQUEST_BYTES
 from gputrace.pipeline.blame import Window
 from gputrace.pipeline.sampling import Choice, Sampler
 from gputrace.pipeline.statistics import Statistics, busy_ns
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 _ROUND = 2048  # spans that go into the window together, so that a task can be blamed on one that ended after it
 _SLICE_S = 0.0003  # well under a millisecond, as the cost of a span varies
 _STEP = 32
-_WAIT_S, _MOST_WAITS = 0.003, 5
+_WAIT_S, _MOST_WAITING_S = 0.003, 0.015
 
 
 @dataclass(slots=True, eq=False)
@@ -49,7 +51,9 @@ class Processor:
         self._recorder = Recorder(resource, self.sampler.window)
         self._finished, self._overflow = buffer.entries, buffer.overflow
         self._overflow_counted: Overflow = {}
-        self._slice_ends = 0.0
+        self._kept_payloads = KeptPayloads()
+        self._slice_ends = self._late_at = 0.0
+        self._since = time.monotonic()  # about when the oldest span in the buffer ended
 
     def reroute(self, routes: list[Route]) -> None:
         for route in routes:
@@ -59,24 +63,30 @@ class Processor:
                 self.sampler.window = self._recorder.window = Window()
         self.routes = routes
 
-    def drain(self, *, yield_gil: bool, deadline: float = float("inf")) -> bool:
-        """Process what is in the buffer now, and return whether that was done by the deadline."""
+    def drain(self, *, yield_s: float = 0, deadline: float = float("inf")) -> bool:
+        """Process what is in the buffer now, and return whether that was done by the deadline.
+
+        It makes way for the program until the oldest span is `yield_s` old. Beside many busy threads each turn at the
+        GIL is long in coming, and a kill would lose all that waits.
+        """
         self._recorder.follow_wall_clock()
-        spans, left, still_running = self._finished, len(self._finished), list(running)
-        self._slice_ends = time.perf_counter() + _SLICE_S
+        began, spans, left, still_running = time.monotonic(), self._finished, len(self._finished), list(running)
+        self._slice_ends, self._late_at = time.perf_counter() + _SLICE_S, self._since + yield_s
         while left > 0 and time.monotonic() < min(deadline, self.stop_at):
             self._let_destinations_catch_up()
             taken = [spans.popleft() for _ in range(min(left, _ROUND))]
             left -= len(taken)
-            self._process_round(taken, still_running, yield_gil and len(spans) < 2 * buffer.roomy)
-        self._count_overflow()
+            self._process_round(taken, still_running, bool(yield_s) and len(spans) < 2 * buffer.roomy)
+        self.count_overflow()
+        if left <= 0:
+            self._since = began
         return left <= 0
 
     def _let_destinations_catch_up(self) -> None:
         """A burst waits best in the buffer: records that pile up cost thrice the memory, and long collections."""
-        for _ in range(_MOST_WAITS):
-            busy = self.routes and all(route.destination.catching_up for route in self.routes)
-            if not busy or len(self._finished) > buffer.limit // 2:
+        until = time.monotonic() + _MOST_WAITING_S
+        while self.routes and all(route.destination.catching_up for route in self.routes) and time.monotonic() < until:
+            if len(self._finished) > buffer.limit // 2 or buffer.payload_size > buffer.payload_limit // 2:
                 return
             threads.pause(_WAIT_S)
 
@@ -84,27 +94,37 @@ class Processor:
         spans = [item for item in taken if type(item) is not list]
         if len(spans) < len(taken):
             taken = [item[0] if type(item) is list else item for item in taken]
+        payload_size = sum([span.payload_size for span in spans]) if buffer.payload_size else 0
+        buffer.payload_size -= payload_size
         window = self.sampler.window
         window.add(taken, still_running)
         if self._recorder.blamed:  # so a question is likely, which would otherwise index them all in one go
             self._recorder.blamed = False
             while yield_gil and window.index(_STEP):
                 self._share_gil()
-        records, step = [], _STEP if yield_gil else _ROUND
+        records: list[Record] = []
+        size, step = 0, _STEP if yield_gil else _ROUND
+        if payload_size > REQUEST_BYTES:  # so that no offer is much larger than a request
+            step = max(1, min(step, REQUEST_BYTES // max([span.payload_size for span in spans])))
         for at in range(0, len(spans), step):
             if yield_gil:
                 self._share_gil()
-            records += self._process(spans[at : at + step])
-        self._offer(records)
+            self.statistics.count(some := spans[at : at + step])
+            choices = self.sampler.choose(some)
+            records += self._records(some, choices)
+            if payload_size and (size := size + sum([choice[0].payload_size for choice in choices])) >= REQUEST_BYTES:
+                self._offer(records, size)
+                records, size = [], 0
+        self._offer(records, size)
+        if payload_size:
+            self._kept_payloads.add(spans)
 
     def _share_gil(self) -> None:
-        if time.perf_counter() > self._slice_ends:
+        if time.perf_counter() > self._slice_ends and time.monotonic() < self._late_at:
             threads.pause()
             self._slice_ends = time.perf_counter() + _SLICE_S
 
-    def _process(self, spans: list[Span]) -> list[Record]:
-        self.statistics.count(spans)
-        choices = self.sampler.choose(spans)
+    def _records(self, spans: list[Span], choices: list[Choice]) -> list[Record]:
         records = self._recorder.records(choices)
         if self.metrics is not None or self.listeners:
             self._show_all(spans, choices, records)
@@ -121,13 +141,13 @@ class Processor:
         if self.metrics is not None:
             self.metrics.observe([(by_span[span], busy_ns(span)) for span in spans if span.kind == "task"])
 
-    def _offer(self, records: list[Record]) -> None:
+    def _offer(self, records: list[Record], payload_size: int) -> None:
         if records:
             tasks = [record.kind for record in records].count("task")
             for route in self.routes:
-                route.destination.offer(records, tasks)
+                route.destination.offer(records, tasks, payload_size, self._since)
 
-    def _count_overflow(self) -> None:
+    def count_overflow(self) -> None:
         lost = 0
         for key, total in self._overflow.copy().items():
             if tasks := total - self._overflow_counted.get(key, 0):

@@ -1,7 +1,6 @@
 """Totals over every task, whatever the sample rate, and the two status lines that show them."""
 
 import logging
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,10 +52,7 @@ class Status:
         if logger.level == logging.NOTSET:
             logger.setLevel(logging.INFO)
         for line in self.lines():
-            if logger.hasHandlers():
-                threads.log(logging.INFO, prefix + line, to=logger)
-            elif sys.stderr is not None and not sys.stderr.closed:
-                sys.stderr.write(f"gputrace: {prefix}{line}\n")
+            threads.log(logging.INFO, prefix + line, to=logger)
 
 
 def _percent(part: int, whole: float) -> str:

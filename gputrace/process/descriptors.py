@@ -5,13 +5,19 @@ Such a program closes every descriptor, and its own files then get our numbers.
 
 import contextlib
 import fcntl
+import functools
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
+from gputrace import native
 from gputrace.process.fork import reset_in_child
 
+_REMOTE_KINDS = re.compile(r"nfs|fuse|cifs|smb|ceph|lustre|gpfs|beegfs|weka|9p|virtiofs|afs")
+
 _held: set["HeldFile"] = set()
+_append_natively = getattr(native.extension(), "append_if_in_place", None)
 
 
 class Descriptor:
@@ -43,10 +49,11 @@ class HeldFile(Descriptor):
     It is unbuffered, so that a forked child has none of its parent's data to write.
     """
 
-    def __init__(self, path: str, mode: int = 0o666) -> None:
+    def __init__(self, path: str, mode: int = 0o644) -> None:
         super().__init__(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, mode))
         self.path = path
         self.size = 0
+        self.may_hang = _is_remote(self._status.st_dev)
         _held.add(self)
         with contextlib.suppress(OSError):  # a file system with no locks, where `is_held` always says yes
             fcntl.flock(self.number, fcntl.LOCK_EX)
@@ -55,22 +62,49 @@ class HeldFile(Descriptor):
         """Return whether the file is still open and under its name."""
         return self.is_open() and self._is_at(os.stat, self.path)
 
-    def append(self, pieces: list[bytes]) -> None:
-        """Write all of the pieces or, raising `OSError`, none."""
-        size = sum(map(len, pieces))
+    def append(self, pieces: list[bytes]) -> bool:
+        """Write all of the pieces or, raising `OSError`, none. Return false if the file is no longer in place."""
+        size, written = sum(map(len, pieces)), 0
         try:
-            written = os.writev(self.number, pieces)
             while written < size:
-                written += os.write(self.number, b"".join(pieces)[written:])
+                if (count := self._write([b"".join(pieces)[written:]] if written else pieces)) < 0:
+                    return False
+                written += count
         except OSError:
             with contextlib.suppress(OSError):
-                os.ftruncate(self.number, self.size)
+                if self.is_open():
+                    os.ftruncate(self.number, self.size)
             raise
         self.size += size
+        return True
+
+    def _write(self, pieces: list[bytes]) -> int:
+        if _append_natively is None:
+            return os.writev(self.number, pieces) if self._is_at(os.stat, self.path) and self.is_open() else -1
+        status, path = self._status, os.fsencode(self.path)
+        return int(_append_natively(self.number, status.st_dev, status.st_ino, path, tuple(pieces)))
 
     def close(self) -> None:
+        if self.may_hang and self.is_open():
+            with contextlib.suppress(OSError):
+                fcntl.flock(self.number, fcntl.LOCK_UN)  # for forked children too, which keep such a file open
         super().close()
         _held.discard(self)
+
+
+def make_directories(path: str, mode: int = 0o775) -> None:
+    """Like `os.makedirs`, but the mode also applies to the parents that it makes, whatever the umask."""
+    if (parent := os.path.dirname(path)) not in ("", path) and not os.path.exists(parent):
+        make_directories(parent, mode)
+    os.makedirs(path, mode, exist_ok=True)
+
+
+@functools.cache
+def _is_remote(device: int) -> bool:
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        kinds = [line.partition(" - ")[2] for line in mounts if f" {os.major(device)}:{os.minor(device)} " in line]
+        return any(map(_REMOTE_KINDS.match, kinds))
+    return False
 
 
 def is_held(path: str) -> bool:
@@ -89,8 +123,9 @@ def is_held(path: str) -> bool:
 
 
 def _leave_to_parent() -> None:
-    for file in list(_held):
-        file.close()
+    while _held:
+        if not (file := _held.pop()).may_hang:  # closing a file on a server that hangs would stop the child too
+            file.close()
 
 
 reset_in_child(_leave_to_parent)

@@ -11,8 +11,12 @@ from typing import TypeVar
 from gputrace.process import threads
 from gputrace.process.fork import reset_in_child
 
+POLL_S = 0.01  # between two calls of `stuck_s`
+
 _Answer = TypeVar("_Answer")
 _AFTER_FAULT_S = 1.0
+_POLLS_TO_BE_STUCK = 10
+_EAGER_STARTS, _START_AGAIN_S = 8, 0.1
 
 _running: set["Service"] = set()
 
@@ -25,13 +29,17 @@ class Service(ABC):
     """
 
     def __init__(self) -> None:
-        self.stopped = self.has_thread = False
+        self.stopped = self.has_thread = self.has_ended = False
         self.deadline = math.inf  # by which the tick in progress should return
+        self.last_step_s = 0.0  # how long the latest tick took
         self._wakeup, self._ended = threads.Wakeup(), threads.Wakeup()
         self.wake = self._wakeup.wake  # makes the next tick come at once
         self._calls: deque[tuple[Callable[[], object], threads.Wakeup]] = deque()
-        self._ticking = _thread.RLock()
+        self._ticking, self._spawning = _thread.RLock(), threads.new_lock()
         self._ident: int | None = None
+        self._failed_starts, self._start_at = 0, 0.0
+        self._step_began = self._polled_step = time.monotonic()
+        self._polls = 0
 
     @abstractmethod
     def tick(self) -> float:
@@ -54,27 +62,44 @@ class Service(ABC):
         """Release what belongs to the parent, in a forked child. The child starts new services of its own."""
 
     def start(self) -> None:
+        """Start the thread, unless it runs already. While none can be made, this is cheap enough to call often."""
+        if self.has_thread or self.stopped or time.monotonic() < self._start_at or not self._spawning.acquire(False):
+            return
         _running.add(self)
         self.has_thread = threads.spawn(self._run)
+        if not self.has_thread:
+            self._failed_starts += 1
+            if self._failed_starts > _EAGER_STARTS:
+                self._start_at = time.monotonic() + _START_AGAIN_S
+            self._spawning.release()
 
     def stop(self, deadline: float = 0) -> None:
         """End the ticks, and wait until the deadline for the thread to finish."""
-        self.stopped, self._ident = True, None
+        was_stopped, self.stopped, self._ident = self.stopped, True, None
         _running.discard(self)
         self.wake()
-        if self.has_thread:
+        if self.has_thread and not self.has_ended:
             self._ended.wait(deadline - time.monotonic())
-        else:
-            threads.guarded(self.on_stop)
+        elif not was_stopped:
+            self._end()
+
+    def defer(self, request: Callable[[], object]) -> threads.Wakeup:
+        """Have `request` run before the next tick, and return what is signalled once it has."""
+        self._calls.append((request, done := threads.Wakeup()))
+        self.wake()
+        return done
 
     def call(self, request: Callable[[], _Answer], deadline: float) -> _Answer | None:
         """Run `request` between two ticks, and return its result; or `None` if it failed or is late."""
-        if not self.has_thread or threads.get_ident() == self._ident:  # as from a handler of our own log lines
+        if threads.get_ident() == self._ident:  # as from a handler of our own log lines
             return threads.guarded(request)
+        if not self.has_thread:
+            with threads.locked(self._ticking, deadline) as in_time:
+                if in_time:
+                    self._answer_calls()
+                return threads.guarded(request) if in_time else None
         answers: list[_Answer] = []
-        done = threads.Wakeup()
-        self._calls.append((lambda: answers.append(request()), done))
-        self.wake()
+        done = self.defer(lambda: answers.append(request()))
         return answers[0] if not self.stopped and self.wait_for(done, deadline) and answers else None
 
     def wait_for(self, done: threads.Wakeup, deadline: float = math.inf) -> bool:
@@ -84,26 +109,56 @@ class Service(ABC):
                 return True
         return done.wait(0)
 
+    def stuck_s(self) -> float:
+        """Return how long the service has been at one step, or 0 until ten calls in a row have found it there.
+
+        The calls are counted because time alone cannot tell a call that hangs from a process that gets little CPU.
+        """
+        began = self._step_began
+        self._polls, self._polled_step = self._polls + 1 if began == self._polled_step else 0, began
+        return time.monotonic() - began if self._polls >= _POLLS_TO_BE_STUCK else 0.0
+
+    def begin_step(self) -> None:
+        """Show `stuck_s` that the work moves on. Each tick does so by itself."""
+        self._step_began = time.monotonic()
+
+    def _answer_calls(self) -> None:
+        while self._calls:
+            request, done = self._calls.popleft()
+            self.begin_step()
+            threads.guarded(request)
+            done.wake()
+
     def _tick(self, deadline: float = math.inf) -> float:
         with threads.locked(self._ticking, 0) as is_free:
             if not is_free:  # with no thread, several callers may be waiting
-                return 0.01
+                return POLL_S
+            self._answer_calls()
+            if self.stopped:
+                return 0
             self.deadline = deadline
+            self.begin_step()
             idle_s = threads.guarded(self.tick)
+            self.last_step_s = time.monotonic() - self._step_began
         return _AFTER_FAULT_S if idle_s is None else idle_s
 
     def _run(self) -> None:
-        self._ident = threads.get_ident()
+        self._ident, self.has_thread = threads.get_ident(), True
         while self._calls or not self.stopped:
-            while self._calls:
-                request, done = self._calls.popleft()
-                threads.guarded(request)
-                done.wake()
-                del request
-            if not self.stopped:
-                self._wakeup.wait(self._tick())
+            self._wakeup.wait(self._tick())
+        self._end()
+
+    def _end(self) -> None:
+        self.begin_step()
         threads.guarded(self.on_stop)
+        self.has_ended = True
         self._ended.wake()
+
+
+def start_missing_threads() -> None:
+    """Try again for the services that could not have a thread when they were started."""
+    for service in list(_running):
+        service.start()
 
 
 def _leave_to_parent() -> None:

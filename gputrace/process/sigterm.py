@@ -1,54 +1,58 @@
 """A replacement for SIGTERM's default action, which delivers what is finished and then dies by the signal.
 
 The program must not notice. Where it asks, it is told that the default action is set, and its own handler simply
-replaces ours until it asks for the default again. So `_signal.signal`, `getsignal` and `set_wakeup_fd` are wrapped.
+replaces ours until it asks for the default again. So `_signal.signal` and `getsignal` are wrapped.
 """
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
-import fcntl
 import functools
 import os
 import signal
 from collections.abc import Callable
 from typing import Any
 
+from gputrace import native
 from gputrace.process import threads
 from gputrace.process.patching import patch
+from gputrace.process.wakeup_pipe import WakeupPipe
 
-_set_handler, _get_handler, _set_wakeup_fd = _signal.signal, _signal.getsignal, _signal.set_wakeup_fd
-_read, _close = threads.unpatched("os", "read"), threads.unpatched("os", "close")
-# Python does not know of a handler that C code has set.
-_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_handler, _get_handler = _signal.signal, _signal.getsignal
+# The handler as the kernel has it. Any thread may set this one, and Python does not know of one that C code has set.
+_get_action = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_action = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
 _TERM, _DEFAULT = int(signal.SIGTERM), _signal.SIG_DFL
-_HIGH_FD = 200  # a daemon that closes every descriptor is unlikely to get these numbers again for its own files
 
 
 class SigtermFlusher:
-    """The SIGTERM handler, and a thread that watches the wake-up pipe for when the main thread runs no bytecode."""
+    """The SIGTERM handler, and a thread that runs it too, for when the main thread runs no bytecode."""
 
     def __init__(self, finish: Callable[[], bool]) -> None:
         self._finish = finish  # returns false if the calling thread was itself finishing when it was interrupted
-        self._pipe: tuple[int, int] | None = None
+        self._extension: Any = native.extension()
+        self._pipe = None if self._extension else WakeupPipe(self._on_signal, lambda: self._is_active)
+        self._python_action = 0
+        self._is_watched = self._is_suspended = False
         self.wanted = False
         self.received = False
 
     def install(self) -> bool:
         """Set the handler. Return false if this is not the main thread, which alone may do so."""
-        try:
-            self._swap_wakeup(-2, -2)
-        except ValueError:
-            return False
         if os.getpid() == 1:  # the kernel ignores the default action there, so there is nothing to replace
             return True
+        try:
+            _set_handler(signal.SIGKILL, _DEFAULT)  # which always fails, but first checks the thread
+        except ValueError:
+            return False
+        except OSError:
+            pass
         self._patch(_signal, "signal", self._signal)
         self._patch(_signal, "getsignal", self._getsignal)
-        self._patch(signal, "set_wakeup_fd", self._set_wakeup_fd)
+        if self._pipe:
+            self._patch(signal, "set_wakeup_fd", self._pipe.set_wakeup_fd)
         self.wanted = True
-        if self._pipe is None:
-            self._watch()
-        if self._is_armed() or (_get_handler(_TERM) == _DEFAULT and not _native_handler(_TERM)):
+        if self._is_armed() or (_get_handler(_TERM) == _DEFAULT and not _get_action(_TERM)):
             self._arm()
         return True
 
@@ -56,66 +60,77 @@ class SigtermFlusher:
         self.wanted = False
         with contextlib.suppress(ValueError):  # off the main thread it stays, and acts as the default action does
             if self._is_armed():
-                _set_handler(_TERM, _DEFAULT)
-            self._swap_wakeup(self._wakeup_fd, -1)
+                self._disarm(_set_handler, _DEFAULT)
 
     def after_fork(self) -> None:
-        """Close a forked child's pipe: it leads to the parent's thread, which the child's signals must not wake."""
-        if self._pipe is not None:
-            self._swap_wakeup(self._wakeup_fd, -1)
-            for descriptor in self._pipe:
-                with contextlib.suppress(OSError):
-                    _close(descriptor)
-            self._pipe = None
-        self.received = False
+        """Leave a forked child the true default action, and no thread, until `resume`."""
+        self.received, self._is_watched, self._is_suspended = False, False, True
         self.remove()
+        if self._pipe:
+            self._pipe.close()
+
+    def resume(self) -> None:
+        """Act on SIGTERM from now on. Any thread may call this."""
+        was_suspended, self._is_suspended = self._is_suspended, False
+        if was_suspended and self._is_armed() and not _get_action(_TERM):
+            self._activate()
+
+    @staticmethod
+    def die() -> None:
+        """End the process by SIGTERM."""
+        _set_action(_TERM, None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [_TERM])
+        signal.raise_signal(_TERM)
 
     @property
-    def _wakeup_fd(self) -> int:
-        return self._pipe[1] if self._pipe else -1
-
-    def _patch(self, module: object, name: str, wrapper: Callable[..., Any]) -> None:
-        # A handler that `remove` had to leave must stay hidden from the program.
-        patch(module, name, lambda original: functools.partial(wrapper, original), keep_while=self._is_armed)
+    def _is_active(self) -> bool:
+        return self._is_armed() and not self._is_suspended
 
     def _is_armed(self) -> bool:
         return bool(_get_handler(_TERM) == self._handle)
 
     def _arm(self) -> None:
         _set_handler(_TERM, self._handle)
-        self._swap_wakeup(-1, self._wakeup_fd)
+        self._python_action = _get_action(_TERM)
+        if self._is_suspended:
+            _set_action(_TERM, None)
+        else:
+            self._activate()
 
-    @staticmethod
-    def _swap_wakeup(expected: int, new: int) -> None:
-        """Replace the wake-up descriptor only if it is `expected`: an event loop's own must stay."""
-        current = _set_wakeup_fd(-1)
-        with contextlib.suppress(OSError, ValueError):  # its owner has closed it
-            _set_wakeup_fd(new if current == expected else current, warn_on_full_buffer=False)
+    def _activate(self) -> None:
+        if self._pipe:
+            _set_action(_TERM, self._python_action)
+            self._pipe.update()
+        else:
+            _set_action(_TERM, self._extension.relay_signal_to(self._python_action))
+            self._is_watched = self._is_watched or threads.spawn(self._watch)
+
+    def _disarm(self, set_handler: Callable[..., Any], handler: Any) -> None:
+        set_handler(_TERM, handler)
+        if self._pipe:
+            self._pipe.update()
 
     def _watch(self) -> None:
-        reader, writer = (_moved_high(descriptor) for descriptor in os.pipe())
-        os.set_blocking(writer, False)
+        while True:
+            self._extension.wait_for_signal()
+            self._on_signal(_TERM)
 
-        def watch() -> None:
-            with contextlib.suppress(OSError):
-                while numbers := _read(reader, 64):
-                    if _TERM in numbers and self._is_armed():
-                        self._handle()
-
-        self._pipe = (reader, writer)
-        threads.spawn(watch)
+    def _on_signal(self, number: int) -> None:
+        if number == _TERM and self._is_armed():
+            self._handle()
 
     def _handle(self, *_: object) -> None:
         self.received = True
         if self._finish():
             self.die()
 
-    @staticmethod
-    def die() -> None:
-        """End the process by SIGTERM. Python lets only the main thread restore the default action; C lets any."""
-        ctypes.pythonapi.PyOS_setsig(ctypes.c_int(_TERM), ctypes.c_void_p(0))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [_TERM])
-        signal.raise_signal(_TERM)
+    def _patch(self, module: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        def make(original: Callable[..., Any]) -> Callable[..., Any]:
+            replacement = functools.wraps(original)(lambda *args, **options: wrapper(original, *args, **options))
+            replacement.__module__ = module.__name__
+            return replacement
+
+        patch(module, name, make, keep_while=self._is_armed)  # a handler that `remove` had to leave must stay hidden
 
     def _signal(self, original: Callable[..., Any], number: int, handler: Any, /) -> Any:
         if number != _TERM or not (self.wanted or self._is_armed()):
@@ -124,24 +139,9 @@ class SigtermFlusher:
         if handler == _DEFAULT and self.wanted:
             self._arm()
         else:
-            original(_TERM, handler)
-            self._swap_wakeup(self._wakeup_fd, -1)
+            self._disarm(original, handler)
         return previous
 
     def _getsignal(self, original: Callable[..., Any], number: int, /) -> Any:
         handler = original(number)
         return _DEFAULT if handler == self._handle else handler
-
-    def _set_wakeup_fd(self, original: Callable[..., int], descriptor: int, /, **options: Any) -> int:
-        if descriptor == -1 and self._is_armed():
-            descriptor, options = self._wakeup_fd, {"warn_on_full_buffer": False}
-        previous = original(descriptor, **options)
-        return -1 if previous == self._wakeup_fd else previous
-
-
-def _moved_high(descriptor: int) -> int:
-    with contextlib.suppress(OSError):
-        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH_FD)
-        _close(descriptor)
-        return moved
-    return descriptor

@@ -7,10 +7,13 @@ import signal
 import sys
 import threading
 import time
+import traceback
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar, TypeVarTuple
 
 from gputrace.errors import printable
+from gputrace.process import log_streams
 
 
 def unpatched(module: str, name: str) -> Any:
@@ -31,11 +34,14 @@ _Args = TypeVarTuple("_Args")
 _Result = TypeVar("_Result")
 _MOST_TOPICS = 1000
 _LONGEST_WAIT_S = 3600.0
+_LONGEST_LINE = 3000  # a pipe that has room takes 4 KiB without blocking
+_NO_THREAD = "no thread can be started, so until one can, tasks are delivered only by flush() and at exit"
 
 logger = logging.getLogger("gputrace")
 own_threads: set[int] = set()
 _started: set[object] = set()  # also those that have yet to run their first line
 _last_said: dict[Hashable, float] = {}
+_unsaid: deque[tuple[logging.Logger, int, str]] = deque(maxlen=100)
 
 
 class Wakeup:
@@ -86,12 +92,32 @@ def spawn(work: Callable[[], object]) -> bool:
     try:
         _started.add(run)
         _start_thread(run, ())
-    except RuntimeError:  # the interpreter is shutting down, or the process is out of threads
+    except RuntimeError as error:
         _started.discard(run)
+        if "shutdown" not in str(error):  # the interpreter's, when there is nothing to be done about it
+            warn("no thread", f"{_NO_THREAD}. Check the limits on processes and on memory")
         return False
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return True
+
+
+def try_briefly(work: Callable[[], object], seconds: float = 0.5) -> None:
+    """Do file work that may hang, and raise its `OSError` if it fails in time. After that it goes on unwatched."""
+    done, failures = Wakeup(), []
+
+    def run() -> None:
+        try:
+            work()
+        except OSError as error:
+            failures.append(error)
+        finally:
+            done.wake()
+
+    if not spawn(run):
+        run()
+    if done.wait(seconds) and failures:
+        raise failures[0]
 
 
 def spawn_listed(work: Callable[[], object], name: str) -> threading.Thread | None:
@@ -109,9 +135,10 @@ def thread_count() -> int:
 
 
 def forget_threads() -> None:
-    """Empty the list of our threads, in a forked child, which has none of them."""
+    """Forget our threads, and the lines that they have yet to log, in a forked child."""
     own_threads.clear()
     _started.clear()
+    _unsaid.clear()
 
 
 def on_own_thread() -> bool:
@@ -124,11 +151,25 @@ def pause(seconds: float = 0) -> None:
 
 
 def log(level: int, message: str, *, to: logging.Logger = logger, exc_info: bool = False) -> None:
+    """Log a line now or, if its stream is full, once `log_unsaid` finds room."""
     with contextlib.suppress(Exception):
-        to.log(level, "gputrace: %s", printable(message), exc_info=exc_info)
-        if on_own_thread():
-            # `logging` asked for the current thread, which made `threading` list it.
-            threading._active.pop(get_ident(), None)  # type: ignore[attr-defined]
+        stack = f"\n{traceback.format_exc()[-_LONGEST_LINE:].rstrip()}" if exc_info else ""
+        if to.isEnabledFor(level):
+            _unsaid.append((to, level, printable(message)[:_LONGEST_LINE] + stack))
+        log_unsaid()
+
+
+def log_unsaid() -> None:
+    with contextlib.suppress(Exception):
+        while _unsaid and log_streams.have_room(_unsaid[0][0]):
+            to, level, message = _unsaid.popleft()
+            if to.hasHandlers() or level >= logging.WARNING or to is logger:
+                to.log(level, "gputrace: %s", message)
+            else:  # a line that was asked for, which `logging` would not show until it is set up
+                sys.stderr.write(f"gputrace: {message}\n")
+            if on_own_thread():
+                # `logging` asked for the current thread, which made `threading` list it.
+                threading._active.pop(get_ident(), None)  # type: ignore[attr-defined]
 
 
 def warn(topic: Hashable, message: str, *, every_s: float | None = None, exc_info: bool = False) -> None:

@@ -134,6 +134,11 @@ class Settings:
         _optional(units.path), "none", "The certificate authority that signed Elasticsearch's certificate"
     )
 
+    @property
+    def payload_limit(self) -> int:
+        """The bytes of attributes and errors that the buffer, and each backlog, may hold."""
+        return max(64_000_000, 256 * self.buffer_size)
+
 
 class Setting(NamedTuple):
     """One row of the table."""

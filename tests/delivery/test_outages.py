@@ -39,7 +39,7 @@ def spool_size(directory):
     return size
 
 
-steps = st.tuples(st.sampled_from(["tasks", "batches", "lost", "wait"]), st.integers(1, 30))
+steps = st.tuples(st.sampled_from(["tasks", "batches", "wait"]), st.integers(1, 30))
 faults = st.sampled_from([None, None, 400, 413, 503])
 
 
@@ -49,24 +49,24 @@ def test_the_counts_add_up_at_every_moment(tmp_path_factory, steps, faults, buff
     spool_dir = str(tmp_path_factory.mktemp("spool")) if spooled else None
     with OtlpStub() as receiver:
         receiver.faults.extend(faults)
-        tuning = Settings(buffer_size=buffer_size, flush_interval=0.002, spool_dir=spool_dir)
-        destination = Destination(f"otlp:{receiver.url}", tuning, {})
+        tuning = {"buffer_size": buffer_size, "flush_interval": "2ms", "spool_dir": spool_dir, "exit_timeout": 30}
+        gputrace.configure(export=f"otlp:{receiver.url}", phase_spans=False, **tuning)
         total = 0
         for step, count in steps:
             if step == "wait":
-                destination.flush(time.monotonic() + 0.005)
-            elif step == "lost":
-                destination.count_loss(count, "overflow")
+                gputrace.flush(0.005)
+            elif step == "tasks":
+                run_tasks(count)
             else:
-                kind = "task" if step == "tasks" else "batch"
-                destination.offer(records(count, total + 1, kind=kind), count * (step == "tasks"))
-            total += count * (step in ("tasks", "lost"))
-            assert sum(destination.counts()) == total and min(destination.counts()) >= 0
+                with gputrace.batch([gputrace.enqueue() for _ in range(min(count, buffer_size))]):
+                    pass
+            total += {"tasks": count, "batches": min(count, buffer_size), "wait": 0}[step]
+            assert sum(now := counts()) == total and min(now) >= 0
         receiver.faults.clear()
-        destination.flush(soon())
-        assert destination.close(soon()) == 0
-        assert destination.counts() == (len(receiver.tasks), dropped_in(receiver.spans), 0)
-        assert sum(destination.counts()) == total
+        gputrace.flush(30)
+        gputrace.shutdown()
+        assert counts() == (len(receiver.tasks), dropped_in(receiver.spans), 0)
+        assert sum(counts()) == total
 
 
 @pytest.mark.full
@@ -307,9 +307,10 @@ def test_with_no_thread_to_be_had_waiting_does_the_work(receiver, python):
 
 
 def test_a_record_that_cannot_be_encoded_costs_only_itself(receiver, caplog):
-    destination = Destination(f"otlp:{receiver.url}", Settings(), {})
+    destination = Destination(f"otlp:{receiver.url}", Settings(), {}, check_spool=False)
     before_1970 = Record("1" * 32, "1" * 16, -5, 0)
-    destination.offer([*records(2), before_1970], 3)
-    assert not destination.flush(soon()) and destination.close(soon()) == 0
+    destination.offer([*records(2), before_1970], 3, 0, time.monotonic())
+    assert not destination.flush(soon())
+    destination.stop(soon())
     assert destination.counts() == (len(receiver.tasks), dropped_in(receiver.spans), 0) == (2, 1, 0)
     assert "the span cannot be encoded" in caplog.text

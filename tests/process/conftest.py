@@ -30,6 +30,12 @@ def ready():
 """
 
 
+@pytest.fixture(params=["1", "0"], ids=["native", "python"])
+def both_paths(request, monkeypatch):
+    """Run the test's programs with the extension, and without it."""
+    monkeypatch.setenv("GPUTRACE_NATIVE", request.param)
+
+
 @pytest.fixture
 def program(python):
     """Run a program to its end. It has `on()`, `tasks(count)`, `work()` and `ready()`."""

@@ -8,7 +8,8 @@ import pytest
 PATCHED = """
 import _signal, functools
 PLACES = [(os, "_exit"), (os, "execv"), (os, "execve")]
-PLACES += [(_signal, "signal"), (_signal, "getsignal"), (signal, "set_wakeup_fd")]
+PLACES += [(_signal, "signal"), (_signal, "getsignal")]
+PLACES += [(signal, "set_wakeup_fd")] if os.environ.get("GPUTRACE_NATIVE") == "0" else []
 
 def current():
     return [getattr(module, name) for module, name in PLACES]
@@ -38,7 +39,7 @@ def patched(program):
     return lambda source, **options: program(PATCHED + textwrap.dedent(source), timeout=60, **options)
 
 
-def test_shutdown_puts_the_originals_back_each_time(patched):
+def test_shutdown_puts_the_originals_back_each_time(patched, both_paths):
     patched("""
         import pickle
         for _ in range(2):
@@ -109,7 +110,7 @@ def test_a_childs_shutdown_leaves_the_parent_patched(patched, delivered):
     assert len(delivered()) == 3
 
 
-def test_a_shutdown_off_the_main_thread_keeps_its_sigterm_handler_hidden(patched):
+def test_a_shutdown_off_the_main_thread_keeps_its_sigterm_handler_hidden(patched, both_paths):
     source = """
         import threading
         on()

@@ -3,6 +3,8 @@ from collections import Counter
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 
 def terminate(process):
     process.terminate()
