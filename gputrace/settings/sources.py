@@ -8,6 +8,7 @@ from typing import Any
 
 from gputrace.errors import ConfigError
 from gputrace.process.service import Service
+from gputrace.process.threads import warn
 from gputrace.settings import units
 from gputrace.settings.table import TABLE, Settings, parse
 
@@ -18,6 +19,7 @@ INHERITED = "GPUTRACE_INHERITED"
 
 _LARGEST_FILE = 1 << 20
 _POLL_S = 0.1
+_SAMPLERS_WITHOUT_RATE = ("", "always_on", "jaeger_remote", "xray")
 
 
 def disabled() -> bool:
@@ -25,8 +27,8 @@ def disabled() -> bool:
 
 
 def from_environment(unless: Container[str] = ()) -> dict[str, Any]:
-    """Read the `OTEL_*` variables, and over them the `GPUTRACE_*` ones, except for the settings in `unless`."""
-    values = {} if "sample_rate" in unless else _from_otel_sampler()
+    """Read the `GPUTRACE_*` variables, except for the settings in `unless`."""
+    values: dict[str, Any] = {}
     for name, row in TABLE.items():
         if name not in unless and (text := os.environ.get(row.variable, "").strip()):
             try:
@@ -36,16 +38,25 @@ def from_environment(unless: Container[str] = ()) -> dict[str, Any]:
     return values
 
 
-def _from_otel_sampler() -> dict[str, Any]:
-    sampler = os.environ.get("OTEL_TRACES_SAMPLER", "").strip().lower().removeprefix("parentbased_")
-    if sampler == "always_off":
-        return parse({"sample_rate": 0})
-    if sampler != "traceidratio":
+def _from_otel_sampler(sets_rate: bool) -> dict[str, Any]:
+    """Read `OTEL_TRACES_SAMPLER` and its argument. As the specification says, a wrong one is logged and ignored."""
+    name = os.environ.get("OTEL_TRACES_SAMPLER", "").strip().lower()
+    sampler = name.removeprefix("parentbased_")
+    if sampler not in ("always_off", "traceidratio"):
+        if sampler not in _SAMPLERS_WITHOUT_RATE:
+            warn(("sampler", name), f"OTEL_TRACES_SAMPLER is {name!r}, which gputrace does not know; it is ignored")
         return {}
+    text = "0" if sampler == "always_off" else os.environ.get("OTEL_TRACES_SAMPLER_ARG", "").strip() or "1"
     try:
-        return parse({"sample_rate": os.environ.get("OTEL_TRACES_SAMPLER_ARG") or 1})
-    except ConfigError as error:
-        raise ConfigError(f"OTEL_TRACES_SAMPLER_ARG: {error}") from None
+        rate = units.share(text)
+    except ValueError:
+        warn(("sampler", text), f"OTEL_TRACES_SAMPLER_ARG is {text!r}, not a number from 0 to 1; it is ignored")
+        return {}
+    values: dict[str, Any] = {"sample_rate": {"*": rate}}
+    # The SDK cannot read 10% or 1/10. At 0, a sampled parent was sampled elsewhere, and counts only if parent-based.
+    if "%" in text or "/" in text or (not rate and name == sampler):
+        return values
+    return values | {"parent_rate": rate or 1.0, "parent_applies_rate": sets_rate}
 
 
 def _json_variable(name: str, kind: type) -> Any:
@@ -170,4 +181,6 @@ def resolve(
         values |= read_file(values["settings_file"])
     recordings = [f"file:{directory}" for directory in run_directories()]
     values["export"] = (*values.get("export", ()), *(r for r in recordings if r not in values.get("export", ())))
-    return Settings(**values)
+    if recordings and len(values["export"]) == len(recordings):  # no backend holds the rest of the trace
+        values.setdefault("parent_sampling", "ignore")
+    return Settings(**_from_otel_sampler(sets_rate="sample_rate" not in values) | values)

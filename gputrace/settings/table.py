@@ -133,6 +133,9 @@ class Settings:
     elasticsearch_ca_file: str | None = _setting(
         _optional(units.path), "none", "The certificate authority that signed Elasticsearch's certificate"
     )
+    # These two are not settings: `sources.resolve` reads them from `OTEL_TRACES_SAMPLER`.
+    parent_rate: float = 1.0  # at which foreign parents are taken to be sampled
+    parent_applies_rate: bool = False  # `sample_rate` comes from that variable too
 
 
 class Setting(NamedTuple):
@@ -153,7 +156,7 @@ class Setting(NamedTuple):
         return "--" + self.name.replace("_", "-")
 
 
-TABLE = {row.name: Setting(row.name, **row.metadata) for row in fields(Settings)}
+TABLE = {row.name: Setting(row.name, **row.metadata) for row in fields(Settings) if row.metadata}
 
 
 def parse(values: Mapping[str, object]) -> dict[str, Any]:
