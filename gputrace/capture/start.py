@@ -10,6 +10,7 @@ from gputrace.core.identity import identity_of, otel
 from gputrace.core.sites import Site
 from gputrace.core.span import SENT, Span, first_open, get_innermost
 from gputrace.process.threads import warn
+from gputrace.schema.tracecontext import ForeignParent, Identity, below
 
 _MOST_LINKS = 128
 _new = object.__new__
@@ -55,6 +56,10 @@ def _adopt_given(span: Span, parent: object) -> bool:
         text = parent if isinstance(parent, str) else parent.decode("latin-1")
         span.parent = identity.from_traceparent(text, span.site.model)
         return span.parent is not None
+    elif type(parent) is Identity:
+        span.parent = parent
+    elif type(parent) is ForeignParent:
+        span.parent = identity.from_foreign(*parent, span.site.model)
     elif (foreign := identity.span_in(parent)) is not None:
         span.parent = identity.from_span(foreign, span.site.model)
     return True
@@ -69,8 +74,7 @@ def _adopt_surrounding(span: Span, context: Any) -> None:
     elif outer is not None and foreign.trace_id == (above := identity_of(outer, span.site.model)).trace_id:
         _adopt(span, outer)
         if foreign.span_id != above.span_id:
-            sampled = above.sampled and bool(foreign.trace_flags & 1)
-            span.parent = above._replace(span_id=foreign.span_id, sampled=sampled)
+            span.parent = below(above, foreign.span_id, foreign.trace_flags, otel.policy)
     else:
         span.parent = identity.from_span(foreign, span.site.model)
         if outer is not None:

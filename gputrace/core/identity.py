@@ -2,26 +2,31 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 from gputrace.core.buffer import buffer
 from gputrace.core.span import Span, first_open, get_innermost
 from gputrace.schema import tracecontext
-from gputrace.schema.tracecontext import RANDOM_BITS, Identity
+from gputrace.schema.tracecontext import RANDOM_BITS, ForeignParent, Identity, ParentPolicy
+
+Value = TypeVar("Value")
 
 _MOST_TRACES = 8192
 
 # With a rate per model, a trace's first task decides for the later ones that know it only by its id.
 _thresholds: dict[int, int] = {}
+# A `traceparent` carries no threshold, so one of ours that comes back is known by its span id.
+_published: dict[int, Identity] = {}
 
 
 class _Otel:
-    """OpenTelemetry's current context, which is imported only when tracing is turned on."""
+    """OpenTelemetry's current context, which is imported only when tracing is turned on, and what its spans decide."""
 
-    __slots__ = ("current",)
+    __slots__ = ("current", "policy")
 
     def __init__(self) -> None:
         self.current: Callable[[], Any] = dict
+        self.policy = ParentPolicy()
 
     def load(self) -> None:
         try:
@@ -48,7 +53,7 @@ def identity_of(span: Span, first_model: str | None = None) -> Identity:
             threshold = buffer.threshold(model if own_rate else first_model)
             identity = Identity(trace_id, span_id, trace_id & RANDOM_BITS >= threshold, threshold, "")
         else:
-            identity = Identity(trace_id, span_id, parent.sampled, parent.threshold, parent.state)
+            identity = tuple.__new__(Identity, (trace_id, span_id) + parent[2:])  # noqa: RUF005 (the fastest copy)
         if span.identity is None:  # another thread may have got there meanwhile
             span.identity = identity
     return span.identity
@@ -65,27 +70,30 @@ def surrounding_parent() -> object:
 def published(span: Span) -> Identity:
     """The identity of a span that other code is about to take as its parent."""
     identity = identity_of(span)
-    _threshold_of_trace(identity.trace_id, identity.threshold)
-    return identity
+    if len(buffer.thresholds) > 1 and identity.parent_weight == 1:
+        _remember(_thresholds, identity.trace_id, identity.threshold)
+    return _remember(_published, identity.span_id, identity)
 
 
-def _threshold_of_trace(trace_id: int, proposed: int) -> int:
-    if len(buffer.thresholds) == 1:
-        return proposed
-    if len(_thresholds) >= _MOST_TRACES:
-        for old in list(_thresholds)[: _MOST_TRACES // 2]:
-            _thresholds.pop(old, None)
-    return _thresholds.setdefault(trace_id, proposed)
+def _remember(table: dict[int, Value], key: int, proposed: Value) -> Value:
+    if len(table) >= _MOST_TRACES:
+        for old in list(table)[: _MOST_TRACES // 2]:
+            table.pop(old, None)
+    return table.setdefault(key, proposed)
 
 
-def _foreign(trace_id: int, span_id: int, sampled: bool, state: str, model: str | None) -> Identity:
-    threshold = _threshold_of_trace(trace_id, buffer.threshold(model))
-    return tracecontext.join(trace_id, span_id, sampled, state, threshold)
+def from_foreign(trace_id: int, span_id: int, flags: int, state: str, model: str | None) -> Identity:
+    if (own := _published.get(span_id)) is not None and own.trace_id == trace_id and own.trace_flags == flags:
+        return own
+    threshold = buffer.threshold(model)
+    if len(buffer.thresholds) > 1:
+        threshold = _remember(_thresholds, trace_id, threshold)
+    return tracecontext.join(trace_id, span_id, flags, state, threshold, otel.policy)
 
 
 def from_traceparent(text: str, model: str | None) -> Identity | None:
     parts = tracecontext.parse_traceparent(text)
-    return parts and _foreign(*parts, "", model)
+    return parts and from_foreign(*parts, "", model)
 
 
 def span_in(source: Any) -> Any:
@@ -99,8 +107,18 @@ def span_in(source: Any) -> Any:
 
 
 def from_span(foreign: Any, model: str | None) -> Identity:
-    state = foreign.trace_state.to_header() if foreign.trace_state else ""
-    return _foreign(foreign.trace_id, foreign.span_id, bool(foreign.trace_flags & 1), state, model)
+    state = foreign.trace_state
+    return from_foreign(
+        foreign.trace_id, foreign.span_id, foreign.trace_flags, state.to_header() if state else "", model
+    )
+
+
+def portable(parent: Any) -> Identity | ForeignParent:
+    """What `surrounding_parent` gave, as plain values for another process."""
+    if isinstance(parent, Span):
+        return identity_of(parent)
+    state = parent.trace_state.to_header() if parent.trace_state else ""
+    return ForeignParent(parent.trace_id, parent.span_id, int(parent.trace_flags), state)
 
 
 def as_current_span(span: Span) -> AbstractContextManager[None]:
@@ -110,13 +128,12 @@ def as_current_span(span: Span) -> AbstractContextManager[None]:
         return nullcontext()
 
     identity = published(span)
-    state = tracecontext.with_threshold(identity.state, identity.threshold if identity.sampled else None)
     foreign = trace.SpanContext(
         identity.trace_id,
         identity.span_id,
         is_remote=False,
-        trace_flags=trace.TraceFlags(int(identity.sampled)),
-        trace_state=trace.TraceState.from_header([state]),
+        trace_flags=trace.TraceFlags(identity.trace_flags),
+        trace_state=trace.TraceState.from_header([identity.trace_state]),
     )
 
     @contextmanager

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gputrace.core.buffer import OTHER, buffer
+from gputrace.core.identity import otel
 from gputrace.core.sites import Label
 from gputrace.core.span import Span
 from gputrace.pipeline.blame import Window
-from gputrace.schema.tracecontext import RANDOM_BITS, threshold_of, weight_of, with_threshold
+from gputrace.pipeline.hidden import HiddenTasks
+from gputrace.schema.tracecontext import RANDOM_BITS, ParentPolicy, threshold_of, weight_of, with_threshold
 from gputrace.settings.table import Settings
 
 Kept = Literal["error", "slow", "blocker"] | None
@@ -63,11 +65,14 @@ class Sampler:
     def __init__(self, window: Window) -> None:
         self.window = window
         self.sampled_out = 0
+        self.hidden = HiddenTasks()
         self._keep_errors = True
         self._slowness: _Slowness | None = None
 
     def retune(self, settings: Settings) -> None:
         buffer.thresholds = {model: threshold_of(rate) for model, rate in settings.sample_rate.items()}
+        follow = settings.parent_sampling == "follow"
+        otel.policy = ParentPolicy(follow, settings.parent_rate, settings.parent_applies_rate)
         self._keep_errors = settings.keep_errors
         if settings.keep_slow is None:
             self._slowness = None
@@ -81,10 +86,13 @@ class Sampler:
         default, per_model = thresholds["*"], len(thresholds) > 1
         for span in spans:
             if (source := span.identity or span.parent) is not None:
-                sampled, threshold, state = source.sampled, source.threshold, source.state
+                _, _, sampled, threshold, state, _, shows_threshold, parent_weight, hidden = source
+                by_parent = hidden or parent_weight > 1
+                if by_parent and span.kind == "task" and not (self._keep_errors and span.result == "failed"):
+                    self.hidden.count(source)
             else:
                 threshold = thresholds.get(span.site.model, default) if per_model else default
-                sampled, state = span.random_ids & RANDOM_BITS >= threshold, ""
+                sampled, state, shows_threshold = span.random_ids & RANDOM_BITS >= threshold, "", True
             if span.kind != "task":
                 # A batch's own trace has nothing else in it unless it has a parent or a child, so its members decide.
                 if span.wanted or (sampled and (source is not None or span.kind == "group")):
@@ -94,7 +102,8 @@ class Sampler:
             if sampled:
                 span.exported = True
                 certain = not threshold or (self._keep_errors and span.result == "failed")
-                chosen.append((span, 1.0 if certain else weight_of(threshold), with_threshold(state, threshold), None))
+                state = with_threshold(state, threshold if shows_threshold else None)
+                chosen.append((span, 1.0 if certain else weight_of(threshold), state, None))
             elif span.detailed and self._keep_errors and span.result == "failed":
                 self._keep(span, "error", chosen)
             elif slowness is not None and (slow or span.wanted or (span.batch is not None and span.batch.wanted)):
@@ -119,7 +128,7 @@ class Sampler:
             return
         span.exported = True
         if (source := span.identity or span.parent) is not None:
-            state = with_threshold(source.state, source.threshold if source.sampled else None)
+            state = source.trace_state
         else:
             threshold = buffer.threshold(span.site.model)
             state = with_threshold("", threshold if span.random_ids & RANDOM_BITS >= threshold else None)

@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple, TypeAlias
 Scalar: TypeAlias = str | bool | int | float
 AttributeValue: TypeAlias = Scalar | tuple[Scalar, ...]
 Attributes: TypeAlias = Mapping[str, AttributeValue]
-Kind: TypeAlias = Literal["task", "batch", "group", "phase", "loss"]
+Kind: TypeAlias = Literal["task", "batch", "group", "phase", "loss", "hidden"]
 Result: TypeAlias = Literal["ok", "failed", "cancelled", "abandoned", "unknown"]
 
 HOST_PHASES = ("queue", "prepare", "exec", "async")
 STREAM_PHASES = ("gpu_wait", "gpu")
+RECORDINGS = ("file:", "ndjson:")  # the destinations that a report reads, which alone are given `hidden` spans
 
 
 class Mark(NamedTuple):
