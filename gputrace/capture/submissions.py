@@ -14,7 +14,7 @@ from gputrace.capture.start import queued
 from gputrace.capture.task import Task, begin_exec
 from gputrace.capture.trace import labels_of_wrapper
 from gputrace.capture.wrapping import full_name_of, is_traced, name_of
-from gputrace.core.identity import identity_of, surrounding_parent
+from gputrace.core.identity import identity_of, portable, surrounding_parent
 from gputrace.core.sites import site_for
 from gputrace.core.span import QUEUED, Span, innermost, inside_explicit_task
 from gputrace.process.threads import report_fault
@@ -60,7 +60,7 @@ class Submission:
             self._labels, around = _own_labels(inner, labels), surrounding_parent()
             parents = [wait.parent or around for wait in waits]
             if crosses_processes:
-                parents = [parent and _traceparent(parent) for parent in parents]
+                parents = [parent and portable(parent) for parent in parents]
             self._offer = [wait._replace(parent=parent) for wait, parent in zip(waits, parents, strict=True)]
         else:
             self._tasks = _queued(labels, full_name_of(inner), waits)
@@ -112,12 +112,6 @@ def _own_labels(function: Any, fallback: Labels) -> Labels:
     model, action, *_ = labels_of_wrapper.get(getattr(function, "__func__", function), (None, None))
     action = fallback.action if action is None or callable(action) else action
     return fallback._replace(model=None if callable(model) else model, action=action)
-
-
-def _traceparent(parent: Any) -> str:
-    if isinstance(parent, Span):
-        return identity_of(parent).traceparent
-    return f"00-{parent.trace_id:032x}-{parent.span_id:016x}-{parent.trace_flags & 1:02x}"
 
 
 def _end_unrun(
