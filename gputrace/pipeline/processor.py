@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from gputrace.core.buffer import Overflow, buffer
 from gputrace.core.span import Span, running
 from gputrace.pipeline.blame import Window
+from gputrace.pipeline.hidden import HIDDEN_WARNING
 from gputrace.pipeline.sampling import Choice, Sampler
 from gputrace.pipeline.statistics import Statistics, busy_ns
 from gputrace.pipeline.to_record import Recorder
 from gputrace.process import threads
-from gputrace.schema.record import Attributes, Record
+from gputrace.schema.record import RECORDINGS, Attributes, Record
 
 if TYPE_CHECKING:
     from gputrace.delivery.destination import Destination
@@ -47,6 +48,7 @@ class Processor:
         self.listeners: list[Callable[[list[Record]], object]] = []
         self.stop_at = float("inf")  # after which no round begins; any thread may set it
         self._recorder = Recorder(resource, self.sampler.window)
+        self._resource = resource
         self._finished, self._overflow = buffer.entries, buffer.overflow
         self._overflow_counted: Overflow = {}
         self._slice_ends = 0.0
@@ -70,6 +72,7 @@ class Processor:
             left -= len(taken)
             self._process_round(taken, still_running, yield_gil and len(spans) < 2 * buffer.roomy)
         self._count_overflow()
+        self._report_hidden(at_once=not yield_gil)
         return left <= 0
 
     def _let_destinations_catch_up(self) -> None:
@@ -126,6 +129,14 @@ class Processor:
             tasks = [record.kind for record in records].count("task")
             for route in self.routes:
                 route.destination.offer(records, tasks)
+
+    def _report_hidden(self, at_once: bool) -> None:
+        if (record := self.sampler.hidden.record(self._resource, at_once=at_once)) is not None:
+            for route in self.routes:
+                if route.destination.name.startswith(RECORDINGS):
+                    route.destination.offer([record], 0)
+                else:
+                    threads.warn("hidden", HIDDEN_WARNING)
 
     def _count_overflow(self) -> None:
         lost = 0
