@@ -82,7 +82,7 @@ def requests_json(requests: Sequence[SpanDetail]) -> list[dict[str, Any]]:
 
 
 def report_json(report: Report) -> dict[str, Any]:
-    plain = ("tasks", "failed", "dropped", "skipped_records", "estimated", "start_ns", "end_ns", "by")
+    plain = ("tasks", "failed", "dropped", "hidden", "skipped_records", "estimated", "start_ns", "end_ns", "by")
     return {
         "version": VERSION,
         **{name: getattr(report, name) for name in plain},

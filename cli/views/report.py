@@ -35,8 +35,10 @@ def _group_columns(report: Report, groups: Sequence[Group]) -> list[TextColumn]:
 
 
 def print_overview(terminal: Terminal, report: Report, most_rows: int = MOST_ROWS) -> None:
-    about = "about " if report.estimated else ""
+    about = "about " if report.blame.table.weighted else ""
     counts = f"{about}{counted(report.tasks, 'task')}, {report.failed:,} failed, {report.dropped:,} dropped"
+    if report.hidden:
+        counts += f", {report.hidden:,} more hidden by sampling"
     for result in ("cancelled", "abandoned", "unknown"):
         if count := sum(group.results[result] for group in report.groups):
             counts += f", {count:,} {'of unknown result' if result == 'unknown' else result}"

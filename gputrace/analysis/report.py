@@ -26,6 +26,7 @@ class Report:
     tasks: int
     failed: int
     dropped: int
+    hidden: int
     skipped_records: int
     estimated: bool
     start_ns: int  # the period that is reported, since the Unix epoch
@@ -55,12 +56,17 @@ def loss_warnings(table: Table, skipped: int) -> Iterator[str]:
     if table.dropped:
         reasons = ", ".join(f"{shorten(reason)}: {count:,}" for reason, count in sorted(table.dropped.items()))
         yield f"{counted(sum(table.dropped.values()), 'task')} dropped ({reasons}). The figures leave them out."
+    if table.hidden:
+        yield (
+            f"{'About ' * table.weighted}{counted(table.hidden, 'task')} hidden by OpenTelemetry parents that were not "
+            "sampled. The figures leave them out. Set parent_sampling=ignore (GPUTRACE_PARENT_SAMPLING) to record them."
+        )
     if skipped:
         yield f"{counted(skipped, 'torn or corrupt record')} skipped."
 
 
 def _notes(table: Table, rows: Ints) -> Iterator[str]:
-    if table.estimated:
+    if table.weighted:
         yield f"Sampled: counts and figures are estimated from {counted(len(rows), 'recorded task')}."
     if inferred := int(table.queue_inferred[rows].sum()):
         yield (
@@ -91,6 +97,7 @@ def analyse(
         tasks=round(float(weights.sum())),
         failed=round(float(weights[table.result[rows] == RESULTS.index("failed")].sum())),
         dropped=sum(table.dropped.values()),
+        hidden=table.hidden,
         skipped_records=skipped,
         estimated=table.estimated,
         start_ns=period[0],

@@ -161,6 +161,7 @@ class TableBuilder:
         self.after_rows, self.after_spans = array("i"), array("Q")
         self.action_ids: list[tuple[int, bytes]] = []
         self.losses: dict[str, tuple[str, int]] = {}
+        self.hidden: dict[str, int] = {}
 
     def _spans(self, records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
@@ -168,6 +169,8 @@ class TableBuilder:
                 yield record
             elif record.kind == "loss" and record.dropped:
                 self.losses[record.trace_id + record.span_id] = record.action or "unknown", record.dropped
+            elif record.kind == "hidden":
+                self.hidden[record.trace_id + record.span_id] = record.size or 0
 
     def read(self, records: Iterable[Record]) -> Self:
         spans = self._spans(records)
@@ -192,6 +195,7 @@ class TableBuilder:
         self.after_spans.extend(other.after_spans)
         self.action_ids += [(row + self.rows, chunk) for row, chunk in other.action_ids]
         self.losses |= other.losses
+        self.hidden |= other.hidden
         self.rows += other.rows
 
     def has_duplicates(self) -> bool:
@@ -330,7 +334,8 @@ class TableBuilder:
             marks=self.marks.finish(),
             timings=self.timings.finish(),
             dropped=dict(dropped),
-            estimated=bool((((weight != 1) | (states["kept"] != ABSENT)) & (states["kind"] == TASK)).any()),
+            hidden=max(0, sum(self.hidden.values())),
+            weighted=bool((((weight != 1) | (states["kept"] != ABSENT)) & (states["kind"] == TASK)).any()),
         )
 
 

@@ -122,10 +122,16 @@ class Table:
     by: str | None
     by_values: Sequence[AttributeValue]
     dropped: Mapping[str, int]  # by reason
-    estimated: bool  # some tasks were sampled out
+    hidden: int  # tasks that unsampled parents hid, and for which no weight accounts
+    weighted: bool  # some tasks stand for others, or for none
 
     def __len__(self) -> int:
         return len(self.kind)
+
+    @property
+    def estimated(self) -> bool:
+        """Whether some tasks were sampled out."""
+        return self.weighted or self.hidden > 0
 
     @property
     def tasks(self) -> Ints:
