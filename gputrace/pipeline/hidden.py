@@ -13,8 +13,9 @@ HIDDEN_WARNING = (
 )
 
 _EVERY_S = 1.0
-# Where this many traces should have been sampled, chance gives under half of them once in 30,000 times.
-_ENOUGH_TRACES = 50
+# Of this many traces that should have been sampled, chance gives under half, or none, once in 20,000 times.
+_ENOUGH_FOR_HALF, _ENOUGH_FOR_NONE = 50, 10
+_RECENT_TRACES = 1021
 
 
 class HiddenTasks:
@@ -22,7 +23,8 @@ class HiddenTasks:
 
     def __init__(self) -> None:
         self._skipped = self._accounted = 0.0
-        self._traces = self._last_trace = 0
+        self._traces = 0  # that were skipped
+        self._recent: dict[int, int] = {}  # their ids, by remainder, as their tasks may interleave
         self._parent_weight = 1.0  # the largest so far
         self._recorded = 0
         self._due = -math.inf
@@ -35,14 +37,16 @@ class HiddenTasks:
             self._parent_weight = source.parent_weight
         if source.hidden:
             self._skipped += own_weight
-            self._traces += source.trace_id != self._last_trace
-            self._last_trace = source.trace_id
+            slot = source.trace_id % _RECENT_TRACES
+            self._traces += self._recent.get(slot) != source.trace_id
+            self._recent[slot] = source.trace_id
         else:
             self._accounted += weight - own_weight
 
     def _total(self) -> int:
         """The tasks that no weight accounts for, or 0 if the difference may be chance."""
-        few = self._parent_weight > 1 and self._traces < _ENOUGH_TRACES * self._parent_weight
+        enough = _ENOUGH_FOR_HALF if self._accounted else _ENOUGH_FOR_NONE
+        few = self._parent_weight > 1 and self._traces < enough * self._parent_weight
         return 0 if few or self._skipped <= 2 * self._accounted else round(self._skipped - self._accounted)
 
     def record(self, resource: Attributes, *, at_once: bool) -> Record | None:
