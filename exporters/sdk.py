@@ -18,6 +18,7 @@ from gputrace.exporting import Exporter, Outcome
 from gputrace.process import threads
 from gputrace.schema.attributes import ATTRIBUTES, FORMAT_KEY, RELATION_KEY, SCOPE_NAME
 from gputrace.schema.record import Attributes, Record
+from gputrace.schema.tracecontext import RANDOM_ID, SAMPLED
 from gputrace.settings.table import Settings
 from gputrace.version import FORMAT_VERSION, VERSION
 
@@ -27,7 +28,7 @@ from .encoding.templates import ByResource, Memo
 _MOST_SPANS = 512  # the SDK's own batch, and a quarter of its queue
 _SPANS_A_SLICE = 8
 _SCOPE = InstrumentationScope(SCOPE_NAME, VERSION, attributes={FORMAT_KEY: FORMAT_VERSION})
-_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
+_SAMPLED, _SAMPLED_AND_RANDOM = TraceFlags(SAMPLED), TraceFlags(SAMPLED | RANDOM_ID)
 _UNSET = Status()
 
 
@@ -129,17 +130,18 @@ class SdkExporter(Exporter[list[_Parts]]):
     def _shared(
         self, record: Record, name: str, span_id: str, parent_id: str | None, attributes: Attributes
     ) -> dict[str, Any]:
+        flags = _SAMPLED_AND_RANDOM if record.random_trace_id else _SAMPLED
         return {
             "name": name,
-            "context": self._context(record.trace_id, span_id, record.trace_state),
-            "parent": self._context(record.trace_id, parent_id, record.trace_state) if parent_id else None,
+            "context": self._context(record.trace_id, span_id, record.trace_state, flags),
+            "parent": self._context(record.trace_id, parent_id, record.trace_state, flags) if parent_id else None,
             "resource": self._resources.of(record.resource),
             "attributes": attributes,
             "instrumentation_scope": _SCOPE,
         }
 
-    def _context(self, trace_id: str, span_id: str, trace_state: str = "") -> SpanContext:
-        return SpanContext(int(trace_id, 16), int(span_id, 16), False, _SAMPLED, self._states[trace_state])
+    def _context(self, trace_id: str, span_id: str, trace_state: str = "", flags: TraceFlags = _SAMPLED) -> SpanContext:
+        return SpanContext(int(trace_id, 16), int(span_id, 16), False, flags, self._states[trace_state])
 
 
 class _Hooks:

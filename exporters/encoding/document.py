@@ -31,7 +31,7 @@ def _label_members(record: Record, name: str = "") -> str:
 
     `kind` is that object's first key, which `max_disk` relies on.
     """
-    members = _present(name=name or record.name, trace_state=record.trace_state)
+    members = _present(name=name or record.name, trace_state=record.trace_state, random_trace_id=record.random_trace_id)
     if record.thread_id is not None:
         members["thread"] = {"id": record.thread_id}
     if record.function is not None:

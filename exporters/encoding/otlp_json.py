@@ -7,6 +7,7 @@ from typing import Any
 
 from gputrace.schema.attributes import FORMAT_KEY, RELATION_KEY, SCOPE_NAME
 from gputrace.schema.record import Attributes, AttributeValue, Mark, Record
+from gputrace.schema.tracecontext import RANDOM_ID, SAMPLED
 from gputrace.version import FORMAT_VERSION, VERSION
 
 from .span_parts import events, phase_attributes, phases_in_hex, user_key
@@ -50,10 +51,11 @@ def _closing(resource: Attributes) -> str:
     return f']}}],"resource":{{"attributes":[{text}]}}}}]}}\n'
 
 
-def _body(name: str, trace_state: str, attributes: Attributes) -> str:
+def _body(name: str, record: Record, attributes: Attributes) -> str:
     """The text from a span's name up to the end of these attributes, with the list left open."""
-    state = f'"traceState":{quoted(trace_state)},' if trace_state else ""
-    return f'"name":{quoted(name)},"kind":1,{state}"attributes":[{_attributes(attributes)}'
+    state = f'"traceState":{quoted(record.trace_state)},' if record.trace_state else ""
+    flags = f'"flags":{SAMPLED | RANDOM_ID},' if record.random_trace_id else ""
+    return f'"name":{quoted(name)},"kind":1,{state}{flags}"attributes":[{_attributes(attributes)}'
 
 
 def _after_attributes(record: Record) -> str:
@@ -80,7 +82,7 @@ def _phase_spans(task: Record) -> str:
     return "".join(
         f',{{"traceId":"{task.trace_id}","spanId":"{span_id}","parentSpanId":"{task.span_id}",'
         f'"startTimeUnixNano":"{start_ns}","endTimeUnixNano":"{end_ns}",'
-        f"{_body(name, task.trace_state, phase_attributes(task))}]}}"
+        f"{_body(name, task, phase_attributes(task))}]}}"
         for name, span_id, start_ns, end_ns in phases_in_hex(task)
     )
 
@@ -90,7 +92,7 @@ class JsonSpans:
         self.phase_spans = phase_spans
         # Where model names never recur, and so each record needs a template of its own, the other labels still do.
         label = Memo[tuple[str, AttributeValue], str](lambda pair: _attributes(dict([pair]))).__getitem__
-        self._bodies = Templates(lambda r: _body(r.name, r.trace_state, {}) + ",".join(map(label, label_attributes(r))))
+        self._bodies = Templates(lambda r: _body(r.name, r, {}) + ",".join(map(label, label_attributes(r))))
         self._keys: Memo[str, str] = Memo(lambda key: f',{{"key":{quoted(user_key(key))},"value":')
         self._closings = ByResource(_closing)
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 from gputrace.schema.attributes import FORMAT_KEY, RELATION_KEY, SCOPE_NAME
 from gputrace.schema.record import Attributes, AttributeValue, Record
+from gputrace.schema.tracecontext import RANDOM_ID, SAMPLED
 from gputrace.version import FORMAT_VERSION, VERSION
 
-from .protobuf_wire import delimited, double, fixed64, heading, integer, text
+from .protobuf_wire import delimited, double, fixed32, fixed64, heading, integer, text
 from .span_parts import events, phase_attributes, phases, user_key
 from .templates import ByResource, Memo, Templates, by_resource, label_attributes, measures_encoder
 
@@ -63,16 +64,17 @@ _SCOPE = delimited(1, text(1, SCOPE_NAME) + text(2, VERSION) + _attribute(3, FOR
 _RELATIONS: Memo[str, bytes] = Memo(lambda relation: _attribute(4, RELATION_KEY, relation))
 
 
-def _body(name: str, trace_state: str, attributes: Attributes) -> bytes:
-    state = text(3, trace_state) if trace_state else b""
-    return state + text(5, name) + _INTERNAL + _attributes(_SPAN_ATTRIBUTE, attributes)
+def _body(name: str, record: Record, attributes: Attributes) -> bytes:
+    state = text(3, record.trace_state) if record.trace_state else b""
+    flags = fixed32(16, SAMPLED | RANDOM_ID) if record.random_trace_id else b""
+    return state + flags + text(5, name) + _INTERNAL + _attributes(_SPAN_ATTRIBUTE, attributes)
 
 
 def _phase_openings(task: Record) -> Memo[str, bytes]:
     """The bytes of a task's phase spans by name, up to their ids and times."""
 
     def opening(name: str) -> bytes:
-        body = _body(name, task.trace_state, phase_attributes(task))
+        body = _body(name, task, phase_attributes(task))
         return heading(2, len(body) + _IDS_AND_TIMES_BYTES) + body
 
     return Memo(opening)
@@ -95,9 +97,7 @@ def _after_attributes(record: Record) -> bytes:
 class ProtobufSpans:
     def __init__(self, *, phase_spans: bool) -> None:
         self.phase_spans = phase_spans
-        self._templates = Templates(
-            lambda r: (_body(r.name, r.trace_state, dict(label_attributes(r))), _phase_openings(r))
-        )
+        self._templates = Templates(lambda r: (_body(r.name, r, dict(label_attributes(r))), _phase_openings(r)))
         self._resources = ByResource(lambda resource: delimited(1, _attributes(1, resource)))
         self._headings: Memo[int, bytes] = Memo(lambda length: heading(2, length))
         self._integers: Memo[str, Callable[[int], bytes]] = Memo(lambda key: _integer_attribute(user_key(key)))

@@ -34,6 +34,10 @@ def integer(field: int, value: int) -> bytes:
     return varint(field << 3 | _VARINT) + varint(value)
 
 
+def fixed32(field: int, value: int) -> bytes:
+    return varint(field << 3 | _FIXED32) + struct.pack("<I", value)
+
+
 def fixed64(field: int, value: int) -> bytes:
     return struct.pack("<BQ", field << 3 | _FIXED64, value)
 

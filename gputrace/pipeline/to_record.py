@@ -7,6 +7,7 @@ from gputrace.core.span import Span
 from gputrace.pipeline.blame import Window
 from gputrace.pipeline.sampling import Choice
 from gputrace.schema.record import Attributes, Link, Mark, Record
+from gputrace.schema.tracecontext import RANDOM_ID
 
 _BLAME_FROM_NS = 1_000_000
 _CLOCK_STEP_NS = 1_000_000
@@ -75,6 +76,8 @@ class Recorder:
             )
             if (parent := span.parent) is not None:
                 record.trace_id, record.parent_span_id = f"{parent.trace_id:032x}", f"{parent.span_id:016x}"
+                if parent.flags & RANDOM_ID:
+                    record.random_trace_id = True
             if kept is not None:
                 record.kept = kept
             if span.detailed:

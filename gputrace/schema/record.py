@@ -82,6 +82,7 @@ class Record:
     error_stack: str | None = None
     marks: tuple[Mark, ...] = ()
     links: tuple[Link, ...] = ()
+    random_trace_id: bool | None = None  # true if the trace arrived with W3C's random flag
 
     @property
     def name(self) -> str:

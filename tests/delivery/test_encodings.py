@@ -45,6 +45,7 @@ FIELDS = {row.field: st.none() | BY_TYPE[row.type] for row in ATTRIBUTES} | {
     "end_ns": times,
     "resource": st.sampled_from(RESOURCES),
     "trace_state": st.sampled_from(["", "ot=th:c,vendor=x"]),
+    "random_trace_id": st.sampled_from([None, True]),
     "attributes": st.dictionaries(st.text('ab.é"', min_size=1) | st.just("thread.id"), values, max_size=2),
     "error_message": st.none() | BY_TYPE[str],
     "error_stack": st.none() | BY_TYPE[str],
