@@ -10,7 +10,7 @@ from gputrace.schema.attributes import BY_FIELD
 from gputrace.schema.record import Record
 
 _PANDAS_TYPES = {int: "Int64", float: "float64", bool: "boolean"}  # the nullable ones keep nanoseconds exact
-_NOT_COLUMNS = ("kind", "dropped", "resource", "attributes", "marks", "links", "trace_state")
+_NOT_COLUMNS = ("kind", "dropped", "resource", "attributes", "marks", "links", "trace_state", "random_trace_id")
 
 
 class Tasks(list[Record]):

@@ -84,6 +84,7 @@ records = st.builds(
     resource=attributes,
     attributes=attributes,
     trace_state=st.sampled_from(["", "ot=th:c"]),
+    random_trace_id=st.sampled_from([None, True]),
     error_message=st.none() | texts,
     error_stack=st.none() | texts,
     marks=st.lists(st.builds(Mark, texts | st.just("exception"), st.integers(0, 2**62)), max_size=2).map(tuple),

@@ -56,4 +56,8 @@ RECORDS = [
 ]
 
 # The fields that format 1 has gained since. These are in tests/fixtures/format-1-additions/.
-ADDITIONS = [Record("f1" * 16, "f2" * 8, model="copy", exec_ns=10_000, gpu_ns=9_000, gpu_overlapped=True, **_COMMON)]
+ADDITIONS = [
+    Record("f1" * 16, "f2" * 8, model="copy", exec_ns=10_000, gpu_ns=9_000, gpu_overlapped=True, **_COMMON),
+    Record("f3" * 16, "f4" * 8, parent_span_id="f5" * 8, random_trace_id=True, exec_ns=10_000, **_COMMON),
+    Record("f6" * 16, "f7" * 8, kind="hidden", size=-3, **_COMMON),
+]

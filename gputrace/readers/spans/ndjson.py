@@ -46,7 +46,7 @@ _Ours: Any = msgspec.defstruct(
 
 # A record is built from its fields in order, which takes half the time of keywords. These are the values at hand.
 _AT_HAND = [*_Ours.__struct_fields__, "trace_id", "span_id", "start_ns", "end_ns", "resource", "trace_state"]
-_AT_HAND += ["attributes", "marks", "links", "absent"]
+_AT_HAND += ["attributes", "marks", "links", "random_trace_id", "absent"]
 _in_order = itemgetter(*(_AT_HAND.index(f.name) if f.name in _AT_HAND else -1 for f in dataclasses.fields(Record)))
 
 
@@ -74,6 +74,7 @@ class Document(Struct, gc=False):
     gputrace: _Ours
     parent_span_id: str | None = None
     trace_state: str = ""
+    random_trace_id: bool | None = None
     resource: Raw = Raw(b"{}")
     attributes: dict[str, Any] | None = None
     thread: dict[str, Integer] | None = None
@@ -128,6 +129,7 @@ class DocumentReader:
             _attributes(document.attributes, validation.user_key) if document.attributes else {},
             _marks(document.marks, start_ns) if document.marks else (),
             _links(document.links) if document.links else (),
+            document.random_trace_id,
             None,
         )
         record = Record(*_in_order(at_hand))

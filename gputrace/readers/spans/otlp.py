@@ -20,6 +20,7 @@ from gputrace.readers.context import ReadContext
 from gputrace.readers.spans.otlp_schema import OtlpSpan, attributes_of, decode_links, decode_pairs
 from gputrace.schema.attributes import ATTRIBUTES, BY_KEY, RELATION_KEY
 from gputrace.schema.record import Attributes, Link, Mark, Record
+from gputrace.schema.tracecontext import RANDOM_ID
 
 Row: TypeAlias = list[Any]  # a record's fields in order: `Record(*row)` takes half the time of keywords
 
@@ -138,6 +139,8 @@ def _record(row: Row, span: OtlpSpan, resource: Attributes) -> Record:
         raise ValueError("it ends before it starts")
     if span.parent_span_id:
         record.parent_span_id = validation.hex_id(span.parent_span_id, 16)
+    if type(span.flags) is int and span.flags & RANDOM_ID:
+        record.random_trace_id = True
     if span.status is not None and span.status.message:
         record.error_message = span.status.message
     if span.events:

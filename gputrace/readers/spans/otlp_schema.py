@@ -70,6 +70,7 @@ class OtlpSpan(OtlpMessage):
     end_time_unix_nano: Instant = 0
     parent_span_id: str | None = None
     trace_state: str = ""
+    flags: Any = None  # no form of it makes a span unreadable
     attributes: Raw = Raw(b"[]")
     events: tuple[OtlpEvent, ...] = ()
     links: Raw = Raw()
