@@ -94,7 +94,7 @@ def test_keep_errors_exports_every_failure_with_weight_one(recording, keep_error
         with contextlib.suppress(ValueError), gputrace.trace(parent=header(randomness)):
             raise ValueError
     found = [(task["weight"], task.get("kept"), task.get("traceState", "")) for task in spans()]
-    assert found == ([(1, "error", ""), (1, None, "ot=th:8")] if keep_errors else [(2, None, "ot=th:8")])
+    assert found == ([(1, "error", ""), (1, None, "")] if keep_errors else [(2, None, "")])
 
 
 def test_a_batch_is_exported_exactly_when_a_member_is(recording):
