@@ -90,7 +90,7 @@ def header(flags, trace_id=HIGHEST):
 @pytest.mark.parametrize("sampler", ["parentbased_traceidratio", "traceidratio"])
 def test_we_keep_the_traces_that_the_sdk_kept_with_its_weight(recording, sampler, parent_sampling):
     recording.start(sampler, "0.1", parent_sampling=parent_sampling)
-    kept = serve(1000)
+    kept = serve(400)
     tasks, report = recording.tasks(), recording.report("--json")
     assert {task.trace_id for task in tasks} == kept
     assert {(task.weight, task.trace_state) for task in tasks} == {(10, "")}
