@@ -12,6 +12,7 @@ NAMES = (
     "flow",
     "load",
     "outage",
+    "kill_lag",
     "report",
     "triton_read",
     "views",

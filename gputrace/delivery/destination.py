@@ -5,6 +5,7 @@ import contextlib
 import errno
 import math
 import time
+from collections.abc import Callable
 
 from gputrace.delivery.backlog import Backlog, PendingRequest, TaskCounts
 from gputrace.delivery.losses import Losses
@@ -21,6 +22,7 @@ _ADOPTING_S = 0.25  # how long a flush waits to hear what dead processes left in
 _IDLE_S = 5.0
 # Ages of a request's oldest record, in flush intervals: when it is sent, and when yielding the GIL ends.
 _DUE_AGE, _LATE_AGE = 0.25, 0.35
+_STARVED_AGE = 0.05  # when it is written while our threads are starved
 _FREE_SLICE = 150
 _FLUSH_BACKOFF_S = 0.25  # the longest backoff while a flush waits
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -32,6 +34,7 @@ class Destination(Service):
 
     def __init__(self, target: object, settings: Settings, resource: Attributes, *, check_spool: bool) -> None:
         super().__init__()
+        self.drain_buffer: Callable[[], object] = lambda: None  # the writer's work, on the caller's thread
         self._exporter = open_live_exporter(target, settings)
         self.name = self._exporter.name
         self._settings = self._exporter_settings = settings
@@ -56,7 +59,7 @@ class Destination(Service):
         self._pieces: list[Piece] = []
         self._flush_to: int | None = None  # the last request of a flush, until the exporter has been flushed
         self._accepting = True  # whether the receiver took the last thing that it was sent
-        self._failed_at = self._report_at = self._late_at = 0.0
+        self._failed_at = self._report_at = self._late_at = self._refilled_at = 0.0
         self.start()
         if self._spooler:
             self._spooler.start()
@@ -177,8 +180,10 @@ class Destination(Service):
         if self._accepting and time.monotonic() >= self._report_at:
             self._report_losses()
 
-        request = self._request or self._backlog.head()
         idle_s = min(self._exporter.tend(), _IDLE_S)
+        if self._exporter.on_disk and threads.is_starved():
+            idle_s = min(idle_s, self._take_fresh_records())
+        request = self._request or self._backlog.head()
         if self._accepting and self._losses.pending:
             idle_s = min(idle_s, self._report_at - time.monotonic())
         if request is None:
@@ -188,6 +193,16 @@ class Destination(Service):
         if request is self._request or self._open(request):
             self._send(request)
         return 0
+
+    def _take_fresh_records(self) -> float:
+        """Fill the next request on this thread, so that one turn at the GIL takes a record all the way to the disk."""
+        now, interval_s = time.monotonic(), _STARVED_AGE * self._settings.flush_interval
+        if now >= self._refilled_at + interval_s:
+            self._refilled_at = now
+            self.drain_buffer()
+            if request := self._backlog.head():
+                self._backlog.seal(request)
+        return self._refilled_at + interval_s - now
 
     def _due(self, request: PendingRequest) -> float:
         sender = self._sender

@@ -69,7 +69,9 @@ class Sender:
                 self._slice = max(4, min(fitting, 2 * self._slice, 512))
             if yield_gil():
                 threads.pause()
-        size = _SLICED_WRITE if yield_gil() and not self.exporter.remote else max(len(records), 1)
+        # Small writes also show exit that a slow disk is making progress. But each costs a turn at the GIL.
+        is_sliced = not threads.is_starved() if self.exporter.on_disk else yield_gil() and not self.exporter.remote
+        size = _SLICED_WRITE if is_sliced else max(len(records), 1)
         return [(list(records[at : at + size]), items[at : at + size]) for at in reversed(range(0, len(records), size))]
 
     def attempt(self, pieces: list[Piece], deadline: float = math.inf) -> Attempt:

@@ -96,6 +96,7 @@ class Pipeline(Service):
                 self._status_due = time.monotonic() + (settings.stats_interval or 0)
             self.settings = settings
             for route in routes:
+                route.destination.drain_buffer = lambda: self.run_if_idle(self._drain_for_destination)
                 route.destination.retune(settings)
 
         self.call(switch, time.monotonic() + _PATIENCE_S)
@@ -118,6 +119,10 @@ class Pipeline(Service):
         if len(buffer.entries) > buffer.roomy:
             return 0.0
         return min(settings.flush_interval / 4, settings.stats_interval or _LONGEST_TICK_S, _LONGEST_TICK_S)
+
+    def _drain_for_destination(self) -> None:
+        if len(buffer.entries) <= buffer.roomy:  # a burst is the writer's to work through
+            self.processor.drain(yield_s=_LATE_AGE * self.settings.flush_interval)
 
     def drain(self, deadline: float) -> bool:
         """Give every finished task to the destinations, and return whether that was done by the deadline."""

@@ -78,7 +78,11 @@ class Processor:
             self._let_destinations_catch_up()
             taken = [spans.popleft() for _ in range(min(left, _ROUND))]
             left -= len(taken)
-            self._process_round(taken, still_running, bool(yield_s) and len(spans) < 2 * buffer.roomy)
+            size = sum([span.payload_size for span in taken if type(span) is not list]) if buffer.payload_size else 0
+            try:
+                self._process_round(taken, size, still_running, bool(yield_s) and len(spans) < 2 * buffer.roomy)
+            finally:
+                buffer.payload_size -= size
         self.count_overflow()
         self._report_hidden(at_once=not yield_s)
         if left <= 0:
@@ -93,12 +97,10 @@ class Processor:
                 return
             threads.pause(_WAIT_S)
 
-    def _process_round(self, taken: list[Any], still_running: list[Span], yield_gil: bool) -> None:
+    def _process_round(self, taken: list[Any], payload_size: int, still_running: list[Span], yield_gil: bool) -> None:
         spans = [item for item in taken if type(item) is not list]
         if len(spans) < len(taken):
             taken = [item[0] if type(item) is list else item for item in taken]
-        payload_size = sum([span.payload_size for span in spans]) if buffer.payload_size else 0
-        buffer.payload_size -= payload_size
         window = self.sampler.window
         window.add(taken, still_running)
         if self._recorder.blamed:  # so a question is likely, which would otherwise index them all in one go

@@ -102,6 +102,12 @@ class Service(ABC):
         done = self.defer(lambda: answers.append(request()))
         return answers[0] if not self.stopped and self.wait_for(done, deadline) and answers else None
 
+    def run_if_idle(self, work: Callable[[], object]) -> None:
+        """Run `work` on the caller's thread, as if between two ticks, unless one is in progress."""
+        with threads.locked(self._ticking, 0) as is_free:
+            if is_free and not self.stopped:
+                work()
+
     def wait_for(self, done: threads.Wakeup, deadline: float = math.inf) -> bool:
         """Return whether the service signals `done` by the deadline."""
         while (left_s := deadline - time.monotonic()) > 0:
@@ -145,7 +151,9 @@ class Service(ABC):
     def _run(self) -> None:
         self._ident, self.has_thread = threads.get_ident(), True
         while self._calls or not self.stopped:
-            self._wakeup.wait(self._tick())
+            due_at = (idle_s := self._tick()) + time.monotonic()
+            self._wakeup.wait(idle_s)
+            threads.note_wake_up(due_at)
         self._end()
 
     def _end(self) -> None:

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import logging
+import math
 import signal
 import sys
 import threading
@@ -34,6 +35,7 @@ _Args = TypeVarTuple("_Args")
 _Result = TypeVar("_Result")
 _MOST_TOPICS = 1000
 _LONGEST_WAIT_S = 3600.0
+_LATE_WAKE_UP_S, _STARVED_FOR_S = 0.05, 3.0
 _LONGEST_LINE = 3000  # a pipe that has room takes 4 KiB without blocking
 _NO_THREAD = "no thread can be started, so until one can, tasks are delivered only by flush() and at exit"
 
@@ -41,6 +43,7 @@ logger = logging.getLogger("gputrace")
 own_threads: set[int] = set()
 _started: set[object] = set()  # also those that have yet to run their first line
 _last_said: dict[Hashable, float] = {}
+_late_wake_ups = deque([-math.inf] * 2, maxlen=2)  # one alone may be a collection
 _unsaid: deque[tuple[logging.Logger, int, str]] = deque(maxlen=100)
 
 
@@ -146,8 +149,22 @@ def on_own_thread() -> bool:
 
 
 def pause(seconds: float = 0) -> None:
-    """Give the GIL back to the program, between two slices of background work."""
-    _sleep(seconds)
+    """Give the GIL back to the program, between two slices of background work, unless getting it again is slow."""
+    if seconds or not is_starved():
+        began = time.monotonic()
+        _sleep(seconds)
+        note_wake_up(began + seconds)
+
+
+def note_wake_up(due_at: float) -> None:
+    """Record that one of our threads runs again, which was due to at that `time.monotonic()`."""
+    if (now := time.monotonic()) - due_at > _LATE_WAKE_UP_S:
+        _late_wake_ups.append(now)
+
+
+def is_starved() -> bool:
+    """Return whether our threads keep waking late, as beside many busy ones. Each turn must then do all that it can."""
+    return time.monotonic() - _late_wake_ups[0] < _STARVED_FOR_S
 
 
 def log(level: int, message: str, *, to: logging.Logger = logger, exc_info: bool = False) -> None:

@@ -207,3 +207,19 @@ def test_a_wrong_destination_is_refused_with_its_cause(tmp_path, export, cause):
     (tmp_path / "plain").touch()
     with pytest.raises(gputrace.ConfigError, match=cause):
         gputrace.configure(export=export.format(tmp=tmp_path))
+
+
+def test_each_file_says_when_it_was_opened_and_closed_in_lines_with_no_span(tmp_path):
+    def marks(path):
+        scopes = [json.loads(line)["resourceSpans"][0]["scopeSpans"][0] for line in path.read_text().splitlines()]
+        found = [[each["value"] for each in scope["scope"]["attributes"][1:]] for scope in scopes if not scope["spans"]]
+        return [(name["stringValue"], state["stringValue"]) for name, state in found]
+
+    gputrace.configure(export=f"file:{tmp_path}", max_file_size="20kB")
+    run_tasks(100)
+    gputrace.flush()
+    *full, last = sorted(tmp_path.iterdir())
+    assert full and all(marks(path) == [(path.stem, "opened"), (path.stem, "closed")] for path in full)
+    assert marks(last) == [(last.stem, "opened")]
+    gputrace.shutdown()
+    assert marks(last) == [(last.stem, "opened"), (last.stem, "closed")]

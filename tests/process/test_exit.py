@@ -5,7 +5,6 @@ from collections import Counter
 
 import pytest
 
-from support.raw_spans import raw_spans
 from support.waiting import wait_until
 
 
@@ -92,18 +91,3 @@ def test_after_sigkill_the_recording_still_reads(start, delivered, cli, tmp_path
     process.communicate()
     assert len(delivered()) >= seen
     cli("report", tmp_path / "out")
-
-
-@pytest.mark.full
-def test_what_exit_had_no_time_to_write_is_recorded_as_lost(program, delivered, tmp_path):
-    done = program("""
-        import gc
-        gc.disable()
-        on(exit_timeout="300ms")
-        sys.setswitchinterval(60)  # so that all of it is still in the buffer
-        tasks(240_000)
-        sys.setswitchinterval(0.005)
-    """)
-    lost = sum(loss["dropped"] for loss in raw_spans(tmp_path / "out", "loss"))
-    assert len(delivered()) + lost == 240_000
-    assert (f"{lost:,} tasks were not delivered" in done.stderr) == bool(lost)

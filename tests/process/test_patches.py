@@ -7,6 +7,7 @@ import pytest
 
 PATCHED = """
 import _signal, functools
+from signal import set_wakeup_fd
 PLACES = [(os, "_exit"), (os, "execv"), (os, "execve")]
 PLACES += [(_signal, "signal"), (_signal, "getsignal")]
 PLACES += [(signal, "set_wakeup_fd")] if os.environ.get("GPUTRACE_NATIVE") == "0" else []
@@ -76,7 +77,7 @@ def test_a_patch_that_another_library_wrapped_stays_and_does_nothing(patched, de
         gputrace.shutdown()
         assert current() == theirs
         signal.signal(15, signal.SIG_DFL)
-        assert calls == ["signal"] and originals[4](15) == _signal.SIG_DFL and originals[5](-1) == -1
+        assert calls == ["signal"] and originals[4](15) == _signal.SIG_DFL and set_wakeup_fd(-1) == -1
         open("garbage", "w").close(); os.chmod("garbage", 0o755)
         try:
             os.execv("garbage", ["garbage"])

@@ -1,0 +1,105 @@
+"""Programs that fork, close every descriptor or clear their umask."""
+
+import json
+import signal
+import stat
+
+import pytest
+
+from support.raw_spans import raw_spans
+
+pytestmark = pytest.mark.usefixtures("both_paths")
+
+
+@pytest.mark.parametrize("fork", ["", "os.fork() and os._exit(os.wait()[1])"], ids=["same process", "child"])
+def test_descriptors_that_a_daemon_opens_in_place_of_ours_stay_its_own(program, delivered, tmp_path, fork):
+    done = program(f"""
+        import contextlib, hashlib, resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        on(); tasks(1); gputrace.flush()
+        {fork}
+        tasks(1); gputrace.flush()
+        os.closerange(3, 128)
+        time.sleep(0.2 if os.environ["GPUTRACE_NATIVE"] == "0" else 0)
+        own = [os.open(f"own-{{at}}", os.O_RDWR | os.O_CREAT) for at in range(110)]
+        signal.signal(signal.SIGHUP, lambda *_: None)
+        signal.raise_signal(signal.SIGHUP)
+        tasks(1); gputrace.flush()
+        if not os.fork():
+            [os.write(number, b"own") for number in own]
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """)
+    assert {path.read_bytes() for path in tmp_path.glob("own-*")} == {b"own"}
+    assert (len(delivered()), done.stderr) == (3, "")
+    assert all(b'"closed"' in path.read_bytes().splitlines()[-1] for path in (tmp_path / "out").iterdir())
+
+
+def test_sigterm_still_flushes_in_a_c_call_after_the_descriptors_were_closed(start, delivered):
+    process = start("""
+        import hashlib
+        on(); os.closerange(3, 5000); time.sleep(0.2); tasks(3)
+        ready(); hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
+    """)
+    process.terminate()
+    assert (process.communicate(timeout=60)[1], process.returncode, len(delivered())) == ("", -signal.SIGTERM, 3)
+
+
+def test_nothing_that_we_make_under_a_umask_of_0_is_writable_by_others(program, tmp_path):
+    program("""
+        import socket
+        os.umask(0)
+        (closed := socket.socket()).bind(("127.0.0.1", 0))
+        url = f"otlp:http://127.0.0.1:{closed.getsockname()[1]}"
+        on(export=["file:made/a/b", "ndjson:made/c/d", url], spool_dir="made/e/f", exit_timeout=0); tasks(1)
+    """)
+    made = [tmp_path / "made", *(tmp_path / "made").rglob("*")]
+    assert {path.suffix for path in made} >= {".jsonl", ".ndjson", ".spool"}
+    assert [path for path in made if path.stat().st_mode & stat.S_IWOTH] == []
+
+
+def test_a_child_has_one_thread_and_the_default_sigterm_until_it_traces(program, delivered):
+    done = program("""
+        import json
+        on(settings_file="settings.toml"); tasks(1)
+        def state():
+            status = dict(line.split(":\\t", 1) for line in open("/proc/self/status"))
+            return int(status["Threads"]), bool(int(status["SigCgt"], 16) >> (signal.SIGTERM - 1) & 1)
+        if not os.fork():
+            gputrace.flush()
+            before = state()
+            tasks(1)
+            print(json.dumps([before, state()]), flush=True)
+            os._exit(0)
+        os.wait()
+    """)
+    before, after = json.loads(done.stdout)
+    assert before == [1, False] and after[0] > 1 and after[1]
+    assert len(delivered()) == 2
+
+
+def test_a_childs_first_task_is_abandoned_by_sigterm_though_another_thread_began_it(program, delivered):
+    program("""
+        import threading
+        on()
+        if not (pid := os.fork()):
+            held = []
+            thread = threading.Thread(target=lambda: held.append(gputrace.enqueue()))
+            thread.start(); thread.join()
+            signal.raise_signal(signal.SIGTERM)
+        assert os.wait()[1] == signal.SIGTERM
+    """)
+    assert [task["result"] for task in delivered()] == ["abandoned"]
+
+
+def test_a_child_follows_an_edit_that_was_made_before_its_first_task(program, tmp_path):
+    program("""
+        on(settings_file="settings.toml")
+        if not os.fork():
+            with open("settings.toml", "w") as file:
+                file.write('export = "file:edited"')
+            tasks(2)
+            os._exit(0)
+        os.wait()
+    """)
+    assert len(raw_spans(tmp_path / "edited")) == 2
