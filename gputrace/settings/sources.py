@@ -8,7 +8,7 @@ from typing import Any
 
 from gputrace.errors import ConfigError
 from gputrace.process.service import Service
-from gputrace.settings import units
+from gputrace.settings import otel, units
 from gputrace.settings.table import TABLE, Settings, parse
 
 # How `gputrace run` and `configure()` reach other processes. The last two hold JSON objects of settings.
@@ -170,4 +170,4 @@ def resolve(
         values |= read_file(values["settings_file"])
     recordings = [f"file:{directory}" for directory in run_directories()]
     values["export"] = (*values.get("export", ()), *(r for r in recordings if r not in values.get("export", ())))
-    return Settings(**values)
+    return otel.without_disabled(Settings(**values))
