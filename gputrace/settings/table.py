@@ -1,6 +1,7 @@
 """The settings table. Each field is a keyword of `configure()`, a `GPUTRACE_*` variable, a flag and a row of docs."""
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -10,6 +11,10 @@ from gputrace.errors import ConfigError
 from gputrace.settings import units
 
 _PATH_SCHEMES = ("file", "ndjson", "perfetto")
+_URL_SCHEMES = ("otlp", "otlp-grpc", "elasticsearch")
+# What a second destination looks like inside the address of the first, after anything but a comma.
+_SECOND_KIND = rf"[^\w/.@=-](?:{'|'.join(_PATH_SCHEMES + _URL_SCHEMES)}):|[\s;|&]otlp(?:-grpc)?(?=$|[;|])"
+_SECOND_ACCOUNT = r"[\s;|&,][a-z][\w-]*:\S*@"
 _OFF = ("off", "none", "false", "")
 
 
@@ -31,11 +36,21 @@ def _destinations(value: object) -> tuple[object, ...]:
 
 def _destination(text: str) -> str:
     scheme, _, address = text.partition(":")
+    if _holds_another(scheme, address.strip()):
+        raise ValueError(f"{scheme} seems to be followed by another destination. Separate them with a comma")
     if scheme not in _PATH_SCHEMES:
         return text
     if not address.strip():
         raise ValueError(f"{scheme} needs a path, as in {scheme}:traces")
     return f"{scheme}:{units.path(address)}"
+
+
+def _holds_another(scheme: str, address: str) -> bool:
+    if scheme not in _PATH_SCHEMES:
+        return scheme in _URL_SCHEMES and bool(re.search(_SECOND_KIND, address, re.IGNORECASE))
+    # A directory that exists may have any name, as the working directory may.
+    suspects = re.finditer(rf"(?:{_SECOND_KIND}|{_SECOND_ACCOUNT})[^/]*", address, re.IGNORECASE)
+    return "://" in address or any(not os.path.isdir(units.path(address[: found.end()])) for found in suspects)
 
 
 def _rates(value: object) -> dict[str, float]:
@@ -167,6 +182,6 @@ def parse(values: Mapping[str, object]) -> dict[str, Any]:
         try:
             parsed[name] = TABLE[name].parse(value)
         except ValueError as error:
-            shown = "wrong:" if TABLE[name].secret else f"{value!r}, but"
+            shown = "wrong:" if TABLE[name].secret or re.search("@|://", repr(value)) else f"{value!r}, but"
             raise ConfigError(f"{name} is {shown} {error}.") from None
     return parsed
