@@ -43,6 +43,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
 _TIMEOUT_S = 30.0
 _TEMPLATE_PATH = f"/_index_template/{TEMPLATE_NAME}"
 _STORED = (200, 201, 409)  # 409: an earlier attempt stored it
+_MISCONFIGURED = (401, 403, 404)  # of an item: the account may not write, or may not create the data stream
 _NO_ERRORS = re.compile(rb'\s*\{[^{\[]{0,200}"errors"\s*:\s*false')
 _NOT_ELASTICSEARCH = "its answer is not that of Elasticsearch or OpenSearch"
 
@@ -94,11 +95,14 @@ class ElasticsearchExporter(Exporter[str]):
         except Unanswered as error:
             self._template_settled = False  # what comes back may be a new cluster
             return Outcome(retry=range(len(items)), reason=str(error))
-        if answer.ok:
-            return Outcome() if _NO_ERRORS.match(answer.body) else self._by_item(items, answer.json("items"))
+        if answer.ok and _NO_ERRORS.match(answer.body):
+            return Outcome()
         if answer.status == 413:
             self._limit.learn_refusal(size)
-        return self._failure(answer, len(items))
+        outcome = self._by_item(items, answer.json("items")) if answer.ok else self._failure(answer, len(items))
+        if outcome.misconfigured:
+            self._template_settled = False  # the same fault may have kept the template out
+        return outcome
 
     def check(self) -> Outcome:
         try:
@@ -108,7 +112,9 @@ class ElasticsearchExporter(Exporter[str]):
         # An account that may only write is refused this page, but has proved who it is.
         if answer.json("version", "number") or (answer.status == 403 and answer.json("error", "type")):
             return Outcome()
-        return Outcome(rejected=(0,), reason=_NOT_ELASTICSEARCH) if answer.ok else self._failure(answer, 1)
+        if answer.ok:
+            return Outcome(rejected=(0,), reason=_NOT_ELASTICSEARCH, misconfigured=True)
+        return self._failure(answer, 1)
 
     def retune(self, settings: Settings) -> None:
         self._documents.phase_spans = bool(settings.phase_spans)
@@ -133,7 +139,7 @@ class ElasticsearchExporter(Exporter[str]):
         # One with no version is the user's own.
         if not answer.retryable and (not installed or (isinstance(version, int) and version < TEMPLATE_VERSION)):
             answer = self._request("PUT", _TEMPLATE_PATH, json.dumps(index_template()))
-        if answer.retryable or answer.status == 401:
+        if answer.retryable or answer.status in (401, 407):
             return answer
         self._template_settled = True
         if not answer.ok:
@@ -148,7 +154,7 @@ class ElasticsearchExporter(Exporter[str]):
     def _by_item(self, items: Sequence[str], results: object) -> Outcome:
         owners = [at for at, item in enumerate(items) for _ in range(item.count("\n") // 2)]
         if not isinstance(results, list) or len(results) != len(owners):
-            return Outcome(rejected=range(len(items)), reason=_NOT_ELASTICSEARCH)
+            return Outcome(rejected=range(len(items)), reason=_NOT_ELASTICSEARCH, misconfigured=True)
         retry: dict[int, object] = {}
         rejected: dict[int, object] = {}
         for at, result in zip(owners, results, strict=True):
@@ -156,7 +162,9 @@ class ElasticsearchExporter(Exporter[str]):
                 failed = retry if status in RETRYABLE else rejected
                 failed[at] = value_at(result, "create", "error") or f"status {status}"
         reason = self._endpoint.safe(_described(next(iter((rejected or retry).values()), None)))
-        return Outcome(retry=[at for at in retry if at not in rejected], rejected=list(rejected), reason=reason)
+        misconfigured = any(value_at(result, "create", "status") in _MISCONFIGURED for result in results)
+        again = [at for at in retry if at not in rejected]
+        return Outcome(retry=again, rejected=list(rejected), reason=reason, misconfigured=misconfigured)
 
 
 def _described(error: object) -> str:

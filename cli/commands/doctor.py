@@ -14,7 +14,7 @@ from gputrace import native
 from gputrace.delivery.registry import open_live_exporter
 from gputrace.delivery.spool import try_writing
 from gputrace.errors import ConfigError, printable
-from gputrace.settings import sources
+from gputrace.settings import otel, sources
 from gputrace.settings.table import Settings
 
 from ..options import given_settings, setting_flags
@@ -93,6 +93,10 @@ def _judge(facts: dict[str, Any]) -> list[bool]:
 
 def _check_destinations(settings: Settings) -> bool:
     """Print a line for each destination and for the spool, and return whether all of them work."""
+    if switch := otel.disabled_by("traces"):
+        click.echo(f"{switch} turns off an otlp destination that has no URL.")
+    if switch := otel.disabled_by("metrics"):
+        click.echo(f"{switch} turns off metrics=otlp.")
     if not settings.export:
         click.echo("No destination to check. Name one with --export or GPUTRACE_EXPORT.")
     passed = [_check_destination(target, settings) for target in settings.export]

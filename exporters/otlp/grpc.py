@@ -6,11 +6,14 @@ import re
 from urllib.parse import unquote
 
 from gputrace.exporting import Outcome
+from gputrace.settings.otel import Signal
 from gputrace.settings.table import Settings
 
 from ..encoding.protobuf_wire import WireMessage
 from ..transport.grpc import GrpcClient, Reply
-from .base import OtlpExporter, OtlpVariables, Signal
+from ..transport.http import is_misconfigured
+from .base import OtlpExporter
+from .variables import OtlpVariables
 
 _METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
@@ -23,6 +26,7 @@ _CODES = (
 )
 _BY_NUMBER = {str(number): code for number, code in enumerate(_CODES)}
 _RETRYABLE = ("CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS")
+_MISCONFIGURED = ("UNAUTHENTICATED", "PERMISSION_DENIED", "UNIMPLEMENTED", "NOT_FOUND")
 # What gRPC makes of an answer from a proxy, which has no status of gRPC's own.
 _BY_HTTP_STATUS = {"401": "UNAUTHENTICATED", "403": "PERMISSION_DENIED", "404": "UNIMPLEMENTED"} | dict.fromkeys(
     ("429", "502", "503", "504"), "UNAVAILABLE"
@@ -32,8 +36,8 @@ _ABOUT_SIZE = re.compile(r"too large|larger than", re.IGNORECASE)
 
 class OtlpGrpcExporter(OtlpExporter):
     def __init__(self, address: str, settings: Settings, signal: Signal = "traces") -> None:
-        variables = OtlpVariables(signal)
-        super().__init__(variables.grpc_endpoint(address), settings, gzip=variables.wants_gzip())
+        variables = OtlpVariables(signal, address)
+        super().__init__(variables.grpc_endpoint(), settings, variables)
         self.name = f"otlp-grpc:{self.endpoint.origin}"
         self._client = GrpcClient(self.endpoint, _METHODS[signal], variables.timeout_s(), gzip=self.gzip)
 
@@ -52,7 +56,9 @@ class OtlpGrpcExporter(OtlpExporter):
             return Outcome(too_large=True, reason=reason)
         if code in _RETRYABLE or (code == "RESOURCE_EXHAUSTED" and delay_s is not None):
             return Outcome(retry=range(count), retry_after_s=delay_s, reason=reason)
-        return Outcome(rejected=range(count), reason=reason)
+        web_page = http_status == "200" and reply.headers.get("content-type", "").startswith("text/html")
+        misdirected = web_page or (http_status.isdecimal() and is_misconfigured(int(http_status)))
+        return Outcome(rejected=range(count), reason=reason, misconfigured=misdirected or code in _MISCONFIGURED)
 
     def close(self) -> None:
         self._client.close()

@@ -3,28 +3,30 @@
 import contextlib
 
 from gputrace.exporting import Outcome
+from gputrace.settings.otel import Signal
 from gputrace.settings.table import Settings
 
 from ..encoding.protobuf_wire import WireMessage
 from ..transport.http import HttpClient
-from .base import OtlpExporter, OtlpVariables, Signal
+from .base import OtlpExporter
+from .variables import OtlpVariables
 
 _PROTOBUF = "application/x-protobuf"
 
 
 def open_otlp(address: str, settings: Settings, signal: Signal = "traces") -> OtlpExporter:
-    """Open an OTLP exporter. With no URL, the variables choose the transport as well."""
-    if not address and OtlpVariables(signal).wants_grpc():
+    """Open an OTLP exporter. The URL chooses the transport or, with none, the variables do."""
+    if OtlpVariables(signal, address).wants_grpc():
         from .grpc import OtlpGrpcExporter
 
-        return OtlpGrpcExporter("", settings, signal)
+        return OtlpGrpcExporter(address, settings, signal)
     return OtlpHttpExporter(address, settings, signal)
 
 
 class OtlpHttpExporter(OtlpExporter):
     def __init__(self, address: str, settings: Settings, signal: Signal = "traces") -> None:
-        variables = OtlpVariables(signal)
-        super().__init__(variables.http_endpoint(address), settings, gzip=variables.wants_gzip())
+        variables = OtlpVariables(signal, address)
+        super().__init__(variables.http_endpoint(), settings, variables)
         self.name = f"otlp:{self.endpoint.origin}{self.endpoint.path}"
         self._client = HttpClient(self.endpoint, variables.timeout_s())
         self._headers = {"content-type": _PROTOBUF} | ({"content-encoding": "gzip"} if self.gzip else {})
@@ -36,7 +38,8 @@ class OtlpHttpExporter(OtlpExporter):
             text = answer.body[:1000].decode(errors="replace") if kind != "text/html" else ""
             return self._client.failure(answer, count, WireMessage(answer.body).text(2) if kind == _PROTOBUF else text)
         if kind == "text/html" and answer.body:
-            return Outcome(rejected=range(count), reason="it answered with a web page, so it is not an OTLP receiver")
+            reason = "it answered with a web page, so it is not an OTLP receiver"
+            return Outcome(rejected=range(count), reason=reason, misconfigured=True)
         if kind == "application/json":
             with contextlib.suppress(ValueError, LookupError, TypeError, OverflowError):
                 fields = answer.json("partialSuccess")

@@ -3,17 +3,19 @@
 import base64
 import contextlib
 import ipaddress
+import os
 import re
 import socket
 import ssl
 from collections.abc import Mapping
-from urllib.parse import parse_qsl, quote, unquote, unquote_to_bytes, urlsplit
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from gputrace.errors import ConfigError
 
+from .redaction import Secrets
+
 _HEADER_NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
-_LONGEST_REASON = 300
-_SHORTEST_SECRET = 4
+TIMED_OUT = "timed out with no answer"
 
 
 class Endpoint:
@@ -36,14 +38,15 @@ class Endpoint:
         self.host, self.port = host, port or (443 if self.secure else 80)
         self.authority = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
         self.origin = f"{parts.scheme}://{self.authority}"
-        self.path = quote(parts.path, safe="/%:+,;=~")
-        self.query = f"?{quote(parts.query, safe='/%:+,;=~&')}" if parts.query else ""
+        self.path = quote(os.fsencode(parts.path), safe="/%:+,;=~")
+        self.query = f"?{quote(os.fsencode(parts.query), safe='/%:+,;=~&')}" if parts.query else ""
         self.headers: dict[str, str] = {}
         self.tls: ssl.SSLContext | None = None
-        self._secrets = [value for _, value in parse_qsl(parts.query)]
+        self.ca_file: str | None = None
+        self.secrets = Secrets()
+        self.secrets.add(*(pair.split("=", 1)[-1] for pair in self.query[1:].split("&")))
         if parts.username or parts.password:
-            self._secrets += [parts.password or "", unquote(parts.password or "")]
-            pair = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+            pair = unquote_to_bytes(os.fsencode(f"{parts.username}:{parts.password or ''}"))
             self.add_headers({"authorization": f"Basic {base64.b64encode(pair).decode()}"}, source)
 
     def add_headers(self, headers: Mapping[str, str], source: str) -> None:
@@ -51,41 +54,42 @@ class Endpoint:
             if not _HEADER_NAME.fullmatch(name.lower()) or not value.isprintable():
                 raise ConfigError(f"{source} has a character that an HTTP header cannot hold.")
             self.headers[name.lower()] = value
-            self._secrets += [value, value.rpartition(" ")[2]]
+            self.secrets.add_header(value)
 
-    def trust(self, ca_file: str | None, certificate: str | None = None, key: str | None = None) -> None:
+    def trust(
+        self, ca_file: str | None, certificate: str | None = None, key: str | None = None, *, and_system: bool = False
+    ) -> None:
         """Prepare TLS, if the URL asks for it. With no `ca_file`, the system's authorities are trusted."""
+        self.ca_file = loading = ca_file
         if not self.secure:
             return
-        loading = ca_file
         try:
             self.tls = ssl.create_default_context(cafile=ca_file)
+            if ca_file and and_system:
+                self.tls.load_default_certs()
             if certificate:
                 loading = f"{certificate} or its key"
                 self.tls.load_cert_chain(certificate, key, password="")  # or OpenSSL would ask on the terminal
         except OSError as error:
             cause = "it is not in PEM format, or is encrypted" if isinstance(error, ssl.SSLError) else error.strerror
-            raise ConfigError(f"{self.source}: the certificate {loading} cannot be loaded: {cause}.") from None
+            shown = "given as text, not as a path," if "-----BEGIN" in str(loading) else loading  # it may hold a key
+            raise ConfigError(f"{self.source}: the certificate {shown} cannot be loaded: {cause}.") from None
 
     def safe(self, text: str) -> str:
         """The text as one short line with no credentials, for a server may repeat what it was sent."""
-        for secret in sorted(self._secrets, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, "***")
-        words = " ".join(text[: 4 * _LONGEST_REASON].split())[:_LONGEST_REASON]
-        return "".join(char if char.isprintable() else "?" for char in words)
+        return self.secrets.redact(text)
 
     def explain(self, error: Exception) -> str:
         """Why a request got no answer."""
         if isinstance(error, ssl.SSLCertVerificationError):
-            return self.safe(f"its TLS certificate is not trusted ({error.verify_message})")
+            return f"its TLS certificate is not trusted ({error.verify_message})"
         if isinstance(error, ssl.SSLError):
             hint = "; it may want http://" if error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE") else ""
             return f"the TLS handshake or connection failed ({error.reason or type(error).__name__}){hint}"
         if isinstance(error, socket.gaierror):
             return f"the name {self.host} cannot be resolved"
         if isinstance(error, TimeoutError):
-            return "timed out with no answer"
+            return TIMED_OUT
         if isinstance(error, ConnectionRefusedError):
             return "connection refused"
         if isinstance(error, ConnectionError):

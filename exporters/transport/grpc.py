@@ -5,6 +5,7 @@ program's standard error and leaves the child with the parent's poller, which a 
 """
 
 import contextlib
+import logging
 import struct
 import time
 import zlib
@@ -16,16 +17,22 @@ import h2.connection
 import h2.events
 import h2.exceptions
 
+from gputrace.process import threads
 from gputrace.version import VERSION
 
 from ..encoding.protobuf_wire import varint
 from .endpoint import Endpoint
 from .http import Unanswered
-from .sockets import TlsSocket, connect
+from .sockets import Connection
 
 _LARGEST_ANSWER = 1 << 22
 _SETTINGS = b"\x04"  # the type of the frame with which a server begins
 _FRAME = struct.Struct(">?I")  # whether the message is compressed, and its length
+
+# The header decoder logs what it reads at debug level, and a server's message may repeat our credentials.
+_decoding: set[int] = set()
+for _logger in ("hpack.hpack", "hpack.table"):
+    logging.getLogger(_logger).addFilter(lambda record: threads.get_ident() not in _decoding)
 
 
 @dataclass(slots=True)
@@ -101,8 +108,8 @@ class _Channel:
 
     def __init__(self, endpoint: Endpoint, deadline: float) -> None:
         self._deadline = deadline
-        plain = connect((endpoint.host, endpoint.port), self._time_left_s())
-        self._socket = TlsSocket(plain, endpoint.tls, endpoint.host) if endpoint.tls else plain
+        connection = Connection(endpoint, self._time_left_s())
+        self._socket, self._bytes = connection.socket, connection.stream
         self._http = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="latin-1"))
         self._http.encoder = _PlainHeaders()  # type: ignore[assignment]
         self._http.initiate_connection()
@@ -122,10 +129,10 @@ class _Channel:
                 size = min(size, http.max_outbound_frame_size)
                 http.send_data(self._stream, body[sent : sent + size], end_stream=sent + size == len(body))
                 sent += size
-            self._socket.settimeout(self._time_left_s())
+            self._socket.timeout_s = self._time_left_s()
             if outgoing := http.data_to_send():
                 with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # it may have answered first
-                    self._socket.sendall(outgoing)
+                    self._bytes.sendall(outgoing)
             self._receive()
         if sent < len(body):
             with contextlib.suppress(h2.exceptions.ProtocolError):
@@ -133,8 +140,7 @@ class _Channel:
         return self._reply
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.close()
+        self._socket.close()
 
     def _time_left_s(self) -> float:
         if (left_s := self._deadline - time.monotonic()) <= 0:
@@ -143,18 +149,25 @@ class _Channel:
 
     def _catch_up(self) -> None:
         """Read what came while idle, as the server may have announced that it is closing."""
-        self._socket.settimeout(0)
-        with contextlib.suppress(BlockingIOError):
+        self._socket.timeout_s = 0
+        with contextlib.suppress(TimeoutError):
             self._receive()
 
+    def _decode(self, data: bytes) -> list[h2.events.Event]:
+        _decoding.add(threads.get_ident())
+        try:
+            return self._http.receive_data(data)
+        finally:
+            _decoding.discard(threads.get_ident())
+
     def _receive(self) -> None:
-        if not (data := self._socket.recv(1 << 16)):
+        if not (data := self._bytes.recv(1 << 16)):
             raise ConnectionResetError
         if not self._greeted and data[3:4] not in (b"", _SETTINGS):
             raise h2.exceptions.ProtocolError  # h2 would take the text for the length of a frame, and wait for it
         self._greeted = True
         reply = self._reply
-        for event in self._http.receive_data(data):
+        for event in self._decode(data):
             if isinstance(event, h2.events.ConnectionTerminated) and not reply.ended:
                 raise ConnectionResetError
             if getattr(event, "stream_id", None) != self._stream:

@@ -1,39 +1,44 @@
-"""Sockets, plain and TLS, that are the same whether or not gevent has patched the standard library, and when.
-
-gevent's sockets would start an event loop on our thread, which can deadlock with the program starting its own.
-"""
+"""Connections, plain and TLS, that are the same whether or not gevent has patched the standard library, and when."""
 
 import _socket
-import io
-import socket
 import ssl
-import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from gputrace.process import threads
-from gputrace.process.descriptors import Descriptor
-from gputrace.process.fork import reset_in_child
+from gputrace.process.sockets import OwnedSocket
+
+from .endpoint import Endpoint
 
 Result = TypeVar("Result")
 
-_plain_socket: type[socket.socket] = threads.unpatched("socket", "socket")
 _READ_BYTES = 1 << 16
-_opened: weakref.WeakKeyDictionary[socket.socket, Descriptor] = weakref.WeakKeyDictionary()
 
 
-def connect(address: tuple[str, int], timeout_s: float, source: object = None) -> socket.socket:
-    """Open a TCP connection, as `socket.create_connection` does."""
+class Connection:
+    """A TCP connection to a server, which `secure` wraps in TLS: twice, for a tunnel through an https:// proxy."""
+
+    def __init__(self, server: Endpoint, timeout_s: float) -> None:
+        self.socket = _connect(server.host, server.port, timeout_s)
+        self.stream: OwnedSocket | TlsStream = self.socket
+        self.secure(server)
+
+    def secure(self, server: Endpoint) -> None:
+        """Begin TLS, if the server's URL asks for it."""
+        try:
+            if server.tls:
+                self.stream = TlsStream(self.stream, server.tls, server.host)
+        except BaseException:
+            self.socket.close()
+            raise
+
+
+def _connect(host: str, port: int, timeout_s: float) -> OwnedSocket:
     failure = OSError("the host has no address")
-    host, port = address
-    for family, kind, protocol, _, found in _socket.getaddrinfo(host.encode(), port, 0, socket.SOCK_STREAM):
+    for family, _, _, _, address in _socket.getaddrinfo(host.encode(), port, 0, _socket.SOCK_STREAM):
         plain = None
         try:
-            plain = _plain_socket(family, kind, protocol)
-            _opened[plain] = Descriptor(plain.fileno())
-            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            plain.settimeout(timeout_s)
-            plain.connect(found)
+            plain = OwnedSocket(family, timeout_s)
+            plain.connect(address)
         except OSError as error:
             if plain:
                 plain.close()
@@ -44,30 +49,14 @@ def connect(address: tuple[str, int], timeout_s: float, source: object = None) -
     raise failure
 
 
-def _close_inherited() -> None:
-    """Close a forked child's copies, which would keep a connection open after the parent has closed it."""
-    for plain, descriptor in list(_opened.items()):
-        if plain.detach() == descriptor.number:  # it is -1 once the socket is closed
-            descriptor.close()
-    _opened.clear()
+class TlsStream:
+    """TLS over another stream. It verifies the peer as `context` says."""
 
-
-reset_in_child(_close_inherited)
-
-
-class TlsSocket:
-    """TLS over a connected socket, with what `http.client` needs of one. It verifies the peer as `context` says."""
-
-    def __init__(self, plain: socket.socket, context: ssl.SSLContext, host: str) -> None:
-        self._plain = plain
-        self.settimeout, self.gettimeout, self.close = plain.settimeout, plain.gettimeout, plain.close
+    def __init__(self, inner: "OwnedSocket | TlsStream", context: ssl.SSLContext, host: str) -> None:
+        self._inner = inner
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
-        try:
-            self._drive(self._tls.do_handshake)
-        except OSError:
-            plain.close()
-            raise
+        self._drive(self._tls.do_handshake)
 
     def sendall(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -81,39 +70,17 @@ class TlsSocket:
         except (ssl.SSLZeroReturnError, ssl.SSLEOFError):
             return b""
 
-    def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(_Reader(self, keeper=self._plain.makefile("rb", 0)))
-
     def _drive(self, operation: Callable[..., Result], *arguments: object) -> Result:
         while True:
             try:
                 return operation(*arguments)
             except ssl.SSLWantReadError:
                 self._flush()
-            if data := self._plain.recv(_READ_BYTES):
+            if data := self._inner.recv(_READ_BYTES):
                 self._incoming.write(data)
             else:
                 self._incoming.write_eof()
 
     def _flush(self) -> None:
         if self._outgoing.pending:
-            self._plain.sendall(self._outgoing.read())
-
-
-class _Reader(io.RawIOBase):
-    """A file that reads from a `TlsSocket`. `keeper` holds it open, as `http.client` may close it before reading."""
-
-    def __init__(self, source: TlsSocket, keeper: io.RawIOBase) -> None:
-        self._source, self._keeper = source, keeper
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._source.recv(min(len(buffer), _READ_BYTES))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def close(self) -> None:
-        self._keeper.close()
-        super().close()
+            self._inner.sendall(self._outgoing.read())

@@ -44,7 +44,7 @@ def certificate(tmp_path_factory):
     openssl = shutil.which("openssl") or pytest.skip("openssl is not installed")
     pem, key = (tmp_path_factory.mktemp("tls") / name for name in ("certificate.pem", "key.pem"))
     command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test"
-    extension = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "keyUsage=digitalSignature,keyCertSign"]
+    extension = ["-addext", "subjectAltName=IP:127.0.0.1,DNS:127.1", "-addext", "keyUsage=digitalSignature,keyCertSign"]
     subprocess.run(
         [openssl, *command.split(), *extension, "-keyout", key, "-out", pem], check=True, capture_output=True
     )

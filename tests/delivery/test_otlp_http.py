@@ -199,22 +199,16 @@ def test_credentials_reach_the_receiver_and_nothing_else(receiver, monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    ("export", "variables", "cause"),
+    ("export", "cause"),
     [
-        ("otlp:ftp://me:secret@127.0.0.1", {}, "needs a URL"),
-        ("otlp:http://me:se/secret@127.0.0.1", {}, "%2F"),
-        ("otlp:http://me:secret@127.0.0.1:99999", {}, "port"),
-        ("otlp:https://127.0.0.1:1", {"CERTIFICATE": "/absent.pem"}, "/absent.pem"),
-        ("otlp:http://127.0.0.1:1", {"HEADERS": "Bearer secret"}, "name=value"),
-        ("otlp:http://127.0.0.1:1", {"HEADERS": "key=secret%0D%0Aother: 1"}, "cannot hold"),
-        ("otlp:http://127.0.0.1:1", {"TIMEOUT": "soon"}, "milliseconds"),
-        ("otlp:http://127.0.0.1:1", {"COMPRESSION": "zstd"}, "gzip or none"),
-        ("elasticsearch", {}, "needs a URL"),
+        ("otlp:ftp://me:secret@127.0.0.1", "needs a URL"),
+        ("otlp:http://me:se/secret@127.0.0.1", "%2F"),
+        ("otlp:http://me:secret@127.0.0.1:99999", "port"),
+        ("me-secret:more@127.0.0.1", "not a kind"),
+        ("elasticsearch", "needs a URL"),
     ],
 )
-def test_a_wrong_address_or_variable_is_named_without_its_secret(monkeypatch, export, variables, cause):
-    for name, value in variables.items():
-        monkeypatch.setenv(OTLP + name, value)
+def test_a_wrong_address_is_named_without_its_secret(export, cause):
     with pytest.raises(gputrace.ConfigError, match=cause) as caught:
         gputrace.configure(export=export)
     assert "secret" not in str(caught.value)

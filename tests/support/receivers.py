@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import json
+import select
 import socket
 import threading
 import time
@@ -110,6 +111,19 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(reply.body)
 
     do_GET = do_PUT = do_POST
+
+    def do_CONNECT(self):
+        """Act as a proxy, for servers on this machine."""
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        reply = self.server.answer(Request(self.command, self.path, headers, b"", time.monotonic()))
+        self.send_response(reply.status, repr(headers))
+        self.end_headers()
+        if reply.status == 200:
+            with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as server:
+                other = {server: self.connection, self.connection: server}
+                while data := (source := select.select(other, [], [])[0][0]).recv(1 << 16):
+                    other[source].sendall(data)
+        raise ConnectionResetError
 
     def log_message(self, *arguments):
         pass
