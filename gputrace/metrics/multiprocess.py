@@ -2,9 +2,12 @@
 
 Each process holds a shared lock on the directory, and an exclusive one on its own file. The kernel releases them
 however the process ends. Whoever holds `port.lock` serves, and alone moves the files of the dead into the archive.
+
+A process whose descriptors were closed looks dead. It joins again with a new file, for what it has counted since.
 """
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import json
@@ -15,6 +18,7 @@ import sys
 import tempfile
 import time
 from array import array
+from collections.abc import Iterator
 from typing import Any
 
 from gputrace.metrics.totals import Key, LabelLimit, Series, add_to
@@ -22,17 +26,46 @@ from gputrace.process import threads
 from gputrace.process.descriptors import Descriptor
 from gputrace.schema.metrics import INSTRUMENTS
 
-_LAYOUT = 1  # raise it with any change to these files
+_LAYOUT = 2  # raise it with any change to these files
 _ARCHIVE = "archive.json"
+_GENERATION = "generation"  # a file whose first bytes are new each time that the directory is emptied
 _SUFFIX = ".ledger"  # of a `SeriesFile`
 _HEADER = struct.Struct("II")  # the bytes of the key, which is JSON; and the number of figures, which are doubles
 _ENTRIES_A_SLICE = 200
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
 
-def _try_lock(descriptor: int, mode: int) -> bool:
+def _checked(descriptor: Descriptor) -> int:
+    if not descriptor.is_open():
+        raise OSError(errno.EBADF, "the program closed the file's descriptor")
+    return descriptor.number
+
+
+@contextlib.contextmanager
+def _opened(path: str, flags: int = os.O_RDONLY) -> Iterator[Descriptor]:
+    """Open a file for the block. A file object would close its number, whoever had it by then."""
+    with contextlib.closing(Descriptor(os.open(path, flags, 0o600))) as descriptor:
+        yield descriptor
+
+
+def _read_all(descriptor: Descriptor) -> bytes:
+    return b"".join(iter(lambda: os.read(_checked(descriptor), 1 << 16), b""))
+
+
+def _read_file(path: str) -> bytes:
+    with _opened(path) as descriptor:
+        return _read_all(descriptor)
+
+
+def _write_all(descriptor: Descriptor, content: bytes | bytearray) -> None:
+    done = 0
+    while done < len(content):  # a write cut short by a full disk raises when it is continued
+        done += os.pwrite(_checked(descriptor), content[done:], done)
+
+
+def _try_lock(descriptor: Descriptor, mode: int) -> bool:
     try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        fcntl.flock(_checked(descriptor), mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
@@ -56,43 +89,53 @@ def _private_directory(address: object) -> str:
 class SharedFigures:
     """This process's files and locks in the shared directory. One thread uses it at a time."""
 
-    def __init__(self, address: object) -> None:
+    def __init__(self, address: object, lost: "SharedFigures | None" = None) -> None:
+        """Join the directory. `lost` is this process's earlier share, if the program closed its descriptors."""
+        if lost:
+            lost.close_descriptors()
         self._path = _private_directory(address)
         self._held: list[Descriptor] = []
         try:
-            self._join()
+            self._join(lost)
         except OSError:
             self.close_descriptors()
             raise
 
-    def _join(self) -> None:
+    def _join(self, lost: "SharedFigures | None") -> None:
         program, self._is_worker = program_and_is_worker()
         self._directory = self._open(".", os.O_RDONLY)
         self.was_first = _try_lock(self._directory, fcntl.LOCK_EX)
         marker = os.path.join(self._path, f"{program}.program")
-        if self.was_first and not (self._is_worker and os.path.exists(marker)):
+        if self.was_first and not lost and not (self._is_worker and os.path.exists(marker)):
             self._empty()
         deadline = time.monotonic() + 2
         while not _try_lock(self._directory, fcntl.LOCK_SH):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"another process keeps {self._path} locked")
             threads.pause(0.002)
-        os.close(os.open(marker, os.O_CREAT, 0o600))
+        Descriptor(os.open(marker, os.O_CREAT, 0o600)).close()
+        self._generation: bytes = self._read_generation()
         self._port_lock = self._open("port.lock", os.O_RDWR | os.O_CREAT)
         # It gets its name only once it is locked, or it would be taken for a dead process's.
         name = os.path.join(self._path, os.urandom(8).hex())
         descriptor = self._open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        _try_lock(descriptor, fcntl.LOCK_EX)
         os.rename(name, name + _SUFFIX)
-        self.own_file = SeriesFile(descriptor)
+        counted = lost.own_file.published if lost and lost._generation == self._generation else {}
+        self.own_file: SeriesFile = SeriesFile(descriptor, counted)
 
-    def _open(self, name: str, flags: int) -> int:
-        descriptor = os.open(os.path.join(self._path, name), flags, 0o600)
-        self._held.append(Descriptor(descriptor))
-        return descriptor
+    def _read_generation(self) -> bytes:
+        with _opened(os.path.join(self._path, _GENERATION), os.O_RDWR | os.O_CREAT | os.O_APPEND) as file:
+            if not _read_all(file):
+                os.write(_checked(file), os.urandom(8))  # of two that append at once, the first wins
+            return os.pread(_checked(file), 8, 0)
+
+    def _open(self, name: str, flags: int) -> Descriptor:
+        self._held.append(Descriptor(os.open(os.path.join(self._path, name), flags, 0o600)))
+        return self._held[-1]
 
     def is_intact(self) -> bool:
-        return all(descriptor.is_open() for descriptor in self._held)
+        return bool(self._held) and all(descriptor.is_open() for descriptor in self._held)
 
     def _empty(self) -> None:
         for name in os.listdir(self._path):
@@ -106,8 +149,8 @@ class SharedFigures:
     def total(self) -> Series:
         """Return the sum over every process, living or dead. Only the holder of the port may ask."""
         archive: dict[str, list[Any]] = {"pairs": [], "blockers": [], "absorbed": [], "series": []}
-        with contextlib.suppress(FileNotFoundError), open(os.path.join(self._path, _ARCHIVE), "rb") as file:
-            archive = json.load(file)
+        with contextlib.suppress(FileNotFoundError):
+            archive = json.loads(_read_file(os.path.join(self._path, _ARCHIVE)))
         limit = LabelLimit(archive["pairs"], archive["blockers"])
         past: Series = {tuple(key): figures for key, figures in archive["series"]}
         present: Series = {}
@@ -115,9 +158,9 @@ class SharedFigures:
         for name in os.listdir(self._path):
             if not name.endswith(_SUFFIX):
                 continue
-            with open(os.path.join(self._path, name), "rb") as file:
-                is_dead = _try_lock(file.fileno(), fcntl.LOCK_SH)
-                series = {} if name in archive["absorbed"] else _read_series(file.read())
+            with _opened(os.path.join(self._path, name)) as file:
+                is_dead, content = _try_lock(file, fcntl.LOCK_SH), _read_all(file)
+            series = {} if name in archive["absorbed"] else _read_series(content)
             if is_dead:
                 dead.append(name)
             for at, (key, figures) in enumerate(series.items(), 1):
@@ -136,16 +179,17 @@ class SharedFigures:
         # The archive names the files that it holds, so that a kill before they are deleted counts none twice.
         content = {"pairs": [*limit.pairs], "blockers": [*limit.blockers], "absorbed": dead, "series": [*past.items()]}
         path = os.path.join(self._path, _ARCHIVE)
-        with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            file.write(json.dumps(content))
+        with _opened(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
+            _write_all(file, json.dumps(content).encode())
+        _checked(self._port_lock)  # without it, another process may be archiving too
         os.replace(f"{path}.new", path)
         for name in dead:
             os.unlink(os.path.join(self._path, name))
 
     def leave(self) -> None:
-        for descriptor in self._held:
-            fcntl.flock(descriptor.number, fcntl.LOCK_UN)  # a child that was just forked may still have a copy
         with contextlib.suppress(OSError):
+            for descriptor in self._held:
+                _try_lock(descriptor, fcntl.LOCK_UN)  # a child that was just forked may still have a copy
             if not self._is_worker and _try_lock(self._directory, fcntl.LOCK_EX):
                 self._empty()
         self.close_descriptors()
@@ -163,8 +207,10 @@ class SeriesFile:
     writer that was killed, gets for each figure either its old value or its new one.
     """
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: Descriptor, counted: Series) -> None:
+        """`counted` is what this process's earlier files hold."""
         self._descriptor = descriptor
+        self._counted = self.published = counted
         self._content = bytearray()
         self._offsets: dict[Key, int] = {}
         self._written: Series = {}
@@ -177,14 +223,15 @@ class SeriesFile:
                 name += b" " * (-len(name) % 8)
                 self._content += _HEADER.pack(len(name), len(figures)) + name
                 self._offsets[key] = len(self._content)
+            if key in self._counted and INSTRUMENTS[key[0]].kind != "gauge":
+                figures = [now - before for now, before in zip(figures, self._counted[key], strict=True)]
             offset = self._offsets[key]
             self._content[offset : offset + 8 * len(figures)] = array("d", figures).tobytes()
             if at % _ENTRIES_A_SLICE == 0:
                 threads.pause()
-        done = 0
-        while changed and done < len(self._content):  # a write cut short by a full disk raises when it is continued
-            done += os.pwrite(self._descriptor, self._content[done:], done)
-        self._written = series
+        if changed:
+            _write_all(self._descriptor, self._content)
+        self._written, self.published = series, self._counted | series
 
 
 def _read_series(content: bytes) -> Series:
@@ -212,8 +259,7 @@ def program_and_is_worker() -> tuple[str, bool]:
     pid = os.getpid()
     try:
         while True:
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                fields = file.read().rpartition(b")")[2].split()
+            fields = _read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
             parent, flags, started = int(fields[1]), int(fields[6]), fields[19].decode()
             if not (parent and (flags & _FORKED_WITHOUT_EXEC or _spawned(pid))):
                 return f"{pid}-{started}", pid != os.getpid()
@@ -227,6 +273,5 @@ def _spawned(pid: int) -> bool:
     if pid == os.getpid():
         command = " ".join(sys.orig_argv)
     else:
-        with open(f"/proc/{pid}/cmdline", errors="replace") as file:
-            command = file.read().replace("\0", " ")
+        command = _read_file(f"/proc/{pid}/cmdline").decode(errors="replace").replace("\0", " ")
     return " -c from multiprocessing." in command

@@ -24,7 +24,7 @@ from gputrace.process import threads
 from gputrace.schema.attributes import SCOPE_NAME
 from gputrace.schema.metrics import INSTRUMENTS, LABEL_KEYS, Instrument
 from gputrace.schema.record import Attributes
-from gputrace.settings import units
+from gputrace.settings import otel, units
 from gputrace.settings.table import Settings
 from gputrace.version import VERSION
 
@@ -39,8 +39,13 @@ class OtlpMetrics(Metrics):
 
     def __init__(self, settings: Settings, resource: Attributes, gauges: Gauges) -> None:
         super().__init__(resource, gauges)
-        self._interval_s = _interval_s()
-        self._sender = _open_sender(settings)
+        self._interval_s = otel.read(_interval_s, _INTERVAL) or _DEFAULT_INTERVAL_S
+        try:
+            self._sender = _open_sender(settings)
+        except otel.VariableError as error:
+            threads.warn("metrics variable", f"metrics=otlp sends nothing: {error}")
+            self.stopped = True
+            return
         # Prometheus tells processes apart by this attribute alone. Workers inherit a given one, so it is extended.
         given, own = resource.get("service.instance.id"), f"{os.getpid()}-{os.urandom(4).hex()}"
         self._resource = {**resource, "service.instance.id": f"{given}-{own}" if given else own}
@@ -58,6 +63,8 @@ class OtlpMetrics(Metrics):
 
     def flush(self, deadline: float) -> bool:
         """Push what has changed, and return whether that was over by the deadline."""
+        if self.stopped:
+            return True
         asked_at = time.monotonic()
 
         def push() -> bool:
@@ -68,9 +75,11 @@ class OtlpMetrics(Metrics):
 
         if not self.has_thread:
             self._sender.deadline = deadline
-        return self.stopped or bool(self.call(push, deadline))
+        return bool(self.call(push, deadline))
 
     def close(self, deadline: float) -> None:
+        if self.stopped:
+            return
         if not self.flush(deadline):
             threads.warn("metrics", f"the last metrics were not delivered to {self._sender.name} in time")
         self.stop()
@@ -92,12 +101,8 @@ class OtlpMetrics(Metrics):
         self._failing = bool(reason)
 
 
-def _interval_s() -> float:
-    text = os.environ.get(_INTERVAL, "").strip()
-    try:
-        return units.positive_duration(f"{text}ms" if text[-1].isdigit() else text) if text else _DEFAULT_INTERVAL_S
-    except ValueError:
-        raise ConfigError(f"{_INTERVAL} is {text!r}, but it must be a number of milliseconds above 0.") from None
+def _interval_s(text: str) -> float:
+    return units.positive_duration(f"{text}ms" if text[-1].isdigit() else text)
 
 
 def _open_sender(settings: Settings) -> Any:

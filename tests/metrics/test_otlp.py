@@ -92,10 +92,29 @@ def test_a_hung_collector_does_not_hold_a_flush_or_the_shutdown(collector, monke
     assert "the last metrics were not delivered" in caplog.text
 
 
-def test_a_wrong_interval_is_refused(collector, monkeypatch):
-    monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "soon")
-    with pytest.raises(gputrace.ConfigError, match="OTEL_METRIC_EXPORT_INTERVAL is 'soon'"):
-        gputrace.configure(metrics="otlp")
+@pytest.mark.parametrize(
+    ("variable", "value", "pushed"),
+    [("OTEL_METRIC_EXPORT_INTERVAL", "soon", [1]), ("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", "ftp://me:secret@x", [])],
+)
+def test_a_wrong_variable_gets_one_warning_and_tracing_goes_on(collector, monkeypatch, caplog, variable, value, pushed):
+    monkeypatch.setenv(variable, value)
+    gputrace.configure(metrics="otlp")
+    infer()
+    assert gputrace.flush() and gputrace.stats()["processed"] == 1
+    gputrace.shutdown()
+    (line,) = caplog.messages
+    assert variable in line and "secret" not in line and counts(collector) == pushed
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "pushed"),
+    [("OTEL_SDK_DISABLED", "true", []), ("OTEL_METRICS_EXPORTER", "none", []), ("OTEL_TRACES_EXPORTER", "none", [1])],
+)
+def test_the_sdks_switches_turn_the_push_off(collector, monkeypatch, variable, value, pushed):
+    monkeypatch.setenv(variable, value)
+    gputrace.configure(metrics="otlp")
+    infer()
+    assert gputrace.flush() and counts(collector) == pushed
 
 
 def test_each_process_is_its_own_series_and_pushes_at_exit(collector, python):

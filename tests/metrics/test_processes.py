@@ -187,18 +187,52 @@ def test_gunicorn_is_counted_exactly_while_workers_are_replaced_and_killed(port,
     assert seen == sorted(seen)
 
 
-def test_a_program_that_closes_every_descriptor_keeps_its_own_files_unharmed(port, python, tmp_path):
+@pytest.mark.parametrize("forks", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_daemon_that_closes_every_descriptor_keeps_its_sockets_and_its_counts(port, python, tmp_path, forks):
     program = f"""
-        import os, gputrace
+        import os, socket, gputrace
+        from gputrace.process import sockets
+        from support.daemon import check_untouched, replace_descriptors
+        from support.scraping import scrape
+        from support.waiting import wait_until
+        os.umask(0)
         gputrace.configure(metrics="prometheus:{port}", flush_on_sigterm=False)
+        if {forks} and os.fork():
+            os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        for tasks in (1, 2, 3):
+            gputrace.trace(len)("")
+            gputrace.flush(30)
+            silent = wait_until(lambda: scrape({port}) and socket.create_connection(("127.0.0.1", {port})))
+            assert wait_until(lambda: scrape({port})).sum("tasks_total") == tasks
+            silent.detach()
+            wait_until(lambda: len(sockets._open) == 2)  # the scrapes are over; the port and the silent client are left
+            if tasks > 1:
+                check_untouched(own)
+            own = replace_descriptors(40 * tasks)
+        gputrace.shutdown()
+        check_untouched(own)
+    """
+    assert python(program).stderr == ""
+    assert not [path for path in tmp_path.glob("gputrace-metrics-*/**/*") if path.stat().st_mode & 0o077]
+
+
+def test_a_daemon_keeps_its_counts_when_the_last_other_process_clears_up(port, python):
+    program = f"""
+        import os, signal, gputrace
+        from support.scraping import scrape
+        from support.waiting import wait_until
+        gputrace.configure(metrics="prometheus:{port}", flush_on_sigterm=False)
+        if child := os.fork():
+            os.waitpid(child, os.WUNTRACED)
+            gputrace.shutdown()
+            os.kill(child, signal.SIGCONT)
+            os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        gputrace.trace(len)("")
         gputrace.flush(30)
         os.closerange(3, 100)
-        files = [open(f"{{number}}.txt", "w") for number in range(10)]
+        os.kill(os.getpid(), signal.SIGSTOP)
         gputrace.trace(len)("")
-        gputrace.shutdown()
-        for file in files:
-            file.write("mine")
-            file.close()
+        gputrace.flush(30)
+        print(wait_until(lambda: scrape({port})).sum("tasks_total"))
     """
-    assert "its files were closed" in python(program).stderr
-    assert [path.read_text() for path in tmp_path.glob("*.txt")] == ["mine"] * 10
+    assert python(program).stdout == "2.0\n"
