@@ -6,13 +6,12 @@ redirect for success.
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.metadata import entry_points
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.sdk.metrics import export as sdk
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
@@ -41,6 +40,7 @@ class OtlpMetrics(Metrics):
         super().__init__(resource, gauges)
         self._interval_s = otel.read(_interval_s, _INTERVAL) or _DEFAULT_INTERVAL_S
         try:
+            _encoder()
             self._sender = _open_sender(settings)
         except otel.VariableError as error:
             threads.warn("metrics variable", f"metrics=otlp sends nothing: {error}")
@@ -105,6 +105,14 @@ def _interval_s(text: str) -> float:
     return units.positive_duration(f"{text}ms" if text[-1].isdigit() else text)
 
 
+def _encoder() -> Callable[[sdk.MetricsData], Any]:
+    try:
+        from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+    except ValueError as error:  # the SDK reads OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT as it is imported
+        raise otel.VariableError(str(error)) from None
+    return encode_metrics
+
+
 def _open_sender(settings: Settings) -> Any:
     """Open a sender to the endpoint that the variables name, or else to the collector that gets the spans."""
     scheme, address = "otlp", ""
@@ -149,6 +157,6 @@ def request(series: Series, resource: Attributes, start_ns: int, now_ns: int) ->
     entries, parts = sorted(series.items()), []
     for at in range(0, len(entries), _SERIES_A_SLICE):
         data = metrics_data(dict(entries[at : at + _SERIES_A_SLICE]), resource, start_ns, now_ns)
-        parts.append(encode_metrics(data).SerializeToString())
+        parts.append(_encoder()(data).SerializeToString())
         threads.pause()
     return b"".join(parts)

@@ -106,6 +106,13 @@ def test_a_wrong_variable_gets_one_warning_and_tracing_goes_on(collector, monkey
     assert variable in line and "secret" not in line and counts(collector) == pushed
 
 
+@pytest.mark.full
+def test_a_variable_that_stops_the_sdk_from_loading_leaves_files_on(collector, python, tmp_path):
+    env = {"GPUTRACE_EXPORT": "file:out", "GPUTRACE_METRICS": "otlp", "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "many"}
+    assert "Traceback" not in python("import gputrace; gputrace.trace(len)('')", env=env).stderr
+    assert list((tmp_path / "out").glob("*.jsonl"))
+
+
 @pytest.mark.parametrize(
     ("variable", "value", "pushed"),
     [("OTEL_SDK_DISABLED", "true", []), ("OTEL_METRICS_EXPORTER", "none", []), ("OTEL_TRACES_EXPORTER", "none", [1])],

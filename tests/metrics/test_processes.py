@@ -198,10 +198,12 @@ def test_a_daemon_that_closes_every_descriptor_keeps_its_sockets_and_its_counts(
         os.umask(0)
         gputrace.configure(metrics="prometheus:{port}", flush_on_sigterm=False)
         if {forks} and os.fork():
+            gputrace.shutdown()
             os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
         for tasks in (1, 2, 3):
             gputrace.trace(len)("")
             gputrace.flush(30)
+            wait_until(lambda: sockets._open)  # the port is ours, and not the parent's
             silent = wait_until(lambda: scrape({port}) and socket.create_connection(("127.0.0.1", {port})))
             assert wait_until(lambda: scrape({port})).sum("tasks_total") == tasks
             silent.detach()
