@@ -9,7 +9,7 @@ from typing import Any
 from gputrace.errors import ConfigError
 from gputrace.process.service import Service
 from gputrace.process.threads import warn
-from gputrace.settings import units
+from gputrace.settings import otel, units
 from gputrace.settings.table import TABLE, Settings, parse
 
 # How `gputrace run` and `configure()` reach other processes. The last two hold JSON objects of settings.
@@ -183,4 +183,4 @@ def resolve(
     values["export"] = (*values.get("export", ()), *(r for r in recordings if r not in values.get("export", ())))
     if recordings and len(values["export"]) == len(recordings):  # no backend holds the rest of the trace
         values.setdefault("parent_sampling", "ignore")
-    return Settings(**_from_otel_sampler(sets_rate="sample_rate" not in values) | values)
+    return otel.without_disabled(Settings(**_from_otel_sampler(sets_rate="sample_rate" not in values) | values))
