@@ -25,8 +25,12 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(VERSION, prog_name="gputrace")
-def gputrace() -> None:
+@click.pass_context
+def gputrace(context: click.Context) -> None:
     """See where each request to a GPU service spent its time, and what it waited behind."""
+    # Nothing that we create may be writable by everybody. `run` gives its command the umask that we were given.
+    context.obj = given = os.umask(0o022)
+    os.umask(given if given & 0o002 else given | 0o022)
 
 
 def _refuse(message: str) -> int:
@@ -46,6 +50,8 @@ def _run() -> int:
         return _refuse(str(error))
     except click.Abort:
         return 130
+    except MemoryError:
+        return _refuse("There is not enough memory.")
     except OSError as error:
         return _refuse(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
     return status if isinstance(status, int) else 0

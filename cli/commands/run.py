@@ -1,29 +1,23 @@
 """`gputrace run`: run a command traced, then summarise what it recorded or say why it recorded nothing."""
 
-import contextlib
 import importlib.metadata
 import json
 import os
-import signal
 import tempfile
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
-from gputrace.errors import ConfigError, InputError, printable
-from gputrace.process.descriptors import is_held
-from gputrace.settings import run_plan, sources
-from gputrace.settings.run_plan import Plan, note_on, read_note
+from gputrace.errors import ConfigError, InputError
+from gputrace.settings import Settings, run_plan, sources
+from gputrace.settings.run_plan import Plan
 
 from ..latest_run import new_run_directory, remember_run
 from ..options import given_settings, setting_flags
+from ..summary import FILES, Summary
 from ..supervisor import end_as, supervise
-
-_FILES = "gputrace-*.jsonl"
-_PATIENCE_S = 1.0
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False}, options_metavar="[OPTIONS] --")
@@ -40,7 +34,9 @@ _PATIENCE_S = 1.0
 @click.option("--cupy-kernels", is_flag=True, help="Trace calls of CuPy's raw, elementwise and reduction kernels.")
 @setting_flags()
 @click.argument("words", nargs=-1, metavar="COMMAND...", type=click.UNPROCESSED)
+@click.pass_obj
 def command(
+    umask: int,
     output: str | None,
     append: bool,
     targets: tuple[str, ...],
@@ -53,24 +49,24 @@ def command(
     if not words:
         raise click.UsageError("Give a command to run, as in: gputrace run -- python serve.py")
     settings = given_settings(flags)
-    _check_destinations(settings)
+    resolved = sources.resolve(sources.inherited(), settings)
+    _check_destinations(resolved)
     wanted = Plan(tuple(dict.fromkeys(map(_parse_target, targets))), not no_auto, cupy_kernels)
     directory = new_run_directory() if output is None else _prepare(output, append)
     with tempfile.TemporaryDirectory(prefix="gputrace-notes-", ignore_cleanup_errors=True) as notes:
+        environment = _environment(directory, settings, wanted, notes)
         try:
-            status = supervise(words, _environment(directory, settings, wanted, notes), lambda: remember_run(directory))
+            ending = supervise(words, environment, umask, lambda: remember_run(directory))
         except InputError:
             if output is None:
                 directory.rmdir()
             raise
-        with contextlib.suppress(KeyboardInterrupt, OSError):  # the status stays the command's, whatever stderr is
-            _summarise(directory, notes, wanted, status)
-    return end_as(status)
+        Summary(directory, notes, wanted, ending, resolved.exit_timeout).show()
+    return end_as(ending.status)
 
 
-def _check_destinations(settings: Mapping[str, Any]) -> None:
+def _check_destinations(resolved: Settings) -> None:
     """Refuse a wrong setting now, where the program would only log it and run untraced."""
-    resolved = sources.resolve(sources.inherited(), settings)
     if others := [target for target in resolved.export if not str(target).startswith("perfetto:")]:
         from gputrace.delivery.registry import open_exporter
 
@@ -97,7 +93,7 @@ def _prepare(output: str, append: bool) -> Path:
     directory.mkdir(parents=True, exist_ok=True)
     if not os.access(directory, os.W_OK | os.X_OK):
         raise ConfigError(f"-o {output}: it cannot be written to.")
-    if not append and any(directory.glob(_FILES)):
+    if not append and any(directory.glob(FILES)):
         raise ConfigError(f"-o {output}: it already holds a recording. Choose another directory, or add --append.")
     return directory
 
@@ -120,73 +116,3 @@ def _environment(directory: Path, settings: Mapping[str, Any], wanted: Plan, not
 
 def _entries(variable: str) -> list[str]:
     return os.environ[variable].split(os.pathsep) if os.environ.get(variable) else []
-
-
-def _summarise(directory: Path, notes: str, wanted: Plan, status: int) -> None:
-    for problem in _problems(notes, wanted):
-        _say(problem)
-    if not _writers_have_finished(directory):
-        _say("Some processes are still recording, so this summary is of what they have written so far.")
-    if not any(directory.glob(_FILES)):
-        _say(f"Nothing was recorded: {_why_nothing(notes, wanted, status)}")
-        return
-    # Only now: NumPy starts threads, which would take signals that are meant for the command.
-    from ..views.report import print_summary
-
-    try:
-        print_summary(directory, stderr=True)
-    except InputError as error:
-        _say(str(error))
-
-
-def _writers_have_finished(directory: Path) -> bool:
-    """Wait briefly for the files to close: a shell that a signal ends does not wait for its children."""
-    deadline = time.monotonic() + _PATIENCE_S
-    while any(is_held(str(path)) for path in directory.glob(_FILES)):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.02)
-    return True
-
-
-def _say(text: str) -> None:
-    click.echo(f"gputrace: {printable(text)}", err=True)
-
-
-def _problems(notes: str, wanted: Plan) -> Iterator[str]:
-    if untraced := read_note(notes, run_plan.UNTRACED):
-        yield untraced
-    for target in wanted.targets:
-        if read_note(notes, note_on(target, "found")) is None:
-            why = read_note(notes, note_on(target, "missing")) or f"{target.partition(':')[0]} was never imported"
-            yield f"--trace {target} was never found: {why}."
-
-
-def _why_nothing(notes: str, wanted: Plan, status: int) -> str:
-    if sources.disabled():
-        return "GPUTRACE_DISABLED is set. Unset it."
-    if read_note(notes, run_plan.STARTED) is None:
-        if read_note(notes, run_plan.UNTRACED) is not None:
-            return "no Python that the command started could be traced."
-        if read_note(notes, run_plan.OFF) is not None:
-            return (
-                "tracing stayed off in the program, and a line above may say why. If a module is missing, install "
-                "gputrace in the program's environment."
-            )
-        return (
-            "the command started no Python that loaded gputrace. Python skips it under -E, -I and -S, and where "
-            "PYTHONPATH is replaced: extend that variable instead. In a container, use gputrace run inside it."
-        )
-    if status < 0 and -status not in (signal.SIGINT, signal.SIGTERM):
-        return (
-            f"the program was killed by signal {-status} before it wrote a task. A shorter --flush-interval loses less."
-        )
-    ended = f"exited with status {status} having" if status > 0 else "ended having"
-    hooks = "PyTorch module, concurrent.futures pool, target or decorated function"
-    if not wanted.auto:
-        hooks = "target or decorated function (--no-auto is on)"
-    return (
-        f"the program {ended} called no {hooks}, or sampling skipped every "
-        "task. Name the function that does the work, as in --trace __main__:Model.predict, or decorate it with "
-        "@gputrace.trace."
-    )

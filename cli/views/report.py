@@ -9,7 +9,7 @@ from gputrace.analysis.critical_path import CriticalPath
 from gputrace.analysis.groups import Group
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
 from gputrace.analysis.report import Report, analyse, heaviest
-from gputrace.analysis.table.parallel import read_table
+from gputrace.analysis.table.builder import build_table
 from gputrace.analysis.table.table import PHASES, Device, ExecutorId, Label, shorten
 from gputrace.analysis.wording import counted, duration, percent
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
@@ -84,7 +84,7 @@ def as_argument(path: str | os.PathLike[str]) -> str:
 def print_summary(directory: str | os.PathLike[str], *, stderr: bool) -> None:
     """Print the first screen of a report. Raises `NothingRecorded`, having printed nothing, if there is no record."""
     with open_recording([directory]) as recording:
-        table = read_table(recording)
+        table = build_table(recording)  # in this process alone, which `run` can watch and kill
     report = analyse(table, skipped=recording.skipped, notes=recording.notes)
     terminal = Terminal(stderr=stderr)
     print_overview(terminal, report)
