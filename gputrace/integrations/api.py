@@ -2,8 +2,10 @@
 
 import abc
 import contextlib
+import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 from gputrace.capture.calls import begin_call
@@ -48,7 +50,7 @@ class Hooks:
         """Replace a function or a class with `make(original)`, which must act as the original while tracing is off."""
         if not callable(getattr(owner, name)):
             raise TypeError(f"{name} is not callable")
-        patching.patch(owner, name, make, key=self)
+        patching.patch(owner, name, lambda original: _with_signature(make(original)), key=self)
         self._patched.append((owner, name))
 
     @contextlib.contextmanager
@@ -66,7 +68,15 @@ class Hooks:
             patching.remove(*self._patched.pop(), key=self)
 
 
-def stand_in(plain: type, module: str, members: Mapping[str, object]) -> type:
+def _with_signature(wrapper: Any) -> Any:
+    """Show a wrapper's original arguments to `inspect.getfullargspec` too, which does not follow `__wrapped__`."""
+    if type(wrapper) is FunctionType:
+        with contextlib.suppress(ValueError):  # a function in C may have no signature
+            vars(wrapper)["__signature__"] = inspect.signature(wrapper)
+    return wrapper
+
+
+def stand_in(plain: type, module: str, members: Mapping[str, Any]) -> type:
     """A subclass to put in place of a class that cannot be changed. `isinstance` takes the two to be the same."""
 
     def is_subclass(cls: type, other: type) -> Any:
@@ -79,6 +89,8 @@ def stand_in(plain: type, module: str, members: Mapping[str, object]) -> type:
         "__slots__": (),
         "__subclasshook__": classmethod(is_subclass),
     }
+    for name, method in members.items():
+        _with_signature(method).__module__, method.__qualname__ = module, f"{plain.__name__}.{name}"
     subclass = abc.ABCMeta(plain.__name__, (plain,), {**common, **members})
     return subclass
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
 from contextvars import Context
-from types import BuiltinMethodType
+from types import BuiltinMethodType, FunctionType
 from typing import Any
 
 from gputrace.integrations import api
@@ -45,9 +45,9 @@ def _traced_submit(submit: Any, name_pool: Callable[[Any], str | None], crosses_
     @functools.wraps(submit)
     def traced(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         context, call = None, api.Submission(fn, args, kwargs)
-        if type(fn) is functools.partial and type(getattr(fn.func, "__self__", None)) is Context and fn.args:
+        if type(fn) is functools.partial and _runs_in_context(fn.func) and fn.args:
             context, call = fn.func, api.Submission(fn.args[0], fn.args[1:] + args, fn.keywords | kwargs)  # `to_thread`
-        elif isinstance(fn, BuiltinMethodType) and type(fn.__self__) is Context and args:
+        elif _runs_in_context(fn) and args:
             context, call = fn, api.Submission(args[0], args[1:], kwargs)
         try:
             pool = name_pool(self) if api.is_on() and not api.on_own_thread() else None
@@ -68,14 +68,21 @@ def _traced_submit(submit: Any, name_pool: Callable[[Any], str | None], crosses_
     return traced
 
 
+def _runs_in_context(function: Any) -> bool:
+    """Whether it is `Context.run`. A mock or a proxy can deceive `isinstance`, and raise at any attribute."""
+    return type(function) is BuiltinMethodType and type(function.__self__) is Context
+
+
 def _prepare(call: api.Submission, pool: str, crosses_processes: bool) -> bool:
     function: Any = call.function
     bound: tuple[Any, ...] = ()
     is_chunk = False
-    while isinstance(function, functools.partial):
+    while issubclass(type(function), functools.partial):
         function, bound = function.func, function.args + bound
-        if getattr(function, "__name__", None) == "_process_chunk" and bound:  # ProcessPoolExecutor.map
+        if type(function) is FunctionType and function.__name__ == "_process_chunk" and bound:  # a process pool's `map`
             function, bound, is_chunk = bound[0], (), True
+    if type(function).__module__ == "unittest.mock":  # it would record our look at its name among its calls
+        return False
     if api.is_traced(type(function).__call__):
         function = function.__call__
     if f"{getattr(function, '__module__', None)}.".startswith(_IGNORED):

@@ -1,6 +1,7 @@
 """Time the items that pass through the queues of `queue` and `asyncio`."""
 
 import functools
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -9,39 +10,51 @@ from gputrace.integrations.api import queue_waits
 
 Method = Callable[..., Any]
 
+_CONTAINERS = (deque, list, set, dict, OrderedDict)
+
 
 def install(queue: Any, hooks: api.Hooks) -> None:
-    hooks.patch(queue.Queue, "put", lambda put: _timed_put(put, lambda self: self._qsize()))  # `qsize` takes the lock
+    hooks.patch(queue.Queue, "put", lambda put: _timed_put(put, _length_of("queue")))
     hooks.patch(queue.Queue, "get", lambda get: _timed_get(get, queue.LifoQueue))
     hooks.patch(queue.Queue, "task_done", _noted_task_done)
     hooks.patch(queue, "SimpleQueue", lambda plain: _timed_simple_queue(plain, queue.LifoQueue))
 
 
 def install_asyncio(queues: Any, hooks: api.Hooks) -> None:
-    kind = queues.Queue
+    kind, stack = queues.Queue, queues.LifoQueue
     get_code = kind.get.__code__
 
     def timed_get_nowait(get: Method) -> Method:
         @functools.wraps(get)
         def get_nowait(self: Any) -> Any:
             item = get(self)
-            queue_waits.after_get(self, item, isinstance(self, queues.LifoQueue), get_code)
+            queue_waits.after_get(self, item, isinstance(self, stack), get_code)
             return item
 
         return get_nowait
 
-    hooks.patch(kind, "put_nowait", lambda put: _timed_put(put, kind.qsize, is_asyncio=True))
+    hooks.patch(kind, "put_nowait", lambda put: _timed_put(put, _length_of("_queue"), is_asyncio=True))
     hooks.patch(kind, "get_nowait", timed_get_nowait)
     hooks.patch(kind, "get", _NotedGet)
     hooks.patch(kind, "task_done", lambda task_done: _noted_task_done(task_done, is_asyncio=True))
 
 
-def _timed_put(put: Method, depth: Callable[[Any], int], is_asyncio: bool = False) -> Method:
+def _length_of(attribute: str) -> Callable[[Any], int | None]:
+    """A function that measures a queue, if it can without running a subclass's code, which expects the lock."""
+
+    def length(queue: Any) -> int | None:
+        items: Any = vars(queue).get(attribute)
+        return len(items) if type(items) in _CONTAINERS else None
+
+    return length
+
+
+def _timed_put(put: Method, depth: Callable[[Any], int | None], is_asyncio: bool = False) -> Method:
     @functools.wraps(put)
-    def timed(self: Any, item: object, *args: Any, **kwargs: Any) -> None:
+    def timed(self: Any, item: object, *args: Any, **kwargs: Any) -> Any:
         state = queue_waits.before_put(self, item, depth, is_asyncio)
         try:
-            put(self, item, *args, **kwargs)
+            return put(self, item, *args, **kwargs)
         except BaseException:
             if state is not None:
                 state.unstamp(id(item), True)

@@ -52,9 +52,11 @@ class QueueState:
             if len(self._consumers) >= _MOST_CONSUMERS:
                 self.pool = self.name
 
-    def stamp(self, address: int, stamp: Stamp, depth: int) -> None:
+    def stamp(self, address: int, stamp: Stamp, depth: int | None) -> None:
         """Note an item's put. Stamps beyond the queue's `depth` are of items that were removed without a `get`."""
         stamps = self._stamps
+        if depth is None:  # a subclass keeps its items in its own way
+            depth = min(len(stamps), _MOST_ITEMS // 4)
         if len(stamps) > 2 * depth + _SLACK:
             for stale in list(stamps)[: len(stamps) - depth - _SLACK // 2]:
                 stamps.pop(stale, None)

@@ -50,7 +50,7 @@ def after_creation(queue: object) -> None:
         new_queue_state(queue).ignored = True
 
 
-def before_put(queue: Any, item: object, depth: Callable[[Any], int], is_asyncio: bool) -> QueueState | None:
+def before_put(queue: Any, item: object, depth: Callable[[Any], int | None], is_asyncio: bool) -> QueueState | None:
     """Stamp the item first, as a consumer may have it before `put` returns. If `put` raises, `unstamp` the result."""
     if item is None or not buffer.on or type(item) is LogRecord:
         return None
@@ -120,6 +120,6 @@ def _consumer_of(task: object) -> Consumer:
 
 def _current_task() -> Any:
     try:
-        return sys.modules["asyncio"].current_task()
-    except RuntimeError:  # no loop is running
+        return sys.modules["asyncio.tasks"].current_task()  # a test may have put a mock at `asyncio.current_task`
+    except (RuntimeError, KeyError):  # no loop is running
         return None
