@@ -78,8 +78,10 @@ def command(
         with open_recording([path], read_options) as recording:
             table = read_table(recording, by)
         if not len(table.tasks):
-            raise InputError(f"{path}: the recording holds no task.")
-        warnings.extend(f"{path}: {warning}" for warning in loss_warnings(table, recording.skipped))
+            raise InputError(" ".join([f"{path}: the recording holds no task.", *recording.unclosed]))
+        warnings.extend(
+            f"{path}: {warning}" for warning in (*loss_warnings(table, recording.skipped), *recording.unclosed)
+        )
         try:
             selection.check(table)
         except InputError as refusal:

@@ -74,7 +74,7 @@ def command(
         else:
             with open_recording(paths, read_options, doing="Exporting", leave_out=outputs) as recording:
                 chunks = recording.chunks()
-                first = next(chunks)  # so that bad input leaves the destinations untouched
+                first = next(chunks, [])  # so that bad input leaves the destinations untouched
                 with _destinations(targets, settings, patience_s, stop) as destinations:
                     for chunk in itertools.chain([first], chunks):
                         for destination in destinations:

@@ -50,7 +50,7 @@ class Tasks(list[Record]):
 
 def load(path: str | os.PathLike[str], *more_paths: str | os.PathLike[str]) -> Tasks:
     """Read the tasks of files or directories in any format that `gputrace report` reads. Raises `InputError`."""
-    recording = Recording([os.path.expanduser(each) for each in (path, *more_paths)])
+    recording = Recording([os.path.expanduser(each) for each in (path, *more_paths)], bounded=False)
     tasks = Tasks()
     for record in recording:
         if record.kind == "task":

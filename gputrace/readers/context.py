@@ -6,9 +6,13 @@ from typing import Any, TypeAlias
 
 from gputrace.errors import InputError
 from gputrace.readers.files import File
+from gputrace.readers.limits import MemoryLimit
+from gputrace.readers.unclosed import FileMarks
 from gputrace.schema.record import Attributes, Record
 
 ReadOptions: TypeAlias = Mapping[str, Any]  # what the user gives that a format does not record, by name
+
+_LARGEST_RESOURCE = 1 << 16  # characters: an export may repeat it in every record
 
 
 class NewerFormat(InputError):
@@ -29,15 +33,31 @@ class ReadContext:
     problem: str | None = None  # why the file being read may give no records, to follow "NAME: "
     passed_over: list[str] = field(default_factory=list)  # a sentence for each file that gave no records
     needs_whole: bool = False  # the parts of one record may lie in different files
+    memory: MemoryLimit | None = field(default_factory=MemoryLimit)
+    events: int = 0  # what a reader has to keep until the end of its file, beside records
+    characters: int = 0  # read so far
+    file: File | None = None  # the one being read
+    marks: FileMarks = field(default_factory=FileMarks)
+
+    def text(self, file: File) -> Iterator[str]:
+        """A file's text in pieces. Raises `InputError` if what is kept of it takes too much memory."""
+        for piece in file.text(lambda offset: self.progress(self.done + offset)):
+            self.check_memory(file)
+            self.characters += len(piece)
+            yield piece
+
+    def check_memory(self, file: File) -> None:
+        if self.memory:
+            self.memory.check(file.path, self.found + self.events)
 
     def read_each(
         self, files: Iterable[File], read: Callable[[Iterator[str]], Iterable[list[Record]]]
     ) -> Iterator[list[Record]]:
         """Pass each file's text to `read`, and account for the files that fail or give nothing."""
         for file in files:
-            self.problem, found = None, self.found
+            self.file, self.problem, found = file, None, self.found
             try:
-                yield from read(file.text(lambda offset: self.progress(self.done + offset)))
+                yield from read(self.text(file))
             except NewerFormat as error:
                 raise NewerFormat(f"{file.path}: {error}") from None
             except FileNotFoundError:
@@ -58,4 +78,12 @@ class ReadContext:
 
     def resource(self, attributes: Attributes) -> Attributes:
         """The shared object for a resource with these attributes."""
-        return self.resources.setdefault(frozenset(attributes.items()), attributes)
+        if (known := self.resources.get(frozenset(attributes.items()))) is not None:
+            return known
+        kept, room = {}, _LARGEST_RESOURCE
+        for key, value in attributes.items():
+            if (size := len(key) + len(str(value))) <= room:
+                kept[key], room = value, room - size
+            else:
+                self.note(f"The attributes of a resource beyond {_LARGEST_RESOURCE >> 10} KiB were left out.")
+        return self.resources.setdefault(frozenset(kept.items()), kept)

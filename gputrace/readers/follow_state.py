@@ -19,6 +19,7 @@ STATE_VERSION = 1
 QUIET_S = 2.0  # a file that has not changed for this long is not in the middle of a write
 
 _HEAD = 4096
+_LARGEST_STATE, _MOST_ITEMS = 48 << 20, 2_000_000  # enough for the positions of 100,000 files
 
 Section = TypeVar("Section")
 
@@ -129,8 +130,12 @@ def open_state(path: Path) -> Iterator[FollowState]:
 
 
 def _load(path: Path) -> FollowState:
+    saved = b""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        saved = file.read(_LARGEST_STATE + 1)
+    if len(saved) > _LARGEST_STATE or sum(map(saved.count, b",[{")) > _MOST_ITEMS:
+        raise _not_a_state(path, "too large to be ")
     try:
-        saved = path.read_bytes() if path.exists() else b""
         content: Any = msgspec.json.decode(saved) if saved else {"version": STATE_VERSION, "files": {}}
         if content["version"] <= STATE_VERSION:
             return FollowState(path, content)
@@ -139,9 +144,9 @@ def _load(path: Path) -> FollowState:
     raise InputError(f"{path} was written by a later gputrace. Upgrade, or delete it to send everything again.")
 
 
-def _not_a_state(path: Path) -> InputError:
+def _not_a_state(path: Path, how: str = "not ") -> InputError:
     cure = "Name another with --state, or delete it to send everything again."
-    return InputError(f"{path} is not the state of a gputrace export. {cure}")
+    return InputError(f"{path} is {how}the state of a gputrace export. {cure}")
 
 
 def save_state(path: Path, state: FollowState) -> None:

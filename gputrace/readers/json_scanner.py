@@ -2,13 +2,15 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
-LONGEST_VALUE = 128 << 20  # characters in one line or one JSON value
+from gputrace.readers.limits import LONGEST_VALUE, excess
 
 _LOOKAHEAD = 4096  # no pattern that is searched for needs more than this to match
+_STRIDE = 8 << 20  # the most that is read between two looks at the limits
 _DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -18,7 +20,11 @@ class Malformed(ValueError):
 
 
 class OverLimit(Malformed):
-    """The value at the cursor is too long, or nested too deeply, to read. The message says which."""
+    """The value at the cursor is too large, or nested too deeply, to read. The message says which."""
+
+
+class TooLarge(OverLimit):
+    """The value at the cursor would take too much memory."""
 
 
 class Scanner:
@@ -67,10 +73,11 @@ class Scanner:
         return match
 
     def line_end(self) -> int:
-        """The index in `text` at which the cursor's line ends, or is cut off for its length."""
+        """The index in `text` at which the cursor's line ends, or is cut off for its size."""
         while (end := self.text.find("\n", self.at)) < 0:
             have = len(self.text) - self.at
-            self.fill(min(2 * have + 1, LONGEST_VALUE))
+            if not excess(self.text, self.at, len(self.text)):
+                self.fill(have + 1 + min(have, _STRIDE))
             if len(self.text) - self.at == have:
                 return len(self.text)
         return end
@@ -81,23 +88,27 @@ class Scanner:
         size = 1024
         while True:
             more = self.fill(size)
-            window = self.text[self.at : self.at + size]
+            end = min(self.at + size, len(self.text))
+            if problem := excess(self.text, self.at, end):  # the value may end before the limit is reached
+                ends = range(self.at, end, _LOOKAHEAD)
+                end = ends[bisect_left(ends, True, key=lambda at: bool(excess(self.text, self.at, at))) - 1]
+            window = self.text[self.at : end]
             try:
-                value, end = _DECODER.raw_decode(window)
+                value, length = _DECODER.raw_decode(window)
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(window) - 16
-                if not (more and cut_short):
+                if not ((more or problem) and cut_short):
                     raise Malformed from None
             except RecursionError:
                 raise OverLimit("its JSON is nested too deeply") from None
             except (ValueError, ArithmeticError):  # a number with thousands of digits
                 raise Malformed from None
             else:
-                self.at += end
-                return value, window[:end]
-            if size >= limit:
-                raise OverLimit(f"one record is longer than {limit >> 20} MiB")
-            size = min(size * 8, limit)
+                self.at += length
+                return value, window[:length]
+            if problem or size >= limit:
+                raise TooLarge(problem or f"one record is longer than {limit >> 20} MiB")
+            size = min(size * 8, size + _STRIDE, limit)
 
 
 def valid_text(text: str) -> str:

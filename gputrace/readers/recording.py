@@ -14,9 +14,10 @@ from gputrace.readers.context import ReadContext, ReadOptions
 from gputrace.readers.duplicates import SeenSpans
 from gputrace.readers.files import File, NotARecording, files_under, in_natural_order
 from gputrace.readers.formats import FORMATS, detect
+from gputrace.readers.limits import MemoryLimit
 from gputrace.schema.record import Attributes, Record
 
-_CHUNK = 1000
+_CHUNK, _CHUNK_CHARACTERS = 1000, 8 << 20
 _MOST_NAMED = 3
 
 
@@ -29,6 +30,8 @@ class Recording:
 
     The files are found, and their sizes fixed, on construction. `progress` gets the bytes done and the bytes in all.
     `skipped` (torn or corrupt records) and `notes` (sentences on what was assumed) are whole after a full pass.
+    `unclosed` is those of the notes that are about files which their writers have not closed. A caller that keeps the
+    records turns `bounded` off, as they would count against the limit on memory.
     """
 
     def __init__(
@@ -38,11 +41,15 @@ class Recording:
         progress: Callable[[int, int], None] | None = None,
         *,
         leave_out: Collection[Path] = (),
+        bounded: bool = True,
     ) -> None:
         self.paths = [Path(path) for path in paths]
         self.skipped = 0
         self.notes: list[str] = []
-        self.needs_whole = False  # a pass met requests whose spans may lie in different files
+        self.unclosed: list[str] = []
+        self.needs_whole = False  # a pass met requests or marks whose parts may lie in different files
+        self._bounded = bounded
+        self._open_parts: list[File] = []  # an `ndjson:` file has no marks, but is renamed when it is closed
         self._options = options or {}
         self.progress = progress
         self._resources: dict[object, Attributes] = {}
@@ -53,7 +60,7 @@ class Recording:
             named = not path.is_dir()
             for file in [self._named_file(path)] if named else files_under(path, leave_out):
                 self._add(file, named=named)
-        if not self._files:
+        if not (self._files or self._open_parts):
             raise self._nothing(self._passed_over)
 
     def __iter__(self) -> Iterator[Record]:
@@ -84,20 +91,24 @@ class Recording:
         return parts
 
     def chunks(self) -> Iterator[list[Record]]:
-        """The records, in lists of about a thousand."""
+        """The records, in lists of about a thousand, or fewer if they are large."""
         total = self.size
         context = ReadContext(self._options, lambda done: self.progress and self.progress(done, total), self._resources)
-        seen, chunk, count = SeenSpans(), [], 0
+        context.memory = MemoryLimit() if self._bounded else None
+        for file in self._open_parts:
+            context.marks.add(file.path.stem, "opened", file)
+        seen, chunk, count, began = SeenSpans(), [], 0, 0
         for records in self._read(context):
             chunk += records
             count += len(records)
-            if len(chunk) >= _CHUNK:
+            if len(chunk) >= _CHUNK or (chunk and context.characters - began > _CHUNK_CHARACTERS):
                 yield seen.new_among(chunk)
-                chunk = []
+                chunk, began = [], context.characters
         if chunk:
             yield seen.new_among(chunk)
-        self.skipped, self.notes, self.needs_whole = context.skipped, context.notes, context.needs_whole
-        if not count:
+        self.skipped, self.unclosed = context.skipped, context.marks.remarks()
+        self.notes, self.needs_whole = self.unclosed + context.notes, context.needs_whole or bool(self.unclosed)
+        if not (count or context.marks.opened or context.marks.closed):
             raise self._nothing(context.passed_over or self._passed_over)
         problems = self._passed_over + context.passed_over
         self.notes += [f"Passed over {problem}" for problem in problems[:_MOST_NAMED]]
@@ -120,6 +131,10 @@ class Recording:
             raise InputError(f"{path}: {error.strerror}.") from None
 
     def _add(self, file: File, *, named: bool) -> None:
+        if file.path.match("gputrace-*.part"):
+            self._open_parts.append(file)
+            if not file.size:
+                return
         try:
             self._files[file] = detect(file)
         except NotARecording as problem:

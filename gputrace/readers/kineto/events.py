@@ -30,6 +30,7 @@ _CONTENT = re.compile(r"[^\s,\ufeff]")
 _NEXT_EVENT = r'\{\s*"(?:ph|name|cat|args)"\s*:\s*(?:"[^"]*"\s*,\s*"(?:ph|cat|name|id|pid)"|\{)'
 _NEXT_EVENT_OR_END = re.compile(rf'{_NEXT_EVENT}|"(?:traceName|baseTimeNanoseconds)"')
 _LONGEST_EVENT = 16 << 20
+_LONGEST_LABEL = 4096  # many tasks may share one, and an export repeats it in each
 
 
 def _numbering() -> defaultdict[Any, int]:
@@ -80,7 +81,7 @@ class Events:
             (self.operators if category in _OPERATORS else self.annotations)[self._thread(event)].extend(row)
 
     def _name(self, event: dict[str, Any]) -> int:
-        return self.names[valid_text(str(event.get("name") or ""))]
+        return self.names[valid_text(str(event.get("name") or "")[:_LONGEST_LABEL])]
 
     def _thread(self, event: dict[str, Any]) -> int:
         return self.threads[_label(event.get("pid")), _label(event.get("tid"))]
@@ -100,7 +101,7 @@ def _count(value: object) -> int:
 
 
 def _label(value: object) -> str:
-    return str(value).removesuffix(".0")  # as some tools save a whole number
+    return str(value)[:_LONGEST_LABEL].removesuffix(".0")  # as some tools save a whole number
 
 
 def read_events(text: Iterable[str], context: ReadContext) -> Events:
@@ -143,6 +144,7 @@ def _read_array(scanner: Scanner, events: Events, context: ReadContext) -> None:
         else:
             try:
                 events.add(event)
+                context.events += 1
             except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError):
                 context.skip()
     context.note("The profiler trace is cut short, so some of its work, and perhaps its date, are missing.")

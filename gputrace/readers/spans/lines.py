@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from sys import intern
 from typing import Any
 
 import msgspec
@@ -15,12 +16,13 @@ from gputrace.readers import validation
 from gputrace.readers.context import NewerFormat, ReadContext
 from gputrace.readers.files import File
 from gputrace.readers.follow_state import QUIET_S, FileChange, FollowState, FollowStep
-from gputrace.readers.json_scanner import LONGEST_VALUE, Malformed, OverLimit, Scanner
+from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner, TooLarge
+from gputrace.readers.limits import LONGEST_VALUE, excess
 from gputrace.readers.spans import otlp, otlp_schema
 from gputrace.readers.spans.ndjson import DocumentReader, decode_documents, loosely_decoded
 from gputrace.readers.spans.otlp_schema import Described, ExportRequest, OtlpSpan, attributes_of, decode_request
 from gputrace.readers.triton import otel
-from gputrace.schema.attributes import FORMAT_KEY
+from gputrace.schema.attributes import FILE_KEY, FILE_STATE_KEY, FORMAT_KEY
 from gputrace.schema.record import Record
 
 _MARKER = re.compile(r'"(?:resourceSpans|resource_spans|resourceMetrics|resourceLogs|gputrace)"\s*:\s*[\[{]')
@@ -32,7 +34,9 @@ _LINE_END_OR_OUR_START = re.compile(rf"[\r\n]|{_OUR_START.pattern}")
 _UNINDENTED_OR_OUR_START = re.compile(rf"(?<=[\r\n])\{{|{_OUR_START.pattern}")
 _OPENS_A_BLOCK = re.compile(r"\{[ \t]*[\r\n]")
 _SNAKE_CASE = re.compile(r"_([a-z])")
-_MOST_OVER_LIMIT = 100  # each is slow to refuse, so the rest of such a file is left
+_LONGEST_KEY = 100  # none of OTLP's is longer
+_LINE_END, _UNINDENTED = re.compile(r"\n"), re.compile(r"\n\{")
+_MOST_OVER_LIMIT, _MOST_TOO_LARGE = 100, 3  # each is slow to refuse, so the rest of such a file is left
 _TRITON_SPANS_APART = 20_000  # how many others may come between the spans of one request
 _BAD = (ValueError, OverflowError, RecursionError)
 
@@ -68,9 +72,9 @@ class SpanReader:
         self._documents = DocumentReader(context)
 
     def read(self, text: Iterable[str]) -> Iterator[list[Record]]:
-        scanner, over_limit = Scanner(text), 0
+        scanner, over_limit, too_large = Scanner(text), 0, 0
         lines_tried_to = line_tried_to = 0  # no text is tried twice in the same way
-        while over_limit < _MOST_OVER_LIMIT and scanner.find(_CONTENT):
+        while over_limit < _MOST_OVER_LIMIT and too_large < _MOST_TOO_LARGE and scanner.find(_CONTENT):
             records = None
             if scanner.position >= line_tried_to:
                 end = scanner.line_end()
@@ -87,17 +91,30 @@ class SpanReader:
                 over_limit += isinstance(error, OverLimit)
                 indented = _OPENS_A_BLOCK.match(scanner.text, scanner.at)
                 scanner.at += 1
-                scanner.find(_UNINDENTED_OR_OUR_START if indented else _LINE_END_OR_OUR_START)
+                if isinstance(error, TooLarge):
+                    too_large += 1
+                    rest = ", and so was the rest of its file" * (too_large == _MOST_TOO_LARGE)
+                    self._context.note(f"A record was skipped{rest}: {error}.")
+                    if not rest:
+                        scanner.find(_UNINDENTED if indented else _LINE_END)
+                else:
+                    scanner.find(_UNINDENTED_OR_OUR_START if indented else _LINE_END_OR_OUR_START)
 
     def _take_lines(self, scanner: Scanner, end: int) -> list[Record] | None:
         """Decode the usual forms quickly: a request that fills its line, or lines of documents."""
+        if excess(scanner.text, scanner.at, end):
+            return None
         text = scanner.text[scanner.at : end]
         try:
             found = decode_request(text) if "resourceSpans" in text[:24] else decode_documents(text)
         except _BAD:
             return None
         scanner.at = end
-        return self._documents.records(found) if isinstance(found, list) else self._from_request(found)
+        try:
+            return self._documents.records(found) if isinstance(found, list) else self._from_request(found)
+        except RecursionError:
+            self._context.skip("its JSON is nested too deeply")
+            return []
 
     def _take_slowly(self, scanner: Scanner) -> list[Record]:
         if scanner.text[scanner.at] != "{":
@@ -113,14 +130,16 @@ class SpanReader:
 
     def _from_object(self, value: dict[str, Any], source: str) -> list[Record]:
         if "resource_spans" in value:  # protobuf's own field names
-            return self._from_spans_one_by_one(msgspec.json.encode(_camel_case(value)))
+            return self._from_spans_one_by_one(_encoded(_camel_case(value)))
         if "resourceSpans" in value:
+            encoded = _encoded(value)
             try:
                 request = decode_request(source)
             except _BAD:
-                return self._from_spans_one_by_one(msgspec.json.encode(value))
+                return self._from_spans_one_by_one(encoded)
             return self._from_request(request)
         if isinstance(value.get("gputrace"), dict):
+            value.clear()
             return self._documents.records([loosely_decoded(json.loads(source))])
         if value and not value.keys() & {"resourceMetrics", "resourceLogs"}:
             self._context.skip("it holds no gputrace spans")
@@ -149,23 +168,42 @@ class SpanReader:
                     self._triton.add(scoped.spans, resource)
                     continue
                 if scoped.scope:
-                    _check_format(scoped.scope)
+                    self._read_scope(scoped.scope)
                 records += otlp.read_spans(scoped.spans, resource, self._attributes, self._context)
         self._context.found += len(records)
         self._context.problem = self._context.problem or "it holds no gputrace spans"
         return records
 
+    def _read_scope(self, scope: Described) -> None:
+        attributes, context = attributes_of(scope.attributes), self._context
+        validation.check_version(attributes.get(FORMAT_KEY))
+        if scope.name == "gputrace" and str(scope.version).isdecimal():  # a release has dots, so this is a format
+            validation.check_version(scope.version)
+        if FILE_KEY in attributes and context.file:
+            context.marks.add(str(attributes[FILE_KEY]), attributes.get(FILE_STATE_KEY), context.file)
+            context.found += 1
 
-def _check_format(scope: Described) -> None:
-    validation.check_version(attributes_of(scope.attributes).get(FORMAT_KEY))
-    if scope.name == "gputrace" and str(scope.version).isdecimal():  # a release has dots, so this is a format's number
-        validation.check_version(scope.version)
+
+def _encoded(value: dict[str, Any]) -> bytes:
+    """The object as JSON. It is emptied, so that it does not take memory beside its next decoding."""
+    encoded = msgspec.json.encode(value)
+    value.clear()
+    return encoded
 
 
 def _camel_case(value: Any) -> Any:
+    """Rename its keys in place, as a copy would double the memory."""
     if isinstance(value, dict):
-        return {_SNAKE_CASE.sub(lambda match: match[1].upper(), key): _camel_case(item) for key, item in value.items()}
-    return [_camel_case(item) for item in value] if isinstance(value, list) else value
+        for key in list(value):
+            value[_camel_case_key(key)] = _camel_case(value.pop(key))
+    elif isinstance(value, list):
+        for item in value:
+            _camel_case(item)
+    return value
+
+
+def _camel_case_key(key: str) -> str:
+    return intern(_SNAKE_CASE.sub(lambda match: match[1].upper(), key)) if len(key) <= _LONGEST_KEY else key
 
 
 class SpanFollower:
@@ -194,19 +232,22 @@ class SpanFollower:
 
     def _read(self, change: FileChange) -> Iterator[FollowStep]:
         file, position, _ = change
-        rest = b""
+        rest, cut = bytearray(), 0
         for piece in file.utf8_from(position.offset):
+            self._context.check_memory(file)
+            searched = max(0, len(rest) - 1)
             rest += piece
             # An object starts in the first column, pretty-printed or not.
-            if len(rest) >= _STEP_BYTES and (cut := rest.rfind(b"\n{") + 1 or len(rest) * (len(rest) > LONGEST_VALUE)):
+            cut = rest.rfind(b"\n{", searched) + 1 or cut or len(rest) * (len(rest) > LONGEST_VALUE)
+            if cut and len(rest) >= _STEP_BYTES:
                 yield self._step(rest[:cut], change)
-                rest = rest[cut:]
+                rest, cut = rest[cut:], 0
         cut = _end_of_last_object(rest)
         position.size, position.modified_ns, position.done = file.size, file.modified_ns, True
         position.whole = cut == len(rest)
         yield self._step(rest[:cut], change)
 
-    def _step(self, data: bytes, change: FileChange) -> FollowStep:
+    def _step(self, data: bytearray, change: FileChange) -> FollowStep:
         skipped = self._context.skipped
         self._triton.now = min(time.time(), change.file.modified_ns / 1e9)
         records = [record for some in self._spans.read([data.decode(errors="replace")]) for record in some]
@@ -223,7 +264,7 @@ class SpanFollower:
         return records
 
 
-def _end_of_last_object(data: bytes) -> int:
+def _end_of_last_object(data: bytearray) -> int:
     """The length of `data`, less any last object that its writer has not finished."""
     start = data.rfind(b"\n{") + 1
     if data.endswith(b"\n") and not re.match(rb"\s*[\[{][ \t]*\r?\n", data[start:].removeprefix(b"\xef\xbb\xbf")):

@@ -90,8 +90,8 @@ def _offset_by_file_time(file: File) -> int | None:
 
 
 def _first_arrival(file: File) -> int | None:
-    arrivals = []
-    for family in TraceFile(file.text(), ReadContext()).families():
+    arrivals, context = [], ReadContext()
+    for family in TraceFile(context.text(file), context).families():
         arrivals += [time_ns for request in family if (time_ns := request.enqueued_ns) is not None]
         if len(arrivals) > 2000:
             break
@@ -160,7 +160,7 @@ def _read_change(change: FileChange, server: TritonServer, context: ReadContext,
     """Read one file into `server`, and return how many requests it gave and whether it has more."""
     file, position, quiet = change
     skipped, count, context.problem = context.skipped, 0, None
-    trace = TraceFile(file.text(), context, position.bookmark or Bookmark(), most=most, quiet=quiet)
+    trace = TraceFile(context.text(file), context, position.bookmark or Bookmark(), most=most, quiet=quiet)
     try:
         for request in itertools.chain.from_iterable(trace.families()):
             server.add(request)
@@ -178,7 +178,10 @@ def _read_change(change: FileChange, server: TritonServer, context: ReadContext,
 
 
 def _preview(change: FileChange, server: TritonServer) -> None:
-    trace = TraceFile(change.file.text(), ReadContext(), change.position.bookmark or Bookmark(), most=_PREVIEW_REQUESTS)
+    context = ReadContext()
+    trace = TraceFile(
+        context.text(change.file), context, change.position.bookmark or Bookmark(), most=_PREVIEW_REQUESTS
+    )
     with contextlib.suppress(FileNotFoundError):
         for request in itertools.chain.from_iterable(trace.families()):
             server.add(request, preview=True)
