@@ -20,7 +20,7 @@ from gputrace.process.descriptors import is_held
 from gputrace.settings import run_plan, sources
 from gputrace.settings.run_plan import Plan, note_on, read_note
 
-from .supervisor import Ending, call_in_child
+from .supervisor import Ending, call_in_child, show_progress
 
 FILES = "gputrace-*.jsonl"
 
@@ -29,6 +29,7 @@ _LEAST_IDLE_S = 3.0
 _LONGEST_S = 600.0
 _HURRIED_BYTES = 20_000_000  # about half a second of reading
 _PIPE_BYTES = 1 << 16
+_CLEAR_PROGRESS_BAR = b"\r\x1b[K\x1b[?25h"  # and show the cursor, which the bar hid
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,11 @@ class Summary:
             text = b""
             with contextlib.suppress(BlockingIOError):
                 text = os.read(reader, _PIPE_BYTES)
-            if outcome != "done":
+            if outcome != "done" and os.isatty(2):
+                text += _CLEAR_PROGRESS_BAR
+            if outcome in ("failed", "late"):
                 cause = "it failed" if outcome == "failed" else "it took too long"
-                text = b"" if outcome == "interrupted" else f"gputrace: {self._left_out(cause)}\n".encode()
+                text += f"gputrace: {self._left_out(cause)}\n".encode()
             if text:
                 call_in_child(lambda: os.write(2, text), printing_s, idle_s)
 
@@ -90,10 +93,20 @@ class Summary:
 
     def _wait_for_writers(self) -> None:
         """Wait briefly for the files to close: a shell that a signal ends does not wait for its children."""
-        deadline = time.monotonic() + (
-            min(_CLOSING_S, self.exit_timeout_s / 4) if self.ending.was_stopped else _CLOSING_S
-        )
-        while time.monotonic() < deadline and any(is_held(str(path)) for path in self.directory.glob(FILES)):
+        longest_s = _CLOSING_S
+        if self.ending.was_stopped:
+            longest_s = min(longest_s, self.exit_timeout_s / 4)
+        elif self.ending.status:  # as after Ctrl-C; a process may write for this long as it exits
+            longest_s = max(longest_s, 5 * self.exit_timeout_s)
+        began = grew_at = time.monotonic()
+        before: list[int] = []
+        while (now := time.monotonic()) < min(began + longest_s, grew_at + _CLOSING_S):
+            with contextlib.suppress(FileNotFoundError):  # `max_disk` has just deleted one
+                if not (sizes := [path.stat().st_size for path in self.directory.glob(FILES) if is_held(str(path))]):
+                    return
+                if sizes != before:
+                    before, grew_at = sizes, now
+                    show_progress()
             time.sleep(0.02)
 
 

@@ -160,6 +160,11 @@ def call_in_child(
             signal.sigwait([signal.SIGALRM])
 
 
+def show_progress() -> None:
+    """In a function given to `call_in_child`, count as busy though no CPU was used."""
+    signal.raise_signal(signal.SIGPROF)
+
+
 def _call_with_heartbeat(function: Callable[[], object], parent: int) -> NoReturn:
     def beat(*_: object) -> None:
         if os.getppid() != parent:

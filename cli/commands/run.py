@@ -37,6 +37,7 @@ from ..supervisor import end_as, supervise
 @click.pass_obj
 def command(
     umask: int,
+    /,
     output: str | None,
     append: bool,
     targets: tuple[str, ...],

@@ -31,9 +31,9 @@ def started(script, tmp_path):
     """Start a program in a process group of its own, and wait for its first line."""
     processes = []
 
-    def start(source):
+    def start(source, *flags):
         process = subprocess.Popen(
-            [GPUTRACE, "run", "-o", "out", "--", sys.executable, "-u", script(source)],
+            [GPUTRACE, "run", "-o", "out", *flags, "--", sys.executable, "-u", script(source)],
             cwd=tmp_path,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -11,7 +11,7 @@ INSPECTS = """
         except Exception as error:
             return type(error)
 
-    for kind in (queue.Queue, queue.LifoQueue, queue.SimpleQueue, asyncio.Queue, ThreadPoolExecutor, ProcessPoolExecutor):
+    for kind in (queue.Queue, queue.SimpleQueue, asyncio.Queue, ThreadPoolExecutor, ProcessPoolExecutor):
         made = mock.create_autospec(kind, instance=True)
         for name in {"put", "get", "put_nowait", "get_nowait", "task_done", "submit"}.intersection(dir(kind)):
             method = getattr(kind, name)

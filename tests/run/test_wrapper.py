@@ -79,7 +79,7 @@ def test_the_program_has_the_terminal_and_ctrl_c_reaches_it_once(script, tmp_pat
 
 
 def test_sigterm_is_passed_on_and_the_wrapper_dies_as_the_program_did(started):
-    process = started(f"{ONE_TASK}; import time; print('ready'); time.sleep(60)")
+    process = started(f"{ONE_TASK}; import time; print('ready'); time.sleep(60)", "--exit-timeout", "1m")
     process.terminate()
     assert "1 task" in process.communicate(timeout=60)[1] and process.returncode == -signal.SIGTERM
 
