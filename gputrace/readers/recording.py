@@ -15,6 +15,7 @@ from gputrace.readers.duplicates import SeenSpans
 from gputrace.readers.files import File, NotARecording, files_under, in_natural_order
 from gputrace.readers.formats import FORMATS, detect
 from gputrace.readers.limits import MemoryLimit
+from gputrace.readers.unclosed import FileMarks
 from gputrace.schema.record import Attributes, Record
 
 _CHUNK, _CHUNK_CHARACTERS = 1000, 8 << 20
@@ -47,8 +48,9 @@ class Recording:
         self.skipped = 0
         self.notes: list[str] = []
         self.unclosed: list[str] = []
-        self.needs_whole = False  # a pass met requests or marks whose parts may lie in different files
+        self.needs_whole = False  # a pass met requests whose spans may lie in different files
         self._bounded = bounded
+        self._marks = FileMarks()
         self._open_parts: list[File] = []  # an `ndjson:` file has no marks, but is renamed when it is closed
         self._options = options or {}
         self.progress = progress
@@ -90,6 +92,16 @@ class Recording:
             size += file.size
         return parts
 
+    def gather(self, parts: Sequence["Recording"]) -> None:
+        """Take `skipped` and the notes from parts that have been read. A file's two marks may lie in two of them."""
+        marks = FileMarks()
+        for part in parts:
+            marks.opened |= part._marks.opened
+            marks.closed |= part._marks.closed
+        self.skipped, self.unclosed = sum(part.skipped for part in parts), marks.remarks()
+        others = dict.fromkeys(note for part in parts for note in part.notes if note not in part.unclosed)
+        self.notes = [*self.unclosed, *others]
+
     def chunks(self) -> Iterator[list[Record]]:
         """The records, in lists of about a thousand, or fewer if they are large."""
         total = self.size
@@ -106,8 +118,8 @@ class Recording:
                 chunk, began = [], context.characters
         if chunk:
             yield seen.new_among(chunk)
-        self.skipped, self.unclosed = context.skipped, context.marks.remarks()
-        self.notes, self.needs_whole = self.unclosed + context.notes, context.needs_whole or bool(self.unclosed)
+        self.skipped, self._marks, self.unclosed = context.skipped, context.marks, context.marks.remarks()
+        self.notes, self.needs_whole = self.unclosed + context.notes, context.needs_whole
         if not (count or context.marks.opened or context.marks.closed):
             raise self._nothing(context.passed_over or self._passed_over)
         problems = self._passed_over + context.passed_over

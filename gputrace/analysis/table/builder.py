@@ -28,6 +28,7 @@ from gputrace.analysis.table.table import (
     Table,
 )
 from gputrace.errors import InputError
+from gputrace.readers.recording import Recording
 from gputrace.schema.attributes import BY_FIELD, BY_KEY
 from gputrace.schema.record import AttributeValue, Record
 
@@ -173,10 +174,11 @@ class TableBuilder:
                 self.hidden[record.trace_id + record.span_id] = record.size or 0
 
     def read(self, records: Iterable[Record]) -> Self:
-        spans = self._spans(records)
         try:
-            while chunk := list(islice(spans, _CHUNK_ROWS)):
-                self._add(chunk)
+            # A recording's own chunks are shorter where its records are large.
+            for spans in map(self._spans, records.chunks() if isinstance(records, Recording) else [records]):
+                while chunk := list(islice(spans, _CHUNK_ROWS)):
+                    self._add(chunk)
         except OverflowError:
             raise InputError("The recording has a time or a size that does not fit 64 bits.") from None
         return self

@@ -67,8 +67,7 @@ def _read_parts(recording: Recording, parts: Sequence[Recording], by: str | None
         pool.shutdown(cancel_futures=True)
     if whole.has_duplicates():
         return None
-    recording.skipped = sum(part.skipped for part in done)
-    recording.notes = list(dict.fromkeys(note for part in done for note in part.notes))
+    recording.gather(done)
     return whole.finish()
 
 
