@@ -32,9 +32,9 @@ class BatchSpan(Span):
                 member.completed_ns = self.completed_ns
                 member.stop_running()
 
-    def deliver(self) -> None:
+    def deliver(self, leaves_group: bool = True) -> None:
         members, self.members = self.members, ()
-        super().deliver()
+        super().deliver(leaves_group)
         device = self.device
         for at, member in enumerate(members):
             if member.stage >= SENT:

@@ -214,17 +214,19 @@ class Span:
             self.waits = fresh
         self.waits.add(reason)
 
-    def release(self, reason: object, at_ns: int | None) -> None:
-        """Remove one of the reasons that keep it open, which ended at `at_ns` if that is known."""
+    def release(self, reason: object, at_ns: int | None, leaves_group: bool = True) -> bool:
+        """Remove a reason that keeps it open, which ended at `at_ns` if that is known. Returns whether that ends it."""
         if self.stage >= SENT or not self.waits or reason not in self.waits:
-            return
+            return False
         if at_ns is not None and (self.ended_ns is None or at_ns > self.ended_ns):
             self.ended_ns = at_ns
         self.waits.discard(reason)
-        if self.stage == WAITING and not self.waits:
-            self.stage = ENDED
-            idle.pop(self, None)
-            self.deliver()
+        if self.stage != WAITING or self.waits:
+            return False
+        self.stage = ENDED
+        idle.pop(self, None)
+        self.deliver(leaves_group)
+        return True
 
     def end_unstarted(self) -> None:
         """End a task that never ran."""
@@ -235,22 +237,24 @@ class Span:
             idle.pop(self, None)
             self.deliver()
 
-    def deliver(self) -> None:
+    def deliver(self, leaves_group: bool = True) -> None:
         """Give the pipeline a span whose stage has just become ENDED."""
         if self.outer is not None:
             self.outer = first_open(self.outer)  # or each task of a long chain would keep all the earlier ones
         self.otel_context = None
         _put_finished(self)
-        if self.group is not None:
+        if self.group is not None and leaves_group:
             self.leave_group()
 
     def leave_group(self) -> None:
-        group = self.group
-        if group is None:
-            return
-        if self.result != "ok" and self.parent is group.identity:  # a nested task's failure may have been handled
-            group.note_result(self.result, self.failure)
-        group.release(self.random_ids, max(self.ended_ns or 0, self.completed_ns or 0) or None)
+        """Release its group, and the group of each group that this ends. It loops, as groups nest to any depth."""
+        span = self
+        while (group := span.group) is not None:
+            if span.result != "ok" and span.parent is group.identity:  # a nested task's failure may have been handled
+                group.note_result(span.result, span.failure)
+            if not group.release(span.random_ids, max(span.ended_ns or 0, span.completed_ns or 0) or None, False):
+                return
+            span = group
 
     def note_error(self, error: object) -> None:
         """Fail or cancel it. After that only its exec and its device work keep it open."""
