@@ -1,18 +1,19 @@
 """`--trace package.module:function`: make each call of a function that has no decorator a task."""
 
-import contextlib
 import functools
 import inspect
 import os
 import sys
 from collections.abc import Sequence
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
+from gputrace.capture.activities import Begin
 from gputrace.capture.calls import begin_call
 from gputrace.capture.labels import Labels, site_of
 from gputrace.capture.placement import device_of_arguments
-from gputrace.capture.wrapping import Begin, Function, full_name_of, is_traced, wrap
+from gputrace.capture.wrappers import Function
+from gputrace.capture.wrapping import full_name_of, is_traced, wrap
 from gputrace.core.arguments import rows_of, subject_of
 from gputrace.core.span import Span
 from gputrace.cuda.streams import CurrentOn
@@ -24,6 +25,7 @@ from gputrace.settings.run_plan import leave_note, note_on
 
 _ABSENT = object()
 _MAIN_NAMES = ("__main__", "__mp_main__")  # the second is what a spawned worker calls its parent's
+_LAUNCHERS = ("cProfile", "coverage", "pdb", "profile", "profiling", "runpy", "trace")  # each runs another `__main__`
 
 
 class Target:
@@ -68,7 +70,7 @@ def _replace(owner: Any, name: str, found: Any) -> None:
     def traced(function: Any) -> Any:
         if not inspect.isclass(owner):
             kind = type(found.__self__) if inspect.ismethod(found) else None
-            return _traced(function, name, kind if inspect.ismodule(owner) else type(owner), False)
+            return _traced(function, name, kind if isinstance(owner, ModuleType | _Namespace) else type(owner), False)
         if name not in vars(owner):  # it is inherited
             function = inspect.getattr_static(owner, name)
         if not callable(function) and not isinstance(function, classmethod):  # such as a partialmethod
@@ -98,19 +100,15 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
                 stream = _stream_of(args, kwargs)
                 labels = Labels(None if actual is None else actual.__name__, action, size=size, stream=stream)
                 return begin_call(site_of(labels, full_name), labels, args, kwargs, holds, in_coroutine)
+            except RecursionError:
+                return None
             except Exception:
                 report_fault()
                 return None
 
         return begin
 
-    traced = wrap(function, prepare)
-    if not inspect.isfunction(function) and inspect.isfunction(traced):
-        for name in dir(function):  # such as `cache_clear`
-            with contextlib.suppress(Exception):
-                if not name.startswith("_"):
-                    setattr(traced, name, getattr(function, name))
-    return traced
+    return wrap(function, prepare)
 
 
 def _stream_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CurrentOn | None:
@@ -129,11 +127,12 @@ class _Follower:
     """A trace function that finds targets in the main module, which calls them without ever finishing an import.
 
     It follows that frame line by line until each name has appeared, and no longer: following slows the thread down.
+    If the main module is a launcher, such as a profiler, it waits for the script that this runs.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self._targets = targets
-        self._begun = False
+        self._begun = self._is_launched = False
         self._seen: dict[Target, int] = {}  # what each first name was bound to when it was last tried
 
     def start(self) -> None:
@@ -148,14 +147,34 @@ class _Follower:
         # Only the first such frame: `dataclass`, for one, runs more code with the same globals.
         if self._begun or frame.f_code.co_name != "<module>" or frame.f_globals.get("__name__") not in _MAIN_NAMES:
             return None
-        self._begun = True
+        if self._is_launched and frame.f_code.co_filename.startswith("<"):
+            return None
         stem = os.path.basename(frame.f_code.co_filename).removesuffix(".py")
-        names = ("__main__", getattr(frame.f_globals.get("__spec__"), "name", None), stem)
-        self._targets = [target for target in self._targets if target.module in names]
+        module = getattr(frame.f_globals.get("__spec__"), "name", None)
+        if self._awaits_script(frame, (module or stem).partition(".")[0]):
+            return None
+        self._begun = True
+        self._targets = [target for target in self._targets if target.module in ("__main__", module, stem)]
         for target in self._targets:
             target.note_missing(f"{target.module} has no {target.path[0]} at its top level")
         self._targets = [target for target in self._targets if target.path[0] in frame.f_code.co_names]
         return self._on_line(frame, event, argument)
+
+    def _awaits_script(self, frame: FrameType, program: str) -> bool:
+        """Whether this is a launcher: a known one, or a program without the targets that is given a script."""
+        others = [word for word in getattr(sys, "argv", ())[1:] if word.endswith(".py")]
+        names = ["__main__", *(os.path.basename(path).removesuffix(".py") for path in others)]
+        awaited = [target for target in self._targets if target.module in names]
+        # A program's own script may be called `trace.py` too, but then it has no module name.
+        if program not in _LAUNCHERS or (frame.f_globals.get("__spec__") is None and program != "coverage"):
+            has_own = any(target.path[0] in frame.f_code.co_names for target in self._targets)
+            if has_own or not others or not awaited:
+                return False
+        self._is_launched = True
+        for target in awaited:
+            why = f"{program} ran as __main__, and no script could be followed inside it"
+            target.note_missing(f"{why}. Under a debugger or a coverage tool, name a function of an imported module")
+        return True
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
         try:
@@ -180,7 +199,7 @@ class _Follower:
 
 
 class _Namespace:
-    """A stand-in for the main module, where a runner such as a profiler gives the script globals but no module."""
+    """A stand-in for the main module, where a launcher gives the script globals but no module."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.__dict__ = namespace

@@ -15,6 +15,7 @@ from gputrace.core.sites import Site, completed
 from gputrace.core.span import HOLD, RUNNING, SENT, RawLink, Span, running
 
 _BATCH = "batch"
+_FRAMES_NEEDED = 12  # to begin a batch and to end it
 
 
 class BatchSpan(Span):
@@ -55,10 +56,17 @@ class BatchSpan(Span):
             member.release(_BATCH, self.ended_ns)
 
 
+def _check_room(frames: int) -> None:
+    """Raise `RecursionError` now, rather than when only some of the members have been started or ended."""
+    if frames:
+        _check_room(frames - 1)
+
+
 def begin_batch(
     spans: list[Span], labels: Labels, function: str | None, hold: bool, holds_executor: bool, in_coroutine: bool
 ) -> Span | None:
     """Enter one exec for these tasks. Labels that are not given are those that all the members share."""
+    _check_room(_FRAMES_NEEDED)
     members = [span for span in spans if span.start_exec()]
     if not members:
         return None
@@ -100,8 +108,11 @@ class _Batch:
     def __enter__(self) -> Task:
         if compiling():
             return NO_TASK
-        spans = spans_of(self._tasks, "batch")
-        self._entered = begin_batch(spans, self._labels, None, self._hold, *style_of(_getframe(1)))
+        try:
+            spans = spans_of(self._tasks, "batch")
+            self._entered = begin_batch(spans, self._labels, None, self._hold, *style_of(_getframe(1)))
+        except RecursionError:  # the stack may still have room for the block
+            return NO_TASK
         if self._entered is None and observers.of_thread:
             observers.tell_thread(None, self._labels.stream)
         return NO_TASK if self._entered is None else handle_of(self._entered)

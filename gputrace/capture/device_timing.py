@@ -75,6 +75,13 @@ def stop_timing(span: Span) -> None:
         drop(timing)
 
 
+def stop_timing_current(span: Span) -> None:
+    """Stop timing an exec that goes on as a coroutine, if its stream is the current one, which others use too."""
+    with contextlib.suppress(Exception):
+        if (located := streams.current(has_context())) is not None and located[0] == span.timings[0].handle:
+            stop_timing(span)
+
+
 def _device_done(span: Span, outcome: Times | DeviceError | None) -> None:
     if span.stage >= SENT:
         return

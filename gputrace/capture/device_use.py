@@ -11,6 +11,7 @@ from sys import modules
 from typing import Any
 
 from gputrace.capture import device_timing
+from gputrace.capture.activities import leave
 from gputrace.capture.caller_frame import compiling
 from gputrace.capture.device_references import CURRENT_DEVICE, referenced_device
 from gputrace.core.span import RUNNING, Span, get_innermost
@@ -84,9 +85,12 @@ def traced_call(
         with _watch(span, function, args, kwargs) if span.automatic else _UNWATCHED:
             result = function(*args, **kwargs)
     except BaseException as error:
-        span.leave(error)
+        leave(span, error)
         raise
-    span.leave(None)
+    try:
+        span.leave(None)
+    except RecursionError:
+        leave(span, None)
     return result
 
 

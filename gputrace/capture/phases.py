@@ -9,12 +9,14 @@ from collections.abc import Callable, Hashable
 from time import monotonic_ns
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from gputrace.capture.activities import Activity, Begin
 from gputrace.capture.batches import begin_batch
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, site_of
 from gputrace.capture.placement import check_stream
 from gputrace.capture.start import queued, start
 from gputrace.capture.task import Task, begin_exec, end_hold
-from gputrace.capture.wrapping import Activity, Begin, Function, full_name_of, name_of, wrap
+from gputrace.capture.wrappers import Function
+from gputrace.capture.wrapping import full_name_of, name_of, wrap
 from gputrace.core.buffer import buffer
 from gputrace.core.sites import completed
 from gputrace.core.span import INHERITED, SENT, Span
@@ -56,10 +58,12 @@ class _Phase:
 class _Then:
     """An activity made of a callback."""
 
-    __slots__ = ("leave", "produced")
+    __slots__ = ("leave", "produced", "span")
 
-    def __init__(self, leave: Callable[..., None], produced: Callable[[object], None] | None = None) -> None:
-        self.leave, self.produced = leave, produced
+    def __init__(
+        self, leave: Callable[..., None], produced: Callable[[object], None] | None = None, span: Span | None = None
+    ) -> None:
+        self.leave, self.produced, self.span = leave, produced, span
 
 
 def _finder(function: Function, request: Request) -> Finder:
@@ -192,7 +196,7 @@ class Phases:
                 check_stream(begun, args, kwargs, chosen)
             if begun is None or not self._hold:
                 return begun
-            return _Then(lambda error, result=None: self._leave_held(begun, tasks, error))
+            return _Then(lambda error, result=None: self._leave_held(begun, tasks, error), span=begun)
 
         return begin
 

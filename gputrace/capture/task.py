@@ -8,6 +8,7 @@ from time import monotonic_ns
 from typing import Any, Self
 
 from gputrace.capture import completion, pickling
+from gputrace.capture.activities import leave
 from gputrace.capture.caller_frame import compiling, style_of
 from gputrace.core import identity, observers, values
 from gputrace.core.identity import otel
@@ -205,14 +206,20 @@ class _Exec:
     entered: tuple[Span | None, Any] | None  # a stack: entering twice is a misuse, whose exit must change nothing
 
     def __enter__(self) -> Task:
-        holds_executor, in_coroutine = style_of(_getframe(1))
-        self.entered = (begin_exec(self.task, self.stream, self.hold, holds_executor, in_coroutine), self.entered)
+        try:
+            holds_executor, in_coroutine = style_of(_getframe(1))
+            self.entered = (begin_exec(self.task, self.stream, self.hold, holds_executor, in_coroutine), self.entered)
+        except RecursionError:  # the stack may still have room for the block
+            self.entered = (None, self.entered)
         return self.task
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         span, self.entered = self.entered or (None, None)
         if span is not None:
-            span.leave(error)
+            try:
+                span.leave(error)
+            except RecursionError:
+                leave(span, None)
 
 
 def end_hold(task: Task, error: BaseException | None) -> None:

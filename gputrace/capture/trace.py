@@ -8,12 +8,14 @@ from time import monotonic_ns
 from typing import Any, ParamSpec, TypeVar, overload
 from weakref import WeakKeyDictionary
 
+from gputrace.capture.activities import Begin, leave
 from gputrace.capture.caller_frame import compiling, style_of
 from gputrace.capture.calls import begin_call
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, site_of
 from gputrace.capture.start import queued, start
 from gputrace.capture.task import NO_TASK, CompiledTask, Task, handle_of
-from gputrace.capture.wrapping import Begin, Function, full_name_of, name_of, wrap
+from gputrace.capture.wrappers import Function
+from gputrace.capture.wrapping import full_name_of, is_traced, name_of, wrap
 from gputrace.core import observers
 from gputrace.core.buffer import buffer
 from gputrace.core.sites import site_for
@@ -37,7 +39,7 @@ class Trace:
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         traced: Callable[P, R] = wrap(function, self._prepare, self._labels[-1])
-        if not self._hold:
+        if not self._hold and is_traced(traced):
             labels_of_wrapper[getattr(traced, "__func__", traced)] = self._labels
         return traced
 
@@ -60,9 +62,13 @@ class Trace:
             self._open.append(None)
             return NO_TASK
         frame = _getframe(1)
-        site = site_of(self._labels, None, frame.f_code.co_name)
-        holds_executor, in_coroutine = style_of(frame)
-        span = begin_call(site, self._labels, (), {}, holds_executor, in_coroutine, self._hold)
+        try:
+            site = site_of(self._labels, None, frame.f_code.co_name)
+            holds_executor, in_coroutine = style_of(frame)
+            span = begin_call(site, self._labels, (), {}, holds_executor, in_coroutine, self._hold)
+        except RecursionError:  # the stack may still have room for the block
+            self._open.append(None)
+            return NO_TASK
         try:
             task = handle_of(span)
             self._open += (span,)
@@ -76,7 +82,10 @@ class Trace:
         span = entered[0] if len(entered) == 1 or compiling() else self._own_entry()
         entered.remove(span)
         if span is not None:
-            span.leave(error)
+            try:
+                span.leave(error)
+            except RecursionError:
+                leave(span, None)
 
     def _own_entry(self) -> Span | None:
         scope = innermost.get()
@@ -145,4 +154,7 @@ def enqueue(
         return NO_TASK
     now = monotonic_ns()
     labels = (None, None, None, None, None, action_id, size, attributes, after, parent, None)
-    return queued(start(site_for(model, action, model_version, None, executor, pool), labels), now)
+    try:
+        return queued(start(site_for(model, action, model_version, None, executor, pool), labels), now)
+    except RecursionError:
+        return NO_TASK

@@ -115,3 +115,50 @@ def test_a_target_is_found_again_in_each_worker(traced, method):
     """
     done = traced(source, "--trace", "__main__:infer")
     assert done.stdout == "[0, 1, 2, 3]\n" and len(done.tasks) == 4
+
+
+LAUNCHED = "def main(): pass\nif __name__ == '__main__': main()"
+EXEC = "import sys; exec(compile(open(sys.argv[1]).read(), sys.argv[1], 'exec'), {'__name__': '__main__'})"
+
+
+@pytest.mark.parametrize(
+    ("module", "launcher"),
+    [
+        ("__main__", ["-m", "cProfile", "-o", "profile", "job.py"]),  # which has a `main` of its own
+        pytest.param("job", ["-m", "cProfile", "-o", "profile", "job.py"], marks=pytest.mark.full),
+        pytest.param("__main__", ["-m", "cProfile", "-o", "profile", "-m", "job"], marks=pytest.mark.full),
+        pytest.param("__main__", ["-m", "profile", "-o", "profile", "job.py"], marks=pytest.mark.full),
+        pytest.param("__main__", ["-m", "runpy", "job"], marks=pytest.mark.full),
+        pytest.param(
+            "__main__", ["-c", "import runpy; runpy.run_path('job.py', None, '__main__')"], marks=pytest.mark.full
+        ),
+        pytest.param("__main__", ["-c", EXEC, "job.py"], marks=pytest.mark.full),
+    ],
+)
+def test_a_target_is_found_in_the_script_that_a_launcher_runs(traced, script, module, launcher):
+    script(LAUNCHED, "job.py")
+    done = traced([sys.executable, *launcher], f"--trace={module}:main")
+    assert [(task.model, task.function) for task in done.tasks] == [(None, "__main__.main")]
+    assert "never found" not in done.said
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("launcher", [["pdb", "-c", "continue", "-c", "quit"], ["trace", "--count", "-C", "counts"]])
+def test_a_launcher_that_follows_the_script_itself_is_given_as_the_reason(traced, script, launcher):
+    script(LAUNCHED, "job.py")
+    done = traced([sys.executable, "-m", *launcher, "job.py"], "--trace=__main__:main")
+    assert f"never found: {launcher[0]} ran as __main__, and no script could be followed" in done.said
+
+
+@pytest.mark.full
+def test_targets_can_be_given_to_torchscript(traced):
+    pytest.importorskip("torch")
+    source = """
+        import torch
+        def gate(x): return torch.relu(x)
+        class Net(torch.nn.Module):
+            def forward(self, x): return gate(x) + torch.ones(1)
+        print(torch.jit.script(gate)(torch.ones(1)).item(), torch.jit.script(Net())(torch.ones(1)).item())
+    """
+    done = traced(source, "--trace=__main__:gate", "--trace=__main__:Net.forward")
+    assert done.stdout == "1.0 2.0\n" and [task.model for task in done.tasks] == ["Net"]
