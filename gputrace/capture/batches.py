@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from sys import _getframe
 
-from gputrace.capture.caller_frame import compiling, style_of
+from gputrace.capture.caller_frame import check_room, compiling, style_of
 from gputrace.capture.labels import AttributeMap, Labels, site_of
 from gputrace.capture.start import spans_of, start
 from gputrace.capture.task import NO_TASK, Task, handle_of
@@ -15,7 +15,6 @@ from gputrace.core.sites import Site, completed
 from gputrace.core.span import HOLD, RUNNING, SENT, RawLink, Span, running
 
 _BATCH = "batch"
-_FRAMES_NEEDED = 12  # to begin a batch and to end it
 
 
 class BatchSpan(Span):
@@ -56,17 +55,11 @@ class BatchSpan(Span):
             member.release(_BATCH, self.ended_ns)
 
 
-def _check_room(frames: int) -> None:
-    """Raise `RecursionError` now, rather than when only some of the members have been started or ended."""
-    if frames:
-        _check_room(frames - 1)
-
-
 def begin_batch(
     spans: list[Span], labels: Labels, function: str | None, hold: bool, holds_executor: bool, in_coroutine: bool
 ) -> Span | None:
     """Enter one exec for these tasks. Labels that are not given are those that all the members share."""
-    _check_room(_FRAMES_NEEDED)
+    check_room()
     members = [span for span in spans if span.start_exec()]
     if not members:
         return None

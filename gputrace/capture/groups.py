@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from time import monotonic_ns
 
-from gputrace.capture.activities import leave
-from gputrace.capture.caller_frame import compiling
+from gputrace.capture.caller_frame import check_room, compiling
 from gputrace.capture.labels import AttributeMap, Labels, site_of
 from gputrace.capture.start import start
 from gputrace.capture.task import NO_TASK, Task
@@ -45,20 +44,23 @@ class _Group:
         self._entered: list[Span | None] = []
 
     def __enter__(self) -> Task:
-        try:
-            span = None if compiling() or not buffer.on else start(site_of(self._labels), self._labels, GroupSpan)
-        except RecursionError:  # the stack may still have room for the block
-            span = None
-        self._entered.append(span)
-        if span is None:
+        if compiling() or not buffer.on:
+            self._entered.append(None)
             return NO_TASK
+        try:
+            check_room()
+        except RecursionError:  # the stack may still have room for the block
+            self._entered.append(None)
+            return NO_TASK
+        span = start(site_of(self._labels), self._labels, GroupSpan)
         span.open_block(_BLOCK)
+        self._entered.append(span)
         innermost.set(span)
         return Task(span)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if (span := self._entered.pop()) is not None:
-            leave(span, error)
+            span.leave(error)
 
 
 def group(

@@ -139,11 +139,14 @@ class Task:
         span = self._span
         if span is None or span.stage >= SENT:
             return
-        if span.stage == QUEUED and not span.waits:
-            span.abandon()
-        elif span.waits and HOLD in span.waits:
-            span.note_result("abandoned", None)
-            span.release(HOLD, monotonic_ns())
+        try:
+            if span.stage == QUEUED and not span.waits:
+                span.abandon()
+            elif span.waits and HOLD in span.waits:
+                span.note_result("abandoned", None)
+                span.release(HOLD, monotonic_ns())
+        except RecursionError:  # which Python would print
+            pass
 
 
 class CompiledTask(Task):

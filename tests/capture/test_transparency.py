@@ -38,8 +38,6 @@ def test_the_signature_and_the_hints_are_the_functions(function):
     assert inspect.signature(traced) == inspect.signature(function)
     assert inspect.signature(traced, eval_str=True) == inspect.signature(function, eval_str=True)
     assert eval("Rows", traced.__globals__) is Rows  # as FastAPI once did
-    with pytest.raises(TypeError):
-        mock.create_autospec(traced)(unknown=1)
 
 
 def test_tools_that_do_not_unwrap_see_the_arguments():
@@ -47,6 +45,8 @@ def test_tools_that_do_not_unwrap_see_the_arguments():
     assert inspect.getcallargs(gputrace.trace(rich), 1, c=3) == inspect.getcallargs(rich, 1, c=3)
     assert inspect.getcallargs(gputrace.trace(quoted), [1]) == {"rows": [1], "k": 5, "name": None}
     assert inspect.getfullargspec(cached).args == ["x", "y"]
+    with pytest.raises(TypeError):
+        mock.create_autospec(gputrace.trace(rich))(unknown=1)
 
 
 def test_another_wrapper_of_a_bound_method_does_not_gain_self():
