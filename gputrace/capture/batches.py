@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from sys import _getframe
 
-from gputrace.capture.caller_frame import compiling, style_of
+from gputrace.capture.caller_frame import check_room, compiling, style_of
 from gputrace.capture.labels import AttributeMap, Labels, site_of
 from gputrace.capture.start import spans_of, start
 from gputrace.capture.task import NO_TASK, Task, handle_of
@@ -32,9 +32,9 @@ class BatchSpan(Span):
                 member.completed_ns = self.completed_ns
                 member.stop_running()
 
-    def deliver(self) -> None:
+    def deliver(self, leaves_group: bool = True) -> None:
         members, self.members = self.members, ()
-        super().deliver()
+        super().deliver(leaves_group)
         device = self.device
         for at, member in enumerate(members):
             if member.stage >= SENT:
@@ -59,6 +59,7 @@ def begin_batch(
     spans: list[Span], labels: Labels, function: str | None, hold: bool, holds_executor: bool, in_coroutine: bool
 ) -> Span | None:
     """Enter one exec for these tasks. Labels that are not given are those that all the members share."""
+    check_room()
     members = [span for span in spans if span.start_exec()]
     if not members:
         return None
@@ -100,8 +101,11 @@ class _Batch:
     def __enter__(self) -> Task:
         if compiling():
             return NO_TASK
-        spans = spans_of(self._tasks, "batch")
-        self._entered = begin_batch(spans, self._labels, None, self._hold, *style_of(_getframe(1)))
+        try:
+            spans = spans_of(self._tasks, "batch")
+            self._entered = begin_batch(spans, self._labels, None, self._hold, *style_of(_getframe(1)))
+        except RecursionError:  # the stack may still have room for the block
+            return NO_TASK
         if self._entered is None and observers.of_thread:
             observers.tell_thread(None, self._labels.stream)
         return NO_TASK if self._entered is None else handle_of(self._entered)

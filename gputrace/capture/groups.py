@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from time import monotonic_ns
 
-from gputrace.capture.caller_frame import compiling
+from gputrace.capture.caller_frame import check_room, compiling
 from gputrace.capture.labels import AttributeMap, Labels, site_of
 from gputrace.capture.start import start
 from gputrace.capture.task import NO_TASK, Task
@@ -45,6 +45,11 @@ class _Group:
 
     def __enter__(self) -> Task:
         if compiling() or not buffer.on:
+            self._entered.append(None)
+            return NO_TASK
+        try:
+            check_room()
+        except RecursionError:  # the stack may still have room for the block
             self._entered.append(None)
             return NO_TASK
         span = start(site_of(self._labels), self._labels, GroupSpan)
