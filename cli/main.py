@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 
 import click
@@ -34,6 +35,8 @@ def gputrace(context: click.Context) -> None:
 
 
 def _refuse(message: str) -> int:
+    # After a space in place of a comma, a destination is taken for an argument, which messages repeat.
+    message = re.sub(r"(https?:/+)(?:\S*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", message)
     click.echo(f"gputrace: {printable(message)}", err=True)
     return 2
 

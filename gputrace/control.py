@@ -25,7 +25,7 @@ def flush(timeout: float | None = 30.0) -> bool:
 
 
 def shutdown() -> None:
-    """Export open tasks as abandoned, deliver within `exit_timeout`, turn tracing off and undo gputrace's patches.
+    """Export open tasks as abandoned, deliver as exit does, turn tracing off and undo gputrace's patches.
 
     A program need not call it: exit delivers by itself.
     """

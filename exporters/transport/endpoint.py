@@ -17,6 +17,8 @@ from .redaction import Secrets
 _HEADER_NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
 TIMED_OUT = "timed out with no answer"
 
+_loaded: dict[object, tuple[int, ssl.SSLContext]] = {}
+
 
 class Endpoint:
     """A parsed URL with its headers and TLS. `source` names the setting in errors, which never repeat the URL."""
@@ -63,6 +65,7 @@ class Endpoint:
         self.ca_file = loading = ca_file
         if not self.secure:
             return
+        inputs = self.origin, ca_file, certificate, key
         try:
             self.tls = ssl.create_default_context(cafile=ca_file)
             if ca_file and and_system:
@@ -70,7 +73,11 @@ class Endpoint:
             if certificate:
                 loading = f"{certificate} or its key"
                 self.tls.load_cert_chain(certificate, key, password="")  # or OpenSSL would ask on the terminal
+            _loaded[inputs] = os.getpid(), self.tls
         except OSError as error:
+            pid, self.tls = _loaded.get(inputs, (os.getpid(), None))
+            if pid != os.getpid():  # a forked child may have changed its user or its directory by its first task
+                return
             cause = "it is not in PEM format, or is encrypted" if isinstance(error, ssl.SSLError) else error.strerror
             shown = "given as text, not as a path," if "-----BEGIN" in str(loading) else loading  # it may hold a key
             raise ConfigError(f"{self.source}: the certificate {shown} cannot be loaded: {cause}.") from None

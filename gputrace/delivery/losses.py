@@ -12,7 +12,7 @@ from gputrace.schema.record import Attributes, Record
 _LOG_EVERY_S = 60.0
 _MOST_OUTAGES_LOGGED = 5  # in that time
 _CAUSES = {
-    "overflow": "more were waiting than buffer_size allows",
+    "overflow": "more were waiting than buffer_size allows, in records or in bytes",
     "max_disk": "the oldest files were deleted to stay under max_disk",
 }
 

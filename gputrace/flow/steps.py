@@ -14,7 +14,7 @@ from gputrace.capture.placement import check_stream
 from gputrace.capture.start import add_details, queued, start
 from gputrace.capture.task import begin_exec
 from gputrace.capture.trace import labels_of_wrapper
-from gputrace.capture.wrapping import full_name_of, name_of
+from gputrace.capture.wrapping import full_name_of, is_traced, name_of
 from gputrace.core import observers
 from gputrace.core.buffer import buffer
 from gputrace.core.sites import completed
@@ -52,7 +52,7 @@ def call_of(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
             inner, inner_args = inner.__func__, (inner.__self__, *inner_args)
         else:
             inner, inner_args, inner_kwargs = inner.func, (*inner.args, *inner_args), inner.keywords | inner_kwargs
-    labels = labels_of_wrapper.get(inner) if type(inner) is FunctionType else None
+    labels = labels_of_wrapper.get(inner) if is_traced(inner) else None
     if labels is None or _runs_later(inner):
         return Call(function, args, kwargs, given)
     return Call(inner.__wrapped__, inner_args, inner_kwargs, overlay(Labels(*labels), given))

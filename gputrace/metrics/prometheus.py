@@ -7,6 +7,7 @@ variables; and benchmarks/metrics.py shows for how long it holds the GIL.
 
 import _socket  # gevent leaves its resolver alone
 import _thread
+import contextlib
 import errno
 import time
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from gputrace.metrics.multiprocess import SharedFigures, program_and_is_worker
 from gputrace.metrics.scrape_server import ScrapeServer
 from gputrace.metrics.totals import Key, Series
 from gputrace.process import threads
+from gputrace.process.fork import reset_in_child
 from gputrace.schema.metrics import INSTRUMENTS, Instrument, prometheus_label
 from gputrace.schema.record import Attributes
 from gputrace.settings.table import Settings
@@ -29,6 +31,8 @@ _PATIENCE_S = 5  # a process that is killed releases its locks and its port in n
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _SERIES_A_SLICE = 25
 _BOUNDS = {name: [*(str(row.in_unit(bound)) for bound in row.bounds), "+Inf"] for name, row in INSTRUMENTS.items()}
+
+_joined_at_fork: dict[object, SharedFigures] = {}
 
 
 class PrometheusMetrics(Metrics):
@@ -45,7 +49,9 @@ class PrometheusMetrics(Metrics):
             self._address = _resolve(str(settings.metrics).removeprefix("prometheus:"))
         except (OSError, UnicodeError):
             raise ConfigError(f"{self._name} names a host that is not known.") from None
-        self._join()
+        self._shared = _joined_at_fork.pop(self._address, None)
+        if not (self._shared and self._shared.is_intact()):
+            self._join()
         try:
             self._listen()
         except OSError as error:
@@ -133,8 +139,19 @@ class PrometheusMetrics(Metrics):
 
     def after_fork(self) -> None:
         if self._shared:
-            self._shared.close_descriptors()
+            _joined_at_fork[self._address] = self._shared
         self._server = self._shared = None
+
+
+def _join_in_child() -> None:
+    """Take a share at once. By its first task a child may have dropped its privileges, or its parent have left."""
+    for address in list(_joined_at_fork):
+        _joined_at_fork.pop(address).close_descriptors()
+        with contextlib.suppress(OSError):
+            _joined_at_fork[address] = SharedFigures(address)
+
+
+reset_in_child(_join_in_child)
 
 
 def _resolve(text: str) -> tuple[int, Any]:

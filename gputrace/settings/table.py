@@ -132,7 +132,9 @@ class Settings:
     spool_dir: str | None = _setting(
         _optional(units.path), "none", "Holds what a network destination has not accepted, across restarts"
     )
-    exit_timeout: float = _setting(units.duration, "2s", "The longest that exit waits for the device or the network")
+    exit_timeout: float = _setting(
+        units.duration, "2s", "How long exit waits for the device, the network or a hung disk"
+    )
     flush_on_sigterm: bool = _setting(units.boolean, "true", "Deliver what is finished before SIGTERM ends the process")
     stats_interval: float | None = _setting(
         _optional(units.positive_duration, (*_OFF, "0")), "off", "How often to log the two status lines"

@@ -314,3 +314,14 @@ def test_a_record_that_cannot_be_encoded_costs_only_itself(receiver, caplog):
     destination.stop(soon())
     assert destination.counts() == (len(receiver.tasks), dropped_in(receiver.spans), 0) == (2, 1, 0)
     assert "the span cannot be encoded" in caplog.text
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_start_with_wrong_credentials_keeps_the_spool_and_adds_to_it(receiver, tmp_path, status):
+    for answer, tasks in ((503, 5), (status, 2), (None, 0)):
+        receiver.always = lambda request, answer=answer: answer
+        gputrace.configure(export=f"otlp:{receiver.url}", spool_dir=tmp_path, exit_timeout=0)
+        run_tasks(tasks)
+        assert gputrace.flush(0.3 if answer else 30) == (answer is None)
+        gputrace.shutdown()
+    assert (len(receiver.tasks), dropped_in(receiver.spans), spool_files(tmp_path)) == (7, 0, [])
