@@ -47,6 +47,7 @@ class Exporter(ABC, Generic[Item]):
     name: str  # the destination as shown to the user, with no credentials
     remote = False  # whether it can have an outage, and so may use a spool
     on_disk = False  # whether it writes files, for which exit waits longer while they make progress
+    live = False  # whether it serves a running program and not `gputrace export`; delivery sets it
     rejection = "rejected"  # the reason on the `loss` span for what it rejects
     deadline = math.inf  # the `time.monotonic()` by which `send` should have returned; delivery sets it
 

@@ -99,7 +99,7 @@ class DirectoryExporter(Exporter[Item]):
         self._files_made += 1
         self.file = HeldFile(os.path.join(self.directory, name + self.suffix))
         self.opened_at = time.monotonic()
-        if not self.file.append([self.mark(name, "opened"), *pieces]):
+        if not self.file.append([self.mark(name, "opened") if self.live else b"", *pieces]):
             raise OSError(errno.ENOENT, "the new file was removed at once")
 
     def _next_name(self) -> str:
@@ -118,7 +118,7 @@ class DirectoryExporter(Exporter[Item]):
 
     def _mark_closed(self, file: HeldFile) -> None:
         mark = self.mark(os.path.basename(file.path).removesuffix(self.suffix), "closed")
-        if not mark or file.append([mark]):
+        if not (mark and self.live) or file.append([mark]):
             return
         if file.is_open():  # it was moved
             os.write(file.number, mark)

@@ -27,6 +27,8 @@ def start(site: Site, labels: tuple[Any, ...] = NO_LABELS, kind: type[Span] = Sp
         try:
             if parent is None or not _adopt_given(span, parent):
                 _adopt_surrounding(span, context)
+        except RecursionError:  # the caller is at the limit, and its task goes without a parent
+            pass
         except Exception:
             message = "parent must be a task, an OpenTelemetry context or a traceparent string"
             warn("parent", f"{message}, not a {type(parent).__name__}; it is ignored")

@@ -52,7 +52,11 @@ class Buffer:
     def put(self, span: Any) -> None:
         entries = self.entries
         held = len(entries)
-        if held < self.limit and (not (span.attributes or span.detailed) or self._take_payload(span)):
+        try:
+            fits = held < self.limit and (not (span.attributes or span.detailed) or self._take_payload(span))
+        except RuntimeError:  # the caller is at the recursion limit, or another thread is adding attributes
+            fits = True
+        if fits:
             entries.append(span)
             if held == self.roomy:
                 self.wake()

@@ -50,7 +50,9 @@ def open_live_exporter(target: object, settings: Settings) -> Exporter[Any]:
     """Return the exporter for a running program, which cannot write a timeline."""
     if isinstance(target, str) and target.startswith("perfetto:"):
         raise ConfigError("perfetto is written from a recording. Use file:DIR, then gputrace export DIR --to it.")
-    return open_exporter(target, settings)
+    exporter = open_exporter(target, settings)
+    exporter.live = True
+    return exporter
 
 
 @functools.cache

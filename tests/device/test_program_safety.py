@@ -107,7 +107,8 @@ def test_exit_waits_for_the_device_but_not_for_a_hung_kernel(simulated, tmp_path
 
 
 def test_pending_work_is_read_by_flush_where_no_thread_can_start(simulated):
-    simulated("""
+    simulated(
+        """
         stream, captured = sim.stream(), sim.stream()
         with timed_tasks() as records:
             assert gputrace.flush(30)
@@ -116,7 +117,9 @@ def test_pending_work_is_read_by_flush_where_no_thread_can_start(simulated):
             with captured.capture():
                 assert gputrace.flush(30)
         assert [task.gpu_ns >= least for task, least in zip(records, (19.9e6, 9.9e6))] == [True, True]
-    """)
+    """,
+        warnings=1,
+    )
 
 
 def test_a_child_forked_with_tasks_pending_makes_no_driver_call(simulated, tmp_path):
