@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
     from gputrace.core.sites import Site
+    from gputrace.core.units import Unit
     from gputrace.core.values import Failure
     from gputrace.cuda.timeline import Times
     from gputrace.schema.record import AttributeValue, Kind, Result
@@ -70,6 +71,7 @@ class Span:
     members: Sequence[Span] = ()  # of a batch that is open
     queue_inferred: bool | None = None
 
+    unit: Unit | None = None  # that it is the span of, or a task of
     automatic = False  # a pool's or Dask's, inside which the hooks go on recording
     cancelled_by: tuple[str, ...] = ()  # names of further exceptions that mean no failure
     is_copy = False  # unpickled in the process that pickled it

@@ -9,10 +9,11 @@ from gputrace.core import values
 class Worker:
     """One thread that runs tasks. Spans keep this and not the thread object, which may hold the program's data."""
 
-    __slots__ = ("counted_in", "holder", "pool", "thread_id")
+    __slots__ = ("counted_in", "holder", "ident", "pool", "thread_id")
 
     def __init__(self, thread_id: int, pool: str | None) -> None:
         self.thread_id, self.pool = thread_id, pool
+        self.ident = threading.get_ident()  # Python's, where `thread_id` is the kernel's
         self.holder: Any = None  # the span of the outermost exec that is open on it
         self.counted_in: object = None  # the statistics that have seen this worker
 

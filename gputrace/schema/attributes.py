@@ -28,6 +28,8 @@ ATTRIBUTES = (
     *_ours(str, "device", "device_uuid", "stream", "blocker_model", "blocker_action", "kept"),
     *_ours(int, "size", "batch_size", "blocker_ns", "dropped"),
     *_ours(float, "weight"),
+    *_ours(str, "causes", "cause_kind", "cause_name", "cause_where"),
+    *_ours(int, "cause_ns"),
     Attribute("thread_id", "thread.id", int),
     Attribute("function", "code.function.name", str),
     Attribute("error_type", "error.type", str),

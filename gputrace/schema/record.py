@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 Scalar: TypeAlias = str | bool | int | float
 AttributeValue: TypeAlias = Scalar | tuple[Scalar, ...]
 Attributes: TypeAlias = Mapping[str, AttributeValue]
-Kind: TypeAlias = Literal["task", "batch", "group", "phase", "loss", "hidden"]
+Kind: TypeAlias = Literal["task", "batch", "group", "phase", "loss", "hidden", "request"]
 Result: TypeAlias = Literal["ok", "failed", "cancelled", "abandoned", "unknown"]
 
 HOST_PHASES = ("queue", "prepare", "exec", "async")
@@ -83,6 +83,11 @@ class Record:
     marks: tuple[Mark, ...] = ()
     links: tuple[Link, ...] = ()
     random_trace_id: bool | None = None  # true if the trace arrived with W3C's random flag
+    causes: str | None = None  # what all its time went to, in the text of `schema.causes`
+    cause_kind: str | None = None  # this and the next three are its largest cause, if it was slow
+    cause_name: str | None = None
+    cause_where: str | None = None
+    cause_ns: int | None = None
 
     @property
     def name(self) -> str:

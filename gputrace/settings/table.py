@@ -119,6 +119,9 @@ class Settings:
         _parent_sampling, "follow", "follow or ignore: whether a foreign parent that is not sampled hides its tasks"
     )
     gpu_timing: str = _setting(_gpu_timing, "all", "Which tasks get device times: all, sampled or off")
+    stall_after: float | None = _setting(
+        _optional(units.positive_duration), "20ms", "When the watchdog starts to look at an open request or group"
+    )
     phase_spans: bool | None = _setting(
         _optional(units.boolean, ("auto", "none")), "auto", "Child spans for the phases; auto is on for OTLP and SDK"
     )

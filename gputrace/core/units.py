@@ -1,0 +1,74 @@
+"""Units, which are what a person waits for: a request, or an outermost group. Each knows where its work is running."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Any
+
+from gputrace.core.worker import Worker, this_thread
+
+if TYPE_CHECKING:
+    from weakref import ref
+
+    from gputrace.schema.causes import Cause
+
+MOST_PARTS = 512  # tasks, thread calls or asyncio tasks that one unit remembers
+
+open_units: dict[Unit, None] = {}  # oldest first
+event_loops: dict[Worker, ref[Any]] = {}  # those that serve requests, by the thread that runs each
+on_first_unit: list[Callable[[], object]] = []  # each is called once, when the next unit opens
+
+
+class ThreadCall:
+    """A call that a unit makes on another thread and that is not a task, as FastAPI does for a plain `def` route."""
+
+    __slots__ = ("asked_ns", "ended_ns", "function", "limiter", "started_ns", "worker")
+
+    def __init__(self, limiter: Hashable, function: str) -> None:
+        self.limiter, self.function = limiter, function  # the first names what it waits for, with no reference to it
+        self.asked_ns = monotonic_ns()
+        self.started_ns: int | None = None
+        self.ended_ns: int | None = None
+        self.worker: Worker | None = None
+
+    def start(self) -> None:
+        """Note that it has begun, on the calling thread."""
+        self.worker, self.started_ns = this_thread.current[1], monotonic_ns()
+
+    def end(self) -> None:
+        self.ended_ns = monotonic_ns()
+
+
+class Unit:
+    """What the causes of a unit's time are worked out from. Its span, and those of its tasks, have it as `unit`."""
+
+    __slots__ = (
+        *("arrived_ns", "begun_ns", "ended_ns", "worker", "asyncio_tasks", "tasks", "thread_calls"),
+        *("action", "is_elsewhere", "sightings"),
+    )
+
+    def __init__(self, arrived_ns: int | None, asyncio_task: ref[Any] | None) -> None:
+        """Open it on the thread that handles it. With an `asyncio_task`, that thread is an event loop's."""
+        self.begun_ns = monotonic_ns()
+        self.arrived_ns = min(arrived_ns or self.begun_ns, self.begun_ns)
+        self.ended_ns: int | None = None
+        self.worker = this_thread.current[1]
+        self.asyncio_tasks = [] if asyncio_task is None else [asyncio_task]  # its own, and then those that it starts
+        self.tasks: list[Any] = []  # the spans of its tasks, at any depth
+        self.thread_calls: list[ThreadCall] = []
+        self.action: str | None = None  # set by its end, to name it where it delays another
+        self.is_elsewhere = False  # it gave work to another process, whose tasks only the report can see
+        self.sightings: list[tuple[int, int, Cause]] = []  # the watchdog's: from when, until when, and doing what
+        open_units[self] = None
+        while on_first_unit:
+            on_first_unit.pop()()
+
+    def add_task(self, span: Any) -> None:
+        span.unit = self
+        if self.ended_ns is None and len(self.tasks) < MOST_PARTS:
+            self.tasks.append(span)
+
+    def close(self, at_ns: int) -> None:
+        self.ended_ns = at_ns
+        open_units.pop(self, None)

@@ -1,0 +1,1 @@
+"""The sources of causes that are not tasks: the watchdog, collections and compilers."""
