@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from gputrace.analysis.causes import Share
 from gputrace.analysis.critical_path import CriticalPath
 from gputrace.analysis.groups import Group
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
@@ -13,6 +14,7 @@ from gputrace.analysis.report import Report
 from gputrace.analysis.requests import SpanDetail
 from gputrace.analysis.statistics import Figures
 from gputrace.analysis.table.table import PHASES
+from gputrace.analysis.units import Unit
 
 VERSION = 1
 
@@ -28,6 +30,24 @@ def _figures(figures: Figures | None) -> dict[str, float] | None:
     return {"mean": mean, "p50": figures.p50, "p95": figures.p95, "p99": figures.p99, "max": figures.max}
 
 
+def _causes(causes: Sequence[Share]) -> list[dict[str, Any]]:
+    return [cause._asdict() for cause in causes]
+
+
+def _unit(unit: Unit, by: str | None) -> dict[str, Any]:
+    return {
+        "kind": unit.kind,
+        **unit.label._asdict(),
+        **({} if by is None else {"by": unit.by_value}),
+        "count": unit.count,
+        "failed": unit.failed,
+        "total_ns": _figures(unit.total),
+        "causes": _causes(unit.causes),
+        "tail": {"causes": _causes(unit.tail.causes)},
+        "tail_complete": unit.tail.complete,
+    }
+
+
 def _group(group: Group, by: str | None) -> dict[str, Any]:
     return {
         **group.label._asdict(),
@@ -41,6 +61,7 @@ def _group(group: Group, by: str | None) -> dict[str, Any]:
             "phase": group.tail.phase,
             "share": group.tail.share,
             "blocked_by": [{**cause.label._asdict(), "share": cause.share} for cause in group.tail.blocked_by],
+            "causes": _causes(group.tail.causes),
         },
         "tail_complete": group.tail.complete,
         "marks": {name: _figures(figures) for name, figures in group.marks.items()},
@@ -86,6 +107,7 @@ def report_json(report: Report) -> dict[str, Any]:
     return {
         "version": VERSION,
         **{name: getattr(report, name) for name in plain},
+        "units": [_unit(unit, report.by) for unit in report.units],
         "groups": [_group(group, report.by) for group in report.groups],
         "executors": [_executor(use) for use in report.executors],
         "devices": [_device(use) for use in report.devices],

@@ -56,10 +56,17 @@ class Blame:
     def charges(self, rows: Ints, weights: Floats) -> Iterator[Charges]:
         """What many tasks waited behind, summed by hold."""
         for source in SOURCES:
-            codes = source.place_of(self.table, rows)
-            waited = np.flatnonzero((self.table.phase_ns[source.phase][rows] > 0) & (codes != ABSENT))
-            for code, at in split_by(codes[waited]):
-                yield self._charge(source, self.place(source, code), rows[waited[at]], weights[waited[at]])
+            yield from self.charges_during(source, rows, *self.table.interval_ns(source.phase, rows), weights)
+
+    def charges_during(
+        self, source: HoldSource, rows: Ints, since: Ints, until: Ints, weights: Floats
+    ) -> Iterator[Charges]:
+        """What tasks waited behind during a part of each one's wait."""
+        codes = source.place_of(self.table, rows)
+        waited = np.flatnonzero((until > since) & (codes != ABSENT))
+        for code, at in split_by(codes[waited]):
+            own = waited[at]
+            yield self._charge(source, self.place(source, code), since[own], until[own], weights[own])
 
     def _place(self, source: HoldSource, code: int) -> Place:
         holds, (name, resources) = self._holds[source], self._places(source)[code]
@@ -71,8 +78,7 @@ class Blame:
         start, end = holds.start_ns[entries], holds.end_ns[entries]
         return Place(name, workers, entries, existed[order], start, end, np.maximum.accumulate(end))
 
-    def _charge(self, source: HoldSource, place: Place, rows: Ints, weights: Floats) -> Charges:
-        since, until = self.table.interval_ns(source.phase, rows)
+    def _charge(self, source: HoldSource, place: Place, since: Ints, until: Ints, weights: Floats) -> Charges:
         first, stop = np.searchsorted(place.reach_ns, since, "right"), np.searchsorted(place.start_ns, until, "right")
         near = intervals.covered_positions(first, stop)
         start, end = place.start_ns[near], place.end_ns[near]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gputrace.analysis.blame import Blame
+from gputrace.analysis.causes import Causes
 from gputrace.analysis.intervals import split_by
 from gputrace.analysis.statistics import Figures, figures
 from gputrace.analysis.table.selection import split_groups
@@ -60,17 +61,17 @@ def _figures_by_group(table: Table, columns: Mapping[str, Sparse], group_of: Int
     return found
 
 
-def summarise_groups(blame: Blame, rows: Ints) -> tuple[Group, ...]:
+def summarise_groups(causes: Causes, rows: Ints) -> tuple[Group, ...]:
     """The figures and the tail of each group, in the order of their names."""
-    table = blame.table
-    parts = sorted(split_groups(table, rows), key=lambda part: (part[0].order, _value_order(part[1])))
+    blame, table = causes.blame, causes.table
+    parts = sorted(split_groups(table, rows), key=lambda part: (part[0].order, value_order(part[1])))
     group_of = np.full(len(table), ABSENT, np.int32)
     for number, (_, _, own) in enumerate(parts):
         group_of[own] = number
     marks, timings = _figures_by_group(table, table.marks, group_of), _figures_by_group(table, table.timings, group_of)
     groups = []
     for number, (label, value, own) in enumerate(parts):
-        if tail := explain_tail(blame, own):
+        if tail := explain_tail(causes, own):
             weights = table.weight[own]
             results = np.bincount(table.result[own], weights, len(RESULTS)).tolist()
             group = Group(
@@ -91,7 +92,7 @@ def summarise_groups(blame: Blame, rows: Ints) -> tuple[Group, ...]:
     return tuple(groups)
 
 
-def _value_order(value: AttributeValue | None) -> tuple[int, float, str]:
+def value_order(value: AttributeValue | None) -> tuple[int, float, str]:
     if isinstance(value, int | float):
         return 0, value, str(value)
     return 2 if value is None else 1, 0, str(value)

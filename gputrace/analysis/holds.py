@@ -35,7 +35,7 @@ class HoldSource(NamedTuple):
 
 def _sorted_execs(table: Table, phase: str, lanes: Ints) -> tuple[Ints, Ints]:
     """The rows that have a phase, by lane and start with an outer exec first, and their `Holds.exec_of`."""
-    rows = np.flatnonzero((table.phase_ns[phase] >= 0) & (table.kind != GROUP)).astype(np.int32)
+    rows = np.flatnonzero((table.phase_ns[phase] >= 0) & (table.kind < GROUP)).astype(np.int32)
     rows = rows[np.lexsort((-table.phase_ns[phase][rows], table.interval_ns(phase, rows)[0], lanes[rows]))]
     start, end = table.interval_ns(phase, rows)
     alone = (lanes[rows] == ABSENT) & (table.batch_size[rows] <= 1)

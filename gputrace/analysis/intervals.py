@@ -104,3 +104,33 @@ def covered_positions(first: Ints, stop: Ints) -> Ints:
     first, stop = first[order], stop[order]
     first[1:] = np.maximum(first[1:], np.maximum.accumulate(stop)[:-1])
     return ranges(first, stop)
+
+
+def _cover(first: Ints, stop: Ints, length: int) -> Ints:
+    """For each position, the last of the ranges `first:stop` that has it, or -1."""
+    # Two blocks of 2**level positions cover a range, and each level hands its blocks down as halves. Painting every
+    # position of every range would take quadratic time on a thousand tasks that queue together.
+    top, levels = np.full(length, -1), np.frexp(np.maximum(stop - first, 0))[1] - 1
+    for level in range(int(levels.max(initial=-1)), -1, -1):
+        size, own = 1 << level, np.flatnonzero(levels == level)
+        top[size:] = np.maximum(top[size:], top[:-size])
+        np.maximum.at(top, first[own], own)
+        np.maximum.at(top, stop[own] - size, own)
+    return top
+
+
+def uppermost(lane: Ints, start: Ints, end: Ints, ground: int = 0) -> tuple[Ints, Ints, Ints, Ints]:
+    """Lay the intervals over each other in order, on the first `ground` of them.
+
+    Returns the pieces of the others that stay in view: the interval, the ground under it or -1, the start and the end.
+    """
+    lanes, times = np.tile(lane, 2), np.concatenate((start, end))
+    order = np.lexsort((times, lanes))
+    distinct = run_starts(lanes[order], times[order])
+    position = np.empty(len(times), np.int64)
+    position[order] = np.cumsum(distinct) - 1
+    times, (first, stop) = times[order[distinct]], np.split(position, 2)
+    top, under = _cover(first[ground:], stop[ground:], len(times)), _cover(first[:ground], stop[:ground], len(times))
+    changes = np.flatnonzero(run_starts(top, under))
+    shown = np.flatnonzero(top[changes] >= 0)
+    return top[changes[shown]] + ground, under[changes[shown]], times[changes[shown]], times[changes[shown + 1]]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gputrace.analysis.blame import Blame
+from gputrace.analysis.causes import Causes
 from gputrace.analysis.critical_path import CriticalPath, critical_paths
 from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
@@ -14,6 +15,7 @@ from gputrace.analysis.sentences import tail_sentences
 from gputrace.analysis.table.builder import build_table
 from gputrace.analysis.table.selection import EVERYTHING, Selection
 from gputrace.analysis.table.table import GROUP, RESULTS, Ints, Table, shorten
+from gputrace.analysis.units import Unit, summarise_units
 from gputrace.analysis.wording import counted
 from gputrace.schema.record import Record
 
@@ -32,6 +34,7 @@ class Report:
     start_ns: int  # the period that is reported, since the Unix epoch
     end_ns: int
     by: str | None
+    units: tuple[Unit, ...]
     groups: tuple[Group, ...]
     executors: tuple[ExecutorUse, ...]
     devices: tuple[DeviceUse, ...]
@@ -42,6 +45,7 @@ class Report:
     findings: tuple[Finding, ...]
     rows: Ints = field(repr=False, compare=False)  # the tasks that are reported
     blame: Blame = field(repr=False, compare=False)
+    causes: Causes = field(repr=False, compare=False)
 
 
 def heaviest(groups: Sequence[Group], count: int) -> list[Group]:
@@ -91,7 +95,8 @@ def analyse(
     selection.check(table)
     rows, period = selection.rows(table), selection.period_ns(table)
     blame = Blame(table)
-    groups = summarise_groups(blame, rows)
+    causes = Causes(blame)
+    units, groups = summarise_units(causes, selection), summarise_groups(causes, rows)
     weights = table.weight[rows]
     return Report(
         tasks=round(float(weights.sum())),
@@ -103,6 +108,7 @@ def analyse(
         start_ns=period[0],
         end_ns=period[1],
         by=table.by,
+        units=units,
         groups=groups,
         executors=executor_use(blame, rows, period),
         devices=device_use(blame, rows, replace(selection, models=(), actions=()).rows(table), period),
@@ -113,4 +119,5 @@ def analyse(
         findings=find_causes(blame, groups, rows, period),
         rows=rows,
         blame=blame,
+        causes=causes,
     )

@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from gputrace.analysis.groups import Group
 from gputrace.analysis.table.table import ABSENT, Table
-from gputrace.analysis.tail import Cause, Tail
+from gputrace.analysis.tail import Blocker, Tail
 from gputrace.analysis.wording import duration, percent
 
 _FEWEST_FOR_A_PERCENTILE = 100
@@ -24,7 +24,7 @@ def _has_a_percentile(group: Group) -> bool:
     return (group.count if group.tail.complete else min(group.count, len(group.rows))) >= _FEWEST_FOR_A_PERCENTILE
 
 
-def _behind(causes: Sequence[Cause], group: Group) -> str:
+def _behind(causes: Sequence[Blocker], group: Group) -> str:
     """The clause that names the blockers, such as `, 70% of that behind a and 20% behind b on worker`."""
     text = ""
     for cause, following in zip_longest(causes, causes[1:]):

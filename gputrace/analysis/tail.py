@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gputrace.analysis.blame import Blame
+from gputrace.analysis.causes import Causes, Share
 from gputrace.analysis.intervals import overlap_ns
 from gputrace.analysis.table.table import KEPT, Floats, Ints, Label, Table
 
@@ -15,7 +15,7 @@ TAIL_PHASES = ("queue", "prepare", "exec", "gpu_wait", "gpu", "async")  # the fi
 
 
 @dataclass(frozen=True, slots=True)
-class Cause:
+class Blocker:
     """Work of one label, and the share of a wait that was spent behind it."""
 
     label: Label
@@ -27,10 +27,11 @@ class Cause:
 class Tail:
     phase: str
     share: float
-    blocked_by: tuple[Cause, ...]  # shares of queue plus gpu_wait, largest first
-    phase_blocked_by: tuple[Cause, ...]  # shares of `phase` alone
-    noted_blocker: Cause | None  # from the `blocker_*` attributes, which sampling does not thin out
+    blocked_by: tuple[Blocker, ...]  # shares of queue plus gpu_wait, largest first
+    phase_blocked_by: tuple[Blocker, ...]  # shares of `phase` alone
+    noted_blocker: Blocker | None  # from the `blocker_*` attributes, which sampling does not thin out
     shares: Mapping[str, float]  # by the names in TAIL_PHASES; they add up to 1
+    causes: tuple[Share, ...]
     complete: bool  # sampling left out none of these tasks, nor what they waited behind
     rows: Ints = field(repr=False, compare=False)  # slowest first
 
@@ -53,20 +54,21 @@ def slowest_first(table: Table, rows: Ints, count: int) -> Ints:
     return rows[np.lexsort((table.span_ids[rows], table.start_ns[rows], -table.total_ns[rows]))[:count]]
 
 
-def _slowest_percent(table: Table, rows: Ints) -> tuple[Ints, Floats, bool]:
-    """The tasks of the tail, how many each stands for, and whether `keep_slow` kept any."""
-    weights, totals = table.weight[rows], table.total_ns[rows]
+def slowest_percent(table: Table, rows: Ints, weight: Floats) -> tuple[Ints, Floats, bool]:
+    """The rows of the tail, how many each stands for, and whether sampling left it whole. `weight` is a column."""
+    weights, totals = weight[rows], table.total_ns[rows]
     wanted = max(1, math.ceil(round(float(weights.sum())) / 100))
     kept_slow = totals[table.kept[rows] == KEPT.index("slow")]
     # Every task beyond the threshold of `keep_slow` was exported, so there each stands for itself alone.
     threshold = int(kept_slow.min()) if len(kept_slow) else int(totals.max()) + 1
     rows = slowest_first(table, rows[(weights > 0) | (totals >= threshold)], wanted)
-    weights = np.where(table.total_ns[rows] >= threshold, 1.0, table.weight[rows])
+    weights = np.where(table.total_ns[rows] >= threshold, 1.0, weight[rows])
     weights = np.minimum(weights, wanted - (np.cumsum(weights) - weights))
-    return rows[weights > 0], weights[weights > 0], bool(len(kept_slow))
+    complete = not table.estimated or bool(len(kept_slow) and (weights <= 1).all())
+    return rows[weights > 0], weights[weights > 0], complete
 
 
-def _causes(table: Table, blocks: Iterable[tuple[Ints, Floats, str | None]], waited_ns: float) -> tuple[Cause, ...]:
+def _blockers(table: Table, blocks: Iterable[tuple[Ints, Floats, str | None]], waited_ns: float) -> tuple[Blocker, ...]:
     """Each label's share of a wait, largest first. A block gives labels, the time behind each, and their place."""
     blocked: dict[int, float] = defaultdict(float)
     places: dict[int, str | None] = {}
@@ -75,14 +77,16 @@ def _causes(table: Table, blocks: Iterable[tuple[Ints, Floats, str | None]], wai
         for label in np.flatnonzero(sums).tolist():
             blocked[label] += float(sums[label])
             places[label] = place if place and places.get(label, place) == place else None
-    causes = [Cause(table.labels[label], min(1.0, time / waited_ns), places[label]) for label, time in blocked.items()]
-    return tuple(sorted(causes, key=lambda cause: (-round(cause.share, 12), cause.label.order)))
+    blockers = [
+        Blocker(table.labels[label], min(1.0, time / waited_ns), places[label]) for label, time in blocked.items()
+    ]
+    return tuple(sorted(blockers, key=lambda blocker: (-round(blocker.share, 12), blocker.label.order)))
 
 
-def explain_tail(blame: Blame, group_rows: Ints) -> Tail | None:
+def explain_tail(causes: Causes, group_rows: Ints) -> Tail | None:
     """Explain a group's slowest 1%. Returns `None` if the group was recorded only as the blocker of others."""
-    table = blame.table
-    rows, weights, kept_slow = _slowest_percent(table, group_rows)
+    blame, table = causes.blame, causes.table
+    rows, weights, complete = slowest_percent(table, group_rows, table.weight)
     if not len(rows):
         return None
     spent = {phase: float((each * weights).sum()) for phase, each in exclusive_ns(table, rows).items()}
@@ -99,10 +103,11 @@ def explain_tail(blame: Blame, group_rows: Ints) -> Tail | None:
     return Tail(
         phase=phase,
         share=shares[phase],
-        blocked_by=_causes(table, blocks, sum(waited.values())),
-        phase_blocked_by=_causes(table, in_phase, waited.get(phase, 0)),
-        noted_blocker=next(iter(_causes(table, [noted], sum(waited.values()))), None),
+        blocked_by=_blockers(table, blocks, sum(waited.values())),
+        phase_blocked_by=_blockers(table, in_phase, waited.get(phase, 0)),
+        noted_blocker=next(iter(_blockers(table, [noted], sum(waited.values()))), None),
         shares=shares,
-        complete=not table.estimated or (kept_slow and bool((weights <= 1).all())),
+        causes=causes.shares(rows, weights, complete),
+        complete=complete,
         rows=rows,
     )

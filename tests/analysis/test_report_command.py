@@ -38,7 +38,9 @@ def test_json_has_null_for_what_was_not_measured(cli, tmp_path):
     figures = dict.fromkeys(("mean", "p50", "p95", "p99", "max"), MS)
     group = {"model": None, "action": "infer", "count": 2, "failed": 0, "unknown": 1, "batches": 2}
     group |= dict.fromkeys(("queue_ns", "prepare_ns", "async_ns", "gpu_wait_ns", "gpu_ns"))
-    group |= {"total_ns": figures, "exec_ns": figures, "tail": {"phase": "exec", "share": 1, "blocked_by": []}}
+    causes = [{"kind": "work", "name": "infer", "where": None, "share": 1, "inferred": False}]
+    tail = {"phase": "exec", "share": 1, "blocked_by": [], "causes": causes}
+    group |= {"total_ns": figures, "exec_ns": figures, "tail": tail}
     assert {key: result[key] for key in top} == top
     assert [{key: each[key] for key in group} for each in result["groups"]] == [group]
     assert [(e["name"], e["busy_ns"], e["busy_share"]) for e in result["executors"]] == [("worker", 2 * MS, 0.5)]

@@ -21,7 +21,7 @@ def quick(count, **fields):
 def test_one_long_exec_of_another_model_is_named(report, says):
     records = [span(0, 0, 300 * MS, model="rerank"), span(100 * MS, 200 * MS, 50 * MS), *quick(99)]
     expected = {"phase": "queue", "share": 0.8, "blocked_by": [{"model": "rerank", "action": "infer", "share": 1}]}
-    assert group(report(records, "--json"))["tail"] == expected
+    assert group(report(records, "--json"))["tail"].items() >= expected.items()
     assert (
         "The slowest 1% of embed/infer spent 80% of their time in queue, 100% of that behind rerank/infer on worker."
         in says(records)

@@ -1,9 +1,8 @@
 """Stream records into a `Table`, a chunk at a time, so that few `Record` objects are alive at once."""
 
-import struct
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from operator import attrgetter
 from typing import Any, Self
@@ -12,11 +11,13 @@ import msgspec
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gputrace.analysis.table.columns import CauseColumns, Codes, Column, SparseColumns
 from gputrace.analysis.table.table import (
     ABSENT,
     KEPT,
     KINDS,
     PHASES,
+    REQUEST,
     RESULTS,
     TASK,
     Device,
@@ -34,90 +35,16 @@ from gputrace.schema.record import AttributeValue, Record
 
 _INTEGERS = (*(f"{phase}_ns" for phase in PHASES), "gpu_share_ns", "size", "batch_size", "blocker_ns")
 _CODED = {"label": "label", "blocker": "label", "state": "state", "place": "place", "by": "by"}  # column: its codes
+_PLACE_COLUMNS = ("process", "executor", "pool", "thread", "stream", "device")
 _CHUNK_ROWS = 1024
 _MOST_BY_VALUES = 10_000
-_MOST_NAMES = 256  # of marks, and of timings: names that include a counter would each make a column
 _HEAVIEST = 2.0**56  # the smallest share that a sampling threshold can express
 _NO_SPAN = "0" * 16
 
 _PROCESS = ("host.name", "process.pid", "service.instance.id")  # an import may have only the last
+_WATCHDOG = "gputrace.watchdog"
 _STATE = attrgetter("kind", "result", "kept", "holds_executor", "queue_inferred", "error_type", "gpu_overlapped")
 _PLACE = attrgetter("executor", "pool", "thread_id", "device", "device_uuid", "stream")
-
-
-class _Codes(dict[Any, int]):
-    """A dictionary that numbers its keys in the order first seen."""
-
-    def __missing__(self, key: Hashable) -> int:
-        code = self[key] = len(self)
-        return code
-
-    def optional(self, key: object, present: object) -> int:
-        return ABSENT if present is None else self[key]
-
-    def translate(self, other: "_Codes", codes: Ints) -> Ints:
-        """Convert codes of `other` to ours. ABSENT, being -1, picks the last entry."""
-        return np.array([*map(self.__getitem__, other), ABSENT], np.int32)[codes]
-
-
-class _Column:
-    """A column that grows in place, and takes no memory while every value is the default."""
-
-    def __init__(self, dtype: DTypeLike, default: float = ABSENT) -> None:
-        self._default = np.array(default, dtype)
-        self._data = bytearray()
-        self._length = 0
-
-    def extend(self, values: Sequence[Any]) -> None:
-        try:
-            packed = struct.pack(f"{len(values)}{self._default.dtype.char}", *values)  # twice as quick as NumPy
-            self.extend_array(np.frombuffer(packed, self._default.dtype))
-        except struct.error:
-            if None not in values:
-                raise OverflowError from None
-            if self._data or values.count(None) < len(values):
-                default = self._default.item()
-                self.extend([default if value is None else value for value in values])
-            else:
-                self._length += len(values)
-
-    def extend_array(self, values: NDArray[Any]) -> None:
-        if self._data:
-            self._data += values.astype(self._default.dtype, copy=False).tobytes()
-        elif (values != self._default).any():
-            self._data += self._default.tobytes() * self._length + values.astype(self._default.dtype).tobytes()
-        self._length += len(values)
-
-    def finish(self) -> NDArray[Any]:
-        if self._data:
-            return np.frombuffer(self._data, self._default.dtype)
-        return np.broadcast_to(self._default, self._length)
-
-
-class SparseColumns(dict[str, tuple["array[int]", "array[int]"]]):
-    """Growing `Sparse` columns by name, which keep each row's least value. Values take 32 bits until one needs more."""
-
-    def add(self, name: str, row: int, value: int) -> None:
-        if name not in self:
-            if len(self) == _MOST_NAMES:
-                return
-            self[name] = array("i"), array("i")
-        rows, values = self[name]
-        if values.typecode == "i" and not -(2**31) <= value < 2**31:
-            self[name] = rows, values = rows, array("q", values)
-        if not rows or rows[-1] != row:
-            rows.append(row)
-            values.append(value)
-        elif value < values[-1]:
-            values[-1] = value
-
-    def merge(self, other: "SparseColumns", first_row: int) -> None:
-        for name, (rows, values) in other.items():
-            for row, value in zip(rows, values, strict=True):
-                self.add(name, row + first_row, value)
-
-    def finish(self) -> dict[str, Sparse]:
-        return {name: Sparse(np.asarray(rows), np.asarray(values)) for name, (rows, values) in self.items()}
 
 
 def _getter(attribute: str) -> Callable[[Record], AttributeValue | None]:
@@ -153,11 +80,13 @@ class TableBuilder:
     def __init__(self, by: str | None) -> None:
         self.by = by
         self.rows = 0
-        self.integers = {name: _Column(np.int64) for name in ("start_ns", "end_ns", *_INTEGERS)}
-        self.ids = {name: _Column(np.uint64, 0) for name in ("trace", "span", "parent")}
-        self.weight = _Column(np.float64, 1)
-        self.coded: dict[str, _Column] = {name: _Column(np.int32) for name in _CODED}
-        self.codes: dict[str, _Codes] = defaultdict(_Codes)
+        self.integers = {name: Column(np.int64) for name in ("start_ns", "end_ns", *_INTEGERS)}
+        self.ids = {name: Column(np.uint64, 0) for name in ("trace", "span", "parent")}
+        self.weight, self.has_weight = Column(np.float64, 1), Column(np.int8, 1)
+        self.causes = CauseColumns()
+        self.no_watchdog: set[str] = set()
+        self.coded: dict[str, Column] = {name: Column(np.int32) for name in _CODED}
+        self.codes: dict[str, Codes] = defaultdict(Codes)
         self.marks, self.timings = SparseColumns(), SparseColumns()
         self.after_rows, self.after_spans = array("i"), array("Q")
         self.action_ids: list[tuple[int, bytes]] = []
@@ -188,6 +117,9 @@ class TableBuilder:
         for name, column in (self.integers | self.ids).items():
             column.extend_array((other.integers | other.ids)[name].finish())
         self.weight.extend_array(other.weight.finish())
+        self.has_weight.extend_array(other.has_weight.finish())
+        self.causes.merge(other.causes, self.rows)
+        self.no_watchdog |= other.no_watchdog
         for name, codes in _CODED.items():
             self.coded[name].extend_array(self.codes[codes].translate(other.codes[codes], other.coded[name].finish()))
         self._check_by()
@@ -208,6 +140,7 @@ class TableBuilder:
         for name, column in self.integers.items():
             column.extend(list(map(attrgetter(name), chunk)))
         self.weight.extend([1.0 if r.weight is None else r.weight for r in chunk])
+        self.has_weight.extend([r.weight is not None for r in chunk])
         self.ids["trace"].extend_array(_words([r.trace_id for r in chunk]))
         self.ids["span"].extend_array(_words([r.span_id for r in chunk]))
         self.ids["parent"].extend_array(_words([r.parent_span_id or _NO_SPAN for r in chunk]))
@@ -223,6 +156,7 @@ class TableBuilder:
         self.coded["blocker"].extend([labels[r.blocker_model, r.blocker_action] if r.blocker_ns else -1 for r in chunk])
         self.coded["state"].extend([states[state] for state in map(_STATE, chunk)])
         resources = {id(r.resource): r.resource for r in chunk}
+        self.no_watchdog.update(str(each[_WATCHDOG]) for each in resources.values() if each.get(_WATCHDOG))
         processes = {key: tuple(map(resource.get, _PROCESS)) for key, resource in resources.items()}
         self.coded["place"].extend([places[processes[id(r.resource)], _PLACE(r)] for r in chunk])
         if self.by is not None:
@@ -236,6 +170,8 @@ class TableBuilder:
 
     def _add_sparse(self, chunk: list[Record]) -> None:
         for row, record in enumerate(chunk, self.rows):
+            if record.causes:
+                self.causes.add(row, record.causes)
             if record.attributes:
                 for key, value in record.attributes.items():
                     if type(value) is int and key.endswith("_ns"):
@@ -248,7 +184,7 @@ class TableBuilder:
                     self.after_spans.append(int(link.span_id, 16))
 
     def _states(self) -> dict[str, Any]:
-        states, codes, errors = self.codes["state"], self.coded.pop("state").finish(), _Codes()
+        states, codes, errors = self.codes["state"], self.coded.pop("state").finish(), Codes()
         return {
             "kind": _gather([KINDS.index(s[0]) for s in states], codes, np.int8),
             "result": _gather([RESULTS.index(s[1] if s[1] in RESULTS else "unknown") for s in states], codes, np.int8),
@@ -261,11 +197,12 @@ class TableBuilder:
         }
 
     def _places(self) -> dict[str, Any]:
-        executors, pools, threads, streams, devices = (_Codes() for _ in range(5))
+        processes, executors, pools, threads, streams, devices = (Codes() for _ in range(6))
         named_devices: dict[int, Device] = {}
-        found: dict[str, list[int]] = {name: [] for name in ("executor", "pool", "thread", "stream", "device")}
+        found: dict[str, list[int]] = {name: [] for name in _PLACE_COLUMNS}
         for process, (executor, pool, thread, device, uuid, stream) in self.codes.pop("place", ()):
             host, pid, instance = process
+            found["process"].append(processes[process])
             found["executor"].append(executors.optional(ExecutorId(executor, host, pid, instance), executor))
             found["pool"].append(pools.optional((pool,) if "@" in (pool or "") else (pool, process), pool))
             found["thread"].append(threads.optional(thread, thread))
@@ -317,6 +254,7 @@ class TableBuilder:
         for reason, count in self.losses.values():
             dropped[reason] += count
         integers["total_ns"] = integers.pop("end_ns") - integers["start_ns"]
+        counted = (states["kind"] == TASK) | (states["kind"] == REQUEST)
         return Table(
             phase_ns={phase: integers.pop(f"{phase}_ns") for phase in PHASES},
             **integers,
@@ -324,6 +262,9 @@ class TableBuilder:
             **self._places(),
             **self._relations(span_ids, trace_ids),
             weight=weight,
+            has_weight=self.has_weight.finish().view(bool),
+            stored=self.causes.finish(),
+            no_watchdog=sorted(self.no_watchdog),
             label=self.coded["label"].finish(),
             labels=[Label(*key) for key in self.codes["label"]],
             blocker=self.coded["blocker"].finish(),
@@ -337,7 +278,7 @@ class TableBuilder:
             timings=self.timings.finish(),
             dropped=dict(dropped),
             hidden=max(0, sum(self.hidden.values())),
-            weighted=bool((((weight != 1) | (states["kept"] != ABSENT)) & (states["kind"] == TASK)).any()),
+            weighted=bool((((weight != 1) | (states["kept"] != ABSENT)) & counted).any()),
         )
 
 

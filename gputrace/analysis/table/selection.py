@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from gputrace.analysis.intervals import split_by
-from gputrace.analysis.table.table import ABSENT, GROUP, TASK, Ints, Label, Table, shorten
+from gputrace.analysis.table.table import ABSENT, GROUP, REQUEST, TASK, Ints, Label, Table, shorten
 from gputrace.errors import InputError
 from gputrace.schema.record import AttributeValue
 
@@ -38,13 +38,14 @@ class Selection:
     until: Moment | None = None
 
     def period_ns(self, table: Table) -> tuple[int, int]:
-        """The reported period: from the first task's start to the last one's end, narrowed by `since` and `until`."""
+        """The reported period: that of the tasks and requests, narrowed by `since` and `until`."""
         start, end, since, until = self._bounds(table)
         since = min(max(start, since), end)
         return since, max(since, min(end, until))
 
     def _bounds(self, table: Table) -> tuple[int, int, int, int]:
-        rows = table.tasks
+        counted = (table.kind == TASK) | (table.kind == REQUEST)
+        rows = np.flatnonzero(counted if counted.any() else table.kind == GROUP)
         start, end = (int(table.start_ns[rows].min()), int(table.end_ns(rows).max())) if len(rows) else (0, 0)
         since = self.since.resolve(start, end) if self.since else np.iinfo(np.int64).min
         return start, end, since, self.until.resolve(start, end) if self.until else np.iinfo(np.int64).max
@@ -59,11 +60,11 @@ class Selection:
 
     def check(self, table: Table) -> None:
         """Refuse filters that leave nothing of a recording, and say what it has."""
-        if not len(table.tasks):
+        if not len(table):
             return
         if table.by is not None and not table.by_values:
             raise InputError(f"No task has the attribute {table.by}.")
-        if len(self.rows(table)) or len(self.rows(table, GROUP)):
+        if self == EVERYTHING or any(len(self.rows(table, kind)) for kind in (TASK, GROUP, REQUEST)):
             return
         for part, patterns in (("model", self.models), ("action", self.actions)):
             names = sorted({getattr(label, part) or "-" for label in table.labels})
@@ -78,8 +79,11 @@ class Selection:
 EVERYTHING = Selection()
 
 
-def split_groups(table: Table, rows: Ints) -> Iterator[tuple[Label, AttributeValue | None, Ints]]:
-    """Split `rows` by label, and by the value of the table's `by` attribute."""
-    for _, at in split_by(table.label[rows].astype(np.int64) << 32 | (table.by_value[rows] + 1)):
-        value = table.by_value[rows[at[0]]]
+def split_groups(
+    table: Table, rows: Ints, by_value: Ints | None = None
+) -> Iterator[tuple[Label, AttributeValue | None, Ints]]:
+    """Split `rows` by label, and by the value of the table's `by` attribute, or by `by_value` in its place."""
+    by_value = table.by_value if by_value is None else by_value
+    for _, at in split_by(table.label[rows].astype(np.int64) << 32 | (by_value[rows] + 1)):
+        value = by_value[rows[at[0]]]
         yield table.labels[table.label[rows[at[0]]]], None if value == ABSENT else table.by_values[value], rows[at]

@@ -1,4 +1,4 @@
-"""A recording as columns: a row for each task, batch and group."""
+"""A recording as columns: a row for each task, batch, group and request."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from gputrace.schema.causes import Cause
 from gputrace.schema.record import AttributeValue, Result
 
 Ints: TypeAlias = NDArray[np.integer[Any]]
@@ -17,8 +18,8 @@ Floats: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
 
 ABSENT = -1  # in every integer column
-KINDS = ("task", "batch", "group")
-TASK, BATCH, GROUP = range(3)
+KINDS = ("task", "batch", "group", "request")
+TASK, BATCH, GROUP, REQUEST = range(4)  # those before GROUP do work, and the others contain it
 RESULTS: tuple[Result, ...] = ("ok", "failed", "cancelled", "abandoned", "unknown")
 KEPT = ("error", "slow", "blocker")
 PHASES = ("queue", "prepare", "exec", "async", "gpu_wait", "gpu")
@@ -78,6 +79,15 @@ class Sparse(NamedTuple):
     values: Ints
 
 
+class StoredCauses(NamedTuple):
+    """The causes that spans carry, with an entry for each cause of each span. `rows` ascends."""
+
+    rows: Ints
+    cause: Ints
+    time_ns: Ints
+    causes: Sequence[Cause]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Table:
     """A recording as read-only columns, in the order read. A column of codes indexes the list with its plural name."""
@@ -92,10 +102,12 @@ class Table:
     size: Ints
     batch_size: Ints
     weight: Floats
+    has_weight: Mask  # where it is false, `weight` is 1
     holds_executor: Mask
     queue_inferred: Mask
     gpu_overlapped: Mask
     label: Ints
+    process: Ints  # equal for rows of one process
     executor: Ints
     pool: Ints
     thread: Ints  # equal for rows of one thread
@@ -112,6 +124,7 @@ class Table:
     action_ids: Sequence[tuple[int, bytes]]  # first rows and JSON lists, as a million `str` would not fit
     marks: Mapping[str, Sparse]  # the time from the start to the first mark of each name
     timings: Mapping[str, Sparse]  # the user's integer attributes that end in `_ns`
+    stored: StoredCauses
 
     labels: Sequence[Label]
     executors: Sequence[ExecutorId]
@@ -123,7 +136,8 @@ class Table:
     by_values: Sequence[AttributeValue]
     dropped: Mapping[str, int]  # by reason
     hidden: int  # tasks that unsampled parents hid, and for which no weight accounts
-    weighted: bool  # some tasks stand for others, or for none
+    no_watchdog: Sequence[str]  # why some processes had none
+    weighted: bool  # some tasks or requests stand for others, or for none
 
     def __len__(self) -> int:
         return len(self.kind)

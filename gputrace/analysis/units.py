@@ -1,0 +1,63 @@
+"""The figures and the causes of each sort of unit: a request, or an outermost group."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gputrace.analysis.causes import Causes, Share
+from gputrace.analysis.groups import group_name, value_order
+from gputrace.analysis.statistics import Figures, figures
+from gputrace.analysis.table.selection import Selection, split_groups
+from gputrace.analysis.table.table import GROUP, KINDS, REQUEST, RESULTS, Ints, Label
+from gputrace.analysis.tail import slowest_percent
+from gputrace.schema.record import AttributeValue
+
+
+@dataclass(frozen=True, slots=True)
+class UnitTail:
+    causes: tuple[Share, ...]
+    complete: bool  # sampling left out none of these units, nor what they waited behind
+    rows: Ints = field(repr=False, compare=False)  # slowest first
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    """The units of one kind and label."""
+
+    kind: str
+    label: Label
+    by_value: AttributeValue | None
+    name: str  # for sentences
+    count: int
+    failed: int
+    total: Figures | None  # None if every one has weight 0
+    causes: tuple[Share, ...]
+    tail: UnitTail
+    rows: Ints = field(repr=False, compare=False)
+
+
+def summarise_units(causes: Causes, selection: Selection) -> tuple[Unit, ...]:
+    """The selected requests and then the groups, each in the order of their names."""
+    table, members, units = causes.table, causes.members, []
+    for kind in (REQUEST, GROUP):
+        selected = selection.rows(table, kind)
+        parts = split_groups(table, selected[members.is_unit[selected]], members.by_value)
+        for label, value, rows in sorted(parts, key=lambda part: (part[0].order, value_order(part[1]))):
+            slowest, tail_weights, complete = slowest_percent(table, rows, members.weight)
+            if not len(slowest):  # it was recorded only for a task that blocked others
+                continue
+            weights, tail = members.weight[rows], causes.shares(slowest, tail_weights, complete)
+            unit = Unit(
+                kind=KINDS[kind],
+                label=label,
+                by_value=value,
+                name=group_name(label, table.by, value),
+                count=round(float(weights.sum())),
+                failed=round(float(weights[table.result[rows] == RESULTS.index("failed")].sum())),
+                total=figures(table.total_ns[rows], weights),
+                causes=causes.shares(rows, weights, not table.estimated) if np.any(weights) else tail,
+                tail=UnitTail(tail, complete, slowest),
+                rows=rows,
+            )
+            units.append(unit)
+    return tuple(units)
