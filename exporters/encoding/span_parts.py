@@ -55,3 +55,9 @@ def phases_in_hex(record: Record) -> list[tuple[str, str, int, int]]:
 def phase_attributes(task: Record) -> Attributes:
     labels = {"kind": "phase", "model": task.model, "action": task.action}
     return {BY_FIELD[field].key: value for field, value in labels.items() if value is not None}
+
+
+def cause_texts(record: Record) -> list[tuple[str, str]]:
+    """The fields and values of a record's causes that are text. Only one with `causes` or `cause_kind` has any."""
+    fields = ("causes", "cause_kind", "cause_name", "cause_where")
+    return [(field, text) for field in fields if (text := getattr(record, field)) is not None]
