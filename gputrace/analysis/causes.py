@@ -59,8 +59,10 @@ def _joined(*parts: _Pieces) -> _Pieces:
 def _shares(times: Mapping[Cause, float], total_ns: float) -> tuple[Share, ...]:
     """Merge causes by kind and name, and call the rest of `total_ns` unknown."""
     alike: dict[tuple[str, str | None], list[Cause]] = defaultdict(list)
-    times = {cause: time for cause, time in times.items() if cause.kind != UNKNOWN.kind}
-    times[UNKNOWN] = total_ns - sum(times.values())
+    unseen = {cause: time for cause, time in times.items() if cause.kind == UNKNOWN.kind}
+    times = {cause: time for cause, time in times.items() if cause not in unseen}
+    waiting_at = max(unseen, key=unseen.__getitem__, default=UNKNOWN).where
+    times[UNKNOWN._replace(where=waiting_at)] = total_ns - sum(times.values())
     times = {cause: time for cause, time in times.items() if time > total_ns * _ROUNDING}
     for cause in sorted(times, key=lambda cause: (-times[cause], cause.where or "")):
         alike[cause.kind, cause.name].append(cause)
@@ -126,11 +128,11 @@ class Causes:
         first, stop = (np.searchsorted(stored.rows, rows.astype(np.int32) + step) for step in (0, 1))
         entries, owner = ranges(first, stop), np.repeat(np.arange(len(rows)), stop - first)
         scale = np.minimum(1, total / np.maximum(np.bincount(owner, stored.time_ns[entries], len(rows)), 1))
-        known = stored.time_ns[entries] * scale[owner] * ~self._is_unknown[stored.cause[entries]]
-        sums = np.bincount(stored.cause[entries], known * weights[owner])
+        codes, time_ns = stored.cause[entries], stored.time_ns[entries] * scale[owner]
+        sums = np.bincount(codes, time_ns * weights[owner])
         for code in np.flatnonzero(sums).tolist():
             times[stored.causes[code]] += float(sums[code])
-        return np.bincount(owner, known, len(rows)).astype(float)
+        return np.bincount(owner, time_ns * ~self._is_unknown[codes], len(rows)).astype(float)
 
     def _add_labels(self, times: _Times, kind: str, labels: Ints, time_ns: Floats, inferred: bool = False) -> None:
         sums = np.bincount(labels, time_ns)
