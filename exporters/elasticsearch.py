@@ -18,7 +18,7 @@ from .transport.http import RETRYABLE, Answer, HttpClient, SizeLimit, Unanswered
 
 TEMPLATE_NAME = "traces-gputrace"
 DATA_STREAM = "traces-gputrace-default"
-TEMPLATE_VERSION = 2  # raised with each change, so that a newer release replaces the template of an older one
+TEMPLATE_VERSION = 3  # raised with each change, so that a newer release replaces the template of an older one
 
 _PRIORITY = 501  # above every template that Elasticsearch and Fleet install
 _KEYWORD = {"type": "keyword", "ignore_above": 1024}
@@ -34,6 +34,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("gputrace.total_ns", "gputrace.format_version", "process.pid", "marks.offset_ns"), _LONG),
     **dict.fromkeys(("service.name", "host.name", "marks.name"), _KEYWORD),
     **dict.fromkeys(("links.trace_id", "links.span_id", "links.relation"), _KEYWORD),
+    "gputrace.causes": {"type": "text", "index": False},
     "error.message": {"type": "text"},
     "error.stack_trace": {"type": "text", "index": False},
     "resource": _STORED_ONLY,

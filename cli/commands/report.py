@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from gputrace.analysis.blame import Blame
+from gputrace.analysis.causes import Causes
 from gputrace.analysis.report import analyse
 from gputrace.analysis.requests import find_trace, slowest_requests, waterfall
 from gputrace.analysis.table.parallel import read_table
@@ -36,7 +37,7 @@ def _is_recording(path: Path) -> bool:
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON")
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write a page that works offline")
 @filter_flags
-@click.option("--slowest", type=click.IntRange(1, 10_000), metavar="N", help="List the N slowest tasks")
+@click.option("--slowest", type=click.IntRange(1, 10_000), metavar="N", help="List the N slowest requests or tasks")
 @click.option("--trace-id", metavar="ID", help="Draw one request, with what it waited behind")
 @click.option("--rows", type=click.IntRange(1), metavar="N", help=f"The most rows in a table [{MOST_ROWS}]")
 @read_flags
@@ -62,11 +63,11 @@ def command(
     terminal = Terminal()
     trace = None if trace_id is None else find_trace(table, trace_id)
     if trace is not None and not (as_json or html or slowest):
-        print_waterfall(terminal, waterfall(Blame(table), trace, rows or _MOST_SPANS), len(trace))
+        print_waterfall(terminal, waterfall(Causes(Blame(table)), trace, rows or _MOST_SPANS), len(trace))
         return
 
     report = analyse(table, selection, skipped=recording.skipped, notes=recording.notes)
-    requests = slowest_requests(report.blame, report.rows, slowest) if slowest else []
+    requests = slowest_requests(report.causes, report.leading_rows, slowest) if slowest else []
     if html:
         from ..views.html.page import write_html
 
@@ -76,7 +77,7 @@ def command(
         if slowest:
             result["slowest"] = requests_json(requests)
         if trace is not None:
-            result["trace"] = requests_json(waterfall(report.blame, trace, rows or _MOST_SPANS_IN_JSON))
+            result["trace"] = requests_json(waterfall(report.causes, trace, rows or _MOST_SPANS_IN_JSON))
         print_json(result)
     else:
         print_overview(terminal, report, rows or MOST_ROWS)
@@ -85,10 +86,10 @@ def command(
         print_explanation(terminal, report, rows or MOST_ROWS)
         if trace is not None:
             terminal.line()
-            print_waterfall(terminal, waterfall(report.blame, trace, rows or _MOST_SPANS), len(trace))
+            print_waterfall(terminal, waterfall(report.causes, trace, rows or _MOST_SPANS), len(trace))
         elif requests and not html and "-" not in paths:
             terminal.next_step("gputrace", "report", *map(as_argument, paths), "--trace-id", requests[0].trace_id)
-        elif report.groups and not html and not {"-", "--"} & set(sys.argv):
+        elif len(report.leading_rows) and not html and not {"-", "--"} & set(sys.argv):
             terminal.next_step("gputrace", *sys.argv[1:], "--slowest", "10")  # with the same filters
     if html:
         click.echo(f"Wrote {printable(str(html))}", err=as_json)

@@ -93,6 +93,7 @@ def requests_json(requests: Sequence[SpanDetail]) -> list[dict[str, Any]]:
             **dict.fromkeys(f"{phase}_ns" for phase in PHASES),
             **{f"{phase}_ns": end - start for phase, (start, end) in request.phases.items()},
             "marks": request.marks,
+            "causes": _causes(request.causes),
             "blocked_by": [
                 {**a.label._asdict(), "phase": a.phase, "blocked_ns": a.blocked_ns, "trace_id": a.trace_id}
                 for a in request.ahead

@@ -1,16 +1,18 @@
-"""The report in the terminal: the table of models, the sections that follow it, and what explains the tails."""
+"""The report in the terminal: the tables of units and models, the sections after them, and the explanation."""
 
 import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from gputrace.analysis.cause_words import cause_cell
 from gputrace.analysis.critical_path import CriticalPath
 from gputrace.analysis.groups import Group
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
-from gputrace.analysis.report import Report, analyse, heaviest
+from gputrace.analysis.report import Report, analyse, heaviest, heaviest_units
 from gputrace.analysis.table.builder import build_table
 from gputrace.analysis.table.table import PHASES, Device, ExecutorId, Label, shorten
+from gputrace.analysis.units import Unit
 from gputrace.analysis.wording import counted, duration, percent
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
@@ -34,33 +36,63 @@ def _group_columns(report: Report, groups: Sequence[Group]) -> list[TextColumn]:
     return columns
 
 
-def print_overview(terminal: Terminal, report: Report, most_rows: int = MOST_ROWS) -> None:
-    about = "about " if report.blame.table.weighted else ""
-    counts = f"{about}{counted(report.tasks, 'task')}, {report.failed:,} failed, {report.dropped:,} dropped"
+def _latency_columns(rows: Sequence[Group] | Sequence[Unit], failed: Sequence[int]) -> list[TextColumn]:
+    return [
+        TextColumn("count", [f"{row.count:,}" for row in rows]),
+        TextColumn("failed", [f"{count:,}" for count in failed]),
+        TextColumn("p50", [duration(row.total.p50 if row.total else None) for row in rows]),
+        TextColumn("p99", [duration(row.total.p99 if row.total else None) for row in rows]),
+    ]
+
+
+def _print_units(terminal: Terminal, report: Report, most: int) -> None:
+    units = heaviest_units(report.units, most)
+    names = TextColumn(" or ".join(dict.fromkeys(unit.kind for unit in units)), [u.name for u in units], left=True)
+    causes = TextColumn("most of its slowest 1%", [cause_cell(unit.tail.causes[0]) for unit in units], left=True)
+    terminal.line()
+    terminal.table([names], _latency_columns(units, [unit.failed for unit in units]), [causes])
+    _say_hidden(terminal, len(report.units), most)
+
+
+def _unit_counts(report: Report) -> str:
+    counts: Counter[str] = Counter()
+    for unit in report.units:
+        counts[unit.kind] += unit.count
+    kinds = " and ".join(counted(count, kind) for kind, count in counts.items())
+    return f"{kinds}, {sum(unit.failed for unit in report.units):,} failed"
+
+
+def _task_counts(report: Report) -> str:
+    counts = f"{counted(report.tasks, 'task')}, {report.failed:,} failed, {report.dropped:,} dropped"
     if report.hidden:
         counts += f", {report.hidden:,} more hidden by sampling"
     for result in ("cancelled", "abandoned", "unknown"):
         if count := sum(group.results[result] for group in report.groups):
             counts += f", {count:,} {'of unknown result' if result == 'unknown' else result}"
-    terminal.sentence(f"gputrace: {counts}, over {duration(report.end_ns - report.start_ns)}", "bold")
+    return counts
+
+
+def print_overview(terminal: Terminal, report: Report, most_rows: int = MOST_ROWS) -> None:
+    about = "about " if report.blame.table.weighted else ""
+    counts = _unit_counts(report) if report.units else _task_counts(report)
+    terminal.sentence(f"gputrace: {about}{counts}, over {duration(report.end_ns - report.start_ns)}", "bold")
     for warning in report.warnings:
         terminal.sentence(f"Warning: {warning}", "yellow")
-    for note in report.notes:
+    for note in filter(None, (*report.notes, report.scope)):
         terminal.sentence(note, "dim")
+    if report.units:
+        _print_units(terminal, report, most_rows)
     if not (groups := heaviest(report.groups, most_rows)):
         return
-    latency = [
-        TextColumn("count", [f"{group.count:,}" for group in groups]),
-        TextColumn("failed", [f"{group.results['failed']:,}" for group in groups]),
-        TextColumn("p50", [duration(group.total.p50 if group.total else None) for group in groups]),
-        TextColumn("p99", [duration(group.total.p99 if group.total else None) for group in groups]),
-    ]
+    latency = _latency_columns(groups, [group.results["failed"] for group in groups])
     shares = [
         TextColumn(phase, [percent(group.share(phase)) for group in groups], over=over)
         for over, phases in (("host, share of total", HOST_PHASES), ("stream", STREAM_PHASES))
         for phase in phases
     ]
     terminal.line()
+    if report.units:
+        terminal.sentence(f"{about.capitalize()}{_task_counts(report)}", "bold")
     terminal.table(_group_columns(report, groups), latency, shares)
     if hidden := len(report.groups) - len(groups):
         terminal.sentence(f"... and {hidden:,} more that took less time; `gputrace report --rows N` shows more.", "dim")
@@ -73,7 +105,9 @@ def print_explanation(terminal: Terminal, report: Report, most_findings: int = _
     if len(report.findings) > most_findings:
         terminal.sentence(f"... and {counted(len(report.findings) - most_findings, 'more finding')}.", "dim")
     for sentence in report.sentences:
-        terminal.sentence(sentence)
+        terminal.sentence(sentence.text)
+    if report.advice:
+        terminal.sentence(f"Try: {report.advice}", "bold")
 
 
 def as_argument(path: str | os.PathLike[str]) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from rich.cells import cell_len
 
+from gputrace.analysis.cause_words import at_place, cause_cell
 from gputrace.analysis.requests import SpanDetail
 from gputrace.analysis.table.table import shorten
 from gputrace.analysis.wording import counted, duration
@@ -14,15 +15,26 @@ from gputrace.analysis.wording import counted, duration
 from .terminal import Terminal, TextColumn, fit
 
 _DEEPEST_INDENT = 8
+_MOST_EXPLAINED, _MOST_CAUSES = 3, 5
+_WORTH_NAMING = 0.02
 _WAITS = ("queue", "gpu_wait")
+
+
+def _has_telling_cause(request: SpanDetail) -> bool:
+    """Whether its causes say more than its phases do."""
+    return any(request.kind != "task" or cause.kind in ("gc", "compile") for cause in request.causes[:1])
 
 
 def print_slowest(terminal: Terminal, requests: Sequence[SpanDetail]) -> None:
     if not requests:
         return
-    terminal.heading(f"The {len(requests):,} slowest tasks" if requests[1:] else "The slowest task")
+    kinds = sorted({request.kind for request in requests})
+    several = f"The {len(requests):,} slowest {' and '.join(f'{kind}s' for kind in kinds)}"
+    terminal.heading(several if requests[1:] else f"The slowest {kinds[0]}")
+    main = [cause_cell(r.causes[0]) if _has_telling_cause(r) else r.main_phase for r in requests]
     behind = [f"{r.ahead[0].label} {duration(r.ahead[0].blocked_ns)}" if r.ahead else "-" for r in requests]
     details = [
+        TextColumn("where", [request.causes[0].where or "-" for request in requests], left=True),
         TextColumn("waited behind", behind, left=True),
         TextColumn("action id", [shorten(request.action_id or "-") for request in requests], left=True),
         TextColumn("result", ["-" if r.result in ("ok", "unknown") else r.result for r in requests], left=True),
@@ -30,9 +42,9 @@ def print_slowest(terminal: Terminal, requests: Sequence[SpanDetail]) -> None:
     terminal.table(
         [TextColumn("trace id", [request.trace_id for request in requests])],
         [
-            TextColumn("task", [str(request.label) for request in requests], left=True),
+            TextColumn(" or ".join(kinds), [str(request.label) for request in requests], left=True),
             TextColumn("total", [duration(request.total_ns) for request in requests]),
-            TextColumn("most in", [request.main_phase for request in requests], left=True),
+            TextColumn("most in", main, left=True),
         ],
         [column for column in details if not column.is_empty],
     )
@@ -96,3 +108,9 @@ def print_waterfall(terminal: Terminal, requests: Sequence[SpanDetail], spans: i
         terminal.sentence(f"... and {counted(spans - len(requests), 'more span')}; --rows shows more.", "dim")
     if any(request.critical for request in requests):
         terminal.line("* on the critical path of its group", "dim")
+    for request in list(filter(_has_telling_cause, requests))[:_MOST_EXPLAINED]:
+        terminal.heading(f"Where the {duration(request.total_ns)} of {request.label} went")
+        for cause in request.causes[:_MOST_CAUSES]:
+            if cause.share >= _WORTH_NAMING:
+                time = duration(cause.share * request.total_ns)
+                terminal.sentence(f"{time:>9}  {cause_cell(cause)}{at_place(cause)}")

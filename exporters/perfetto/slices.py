@@ -115,9 +115,9 @@ class Slicer:
         if record.kind == "loss":
             fields = _fields("loss", f"{record.dropped} tasks lost") + _arguments(record)
             drawing.slices.append(self._span(Track(process, "loss", ""), record, fields))
-        elif record.kind == "group":
-            name = f"{record.name} (group)"
-            fields = _fields("group", name) + _arguments(record)
+        elif record.kind in ("group", "request"):
+            name = f"{record.name} ({record.kind})"
+            fields = _fields(record.kind, name) + _arguments(record)
             drawing.slices.append(self._span(Track(process, "span", name), record, fields))
         elif record.kind != "phase":
             self._draw_work(record, process, drawing)

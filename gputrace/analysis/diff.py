@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gputrace.analysis.blame import Blame
+from gputrace.analysis.causes import Causes, Share
 from gputrace.analysis.statistics import Estimate, estimate, log_ns
 from gputrace.analysis.table.selection import EVERYTHING, Selection, split_groups
-from gputrace.analysis.table.table import PHASES, RESULTS, Label, Table
+from gputrace.analysis.table.table import GROUP, PHASES, RESULTS, Label, Table
+from gputrace.analysis.units import summarise_units
 from gputrace.schema.record import AttributeValue
 
 TIMES = ("total", *PHASES)
+_FEWEST_FOR_A_TAIL = 100
 
 Verdict = Literal["slower", "faster", "same", "too_few", "unmeasured"]
 
@@ -27,18 +31,31 @@ class Metric(NamedTuple):
 
 # Latency moves with the load and the neighbours; these two move with the model.
 DEFAULT_GATES = (Metric("exec", "p50"), Metric("gpu", "p50"))
-_ALWAYS = (Metric("total", "p50"), Metric("total", "p99"), *(Metric(phase, "p50") for phase in PHASES))
+UNIT_GATES = (Metric("total", "p50"),)  # a unit has no phases, and its p99 follows the load
+_OF_UNITS = (Metric("total", "p50"), Metric("total", "p99"))
+_ALWAYS = (*_OF_UNITS, *(Metric(phase, "p50") for phase in PHASES))
 
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """The counts and estimates of one model and action in one recording."""
+    """The counts and estimates of one sort of task or unit in one recording."""
 
     label: Label
     by_value: AttributeValue | None
     count: int
     failed: int
     estimates: Mapping[Metric, Estimate]
+    kind: str = "task"
+    causes_ns: Mapping[str, Mapping[Share, float]] = field(default_factory=dict)  # a unit's means, in `all` and `tail`
+
+
+class Growth(NamedTuple):
+    """The cause that grew most, with its mean time in `all` of a unit's runs or in their `tail`."""
+
+    cause: Share
+    within: str
+    before_ns: float
+    after_ns: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +78,7 @@ class Comparison:
     before: Profile
     after: Profile
     changes: tuple[Change, ...]
+    grew: Growth | None = None
 
     @property
     def regression(self) -> bool:
@@ -71,7 +89,8 @@ class Comparison:
 class Diff:
     fail_over: float
     gates: tuple[Metric, ...]
-    groups: tuple[Comparison, ...]
+    unit_gates: tuple[Metric, ...]
+    groups: tuple[Comparison, ...]  # of units and of tasks
     added: tuple[Profile, ...]
     removed: tuple[Profile, ...]
 
@@ -80,14 +99,35 @@ class Diff:
         return any(group.regression for group in self.groups)
 
 
+def _unit_profiles(table: Table, gates: Collection[Metric], selection: Selection) -> list[Profile]:
+    causes, profiles = Causes(Blame(table)), []
+    for unit in summarise_units(causes, selection):
+        if unit.total is None:
+            continue
+        rows = unit.rows[causes.members.weight[unit.rows] > 0]
+        rows = rows[np.argsort(table.start_ns[rows], kind="stable")]
+        sample = table.total_ns[rows], causes.members.weight[rows], table.batch_size[rows]
+        tail_ns = float(table.total_ns[unit.tail.rows].mean())
+        causes_ns = {
+            "all": {cause: cause.share * unit.total.mean for cause in unit.causes},
+            "tail": {cause: cause.share * tail_ns for cause in unit.tail.causes},
+        }
+        estimates = {metric: estimate(*sample, metric.statistic) for metric in {*_OF_UNITS, *gates}}
+        profiles.append(Profile(unit.label, unit.by_value, unit.count, unit.failed, estimates, unit.kind, causes_ns))
+    return profiles
+
+
 def profile(
-    table: Table, gates: Collection[Metric] = DEFAULT_GATES, selection: Selection = EVERYTHING
+    table: Table,
+    gates: Collection[Metric] = DEFAULT_GATES,
+    selection: Selection = EVERYTHING,
+    unit_gates: Collection[Metric] = (),
 ) -> list[Profile]:
     """Reduce a recording to what a comparison needs, so that only one table is in memory at a time."""
     metrics = sorted({*_ALWAYS, *gates}, key=lambda metric: (TIMES.index(metric.phase), metric.statistic))
     rows = selection.rows(table)
     rows = rows[table.weight[rows] > 0]
-    profiles = []
+    profiles = _unit_profiles(table, unit_gates, selection) if (table.kind >= GROUP).any() else []
     for label, value, own in split_groups(table, rows[np.argsort(table.start_ns[rows], kind="stable")]):
         estimates = {}
         for metric in metrics:
@@ -116,16 +156,36 @@ def _change(metric: Metric, before: Estimate | None, after: Estimate | None, gat
     return Change(metric, before.value_ns, after.value_ns, verdict, gated, change, low, high, regression)
 
 
+def _growth(before: Profile, after: Profile, changes: Collection[Change]) -> Growth | None:
+    """The cause that grew most, if the unit became slower. A p99 that doubled counts even if it cannot be judged."""
+    slower = {c.metric.statistic for c in changes if c.verdict == "slower"}
+    if min(before.count, after.count) >= _FEWEST_FOR_A_TAIL:
+        slower |= {c.metric.statistic for c in changes if c.verdict == "too_few" and (c.change or 0) >= 1}
+    if not slower or not after.causes_ns:
+        return None
+    within = "tail" if slower <= {"p95", "p99"} else "all"
+    was = {cause[:2]: time for cause, time in before.causes_ns[within].items()}
+    growths = (Growth(cause, within, was.get(cause[:2], 0), time) for cause, time in after.causes_ns[within].items())
+    most = max(growths, key=lambda growth: growth.after_ns - growth.before_ns)
+    return most if most.after_ns > most.before_ns else None
+
+
 def compare(
-    before: Collection[Profile], after: Collection[Profile], gates: Collection[Metric], fail_over: float
+    before: Collection[Profile],
+    after: Collection[Profile],
+    gates: Collection[Metric],
+    fail_over: float,
+    unit_gates: Collection[Metric] = (),
 ) -> Diff:
     """Compare two recordings. A regression is a gated metric that grew by more than both `fail_over` and the noise."""
-    old, new = ({(each.label, repr(each.by_value)): each for each in side} for side in (before, after))
+    old, new = ({(each.kind, each.label, repr(each.by_value)): each for each in side} for side in (before, after))
     groups = []
     for key in filter(new.__contains__, old):
         was, now = old[key].estimates, new[key].estimates
         metrics = sorted({*was, *now}, key=lambda metric: (TIMES.index(metric.phase), metric.statistic))
-        changes = (_change(metric, was.get(metric), now.get(metric), metric in gates, fail_over) for metric in metrics)
-        groups.append(Comparison(old[key], new[key], tuple(changes)))
+        gated = gates if old[key].kind == "task" else unit_gates
+        changes = tuple(_change(each, was.get(each), now.get(each), each in gated, fail_over) for each in metrics)
+        groups.append(Comparison(old[key], new[key], changes, _growth(old[key], new[key], changes)))
     added, removed = (tuple(a[key] for key in a if key not in b) for a, b in ((new, old), (old, new)))
-    return Diff(fail_over, tuple(gates), tuple(groups), added, removed)
+    unit_gates = unit_gates if not gates or any(group.after.kind != "task" for group in groups) else ()
+    return Diff(fail_over, tuple(gates), tuple(unit_gates), tuple(groups), added, removed)

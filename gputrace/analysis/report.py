@@ -8,18 +8,17 @@ import numpy as np
 from gputrace.analysis.blame import Blame
 from gputrace.analysis.causes import Causes
 from gputrace.analysis.critical_path import CriticalPath, critical_paths
+from gputrace.analysis.explanation import Sentence, explain
 from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
-from gputrace.analysis.sentences import tail_sentences
 from gputrace.analysis.table.builder import build_table
 from gputrace.analysis.table.selection import EVERYTHING, Selection
-from gputrace.analysis.table.table import GROUP, RESULTS, Ints, Table, shorten
+from gputrace.analysis.table.table import GROUP, REQUEST, RESULTS, Ints, Table, shorten
 from gputrace.analysis.units import Unit, summarise_units
 from gputrace.analysis.wording import counted
 from gputrace.schema.record import Record
 
-_MOST_SENTENCES = 5
 _MOST_NAMED = 3
 
 
@@ -41,11 +40,33 @@ class Report:
     critical_paths: tuple[CriticalPath, ...]
     warnings: tuple[str, ...]  # what is missing from the recording; shown first
     notes: tuple[str, ...]  # what was assumed
-    sentences: tuple[str, ...]  # on the tails of the groups that took most time
+    sentences: tuple[Sentence, ...]  # on what is slow, the most telling last
+    advice: str | None
     findings: tuple[Finding, ...]
     rows: Ints = field(repr=False, compare=False)  # the tasks that are reported
     blame: Blame = field(repr=False, compare=False)
     causes: Causes = field(repr=False, compare=False)
+
+    @property
+    def leading_rows(self) -> Ints:
+        """What `--slowest` chooses among: the requests, and the tasks outside them."""
+        if not (requests := [unit.rows for unit in self.units if unit.kind == "request"]):
+            return self.rows
+        rows = np.concatenate(requests)
+        return np.concatenate((rows, self.rows[~np.isin(self.causes.members.unit_of(self.rows), rows)]))
+
+    @property
+    def scope(self) -> str | None:
+        """A warning against taking a task's time for what a person waited."""
+        if self.groups and not self.causes.members.is_unit.any():
+            return "Only model calls and other tasks were seen, so the figures leave out the time around them."
+        return None
+
+
+def heaviest_units(units: Sequence[Unit], count: int) -> list[Unit]:
+    """The units that took most time, requests first, and the most frequent first among those."""
+    chosen = sorted(units, key=lambda unit: -(unit.total.sum if unit.total else 0))[:count]
+    return sorted(chosen, key=lambda unit: (unit.kind != "request", -unit.count))
 
 
 def heaviest(groups: Sequence[Group], count: int) -> list[Group]:
@@ -71,7 +92,11 @@ def loss_warnings(table: Table, skipped: int) -> Iterator[str]:
 
 def _notes(table: Table, rows: Ints) -> Iterator[str]:
     if table.weighted:
-        yield f"Sampled: counts and figures are estimated from {counted(len(rows), 'recorded task')}."
+        requests = int((table.kind == REQUEST).sum())
+        also = f" and {counted(requests, 'request')}" if requests else ""
+        yield f"Sampled: counts and figures are estimated from {counted(len(rows), 'recorded task')}{also}."
+    for reason in table.no_watchdog[:1]:
+        yield f"There was no watchdog, so more of the time is unknown: {shorten(reason, 200).rstrip('.')}."
     if inferred := int(table.queue_inferred[rows].sum()):
         yield (
             f"The queue time of {counted(inferred, 'task')} is inferred: the items that a consumer took from a queue "
@@ -97,6 +122,7 @@ def analyse(
     blame = Blame(table)
     causes = Causes(blame)
     units, groups = summarise_units(causes, selection), summarise_groups(causes, rows)
+    explanation = explain(causes, units, groups, find_causes(blame, groups, rows, period))
     weights = table.weight[rows]
     return Report(
         tasks=round(float(weights.sum())),
@@ -115,8 +141,9 @@ def analyse(
         critical_paths=critical_paths(table, selection.rows(table, GROUP)),
         warnings=tuple(loss_warnings(table, skipped)),
         notes=(*notes, *_notes(table, rows)),
-        sentences=tail_sentences(table, heaviest(groups, _MOST_SENTENCES)),
-        findings=find_causes(blame, groups, rows, period),
+        sentences=explanation.sentences,
+        advice=explanation.advice,
+        findings=explanation.findings,
         rows=rows,
         blame=blame,
         causes=causes,

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gputrace.analysis.blame import Blame
+from gputrace.analysis.causes import Causes, Share
 from gputrace.analysis.critical_path import steps_of
-from gputrace.analysis.table.table import ABSENT, GROUP, KINDS, PHASES, RESULTS, Ints, Label, Sparse, Table
+from gputrace.analysis.table.table import ABSENT, GROUP, KEPT, KINDS, PHASES, RESULTS, TASK, Ints, Label, Sparse, Table
 from gputrace.analysis.tail import TAIL_PHASES, exclusive_ns, slowest_first
 from gputrace.errors import InputError
 
@@ -45,6 +46,7 @@ class SpanDetail:
     main_phase: str
     marks: Mapping[str, int]
     ahead: tuple[Ahead, ...]  # longest first
+    causes: tuple[Share, ...]
     depth: int = 0
     critical: bool = False  # on the critical path of its group
 
@@ -71,10 +73,13 @@ def _values_of(columns: Mapping[str, Sparse], row: int) -> dict[str, int]:
     return dict(sorted(found.items(), key=lambda item: item[1]))
 
 
-def _request(blame: Blame, row: int, depth: int = 0, critical: bool = False) -> SpanDetail:
-    table, rows = blame.table, np.array([row])
+def _request(causes: Causes, row: int, depth: int = 0, critical: bool = False) -> SpanDetail:
+    table, rows = causes.table, np.array([row])
     spent = exclusive_ns(table, rows)
     measured = {phase: table.interval_ns(phase, rows) for phase in PHASES if table.phase_ns[phase][row] >= 0}
+    ahead = _ahead(causes.blame, row) if table.kind[row] < GROUP else ()
+    explained = table.kind[row] == TASK or causes.members.is_unit[row]
+    complete = not table.estimated or table.kept[row] == KEPT.index("slow")
     return SpanDetail(
         kind=KINDS[table.kind[row]],
         label=table.labels[table.label[row]],
@@ -91,14 +96,15 @@ def _request(blame: Blame, row: int, depth: int = 0, critical: bool = False) -> 
         phases={phase: (int(start[0]), int(end[0])) for phase, (start, end) in measured.items()},
         main_phase=max(TAIL_PHASES, key=lambda phase: int(spent[phase][0])),
         marks=_values_of(table.marks, row),
-        ahead=tuple(sorted(_ahead(blame, row), key=lambda ahead: -ahead.blocked_ns)),
+        ahead=tuple(sorted(ahead, key=lambda ahead: -ahead.blocked_ns)),
+        causes=causes.shares(rows, np.ones(1), complete) if explained else (),
         depth=depth,
         critical=critical,
     )
 
 
-def slowest_requests(blame: Blame, rows: Ints, count: int) -> list[SpanDetail]:
-    return [_request(blame, row) for row in slowest_first(blame.table, rows, count).tolist()]
+def slowest_requests(causes: Causes, rows: Ints, count: int) -> list[SpanDetail]:
+    return [_request(causes, row) for row in slowest_first(causes.table, rows, count).tolist()]
 
 
 def find_trace(table: Table, typed: str) -> Ints:
@@ -117,12 +123,12 @@ def find_trace(table: Table, typed: str) -> Ints:
     return rows
 
 
-def waterfall(blame: Blame, rows: Ints, most: int) -> list[SpanDetail]:
+def waterfall(causes: Causes, rows: Ints, most: int) -> list[SpanDetail]:
     """The first `most` spans of a trace: by start, each followed by its children."""
-    table = blame.table
+    table = causes.table
     rows = rows[np.lexsort((table.span_ids[rows], -table.total_ns[rows], table.start_ns[rows]))]
     children: dict[int, list[int]] = {}
-    for row, parent in zip(rows.tolist(), table.parent[rows].tolist(), strict=True):
+    for row, parent in zip(rows.tolist(), causes.members.parent[rows].tolist(), strict=True):
         children.setdefault(parent, []).append(row)
     shown: dict[int, SpanDetail] = {}
     critical: set[int] = set()
@@ -131,7 +137,7 @@ def waterfall(blame: Blame, rows: Ints, most: int) -> list[SpanDetail]:
     while pending and len(shown) < most:
         row, depth = pending.pop()
         if row not in shown:
-            shown[row] = _request(blame, row, depth, row in critical)
+            shown[row] = _request(causes, row, depth, row in critical)
             if table.kind[row] == GROUP:
                 critical.update(step.row for step in steps_of(table, row)[0])
             pending += [(child, depth + 1) for child in reversed(children.get(row, ()))]

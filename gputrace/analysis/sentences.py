@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from gputrace.analysis.cause_words import because
 from gputrace.analysis.groups import Group
 from gputrace.analysis.table.table import ABSENT, Table
 from gputrace.analysis.tail import Blocker, Tail
-from gputrace.analysis.wording import duration, percent
+from gputrace.analysis.units import Unit
+from gputrace.analysis.wording import percent
 
 _FEWEST_FOR_A_PERCENTILE = 100
 _WORTH_NAMING = 0.1
@@ -20,8 +22,8 @@ _PHASE_WORDS = {
 }
 
 
-def _has_a_percentile(group: Group) -> bool:
-    return (group.count if group.tail.complete else min(group.count, len(group.rows))) >= _FEWEST_FOR_A_PERCENTILE
+def has_a_tail(row: Group | Unit) -> bool:
+    return row.count >= _FEWEST_FOR_A_PERCENTILE
 
 
 def _behind(causes: Sequence[Blocker], group: Group) -> str:
@@ -55,18 +57,13 @@ def _unexplained(table: Table, tail: Tail) -> str:
     return "For most of that wait the stream ran work that is not traced, or waited for another stream."
 
 
-def _tail_sentence(table: Table, group: Group) -> str:
-    tail = group.tail
-    took, share, where = duration(int(table.total_ns[tail.rows[0]])), percent(tail.share), _PHASE_WORDS[tail.phase]
-    if _has_a_percentile(group):
-        sentence = f"The slowest 1% of {group.name} spent {share} of their time {where}"
-    elif len(group.rows) == 1:
-        sentence = f"The only recorded task of {group.name} took {took} and spent {share} of its time {where}"
-    else:
-        few = f"{group.name} has {len(group.rows):,} {'recorded ' * table.estimated}tasks, too few for a 1% tail"
-        slowest = "the slowest" if len(tail.rows) == 1 else f"the slowest {len(tail.rows):,}"
-        spent = f"took {took} and spent {share} of its" if len(tail.rows) == 1 else f"spent {share} of their"
-        sentence = f"{few}; {slowest} {spent} time {where}"
+def tail_sentence(table: Table, group: Group) -> str:
+    tail, cause = group.tail, group.tail.causes[0]
+    if cause.kind in ("gc", "compile"):
+        return f"The slowest 1% of {group.name} lost {percent(cause.share)} of their time because {because(cause)}."
+    sentence = f"The slowest 1% of {group.name} spent {percent(tail.share)} of their time {_PHASE_WORDS[tail.phase]}"
+    if cause.kind == "batching" and tail.phase == "queue":
+        return f"{sentence}, mostly waiting for a batch to fill (inferred)."
     if tail.phase not in ("queue", "gpu_wait") or not tail.share:
         return f"{sentence}."
     explained = sum(cause.share for cause in tail.phase_blocked_by)
@@ -79,13 +76,3 @@ def _tail_sentence(table: Table, group: Group) -> str:
         return f"{sentence}, {percent(explained)} of that behind {kinds:,} kinds of work, {most}."
     sentence += _behind(named, group)
     return f"{sentence}." if explained >= 0.5 else f"{sentence}. {_unexplained(table, tail)}"
-
-
-def tail_sentences(table: Table, groups: Sequence[Group]) -> tuple[str, ...]:
-    """A sentence on each group's tail. The most telling come last, where a terminal leaves them in view."""
-
-    def says(group: Group) -> tuple[bool, bool]:
-        causes = group.tail.phase_blocked_by
-        return _has_a_percentile(group), bool(causes) and causes[0].share >= 0.5
-
-    return tuple(_tail_sentence(table, group) for group in sorted(groups, key=says))

@@ -21,7 +21,7 @@ def result(read, directory):
     steps = []
     recording = Recording([directory], progress=lambda done, total: steps.append(done))
     report = analyse(read(recording), skipped=recording.skipped, notes=recording.notes)
-    return report_json(report), requests_json(slowest_requests(report.blame, report.rows, 30)), steps
+    return report_json(report), requests_json(slowest_requests(report.causes, report.rows, 30)), steps
 
 
 @pytest.mark.parametrize("copied", [False, pytest.param(True, marks=pytest.mark.full)])

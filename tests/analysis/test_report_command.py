@@ -238,5 +238,5 @@ def test_long_names_stay_distinct_and_headings_whole_in_a_narrow_terminal(report
     names = [f"[param|pytorch.model.alex_net|0|0|0|{stage}|forward]" for stage in ("measure", "warmup")]
     fields = {"action": "aten::cudnn_convolution", "gpu_ns": MS, "device": "cuda:0", "stream": "7"}
     lines = report([span(at * MS, MS, MS, model=name, **fields) for at, name in enumerate(names)]).splitlines()
-    assert len({line.split()[0] for line in lines[3:5]}) == 2
+    assert len({line.split()[0] for line in lines[lines.index("") + 2 :][:2]}) == 2
     assert any(line.endswith("host, share of total  stream") and len(line) <= 70 for line in lines)

@@ -86,7 +86,7 @@ def test_a_coroutine_holds_nothing(report, says):
     records = [span(0, run=100 * MS, model="handler", holds_executor=False), span(0, 100 * MS, MS)]
     result = report(records, "--json")
     assert (blame(result), result["executors"][0]["busy_ns"]) == ({}, MS)
-    assert "the executor was idle, or busy with work that is not traced" in says(records)
+    assert "the executor was idle, or busy with work that is not traced" in says(records + quick(99))
 
 
 def test_a_task_that_never_ran_has_only_a_queue(report):
@@ -103,7 +103,7 @@ def test_a_filter_does_not_hide_the_blocker(report):
 
 
 def test_a_small_group_is_not_given_a_percentile_tail(says):
-    assert "embed/infer has 7 tasks, too few for a 1% tail" in says(quick(7))
+    assert "slowest 1%" not in says([span(0, 0, 300 * MS), *quick(7)])
 
 
 def test_a_sample_is_weighted(report):

@@ -89,9 +89,10 @@ def gpu_server(tasks, seed=1):
 MARKUP = '</script><!--<img src=x onerror=alert(1)>"{{7*7}}'
 
 
-def stuck_behind(model):
-    """Thirty tasks queue behind one 300 ms exec of `model`, which follows a short one."""
+def stuck_behind(model, then=0):
+    """Thirty tasks queue behind one 300 ms exec of `model`, which follows a short one. `then` more do not wait."""
     waiting = [span((110 + n) * MS, 290 * MS, MS) for n in range(30)]
+    waiting += [span((430 + n) * MS, 0, MS) for n in range(then)]
     return [span(0, run=60 * MS, model="early"), span(100 * MS, run=300 * MS, model=model), *waiting]
 
 

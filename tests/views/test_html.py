@@ -32,7 +32,9 @@ class Page(HTMLParser):
 
 
 def test_the_command_writes_one_file_with_losses_then_findings_first(cli, tmp_path):
-    recording = save(tmp_path / "traces", [*stuck_behind("rerank"), span(0, kind="loss", dropped=7, action="buffer")])
+    recording = save(
+        tmp_path / "traces", [*stuck_behind("rerank", then=100), span(0, kind="loss", dropped=7, action="buffer")]
+    )
     cli("report", recording, "--html", "out/report.html")
     page = Page(tmp_path / "out/report.html")
     assert re.search(r"7 tasks dropped.*Findings.*behind rerank/infer on worker.*Time by phase", page.text)

@@ -7,8 +7,8 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from gputrace.analysis.report import Report, heaviest
-from gputrace.analysis.sentences import tail_sentences
+from gputrace.analysis.cause_words import cause_cell
+from gputrace.analysis.report import Report, heaviest, heaviest_units
 from gputrace.analysis.table.table import Table, shorten
 from gputrace.analysis.tail import TAIL_PHASES
 from gputrace.analysis.wording import counted, duration, percent
@@ -22,6 +22,7 @@ from .timeline import timeline
 _ASSETS = Path(__file__).with_name("assets")
 _LARGEST_PAGE = 4_800_000
 _MOST_GROUPS = 200
+_MOST_SUBJECTS = 5  # groups, on whose slowest tasks the timeline may open
 _TIMELINE_BUDGETS = (24_000, 8_000, 2_000, 200)  # rows; the later ones are for recordings with very many long names
 
 
@@ -38,6 +39,7 @@ def _template() -> jinja2.Template:
         duration=duration, percent=percent, counted=counted, shorten=shorten, number="{:,.0f}".format
     )
     environment.globals.update(
+        cause_cell=cause_cell,
         asset=lambda name: Markup((_ASSETS / name).read_text(encoding="utf-8")),
         HOST_PHASES=HOST_PHASES,
         STREAM_PHASES=STREAM_PHASES,
@@ -47,22 +49,17 @@ def _template() -> jinja2.Template:
     return environment.get_template("report.html.j2")
 
 
-def _sentences(report: Report, table: Table) -> list[tuple[str, int]]:
-    """The sentences on tails, each with its group's slowest task. The strongest, which a terminal ends on, is first."""
-    explained = heaviest(report.groups, len(report.sentences))
-    rows = {tail_sentences(table, [group])[0]: int(group.tail.rows[0]) for group in explained}
-    return [(sentence, rows[sentence]) for sentence in reversed(report.sentences)]
-
-
 def write_html(path: str | os.PathLike[str], report: Report, table: Table) -> None:
     names, template = Names(report, table), _template()
     charts = {"latency": latency(report, table), "depth": queue_depth(report, table, names)}
-    sentences = _sentences(report, table)
-    subjects = [row for _, row in sentences]
+    sentences = report.sentences[::-1]  # the most telling, which a terminal ends on, is first
+    subjects = [sentence.task for sentence in sentences if sentence.task is not None]
+    subjects += [int(group.tail.rows[0]) for group in heaviest(report.groups, _MOST_SUBJECTS)]
     groups = sorted(report.groups, key=lambda group: -(group.total.sum if group.total else 0))[:_MOST_GROUPS]
     context = {
         "report": report,
         "names": names,
+        "units": heaviest_units(report.units, _MOST_GROUPS),
         "groups": groups,
         "shares": [phase_shares(table, group) for group in groups],
         "sentences": sentences,

@@ -89,7 +89,7 @@ def _keep_context(table: Table, kept: Mask, work: Ints, slowest: Sequence[int], 
 
 def _choose(report: Report, table: Table, wanted: Sequence[int], budget: int) -> Choice:
     """Keep about `budget` rows, among them `wanted`. Work that the report's filters leave out is still context."""
-    work = np.flatnonzero((table.kind != GROUP) & (table.start_ns <= report.end_ns))
+    work = np.flatnonzero((table.kind < GROUP) & (table.start_ns <= report.end_ns))
     work = work[table.end_ns(work) >= report.start_ns]
     slowest = _slowest(report, table, wanted)
     waits: dict[int, list[Charges]] = {}

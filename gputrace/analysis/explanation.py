@@ -1,0 +1,144 @@
+"""Decide what the report says in words: which rows are slow, why, and whether the evidence supports advice."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gputrace.analysis import cause_words
+from gputrace.analysis.causes import Causes, Share
+from gputrace.analysis.findings import Finding
+from gputrace.analysis.groups import Group
+from gputrace.analysis.sentences import has_a_tail, tail_sentence
+from gputrace.analysis.table.table import ABSENT, Table
+from gputrace.analysis.units import Unit
+from gputrace.analysis.wording import duration, percent
+
+_CALM = "Nothing stands out: no tail is far above its median, and no wait takes most of the time."
+_FEWEST = 10  # before a row has a say in whether the run is healthy
+_MOST_UNITS, _MOST_GROUPS = 3, 5
+_NOTICEABLE_NS = {"request": 20_000_000, "group": 5_000_000, "task": 1_000_000}
+_WORTH_ADVICE_NS = 20_000_000
+_SLOW = 3  # times the median
+_GLARING, _GLARING_NS = 10, 250_000_000  # at which a few outliers make a tail slow
+_HOST_WAITS = ("gc", "compile", "event_loop", "gil", "lock")  # for which a worker looks busy, or a stream idle
+_WAITS = (*_HOST_WAITS, "queue", "batching")
+
+
+class Sentence(NamedTuple):
+    text: str
+    task: int | None = None  # the row of the slowest task that it is about
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    sentences: tuple[Sentence, ...]  # the most telling last, where a terminal leaves it in view
+    advice: str | None  # on the last sentence
+    findings: tuple[Finding, ...]
+
+
+class _Trouble(NamedTuple):
+    """What is wrong with a row: its tail is far above its median, or else one wait takes most of all its time."""
+
+    row: Unit | Group
+    in_tail: bool
+    causes: tuple[Share, ...]
+    lost_ns: float  # by one of those that it delays
+
+    @property
+    def advice(self) -> str | None:
+        cause, in_tail = self.causes[0], self.row.tail.causes[0]
+        proven = cause[:2] == in_tail[:2] and in_tail.share >= 0.5 and self.lost_ns >= _WORTH_ADVICE_NS
+        # A task's own work is all that its row shows, which is no evidence of what to change.
+        return cause_words.advice(cause) if proven and (isinstance(self.row, Unit) or cause.kind in _WAITS) else None
+
+    @property
+    def importance(self) -> tuple[bool, bool, float]:
+        return self.advice is not None, self.causes[0].kind in _WAITS, self.lost_ns * self.row.count
+
+
+def _trouble(table: Table, row: Unit | Group) -> _Trouble | None:
+    if row.total is None:
+        return None
+    least_ns, usual_ns = _NOTICEABLE_NS[row.kind if isinstance(row, Unit) else "task"], row.total.p50
+    slowest = table.total_ns[row.tail.rows]
+    mean_ns, middle_ns = float(slowest.mean()), int(slowest[len(slowest) // 2])
+    # The middle of the tail decides, so that one cold start does not make a service slow.
+    if middle_ns >= max(_SLOW * usual_ns, usual_ns + least_ns) or mean_ns >= max(_GLARING * usual_ns, _GLARING_NS):
+        return _Trouble(row, True, row.tail.causes, mean_ns - usual_ns)
+    if isinstance(row, Unit):
+        causes, waited = row.causes, sum(cause.share for cause in row.causes if cause.kind in _WAITS)
+    else:
+        causes, waited = row.tail.causes, (row.share("queue") or 0) + (row.share("gpu_wait") or 0)
+    if waited >= 0.5 and waited * row.total.mean >= least_ns:
+        return _Trouble(row, False, causes, waited * row.total.mean)
+    return None
+
+
+def _unit_sentence(trouble: _Trouble) -> Sentence:
+    unit, cause = trouble.row, trouble.causes[0]
+    whose = f"the slowest 1% of {unit.name}" if trouble.in_tail else unit.name
+    if cause.share < 0.5:
+        parts = "; ".join(cause_words.cause_cell(each) + cause_words.at_place(each) for each in trouble.causes[:3])
+        return Sentence(f"No one cause has half of the time of {whose}: {parts}.")
+    if cause.kind == "unknown":
+        seen = f" It was seen waiting at {cause.where}." if cause.where else ""
+        return Sentence(f"The recording cannot tell where {percent(cause.share)} of the time of {whose} went.{seen}")
+    text = f"{unit.name} is slow because {cause_words.because(cause)}."
+    if not trouble.in_tail:
+        text += f" That is {percent(cause.share)} of all its time, or {duration(cause.share * _mean_ns(unit))} each."
+    return Sentence(text)
+
+
+def _mean_ns(row: Unit | Group) -> float:
+    return row.total.mean if row.total else 0
+
+
+def _units_around(causes: Causes, units: Sequence[Unit], groups: Sequence[Group]) -> list[Unit | None]:
+    """For each group, the reported unit that most of its tail ran in, if most of it ran in one."""
+    number_of = np.full(len(causes.table) + 1, ABSENT, np.int32)  # the extra one is for tasks in no unit
+    for number, unit in enumerate(units):
+        number_of[unit.rows] = number
+    counts = (np.bincount(number_of[causes.members.unit_of(group.tail.rows)] + 1) for group in groups)
+    return [units[each[1:].argmax()] if each[1:].sum() >= each[0] else None for each in counts]
+
+
+def _adds_to(group: Group, unit: Unit | None, unit_is_slow: bool) -> bool:
+    """Whether a sentence on tasks would neither repeat nor contradict what their unit shows."""
+    if unit is None:
+        return True
+    ours, theirs = group.tail.causes[0], unit.tail.causes[0]
+    if has_a_tail(unit):  # a group's tasks add which phase and which worker it was
+        return unit_is_slow and (theirs.kind == "unknown" or (unit.kind == "group" and ours[:2] == theirs[:2]))
+    return theirs.kind not in (*_HOST_WAITS, "batching") or theirs.kind == ours.kind
+
+
+def explain(causes: Causes, units: Sequence[Unit], groups: Sequence[Group], findings: Sequence[Finding]) -> Explanation:
+    """Explain the slow units, and the slow tasks that no unit speaks for."""
+    table = causes.table
+    around = _units_around(causes, units, groups) if units else [None] * len(groups)
+    of_units = [each for unit in units if unit.count >= _FEWEST and (each := _trouble(table, unit))]
+    slow_units = {id(each.row) for each in of_units}
+    of_tasks, healthy = [], not of_units and any(row.count >= _FEWEST for row in (*units, *groups))
+    for group, unit in zip(groups, around, strict=True):
+        if group.count >= _FEWEST and (trouble := _trouble(table, group)):
+            spoken_for = unit is not None and (has_a_tail(unit) or (unit.kind == "request" and unit.count >= _FEWEST))
+            healthy &= spoken_for
+            if has_a_tail(group) and _adds_to(group, unit, id(unit) in slow_units):
+                of_tasks.append(trouble)
+    if healthy:
+        return Explanation((Sentence(_CALM),), None, ())
+
+    if any(each.causes[0].kind in _HOST_WAITS and each.causes[0].share >= 0.5 for each in (*of_units, *of_tasks)):
+        findings = [finding for finding in findings if finding.kind not in ("saturated_executor", "idle_stream")]
+    of_tasks = sorted(of_tasks, key=lambda each: each.importance)[-_MOST_GROUPS:]
+    of_units = sorted((each for each in of_units if has_a_tail(each.row)), key=lambda each: each.importance)
+    said = [*of_tasks, *of_units[-_MOST_UNITS:]]
+    sentences = [
+        Sentence(tail_sentence(table, each.row), int(each.row.tail.rows[0]))
+        if isinstance(each.row, Group)
+        else _unit_sentence(each)
+        for each in said
+    ]
+    return Explanation(tuple(sentences), said[-1].advice if said else None, tuple(findings))
