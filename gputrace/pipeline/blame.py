@@ -279,13 +279,19 @@ class Window:
                 if name in self._queues and since_ns < until_ns:
                     yield self._queues[name], since_ns, until_ns
 
-    def longest_blocker(self, task: Span) -> tuple[Label, int] | None:
-        """The model and action that a task waited behind longest, and for how long."""
+    def blocked_ns(self, task: Span, start_ns: int, end_ns: int) -> dict[Label, float]:
+        """The time that a task waited behind each model and action, within a period."""
         blocked: dict[Label, float] = {}
         for queue, since_ns, until_ns in self._waits(task):
-            for cause, blocked_ns in queue.charges(since_ns, until_ns):
+            since_ns, until_ns = max(since_ns, start_ns), min(until_ns, end_ns)
+            for cause, blocked_ns in queue.charges(since_ns, until_ns) if since_ns < until_ns else ():
                 for label, part in cause:
                     blocked[label] = blocked.get(label, 0) + blocked_ns * part
+        return blocked
+
+    def longest_blocker(self, task: Span) -> tuple[Label, int] | None:
+        """The model and action that a task waited behind longest, and for how long."""
+        blocked = self.blocked_ns(task, 0, 1 << 63)
         longest = max(blocked, key=blocked.__getitem__, default=None)
         return (longest, round(blocked[longest])) if longest and blocked[longest] >= 1 else None
 

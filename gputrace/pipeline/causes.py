@@ -1,0 +1,239 @@
+"""Work out the causes of each slow unit and task, for its record and for the metrics."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from gputrace.core import pauses, units
+from gputrace.core.span import Span
+from gputrace.core.units import ThreadCall, Unit
+from gputrace.pipeline.blame import Window
+from gputrace.pipeline.claims import Claim, overlap_ns, settle
+from gputrace.pipeline.evidence import Evidence
+from gputrace.probes.snapshot import WAITING
+from gputrace.schema import causes
+from gputrace.schema.causes import UNKNOWN, Cause, task_name
+from gputrace.schema.record import Record
+
+if TYPE_CHECKING:
+    from gputrace.probes.watchdog import Watchdog
+
+SLOW_NS = 20_000_000
+
+_RECENT = 4096
+_CPU_SHARE, _MOST_CREDIT_NS = 0.1, 200_000_000  # beyond this budget, the report derives causes from the tasks alone
+_REPLY_NS = 10_000_000
+_LATE_DELIVERY_NS = 100_000_000
+
+Shares = Iterator[tuple[Cause, float]]
+
+
+class CauseFinder:
+    """Keeps the recent execs and units that a wait may be charged to. Only the writer uses it."""
+
+    def __init__(self, window: Window) -> None:
+        self.window = window
+        self.watchdog: Watchdog | None = None
+        self.slow_ns = SLOW_NS
+        self._recent: deque[Span] = deque(maxlen=_RECENT)
+        self._running: Sequence[Span] = ()
+        self._served: deque[tuple[int, int, str | None]] = deque(maxlen=_RECENT)  # requests that had a thread each
+        self._credit_ns, self._credited_ns = float(_MOST_CREDIT_NS), time.monotonic_ns()
+
+    def add(self, spans: Sequence[Span], running: Sequence[Span]) -> None:
+        self._recent.extend(spans)
+        self._running = running
+
+    def finish(self, span: Span) -> None:
+        """Drop what a processed unit holds. It and its tasks form a cycle."""
+        if (unit := span.unit) is not None and span.kind != "task" and span.kind != "batch":
+            if span.kind == "request" and not unit.asyncio_tasks and unit.ended_ns:
+                self._served.append((unit.begun_ns, unit.ended_ns, unit.action))
+            unit.tasks, unit.thread_calls, unit.sightings, unit.moves = [], [], [], []
+
+    def explain(self, span: Span, record: Record, offset_ns: int) -> None:
+        """Give a slow span's record its causes. `offset_ns` is from the monotonic clock to the record's."""
+        period = record.start_ns - offset_ns, record.end_ns - offset_ns
+        if span.kind == "task":
+            is_paused = any(pause.start_ns < period[1] for pause in pauses.since(period[0]))
+            times = self._divide(period, None, [span]) if is_paused else None
+            if times and any(cause.kind in ("gc", "compile") for cause in times):
+                record.causes = causes.to_text(times)
+            else:
+                times = times_of_task(record)
+        elif span.kind != "batch" and span.unit is not None and (times := self._divide(period, span.unit, None)):
+            record.causes = causes.to_text(times)
+        else:
+            return
+        by_name: Counter[tuple[str, str | None]] = Counter()
+        for cause, time_ns in times.items():
+            by_name[cause[:2]] += time_ns
+        [(largest, record.cause_ns)] = by_name.most_common(1)
+        record.cause_kind, record.cause_name = largest
+        record.cause_where = max((cause for cause in times if cause[:2] == largest), key=times.__getitem__).where
+
+    def _divide(self, period: tuple[int, int], unit: Unit | None, tasks: list[Span] | None) -> dict[Cause, int] | None:
+        now_ns, cpu_ns = time.monotonic_ns(), time.thread_time_ns()
+        self._credit_ns = min(self._credit_ns + _CPU_SHARE * (now_ns - self._credited_ns), _MOST_CREDIT_NS)
+        self._credited_ns = now_ns
+        if self._credit_ns <= 0:
+            return None
+        own = tasks if unit is None else [task for task in unit.tasks if task.kind == "task"]
+        evidence = Evidence(period, unit, own or (), self._execs(*period), self.watchdog)
+        times: Counter[Cause] = Counter()
+        for claim in settle(evidence.claims(), *period):
+            left_ns = claim.end_ns - claim.start_ns
+            for cause, time_ns in self._shares(claim, evidence):
+                times[cause] += (taken_ns := min(round(time_ns), left_ns))
+                left_ns -= taken_ns
+            times[UNKNOWN] += left_ns
+        self._credit_ns -= time.thread_time_ns() - cpu_ns
+        return +times
+
+    def _execs(self, start_ns: int, end_ns: int) -> list[Span]:
+        """The execs that held a thread in the period."""
+        since_ns = start_ns - _LATE_DELIVERY_NS
+        ended = takewhile(lambda span: (span.ended_ns or span.completed_ns or end_ns) > since_ns, reversed(self._recent))
+        return [
+            span
+            for span in dict.fromkeys([*ended, *self._running])
+            if span.holds_executor and (span.started_ns or end_ns) < end_ns and (span.completed_ns or end_ns) > start_ns
+        ]
+
+    def _shares(self, claim: Claim, evidence: Evidence) -> Shares:
+        """Divide a settled period among its blockers. What this leaves out is unknown."""
+        start_ns, end_ns, _, cause, waiter = claim
+        if isinstance(waiter, Span):
+            yield from self._behind_tasks(claim, evidence)
+        elif isinstance(waiter, ThreadCall):
+            yield from _behind_thread_calls(claim, evidence)
+        elif isinstance(waiter, Unit):
+            yield from self._behind_requests(claim, evidence)
+        elif cause.kind == WAITING:
+            yield from _behind_a_batcher(claim, evidence)
+        elif cause.kind == "work":
+            where = evidence.own_place(start_ns, end_ns) or evidence.place_of(cause.name)
+            yield cause._replace(where=where), end_ns - start_ns
+        elif waiter is None or not evidence.own_place(start_ns, end_ns):  # contention explains only what was unseen
+            yield cause, end_ns - start_ns
+
+    def _behind_tasks(self, claim: Claim, evidence: Evidence) -> Shares:
+        start_ns, end_ns, _, cause, task = claim
+        waiting_at = evidence.own_place(start_ns, end_ns)
+        left_ns: float = end_ns - start_ns
+        if cause.kind == "queue":
+            blocked = self.window.blocked_ns(task, start_ns, end_ns)
+        else:  # its consumer had taken it, and may have run others first
+            blocked = _held_by(evidence.execs, task.worker, start_ns, end_ns)
+        for label, blocked_ns in blocked.items():
+            name = _inner_name(evidence.execs, label, start_ns, end_ns)
+            yield Cause("queue", name, evidence.place_of(name) or waiting_at), blocked_ns
+            left_ns -= blocked_ns
+        if cause.kind == "work":
+            yield cause, max(left_ns, 0)
+        elif (task.batch_size is not None or task.queue_inferred) and end_ns <= (task.started_ns or 0):
+            # Its worker was free, and yet did not begin.
+            yield Cause("batching", task_name(*task.site.label), waiting_at, inferred=True), max(left_ns, 0)
+
+    def _behind_requests(self, claim: Claim, evidence: Evidence) -> Shares:
+        """Divide a request's wait for a server's thread among the requests that had the threads."""
+        start_ns, end_ns = claim[:2]
+        times: Counter[str | None] = Counter()
+        for begun_ns, ended_ns, action in takewhile(lambda served: served[1] > start_ns, reversed(self._served)):
+            times[action] += overlap_ns(begun_ns, ended_ns, start_ns, end_ns)
+        execs = [span for span in evidence.execs if span.outermost and span.unit is not None]
+        for span in execs:
+            time_ns = overlap_ns(span.started_ns or 0, span.completed_ns or end_ns, start_ns, end_ns)
+            if span.unit is not None and span.unit.action in times:
+                times[span.unit.action] -= time_ns
+            times[task_name(*span.site.label)] += time_ns
+        scale = min(1, (end_ns - start_ns) / max((+times).total(), 1))
+        for name, time_ns in (+times).items():
+            yield Cause("queue", name, evidence.place_of(name)), scale * time_ns
+
+
+def times_of_task(task: Record) -> dict[Cause, int]:
+    """Divide a task's time by its phases alone."""
+    waited_ns = min((task.queue_ns or 0) + (task.gpu_wait_ns or 0), task.total_ns)
+    blocked_ns = min(task.blocker_ns or 0, waited_ns)
+    return {
+        Cause("queue", task_name(task.blocker_model, task.blocker_action)): blocked_ns,
+        Cause("work", task_name(task.model, task.action)): task.total_ns - waited_ns,
+        UNKNOWN: waited_ns - blocked_ns,
+    }
+
+
+def times_by_kind(span: Span, record: Record) -> Counter[str]:
+    """Return a unit's time by kind. One that was not explained has only its tasks' work."""
+    times: Counter[str] = Counter()
+    if record.causes:
+        for cause, time_ns in causes.from_text(record.causes).items():
+            times[cause.kind] += time_ns
+    elif span.unit is not None:
+        work_ns = sum([(t.completed_ns or 0) - t.started_ns for t in span.unit.tasks if t.outermost and t.completed_ns])
+        times["work"] = min(work_ns, record.total_ns)
+        times["unknown"] = record.total_ns - times["work"]
+    return times
+
+
+def _held_by(execs: list[Span], worker: object, start_ns: int, end_ns: int) -> dict[tuple[str | None, ...], float]:
+    held: dict[tuple[str | None, ...], float] = {}
+    for span in execs:
+        if span.worker is worker and span.outermost:
+            time_ns = overlap_ns(span.started_ns or 0, span.completed_ns or end_ns, start_ns, end_ns)
+            held[span.site.label] = held.get(span.site.label, 0) + time_ns
+    return held
+
+
+def _inner_name(execs: list[Span], label: tuple[str | None, ...], start_ns: int, end_ns: int) -> str | None:
+    """Name a blocker. A pool's task is named for the model inside it, where that took most of the wait."""
+    workers = {span.worker for span in execs if span.automatic and span.site.label == label}
+    inner: Counter[str | None] = Counter()
+    for span in execs if workers else ():
+        if span.worker in workers and not span.outermost and span.outer and span.outer.site.label == label:
+            time_ns = overlap_ns(span.started_ns or 0, span.completed_ns or end_ns, start_ns, end_ns)
+            inner[task_name(*span.site.label)] += time_ns
+    name, time_ns = inner.most_common(1)[0] if inner else (None, 0)
+    return name if 2 * time_ns > end_ns - start_ns else task_name(*label)
+
+
+def _behind_thread_calls(claim: Claim, evidence: Evidence) -> Shares:
+    """Name what filled a limiter. Where nothing did, the wait was for a thread to start, and is unknown."""
+    start_ns, end_ns, _, _, waiter = claim
+    times: Counter[str | None] = Counter()
+    for call in list(units.recent_thread_calls):
+        if call.limiter == waiter.limiter and call.started_ns and call.asked_ns <= waiter.asked_ns:
+            since_ns, until_ns = max(call.started_ns, start_ns), min(call.ended_ns or end_ns, end_ns)
+            if since_ns < until_ns and call.ended_ns and call.ended_ns <= (waiter.started_ns or end_ns):
+                held = _held_by(evidence.execs, call.worker, since_ns, until_ns)
+                for label, time_ns in held.items():
+                    times[task_name(*label)] += round(time_ns)
+                times[call.function] += until_ns - since_ns - round(sum(held.values()))
+    scale = min(1, (end_ns - start_ns) / max(times.total(), 1))
+    for name, time_ns in times.items():
+        yield Cause("lock", name, evidence.place_of(name) or evidence.own_place(start_ns, end_ns)), scale * time_ns
+
+
+def _behind_a_batcher(claim: Claim, evidence: Evidence) -> Shares:
+    """Infer what a bare future was for: a task of nobody's that ended just before the reply."""
+    start_ns, end_ns, _, cause, _ = claim
+    answers = [
+        span
+        for span in evidence.execs
+        if span.outermost and (span.unit is None or span.unit.ended_ns) and span.unit is not evidence.unit
+        if end_ns - _REPLY_NS <= (span.completed_ns or 0) <= end_ns and (span.started_ns or 0) >= evidence.start_ns
+    ]
+    if answers and not evidence.tasks and not (evidence.unit and evidence.unit.is_elsewhere):
+        answer = max(answers, key=lambda span: span.completed_ns or 0)
+        name, started_ns = task_name(*answer.site.label), max(answer.started_ns or 0, start_ns)
+        yield Cause("work", name, evidence.place_of(name), inferred=True), max((answer.completed_ns or 0) - started_ns, 0)
+        blocked = _held_by(evidence.execs, answer.worker, start_ns, started_ns)
+        for label, time_ns in blocked.items():
+            yield Cause("queue", other := task_name(*label), evidence.place_of(other), inferred=True), time_ns
+        yield Cause("batching", name, cause.where, inferred=True), started_ns - start_ns - sum(blocked.values())
+    else:
+        yield Cause("unknown", None, cause.where), end_ns - start_ns

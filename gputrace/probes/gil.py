@@ -1,0 +1,63 @@
+"""Tell, from how late the watchdog wakes, that the GIL was held, and from the threads' CPU clocks by whom."""
+
+import contextlib
+import threading
+import time
+from typing import NamedTuple
+
+LONG_WAIT_NS = 15_000_000  # three switch intervals, so one call held the GIL
+
+_CONTENDED_NS, _CONTENDED_WAKE_UPS = 3_000_000, 3
+_FEW_THREADS, _CLOCKS_EVERY_NS = 16, 200_000_000
+_LEAST_SHARE = 0.15  # on a busy machine even the holder gets little CPU
+
+
+class GilWait(NamedTuple):
+    """A period in which threads had to wait for the GIL."""
+
+    start_ns: int
+    end_ns: int
+    busy: tuple[int, ...]  # the threads that used the CPU meanwhile, the busiest first
+    is_one_call: bool  # and not Python code, which gives the GIL up every switch interval
+
+
+class GilGauge:
+    """The readings that a late wake-up is compared with. Only the watchdog's thread uses it."""
+
+    def __init__(self) -> None:
+        self._clocks: dict[int, int] = {}
+        self._read_ns = self._late_wake_ups = self._queued_ns = self._queue_read_ns = 0
+
+    def measure(self, due_ns: int, now_ns: int) -> GilWait | None:
+        """Note a wake-up, and return the wait that it shows, if any."""
+        late_ns = now_ns - due_ns
+        self._late_wake_ups = self._late_wake_ups + 1 if late_ns >= _CONTENDED_NS else 0
+        is_one_call = late_ns >= LONG_WAIT_NS
+        is_waiting = is_one_call or self._late_wake_ups >= _CONTENDED_WAKE_UPS
+        before, since_ns, queued_ns = self._clocks, self._read_ns, self._queued_ns
+        if self._late_wake_ups or len(before) <= _FEW_THREADS or now_ns - since_ns > _CLOCKS_EVERY_NS:
+            self._clocks, self._read_ns = _cpu_clocks(), now_ns
+        if self._late_wake_ups or now_ns - self._queue_read_ns > _CLOCKS_EVERY_NS:
+            self._queued_ns, self._queue_read_ns = _run_queue_ns(), now_ns
+        if not is_waiting or self._queued_ns - queued_ns > late_ns / 2:  # what it waited for was a CPU
+            return None
+        used = {ident: ns - before.get(ident, 0) for ident, ns in self._clocks.items()}
+        least_ns = _LEAST_SHARE * (late_ns if is_one_call else now_ns - since_ns)
+        busy = sorted((ident for ident in used if used[ident] >= least_ns), key=used.__getitem__, reverse=True)
+        return GilWait(due_ns if is_one_call else since_ns, now_ns, tuple(busy), is_one_call) if busy else None
+
+
+def _cpu_clocks() -> dict[int, int]:
+    clocks = {}
+    for ident, thread in threading._active.copy().items():  # type: ignore[attr-defined]
+        # Linux's clock for a thread id. Asking by Python's id could crash if the thread has ended.
+        with contextlib.suppress(OSError, TypeError):
+            clocks[ident] = time.clock_gettime_ns(~thread._native_id << 3 | 6)
+    return clocks
+
+
+def _run_queue_ns() -> int:
+    """Return how long this thread has waited for a CPU in all, or 0 if the kernel does not say."""
+    with contextlib.suppress(OSError, ValueError, IndexError), open("/proc/thread-self/schedstat", "rb", 0) as file:
+        return int(file.read(100).split()[1])
+    return 0

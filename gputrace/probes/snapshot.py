@@ -1,0 +1,158 @@
+"""One look at the program's threads and coroutines, and what it shows a unit or an event loop to be doing."""
+
+import functools
+import sys
+import threading
+from typing import Any
+from weakref import ref
+
+from gputrace.core.span import running
+from gputrace.core.units import Unit, event_loops, open_units
+from gputrace.core.worker import Worker
+from gputrace.probes import frames, stacks
+from gputrace.probes.stacks import Stack
+from gputrace.schema.causes import Cause, task_name
+
+# These kinds of sighting are not causes yet.
+WAITING = "waiting"  # for another thread or task to answer
+AWAITING = "awaiting"  # a sleep or I/O, in a coroutine
+AWAITING_LOCK = "awaiting lock"
+
+_MOST_TASKS = 16  # of one unit's asyncio tasks, the latest
+_MOST_SUSPECTS = 512
+_ORDER = {kind: at for at, kind in enumerate(("lock", "code", "event_loop", AWAITING_LOCK, AWAITING, WAITING))}
+
+Sighting = tuple[Cause, object]  # with a value that changes whenever the unit moves on
+
+
+class Snapshot:
+    """Takes each stack when it is first needed. It holds code objects and offsets, and is dropped after one look."""
+
+    def __init__(self) -> None:
+        self._stacks: dict[int, Stack] = {}
+        self._holders: dict[object, Cause] = {}
+
+    @functools.cached_property
+    def _tasks(self) -> dict[int, Any]:
+        """The innermost task that each thread is running."""
+        return {span.worker.ident: span for span in list(running) if span.holds_executor and span.worker is not None}
+
+    def take(self, idents: set[int]) -> None:
+        if missing := idents - self._stacks.keys():
+            self._stacks |= dict.fromkeys(missing, ()) | stacks.of_threads(missing)
+
+    def take_all(self) -> None:
+        self.take(set(threading._active))  # type: ignore[attr-defined]
+
+    def stack(self, ident: int) -> Stack:
+        self.take({ident})
+        return self._stacks[ident]
+
+    def busy_threads(self) -> set[int]:
+        return set(self._tasks)
+
+    def doing(self, kind: str, ident: int) -> Cause:
+        """Name what a thread is doing: its task if it has one, or else its function."""
+        cause = _code(kind, self.stack(ident))
+        span = self._tasks.get(ident)
+        return cause._replace(name=task_name(*span.site.label) or cause.name) if span is not None else cause
+
+    def task_on(self, ident: int) -> Any:
+        return self._tasks.get(ident)
+
+    def blocker_of(self, loop_thread: Worker) -> tuple[Cause, object] | None:
+        """Return what a busy event loop runs, with a weak reference to its asyncio task if it is one."""
+        if not (stack := self.stack(loop_thread.ident)) or frames.is_idle_loop(stack):
+            return None
+        loop = event_loops.get(loop_thread, lambda: None)()
+        if loop is None or not loop.is_running():
+            return None
+        task = sys.modules["asyncio.tasks"].current_task(loop)
+        return self.doing("event_loop", loop_thread.ident), task and ref(task)
+
+    def sight(self, unit: Unit, blocker: tuple[Cause, object] | None) -> Sighting | None:
+        """Return what the unit waits for. Of its threads and coroutines, the one that says most is taken."""
+        seen = [self._thread(ident) for ident in threads_of(unit) if self.stack(ident)]
+        for reference in [*unit.asyncio_tasks[1:][-_MOST_TASKS:][::-1], *unit.asyncio_tasks[:1]]:
+            if blocker is not None and blocker[1] is reference:
+                seen.append(self._thread(unit.worker.ident))
+            elif (task := reference()) is not None and (sighting := self._coroutine(task, blocker)) is not None:
+                seen.append(sighting)
+        if not seen:
+            return None
+        best = min(seen, key=lambda each: (_ORDER[each[0].kind], each[0].where is None))[0]
+        if best.where is None:  # a library's thread or task, so the place is where the program waits for it
+            best = best._replace(where=next((cause.where for cause, _ in seen if cause.where), None))
+        return best, [position for _, position in seen]
+
+    def _thread(self, ident: int) -> Sighting:
+        stack = self.stack(ident)
+        if (lock := frames.awaited_lock(stack)) is not None:
+            return self._held_by("lock", lock, stack), stack
+        return _code(WAITING if _waits_for_answer(stack, False) else "code", stack), stack
+
+    def _coroutine(self, task: Any, blocker: tuple[Cause, object] | None) -> Sighting | None:
+        if task.done() or not (stack := stacks.of_coroutine(task.get_coro())):
+            return None
+        future = getattr(task, "_fut_waiter", None)
+        if future is None:  # it is ready to run
+            return (blocker[0], None) if blocker is not None else None
+        if (lock := frames.awaited_lock(stack)) is not None:
+            return self._held_by(AWAITING_LOCK, lock, stack), ref(future)
+        return _code(WAITING if _waits_for_answer(stack, True) else AWAITING, stack), ref(future)
+
+    def _held_by(self, kind: str, lock: Any, waiter: Stack) -> Cause:
+        """Name the holder only if one thread or task alone is inside a `with` of the lock's text."""
+        if (holder := self._holders.get((kind, lock))) is None:
+            suspects = self._thread_holders(lock) if kind == "lock" else self._coroutine_holders(lock)
+            holder = self._holders[kind, lock] = suspects[0] if len(suspects) == 1 else Cause(kind)
+        return holder if holder.where else holder._replace(where=_code(kind, waiter).where)
+
+    def _thread_holders(self, lock: Any) -> list[Cause]:
+        self.take_all()
+        return [self.doing("lock", ident) for ident, stack in list(self._stacks.items()) if frames.holds(stack, lock)]
+
+    def _coroutine_holders(self, lock: Any) -> list[Cause]:
+        holders = []
+        for unit in list(open_units)[:_MOST_SUSPECTS]:
+            for task in filter(None, [reference() for reference in unit.asyncio_tasks[-_MOST_TASKS:]]):
+                if frames.holds(stack := stacks.of_coroutine(task.get_coro()), lock):
+                    cause = _code(AWAITING_LOCK, stack)
+                    if busy := threads_of(unit):  # it holds the lock while a thread does its work
+                        inner = self.doing(AWAITING_LOCK, busy[-1])
+                        cause = inner._replace(where=inner.where or cause.where)
+                    holders.append(cause)
+        return holders
+
+
+def threads_of(unit: Unit) -> list[int]:
+    """The threads, other than an event loop's, that are working for the unit now."""
+    workers = [call.worker for call in unit.thread_calls[-_MOST_TASKS:] if call.ended_ns is None]
+    workers += [task.worker for task in unit.tasks[-_MOST_TASKS:] if task.holds_executor and task.completed_ns is None]
+    if unit.asyncio_tasks:
+        workers = [worker for worker in workers if worker is not unit.worker]
+    elif getattr(unit, "block_ended_ns", None) is None:
+        workers.insert(0, unit.worker)
+    return list({worker.ident: None for worker in workers if worker is not None})
+
+
+def _code(kind: str, stack: Stack) -> Cause:
+    name, where = frames.place(stack) or (frames.function(stack), None)
+    return Cause(kind, name, where)
+
+
+def _waits_for_answer(stack: Stack, is_coroutine: bool) -> bool:
+    """Whether it waits on a bare future or event. Inside a library that the program called, that is its I/O."""
+    if frames.place(stack) is None:
+        return is_coroutine or frames.waits_for_other(stack)
+    if not frames.waits_for_other(stack):
+        if not is_coroutine:
+            return False
+        stack = tuple(frame for frame in stack if frame[0].co_name not in ("wait_for", "_wait", "wait"))
+        return frames.place(stack[:1]) is not None
+    for frame in stack:
+        if frames.place((frame,)) is not None:
+            break
+        if "-packages" in (path := frame[0].co_filename) and "gputrace" not in path:
+            return False
+    return True

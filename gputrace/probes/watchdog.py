@@ -1,0 +1,164 @@
+"""The watchdog, which samples stacks while a unit has been open for long or an event loop is busy."""
+
+import math
+import time
+from collections import deque
+from typing import NamedTuple
+
+from gputrace.core import pauses
+from gputrace.core.units import Unit, event_loops, on_first_unit, open_units
+from gputrace.core.worker import Worker
+from gputrace.probes import frames, stacks
+from gputrace.probes.gil import GilGauge, GilWait
+from gputrace.probes.snapshot import Snapshot, threads_of
+from gputrace.process.service import Service
+from gputrace.schema.causes import Cause
+
+_SAMPLE_NS, _IDLE_NS = 5_000_000, 50_000_000
+_QUIET_NS = 1_000_000_000  # with no unit for this long, it looks less often
+_REST = 50  # times the CPU of a look, so that it takes 2% of a core at most
+_RESOLUTION = 40  # a unit is looked at again after this share of its age
+_MOST_SIGHTINGS = 2048
+_MOST_PLACES = 1000
+
+
+class Sighted(NamedTuple):
+    """The looks in a row that found a thread doing one thing."""
+
+    first_ns: int
+    last_ns: int
+    cause: Cause | None  # None for an idle loop
+    owner: object = None  # a weak reference to the asyncio task that ran
+
+
+class GilHold(NamedTuple):
+    wait: GilWait
+    cause: Cause
+    ident: int | None  # of the holder, if only one thread can have been
+    owner: object
+
+
+class Watchdog(Service):
+    """The service that notes what units, event loops and workers were seen doing. The writer reads its notes."""
+
+    def __init__(self, stall_after_s: float) -> None:
+        super().__init__()
+        self.loops: dict[Worker, deque[Sighted]] = {}
+        self.gil_holds: deque[GilHold] = deque(maxlen=_MOST_SIGHTINGS)
+        self.places: dict[str | None, str] = {}  # where each task was last seen, by its name
+        self._stall_ns = round(stall_after_s * 1e9)
+        self._gauge = GilGauge()
+        self._positions: dict[Unit, tuple[int, object]] = {}
+        self._due_ns = self._active_ns = self._disturbed_ns = 0
+        if stacks.why_unavailable() is None:
+            on_first_unit.append(self._begin)
+            if open_units or event_loops:
+                self._begin()
+
+    def _begin(self) -> None:
+        self.start()
+        self.wake()
+
+    def on_stop(self) -> None:
+        self._positions.clear()
+        while self._begin in on_first_unit:
+            on_first_unit.remove(self._begin)
+
+    def tick(self) -> float:
+        now_ns, cpu_ns, snapshot = time.monotonic_ns(), time.thread_time_ns(), Snapshot()
+        units = list(open_units)
+        due = [unit for unit in units if self._is_due(unit, now_ns)]
+        # In one call, before anything else lets go of the GIL: a thread that held it is still on the calling line.
+        is_late = self._due_ns and now_ns - self._due_ns > _SAMPLE_NS // 2
+        snapshot.take({worker.ident for worker in list(event_loops)}.union(*map(threads_of, due)))
+        if is_late:
+            snapshot.take_all()
+        blockers = {worker: self._look_at_loop(worker, snapshot, now_ns) for worker in list(event_loops)}
+        if wait := self._gauge.measure(self._due_ns or now_ns, now_ns):
+            self._note_gil(wait, snapshot, blockers)
+        for unit in due:
+            self._look_at_unit(unit, snapshot, blockers.get(unit.worker), now_ns)
+        if due:
+            self._note_places(snapshot)
+        self._positions = {unit: seen for unit, seen in self._positions.items() if unit.ended_ns is None}
+        wait_ns = self._next_look_ns(units, now_ns, is_blocked=any(blockers.values()))
+        wait_ns = max(wait_ns, min(_REST * (time.thread_time_ns() - cpu_ns), _QUIET_NS))
+        self._due_ns = 0 if wait_ns == math.inf else time.monotonic_ns() + int(wait_ns)
+        return wait_ns / 1e9
+
+    def _is_due(self, unit: Unit, now_ns: int) -> bool:
+        age_ns = now_ns - unit.arrived_ns
+        if age_ns < self._stall_ns or len(unit.sightings) >= _MOST_SIGHTINGS:
+            return False
+        seen_ns = self._positions.get(unit, (0,))[0]
+        return now_ns - seen_ns >= age_ns // _RESOLUTION or seen_ns <= self._disturbed_ns + 2 * _SAMPLE_NS
+
+    def _next_look_ns(self, units: list[Unit], now_ns: int, *, is_blocked: bool) -> float:
+        if units:
+            self._active_ns = now_ns
+            return max(min(unit.arrived_ns for unit in units) + self._stall_ns - now_ns, _SAMPLE_NS)
+        if is_blocked:
+            return max(self._stall_ns / 2, _SAMPLE_NS)
+        if now_ns - self._active_ns < _QUIET_NS:
+            return max(self._stall_ns, _SAMPLE_NS)
+        if self._begin not in on_first_unit:
+            on_first_unit.append(self._begin)
+            self._active_ns = now_ns if not self._due_ns or open_units else self._active_ns
+        return max(self._stall_ns, _IDLE_NS) if event_loops or self._active_ns == now_ns else math.inf
+
+    def _look_at_loop(self, worker: Worker, snapshot: Snapshot, now_ns: int) -> tuple[Cause, object] | None:
+        blocker = snapshot.blocker_of(worker)
+        cause, owner = blocker or (None, None)
+        if worker not in self.loops:
+            self.loops = {each: seen for each, seen in self.loops.items() if each in event_loops}
+            self.loops[worker] = deque(maxlen=_MOST_SIGHTINGS)
+        seen = self.loops[worker]
+        if seen and seen[-1].cause == cause and seen[-1].owner is owner:
+            seen[-1] = seen[-1]._replace(last_ns=now_ns)
+            self._disturbed_ns = now_ns if blocker else self._disturbed_ns
+        else:
+            seen.append(Sighted(now_ns, now_ns, cause, owner))
+        return blocker
+
+    def _note_gil(self, wait: GilWait, snapshot: Snapshot, blockers: dict[Worker, tuple[Cause, object] | None]) -> None:
+        self._disturbed_ns = wait.end_ns
+        collecting_ns = sum(
+            min(pause.end_ns, wait.end_ns) - max(pause.start_ns, wait.start_ns)
+            for pause in pauses.since(wait.start_ns)
+            if pause.cause.kind == "gc"
+        )
+        if wait.is_one_call and collecting_ns > (wait.end_ns - wait.start_ns) / 2:
+            return
+        # A thread in a traced task is more likely computing without the GIL.
+        suspects = [ident for ident in wait.busy if snapshot.task_on(ident) is None] or list(wait.busy)
+        if len(suspects) > 1 and wait.is_one_call:
+            self.gil_holds.append(GilHold(wait, Cause("gil", inferred=True), None, None))
+            return
+        ident = suspects[0]
+        owner = next((blocker[1] for worker, blocker in blockers.items() if blocker and worker.ident == ident), None)
+        cause = snapshot.doing("gil", ident)._replace(inferred=not wait.is_one_call)
+        self.gil_holds.append(GilHold(wait, cause, ident, owner))
+
+    def _look_at_unit(self, unit: Unit, snapshot: Snapshot, blocker: tuple[Cause, object] | None, now_ns: int) -> None:
+        sighting = snapshot.sight(unit, blocker)
+        if sighting is None or unit.ended_ns is not None:
+            return
+        (cause, position), seen = sighting, unit.sightings
+        before_ns, before = self._positions.get(unit, (0, position))
+        self._positions[unit] = now_ns, position
+        if position != before and len(unit.moves) < _MOST_SIGHTINGS:
+            unit.moves.append((before_ns, now_ns))
+        if seen and seen[-1][2] == cause:
+            seen[-1] = seen[-1][0], now_ns, cause
+        else:
+            seen.append((now_ns, now_ns, cause))
+
+    def _note_places(self, snapshot: Snapshot) -> None:
+        """Note where each running task is, for the units that turn out to have waited behind it."""
+        if len(self.places) > _MOST_PLACES:
+            self.places.clear()
+        snapshot.take(busy := snapshot.busy_threads())
+        for ident in busy:
+            if frames.place(snapshot.stack(ident)) is not None:
+                _, name, where, _ = snapshot.doing("work", ident)
+                self.places[name] = where or ""
