@@ -1,4 +1,16 @@
+from collections.abc import Callable
+from types import CodeType, FrameType, ModuleType
 from typing import final
+
+def thread_stacks(
+    gc: ModuleType, current_frames: Callable[[], dict[int, FrameType]], idents: tuple[int, ...], /
+) -> dict[int, tuple[tuple[CodeType, int], ...]] | None:
+    """`gputrace.probes.stacks.of_threads`, or None while another sample is being taken."""
+
+def await_chain(
+    gc: ModuleType, coroutine: object, kinds: tuple[tuple[object, ...], ...], /
+) -> tuple[tuple[CodeType, int], ...] | None:
+    """`gputrace.probes.stacks.of_coroutine`, which describes `kinds`, or None while another sample is being taken."""
 
 def append_if_in_place(descriptor: int, device: int, inode: int, path: bytes, pieces: tuple[bytes, ...], /) -> int:
     """`os.writev`, if both the descriptor and the path still lead to that inode; or else -1."""

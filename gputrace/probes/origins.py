@@ -1,0 +1,86 @@
+"""Whose code a file is: the program's, a library's, the standard library's or gputrace's."""
+
+import functools
+import os
+import re
+import sys
+from typing import Literal, NamedTuple
+
+_STANDARD = os.path.dirname(re.__path__[0]) + os.sep  # type: ignore[attr-defined]
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+# In a checkout, the last three lie beside the package.
+_OURS = (
+    _PACKAGE + os.sep,
+    *(
+        os.path.join(os.path.dirname(_PACKAGE), folder, "")
+        for folder in ("cli", "dashboards", "exporters")
+        if not os.path.isdir(os.path.join(_PACKAGE, "exporters"))
+    ),
+)
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
+_GENERATED = re.compile(r"/torchinductor_[^/]*/|/__autograph_generated_file")
+
+
+class Origin(NamedTuple):
+    owner: Literal["program", "library", "standard", "gputrace", "generated"]
+    module: str
+
+
+@functools.lru_cache(maxsize=4096)
+def origin_of(file: str) -> Origin:
+    if file.startswith("<"):
+        if file.startswith("<frozen "):
+            return Origin("standard", file[8:-1])
+        # `exec` names its code as `-c` does, so this is only the program's where `frames` finds it to be.
+        return Origin("program" if file.startswith(("<stdin>", "<ipython-input")) else "generated", file)
+    name = _module_name(os.path.basename(file))
+    if file.startswith(_OURS):
+        return Origin("program" if "/cli/programs/" in file else "gputrace", name)
+    if file == _main_script():
+        return Origin("program", name)
+    if installed := _INSTALLED.match(file):
+        return Origin("library", _module_name(file[installed.end() :]))
+    if file.startswith(_STANDARD):
+        return Origin("standard", _module_name(file[len(_STANDARD) :]))
+    if _is_launcher(file):
+        return Origin("library", name)
+    return Origin("generated" if _GENERATED.search(file) else "program", name)
+
+
+def _module_name(path: str) -> str:
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def _main_script() -> str | None:
+    """The file that Python was given, unless that only starts a library, as `-m uvicorn` and `bin/uvicorn` do."""
+    main = getattr(sys.modules.get("__main__"), "__dict__", {})
+    file = main.get("__file__")
+    return file if type(file) is str and main.get("__spec__") is None and not _is_launcher(file) else None
+
+
+def _is_launcher(file: str) -> bool:
+    return not file.endswith(".py") and os.path.dirname(file) == os.path.dirname(sys.executable or "")
+
+
+def command_text() -> str | None:
+    """The program, if it was given with `-c`."""
+    given = sys.orig_argv
+    for flag, text in zip(given[1:], given[2:], strict=False):
+        if re.fullmatch(r"-[bBdEiIOPqsSuv]*c", flag):
+            return None if "from multiprocessing." in text else text  # that is how it starts its workers
+        if flag == "-m" or flag.endswith(".py"):
+            break
+    return None
+
+
+def source_of(file: str) -> str:
+    """The start of a file's text, or nothing."""
+    if file == "<string>":
+        return command_text() or ""
+    try:
+        if not os.path.isfile(file):  # opening a pipe would block
+            return ""
+        with open(file, encoding="utf-8", errors="replace") as source:
+            return source.read(1 << 19)
+    except Exception:
+        return ""
