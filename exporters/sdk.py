@@ -11,7 +11,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan, Span, SpanLimits
 from opentelemetry.sdk.trace.export import SpanExportResult
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags, TraceState
+from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceFlags, TraceState
 
 from gputrace.errors import ConfigError
 from gputrace.exporting import Exporter, Outcome
@@ -22,7 +22,7 @@ from gputrace.schema.tracecontext import RANDOM_ID, SAMPLED
 from gputrace.settings.table import Settings
 from gputrace.version import FORMAT_VERSION, VERSION
 
-from .encoding.span_parts import events, phase_attributes, phases_in_hex, user_key
+from .encoding.span_parts import events, is_server, phase_attributes, phases_in_hex, user_key
 from .encoding.templates import ByResource, Memo
 
 _MOST_SPANS = 512  # the SDK's own batch, and a quarter of its queue
@@ -115,6 +115,7 @@ class SdkExporter(Exporter[list[_Parts]]):
         attributes = {user_key(key): value for key, value in record.attributes.items()}
         attributes |= {row.key: value for row in ATTRIBUTES if (value := getattr(record, row.field)) is not None}
         shared = self._shared(record, record.name, record.span_id, record.parent_span_id, attributes)
+        shared["kind"] = SpanKind.SERVER if is_server(record) else SpanKind.INTERNAL
         shared["events"] = [Event(name, details, time_ns) for name, time_ns, details in events(record)]
         shared["links"] = [
             Link(self._context(trace_id, span_id), {RELATION_KEY: relation})

@@ -10,7 +10,7 @@ from gputrace.schema.record import Attributes, AttributeValue, Mark, Record
 from gputrace.schema.tracecontext import RANDOM_ID, SAMPLED
 from gputrace.version import FORMAT_VERSION, VERSION
 
-from .span_parts import events, phase_attributes, phases_in_hex, user_key
+from .span_parts import events, is_server, phase_attributes, phases_in_hex, user_key
 from .templates import ByResource, Memo, Templates, label_attributes, measures_encoder, runs
 
 LONGEST_LINE = 100_000
@@ -55,7 +55,8 @@ def _body(name: str, record: Record, attributes: Attributes) -> str:
     """The text from a span's name up to the end of these attributes, with the list left open."""
     state = f'"traceState":{quoted(record.trace_state)},' if record.trace_state else ""
     flags = f'"flags":{SAMPLED | RANDOM_ID},' if record.random_trace_id else ""
-    return f'"name":{quoted(name)},"kind":1,{state}{flags}"attributes":[{_attributes(attributes)}'
+    kind = 2 if is_server(record) else 1
+    return f'"name":{quoted(name)},"kind":{kind},{state}{flags}"attributes":[{_attributes(attributes)}'
 
 
 def _after_attributes(record: Record) -> str:

@@ -10,12 +10,12 @@ from gputrace.schema.tracecontext import RANDOM_ID, SAMPLED
 from gputrace.version import FORMAT_VERSION, VERSION
 
 from .protobuf_wire import delimited, double, fixed32, fixed64, heading, integer, text
-from .span_parts import events, phase_attributes, phases, user_key
+from .span_parts import events, is_server, phase_attributes, phases, user_key
 from .templates import ByResource, Memo, Templates, by_resource, label_attributes, measures_encoder
 
 _SPAN_ATTRIBUTE = 9
 _LONGEST_REMEMBERED = 32  # longer text is usually an id or a prompt, which does not recur
-_INTERNAL = integer(6, 1)
+_INTERNAL, _SERVER = integer(6, 1), integer(6, 2)
 # In hex, 0a10, 1208 and 2208 go before the ids of the trace, the span and its parent; 39 and 41 before the two times.
 _times = struct.Struct("<BQBQ").pack
 _id_and_times = struct.Struct("<QBQBQ").pack
@@ -67,7 +67,8 @@ _RELATIONS: Memo[str, bytes] = Memo(lambda relation: _attribute(4, RELATION_KEY,
 def _body(name: str, record: Record, attributes: Attributes) -> bytes:
     state = text(3, record.trace_state) if record.trace_state else b""
     flags = fixed32(16, SAMPLED | RANDOM_ID) if record.random_trace_id else b""
-    return state + flags + text(5, name) + _INTERNAL + _attributes(_SPAN_ATTRIBUTE, attributes)
+    kind = _SERVER if is_server(record) else _INTERNAL
+    return state + flags + text(5, name) + kind + _attributes(_SPAN_ATTRIBUTE, attributes)
 
 
 def _phase_openings(task: Record) -> Memo[str, bytes]:

@@ -14,10 +14,17 @@ def user_key(key: str) -> str:
     return f"user.{key}" if key in BY_KEY else key
 
 
+def is_server(record: Record) -> bool:
+    """Whether its span kind is SERVER. All other spans are INTERNAL."""
+    return record.kind == "request" and not record.joined
+
+
 def events(record: Record) -> list[tuple[str, int, Attributes]]:
     """The name, time and attributes of each of a span's events: its marks, and then its error."""
     found: list[tuple[str, int, Attributes]] = [(mark.name, mark.time_ns, {}) for mark in record.marks]
     error = {"type": record.error_type, "message": record.error_message, "stacktrace": record.error_stack}
+    if record.kind == "request" and (record.error_type or "").isdigit():  # a status, and no exception
+        return found
     if details := {f"exception.{key}": value for key, value in error.items() if value is not None}:
         found.append(("exception", record.end_ns, details))
     return found

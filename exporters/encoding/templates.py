@@ -22,7 +22,7 @@ _MOST_ENTRIES = 2048
 _LABELS = (
     *("kind", "model", "action", "model_version", "function", "executor", "pool", "thread_id", "holds_executor"),
     *("result", "weight", "trace_state", "device", "device_uuid", "stream", "kept", "queue_inferred", "error_type"),
-    *("blocker_model", "blocker_action", "gpu_overlapped", "random_trace_id"),
+    *("blocker_model", "blocker_action", "gpu_overlapped", "random_trace_id", "joined"),
 )
 _LABEL_ATTRIBUTES = [(row.key, row.type, attrgetter(row.field)) for row in ATTRIBUTES if row.field in _LABELS]
 _MEASURES = tuple(row for row in ATTRIBUTES if row.type is int and row.field not in _LABELS)
@@ -63,7 +63,7 @@ class Templates(Generic[Value]):
         def template(labels: tuple[Any, ...]) -> Value:
             r = Record("", "", 0, 0, {}, *labels[:12])
             r.device, r.device_uuid, r.stream, r.kept, r.queue_inferred, r.error_type = labels[12:18]
-            r.blocker_model, r.blocker_action, r.gpu_overlapped, r.random_trace_id = labels[18:]
+            r.blocker_model, r.blocker_action, r.gpu_overlapped, r.random_trace_id, r.joined = labels[18:]
             return make(r)
 
         self._known = Memo(template)
@@ -76,6 +76,7 @@ class Templates(Generic[Value]):
                 r.kind, r.model, r.action, r.model_version, r.function, r.executor, r.pool, r.thread_id,
                 r.holds_executor, r.result, r.weight, r.trace_state, r.device, r.device_uuid, r.stream, r.kept,
                 r.queue_inferred, r.error_type, r.blocker_model, r.blocker_action, r.gpu_overlapped, r.random_trace_id,
+                r.joined,
             ]
             for r in records
         ]  # fmt: skip

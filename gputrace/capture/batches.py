@@ -68,6 +68,8 @@ def begin_batch(
     shared = {name: {getattr(other, name) for other in sites} for name in ("model", "action", "executor", "pool")}
     site = completed(site, **{name: found.pop() for name, found in shared.items() if len(found) == 1})
     span = start(site, labels, BatchSpan)
+    if span.within is not None and any(member.within is not span.within for member in members):
+        _leave_unit(span, labels.parent is None)
     sizes = [member.size for member in members if member.size is not None]
     if span.size is None and sizes:
         span.size = min(sum(sizes), (1 << 63) - 1)
@@ -88,6 +90,13 @@ def begin_batch(
         member.worker, member.executor, member.started_ns = span.worker, span.executor, span.started_ns
         member.holds_executor, member.outermost = holds_executor, span.outermost
     return span
+
+
+def _leave_unit(batch: Span, has_default_parent: bool) -> None:
+    """Take a batch that serves others too out of the unit in which its worker happened to be started."""
+    batch.within = None
+    if has_default_parent and (outer := batch.outer) is not None and outer.kind == "request":
+        batch.parent = None if batch.parent is outer.identity else batch.parent
 
 
 class _Batch:

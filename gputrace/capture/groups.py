@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from sys import _getframe
 from time import monotonic_ns
 
-from gputrace.capture.caller_frame import check_room, compiling
+from gputrace.capture.caller_frame import check_room, compiling, style_of
 from gputrace.capture.labels import AttributeMap, Labels, site_of
 from gputrace.capture.start import start
 from gputrace.capture.task import NO_TASK, Task
+from gputrace.core import units
 from gputrace.core.buffer import buffer
 from gputrace.core.contextvar_guard import pin_context
 from gputrace.core.sites import Site
@@ -30,10 +32,16 @@ class GroupSpan(Span):
         if isinstance(error, GeneratorExit):
             pin_context()
         self.leave_scope()
+        if self.unit is not None:
+            self.unit.block_ended_ns = now
         if error is not None:
             self.note_error(error)
         self.release(_BLOCK, now)
         self.stop_running()
+
+    def deliver(self, leaves_group: bool = True) -> None:
+        units.close_unit(self)
+        super().deliver(leaves_group)
 
 
 class _Group:
@@ -54,6 +62,9 @@ class _Group:
             return NO_TASK
         span = start(site_of(self._labels), self._labels, GroupSpan)
         span.open_block(_BLOCK)
+        if span.within is None and span.group is None:
+            unit = units.open_unit(span, span.enqueued_ns, style_of(_getframe(1))[1])
+            unit.begun_ns = unit.arrived_ns
         self._entered.append(span)
         innermost.set(span)
         return Task(span)

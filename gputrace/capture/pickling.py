@@ -31,6 +31,8 @@ def send(span: Span) -> tuple[Any, ...]:
     """The task as plain values. One that is past its queue travels only as something to refer to."""
     identity = identity_of(span)
     site = span.site
+    if span.within is not None:
+        span.within.is_elsewhere = True
     return (
         (site.model, site.action, site.model_version, site.function, site.executor, site.pool),
         (span.random_ids, tuple(identity), span.parent and tuple(span.parent)),

@@ -6,9 +6,10 @@ from typing import Any
 from gputrace.capture.labels import NO_LABELS
 from gputrace.capture.task import Task
 from gputrace.core import identity, values
-from gputrace.core.identity import identity_of, otel
+from gputrace.core.identity import InUnit, identity_of, otel
 from gputrace.core.sites import Site
 from gputrace.core.span import SENT, Span, first_open, get_innermost
+from gputrace.core.units import Unit
 from gputrace.process.threads import warn
 from gputrace.schema.tracecontext import ForeignParent, Identity, below
 
@@ -23,10 +24,12 @@ def start(site: Site, labels: tuple[Any, ...] = NO_LABELS, kind: type[Span] = Sp
     span.otel_context = context = otel.current()
     outer = get_innermost()
     if outer is not None or context or parent is not None:
-        span.outer = first_open(outer)
+        span.outer = outer = first_open(outer)
         try:
             if parent is None or not _adopt_given(span, parent):
                 _adopt_surrounding(span, context)
+                if outer is not None and outer.within is not None:
+                    _join_unit(span, outer.within)
         except RecursionError:  # the caller is at the limit, and its task goes without a parent
             pass
         except Exception:
@@ -52,18 +55,25 @@ def _adopt_given(span: Span, parent: object) -> bool:
         parent = parent._span
         if parent is None:
             return False
+    unit = span.outer and span.outer.within
+    if type(parent) is InUnit:
+        parent, unit = parent
     if isinstance(parent, Span):
         _adopt(span, parent)
+        unit = parent.within
     elif isinstance(parent, str | bytes):  # a header that is missing or malformed is no parent
         text = parent if isinstance(parent, str) else parent.decode("latin-1")
         span.parent = identity.from_traceparent(text, span.site.model)
-        return span.parent is not None
+        if span.parent is None:
+            return False
     elif type(parent) is Identity:
         span.parent = parent
     elif type(parent) is ForeignParent:
         span.parent = identity.from_foreign(*parent, span.site.model)
     elif (foreign := identity.span_in(parent)) is not None:
         span.parent = identity.from_span(foreign, span.site.model)
+    if unit is not None:
+        _join_unit(span, unit)
     return True
 
 
@@ -73,7 +83,11 @@ def _adopt_surrounding(span: Span, context: Any) -> None:
     if foreign is None or (outer and outer.otel_context and foreign == identity.span_in(outer.otel_context)):
         if outer is not None:
             _adopt(span, outer)
-    elif outer is not None and foreign.trace_id == (above := identity_of(outer, span.site.model)).trace_id:
+    elif (
+        outer is not None
+        and outer.kind != "request"  # which leaves the program's own spans their tasks, and their sampling
+        and foreign.trace_id == (above := identity_of(outer, span.site.model)).trace_id
+    ):
         _adopt(span, outer)
         if foreign.span_id != above.span_id:
             span.parent = below(above, foreign.span_id, foreign.trace_flags, otel.policy)
@@ -86,6 +100,13 @@ def _adopt_surrounding(span: Span, context: Any) -> None:
 def _adopt(span: Span, parent: Span) -> None:
     span.parent = identity_of(parent, span.site.model)
     _join_group(span, parent)
+
+
+def _join_unit(span: Span, unit: Unit) -> None:
+    if unit.ended_ns is None:
+        span.within = unit
+        if span.kind == "task":
+            unit.add_task(span)
 
 
 def _join_group(span: Span, parent: Span) -> None:

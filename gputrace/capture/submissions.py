@@ -17,6 +17,7 @@ from gputrace.capture.wrapping import full_name_of, is_traced, name_of
 from gputrace.core.identity import identity_of, portable, surrounding_parent
 from gputrace.core.sites import site_for
 from gputrace.core.span import QUEUED, Span, innermost, inside_explicit_task
+from gputrace.core.units import Unit
 from gputrace.process.threads import report_fault
 from gputrace.queue_waits import consumers
 from gputrace.queue_waits.consumers import Arrival
@@ -31,6 +32,7 @@ class Submission:
         self._offer: list[Arrival] | None = None  # the waits, for a function that is a task already
         self._labels = Labels()
         self._parent: Identity | None = None  # for a call that is not recorded
+        self._unit: Unit | None = None  # and the unit that it is part of
         self._tasks: list[Task] = []
 
     def prepare(
@@ -44,8 +46,13 @@ class Submission:
         now = monotonic_ns()
         is_task = is_traced(inner) or isinstance(inner, getattr(sys.modules.get("torch.nn"), "Module", ()))
         if (is_task and is_chunk) or (not is_task and inside_explicit_task()):
-            if (scope := innermost.get()) is not None:
+            scope = innermost.get()
+            if scope is not None and (scope.kind != "request" or scope.ended_ns is None):
                 self._parent = identity_of(scope)
+                if not crosses_processes:
+                    self._unit = scope.within
+                elif scope.within is not None:
+                    scope.within.is_elsewhere = True
             return self._parent is not None
         labels = Labels(action=name_of(inner), pool=pool)
         claimed = consumers.claim(labels[:2], None, bound + self.args, self.kwargs)
@@ -60,7 +67,7 @@ class Submission:
             self._labels, around = _own_labels(inner, labels), surrounding_parent()
             parents = [wait.parent or around for wait in waits]
             if crosses_processes:
-                parents = [parent and portable(parent) for parent in parents]
+                parents = [parent and portable(parent, self._labels.model) for parent in parents]
             self._offer = [wait._replace(parent=parent) for wait, parent in zip(waits, parents, strict=True)]
         else:
             self._tasks = _queued(labels, full_name_of(inner), waits)
@@ -89,7 +96,10 @@ class Submission:
 
     def _begin(self) -> Span | None:
         # `to_thread` brings along the context of its caller, whose exec this thread is not inside.
-        innermost.set(self._parent and Span.scope_of(site_for(*[None] * 6), self._parent))
+        scope = self._parent and Span.scope_of(site_for(*[None] * 6), self._parent)
+        if scope is not None and self._unit is not None:
+            scope.within = self._unit
+        innermost.set(scope)
         consumers.of_thread.consumer.offer = self._offer
         spans = [task._span for task in self._tasks if task._span is not None]
         if len(spans) > 1:

@@ -12,7 +12,7 @@ from gputrace.capture.activities import leave
 from gputrace.capture.caller_frame import compiling, style_of
 from gputrace.core import identity, observers, values
 from gputrace.core.identity import otel
-from gputrace.core.span import ENDED, HOLD, QUEUED, RUNNING, SENT, Span, first_open, get_innermost
+from gputrace.core.span import ENDED, HOLD, QUEUED, RUNNING, SCOPES, SENT, Span, first_open, get_innermost
 from gputrace.process.threads import warn
 
 _MOST_MARKS = 128
@@ -178,7 +178,7 @@ def current_task() -> Task:
     if compiling():
         return NO_TASK
     scope = get_innermost()
-    while scope is not None and (scope.stage != RUNNING or scope.kind == "group"):
+    while scope is not None and (scope.stage != RUNNING or scope.kind in SCOPES):
         scope = scope.outer
     return NO_TASK if scope is None else handle_of(scope)
 

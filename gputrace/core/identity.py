@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gputrace.core.buffer import buffer
 from gputrace.core.span import Span, first_open, get_innermost
+from gputrace.core.units import Unit
 from gputrace.schema import tracecontext
 from gputrace.schema.tracecontext import RANDOM_BITS, ForeignParent, Identity, ParentPolicy
 
@@ -17,6 +18,13 @@ _MOST_TRACES = 8192
 _thresholds: dict[int, int] = {}
 # A `traceparent` carries no threshold, so one of ours that comes back is known by its span id.
 _published: dict[int, Identity] = {}
+
+
+class InUnit(NamedTuple):
+    """Another tracer's span that was current inside a unit."""
+
+    parent: Any
+    unit: Unit
 
 
 class _Otel:
@@ -45,6 +53,9 @@ otel = _Otel()
 def identity_of(span: Span, first_model: str | None = None) -> Identity:
     """A span's ids and sampling decision. Its first task's `first_model` sets the rate of a group that has none."""
     if span.identity is None:
+        if (pending := span.pending_parent) is not None:
+            model = span.site.model if span.kind == "task" else first_model
+            span.parent = identity_of(pending, model) if isinstance(pending, Span) else from_foreign(*pending, model)
         trace_id, span_id = span.ids()
         parent = span.parent
         if parent is None:
@@ -63,7 +74,7 @@ def surrounding_parent() -> object:
     """What a task that began here would take as its parent, in a form that holds none of the program's objects."""
     scope, context = first_open(get_innermost()), otel.current()
     if context and (scope is None or context is not scope.otel_context) and (foreign := span_in(context)) is not None:
-        return foreign
+        return foreign if scope is None or scope.within is None else InUnit(foreign, scope.within)
     return scope
 
 
@@ -113,10 +124,21 @@ def from_span(foreign: Any, model: str | None) -> Identity:
     )
 
 
-def portable(parent: Any) -> Identity | ForeignParent:
+def portable(parent: Any, first_model: str | None = None) -> Identity | ForeignParent:
     """What `surrounding_parent` gave, as plain values for another process."""
+    if (unit := unit_of(parent)) is not None:
+        unit.is_elsewhere = True
     if isinstance(parent, Span):
-        return identity_of(parent)
+        return identity_of(parent, first_model if parent.kind == "request" else None)
+    return as_foreign_parent(parent.parent if type(parent) is InUnit else parent)
+
+
+def unit_of(parent: object) -> Unit | None:
+    """The unit of what `surrounding_parent` gave."""
+    return parent.within if isinstance(parent, Span) else parent.unit if type(parent) is InUnit else None
+
+
+def as_foreign_parent(parent: Any) -> ForeignParent:
     state = parent.trace_state.to_header() if parent.trace_state else ""
     return ForeignParent(parent.trace_id, parent.span_id, int(parent.trace_flags), state)
 

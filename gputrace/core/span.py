@@ -26,13 +26,14 @@ if TYPE_CHECKING:
     from gputrace.core.values import Failure
     from gputrace.cuda.timeline import Times
     from gputrace.schema.record import AttributeValue, Kind, Result
-    from gputrace.schema.tracecontext import Identity
+    from gputrace.schema.tracecontext import ForeignParent, Identity
 
 RawLink = tuple[int, int, Literal["batch", "member", "after"]]
 
 # SENT was pickled, and is another process's to export. INHERITED came through a fork, and is still the parent's.
 QUEUED, RUNNING, WAITING, SENT, ENDED, INHERITED = range(6)
 HOLD = "hold"
+SCOPES = ("group", "request")  # the kinds that can be innermost and have no exec
 TRACE_BITS = (1 << 128) - 1
 
 id_generator = Random()  # our own, so that the program's seed neither repeats ids nor is advanced by them
@@ -72,6 +73,9 @@ class Span:
     queue_inferred: bool | None = None
 
     unit: Unit | None = None  # that it is the span of, or a task of
+    within: Unit | None = None  # that the spans below it belong to; a batch and an inner group have this too
+    pending_parent: Span | ForeignParent | None = None  # until the first task's model is known
+    joined: bool | None = None  # a request, for which the program has a server span of its own
     automatic = False  # a pool's or Dask's, inside which the hooks go on recording
     cancelled_by: tuple[str, ...] = ()  # names of further exceptions that mean no failure
     is_copy = False  # unpickled in the process that pickled it
@@ -363,7 +367,7 @@ def inside_explicit_task() -> bool:
     """Whether the caller is inside any exec but a pool's or Dask's. There the automatic hooks record nothing."""
     scope = get_innermost()
     while scope is not None:
-        if scope.stage == RUNNING and scope.kind != "group" and not scope.automatic:
+        if scope.stage == RUNNING and scope.kind not in SCOPES and not scope.automatic:
             return True
         scope = scope.outer
     return False

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Hashable
+from sys import modules
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
+from gputrace.core.span import Span, get_innermost
 from gputrace.core.worker import Worker, this_thread
 
 if TYPE_CHECKING:
-    from weakref import ref
-
     from gputrace.schema.causes import Cause
 
 MOST_PARTS = 512  # tasks, thread calls or asyncio tasks that one unit remembers
 
 open_units: dict[Unit, None] = {}  # oldest first
 event_loops: dict[Worker, ref[Any]] = {}  # those that serve requests, by the thread that runs each
+recent_thread_calls: deque[ThreadCall] = deque(maxlen=4096)  # of any unit or of none, in the order they were asked
 on_first_unit: list[Callable[[], object]] = []  # each is called once, when the next unit opens
 
 
@@ -45,7 +48,7 @@ class Unit:
 
     __slots__ = (
         *("arrived_ns", "begun_ns", "ended_ns", "worker", "asyncio_tasks", "tasks", "thread_calls"),
-        *("action", "is_elsewhere", "sightings"),
+        *("action", "is_elsewhere", "sightings", "span", "block_ended_ns"),
     )
 
     def __init__(self, arrived_ns: int | None, asyncio_task: ref[Any] | None) -> None:
@@ -60,6 +63,8 @@ class Unit:
         self.action: str | None = None  # set by its end, to name it where it delays another
         self.is_elsewhere = False  # it gave work to another process, whose tasks only the report can see
         self.sightings: list[tuple[int, int, Cause]] = []  # the watchdog's: from when, until when, and doing what
+        self.span: Span | None = None  # its own, while it is open
+        self.block_ended_ns: int | None = None  # a group's, after which its thread does other things
         open_units[self] = None
         while on_first_unit:
             on_first_unit.pop()()
@@ -69,6 +74,60 @@ class Unit:
         if self.ended_ns is None and len(self.tasks) < MOST_PARTS:
             self.tasks.append(span)
 
+    def add_asyncio_task(self, task: object) -> None:
+        if 0 < len(self.asyncio_tasks) < MOST_PARTS and type(task).__weakrefoffset__:
+            self.asyncio_tasks.append(ref(task))
+
     def close(self, at_ns: int) -> None:
-        self.ended_ns = at_ns
+        self.ended_ns, self.span = at_ns, None
         open_units.pop(self, None)
+
+
+def open_unit(span: Span, arrived_ns: int | None, in_coroutine: bool) -> Unit:
+    """Make a span a unit's own."""
+    task = current_asyncio_task() if in_coroutine else None
+    span.unit = span.within = unit = Unit(arrived_ns, None if task is None else ref(task))
+    unit.span, unit.action = span, span.site.action
+    if task is not None:
+        if unit.worker not in event_loops:
+            for worker, loop in list(event_loops.items()):
+                if loop() is None:
+                    event_loops.pop(worker, None)
+        event_loops[unit.worker] = ref(task.get_loop())
+    return unit
+
+
+def close_unit(span: Span) -> None:
+    """Close the unit of a span that is about to be delivered."""
+    if span.unit is not None:
+        span.unit.close(span.ended_ns or monotonic_ns())
+
+
+def current_unit() -> Unit | None:
+    """The open unit that the caller is working for."""
+    scope = get_innermost()
+    unit = None if scope is None else scope.within
+    return unit if unit is not None and unit.ended_ns is None else None
+
+
+def ask_thread(limiter: Hashable, function: str) -> ThreadCall:
+    """Note that the caller asks for a thread to run a function."""
+    call = ThreadCall(limiter, function)
+    recent_thread_calls.append(call)
+    if (unit := current_unit()) is not None and len(unit.thread_calls) < MOST_PARTS:
+        unit.thread_calls.append(call)
+    return call
+
+
+def current_asyncio_task() -> Any:
+    try:
+        return modules["asyncio.tasks"].current_task()  # a test may have put a mock at `asyncio.current_task`
+    except (RuntimeError, KeyError):  # no loop is running
+        return None
+
+
+def forget_all() -> None:
+    """Forget the parent's units, in a forked child."""
+    open_units.clear()
+    event_loops.clear()
+    recent_thread_calls.clear()

@@ -12,6 +12,7 @@ from gputrace.capture.calls import begin_call
 from gputrace.capture.device_use import note_device_work, traced_call
 from gputrace.capture.pickling import clock_name
 from gputrace.capture.placement import stream_of_module
+from gputrace.capture.requests import RequestSpan, arrival_on, begin_on_thread, current_request
 from gputrace.capture.start import add_details, start
 from gputrace.capture.submissions import Submission
 from gputrace.capture.wrapping import is_traced
@@ -19,6 +20,7 @@ from gputrace.core.arguments import rows_of, subject_of
 from gputrace.core.buffer import buffer
 from gputrace.core.sites import site_for
 from gputrace.core.span import TRACE_BITS, Span, draw_random_ids, inside_explicit_task
+from gputrace.core.units import ThreadCall, ask_thread, current_unit
 from gputrace.core.values import Failure
 from gputrace.pipeline.statistics import Status
 from gputrace.process import patching
@@ -35,6 +37,15 @@ __all__ = [
     "is_traced", "log", "note_device_work", "on_own_thread", "queue_waits", "report_fault", "rows_of", "runtime",
     "stream_of_module", "subject_of", "traced_call", "when_imported",
 ]  # fmt: skip
+__all__ += [
+    "RequestSpan",
+    "ThreadCall",
+    "arrival_on",
+    "ask_thread",
+    "begin_on_thread",
+    "current_request",
+    "current_unit",
+]
 
 _DEFAULTS = Settings()
 
@@ -59,7 +70,11 @@ class Hooks:
         try:
             yield
         except Exception as error:
-            self.stand_down(f"gputrace does not know this version ({type(error).__name__}: {error})")
+            self.stand_down_for(error)
+
+    def stand_down_for(self, error: Exception) -> None:
+        """What `expecting_shape` does with an error, for a path on which a `with` block would cost too much."""
+        self.stand_down(f"gputrace does not know this version ({type(error).__name__}: {error})")
 
     def stand_down(self, reason: str) -> None:
         """Take the patches off for good, and say so once."""

@@ -13,7 +13,7 @@ from gputrace.core.span import Span, running
 from gputrace.delivery.backlog import REQUEST_BYTES
 from gputrace.pipeline.blame import Window
 from gputrace.pipeline.hidden import HIDDEN_WARNING
-from gputrace.pipeline.sampling import Choice, Sampler
+from gputrace.pipeline.sampling import WEIGHED, Choice, Sampler
 from gputrace.pipeline.statistics import Statistics, busy_ns
 from gputrace.pipeline.to_record import Recorder
 from gputrace.process import threads
@@ -139,7 +139,7 @@ class Processor:
         """Metrics and `testing.capture` see what sampling skipped too, with a weight of 0."""
         by_span = {choice[0]: record for choice, record in zip(choices, records, strict=True)}
         skipped = [span for span in spans if span not in by_span]
-        unweighted = self._recorder.records((e, 0.0 if e.kind == "task" else None, "", None) for e in skipped)
+        unweighted = self._recorder.records((e, 0.0 if e.kind in WEIGHED else None, "", None) for e in skipped)
         by_span.update(zip(skipped, unweighted, strict=True))
         for listener in self.listeners:
             listener([by_span[span] for span in spans])

@@ -16,6 +16,8 @@ from gputrace.settings.table import Settings
 Kept = Literal["error", "slow", "blocker"] | None
 Choice = tuple[Span, float | None, str, Kept]  # with its weight, its trace state, and why it is kept if not sampled
 
+WEIGHED = ("task", "request")  # the kinds that have a weight
+
 _HISTORY = 4096
 _MOST_LABELS = 256
 
@@ -94,8 +96,11 @@ class Sampler:
                 threshold = thresholds.get(span.site.model, default) if per_model else default
                 sampled, state, shows_threshold = span.random_ids & RANDOM_BITS >= threshold, "", True
             if span.kind != "task":
+                if span.kind == "request":
+                    state = with_threshold(state, threshold if shows_threshold else None)
+                    self._choose_request(span, weight_of(threshold) if sampled else None, state, chosen)
                 # A batch's own trace has nothing else in it unless it has a parent or a child, so its members decide.
-                if span.wanted or (sampled and (source is not None or span.kind == "group")):
+                elif span.wanted or (sampled and (source is not None or span.kind == "group")):
                     self._choose_container(span, chosen)
                 continue
             slow = slowness is not None and slowness.is_slow(span.site.label, _total_ns(span))
@@ -117,6 +122,20 @@ class Sampler:
                 for blocker in self.window.blockers(span):
                     self._rescue(blocker, chosen)
         return chosen
+
+    def _choose_request(self, span: Span, weight: float | None, state: str, chosen: list[Choice]) -> None:
+        """Decide on a request, which has a `weight` if it is sampled. A slow one brings what it waited for."""
+        slow = self._slowness is not None and self._slowness.is_slow(span.site.label, _total_ns(span))
+        kept_error = self._keep_errors and span.result == "failed"
+        span.exported = weight is not None
+        if weight is not None:
+            chosen.append((span, 1.0 if kept_error else weight, state, None))
+        elif kept_error or slow:
+            self._keep(span, "error" if kept_error else "slow", chosen)
+        for task in span.unit.tasks if slow and span.unit is not None else ():
+            self._rescue(task, chosen)
+            for blocker in self.window.blockers(task) if task.exported else ():
+                self._rescue(blocker, chosen)
 
     def _keep(self, span: Span, why: Kept, chosen: list[Choice]) -> None:
         span.exported = True

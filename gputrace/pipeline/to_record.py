@@ -103,6 +103,8 @@ def _without_exec(span: Span) -> tuple[int, int, int | None, int | None, int | N
     end = span.ended_ns or 0
     start = min(span.enqueued_ns or span.dequeued_ns or span.completed_ns or end, end)
     total = end - start
+    if span.kind == "request":
+        return start, end, (span.dequeued_ns or start) - start, None, None
     if span.kind != "task":
         return start, end, None, None, None
     if span.enqueued_ns is not None:
@@ -115,6 +117,7 @@ def _without_exec(span: Span) -> tuple[int, int, int | None, int | None, int | N
 def _add_details(record: Record, span: Span, offset_ns: int) -> None:
     record.action_id, record.size = span.action_id, span.size
     record.batch_size, record.queue_inferred = span.batch_size, span.queue_inferred
+    record.joined = span.joined
     if span.failure is not None:
         record.error_type, message, stack = span.failure
         record.error_message, record.error_stack = message or None, stack or None

@@ -13,6 +13,7 @@ from weakref import ref
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import otel, surrounding_parent
 from gputrace.core.span import Span, innermost, inside_explicit_task
+from gputrace.core.units import current_asyncio_task
 from gputrace.process.threads import on_own_thread, report_fault
 from gputrace.queue_waits.consumers import Consumer, of_task, of_thread
 from gputrace.queue_waits.enqueue_times import QueueState, Stamp, new_queue_state, queue_states
@@ -63,7 +64,8 @@ def before_put(queue: Any, item: object, depth: Callable[[Any], int | None], is_
         if stamp is None:
             parent = surrounding_parent() if innermost.get() is not None or otel.current() else None
             if isinstance(parent, Span) and parent.automatic:  # a producer's loop is not one trace
-                parent = None
+                owner = parent.within and parent.within.span
+                parent = owner if owner is not None and owner.kind == "request" else None
             now = monotonic_ns()
             stamp = Stamp(now, parent) if consumer is None else Stamp(now, parent, consumer.number, consumer.served)
         state.stamp(id(item), stamp, depth(queue))
@@ -84,7 +86,7 @@ def before_get(queue: object) -> None:
 
 def before_asyncio_get() -> None:
     """Note which asyncio task wants the next item."""
-    if buffer.on and (task := _current_task()) is not None:
+    if buffer.on and (task := current_asyncio_task()) is not None:
         _asker.set(_consumer_of(task))
 
 
@@ -97,7 +99,7 @@ def after_get(queue: object, item: object, last_in_first_out: bool, asyncio_get:
         stamp = state.unstamp(id(item), last_in_first_out)
         if buffer.on and (innermost.get() is None or not inside_explicit_task()):
             consumer = of_thread.consumer
-            if asyncio_get is not None and (task := _current_task()) is not None:
+            if asyncio_get is not None and (task := current_asyncio_task()) is not None:
                 is_on_behalf = getattr(task.get_coro(), "cr_code", None) is asyncio_get
                 consumer = (is_on_behalf and _asker.get()) or _consumer_of(task)
             consumer.take(item, state, stamp, monotonic_ns())
@@ -116,10 +118,3 @@ def _consumer_of(task: object) -> Consumer:
     if consumer is None or consumer.owner() is not task:  # type: ignore[operator]
         of_task.set(consumer := Consumer(ref(task)))
     return consumer
-
-
-def _current_task() -> Any:
-    try:
-        return sys.modules["asyncio.tasks"].current_task()  # a test may have put a mock at `asyncio.current_task`
-    except (RuntimeError, KeyError):  # no loop is running
-        return None

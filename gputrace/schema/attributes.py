@@ -23,7 +23,7 @@ def _ours(kind: type[str] | type[int] | type[float] | type[bool], *fields: str) 
 
 ATTRIBUTES = (
     *_ours(str, "kind", "model", "action", "model_version", "action_id", "executor", "pool", "result"),
-    *_ours(bool, "holds_executor", "queue_inferred", "gpu_overlapped"),
+    *_ours(bool, "holds_executor", "queue_inferred", "gpu_overlapped", "joined"),
     *_ours(int, "queue_ns", "prepare_ns", "exec_ns", "async_ns", "gpu_wait_ns", "gpu_ns", "gpu_share_ns"),
     *_ours(str, "device", "device_uuid", "stream", "blocker_model", "blocker_action", "kept"),
     *_ours(int, "size", "batch_size", "blocker_ns", "dropped"),

@@ -88,6 +88,7 @@ class Record:
     cause_name: str | None = None
     cause_where: str | None = None
     cause_ns: int | None = None
+    joined: bool | None = None  # true on a request for which the program has a server span of its own
 
     @property
     def name(self) -> str:
