@@ -1,6 +1,7 @@
 """Pauses, which are collections and compilations. Probes note them, and the writer charges what they delayed."""
 
 from collections import deque
+from itertools import takewhile
 
 from gputrace.core.worker import Worker
 from gputrace.schema.causes import Cause
@@ -16,3 +17,10 @@ class Pause:
 
 
 recent: deque[Pause] = deque(maxlen=1024)  # in the order in which they ended
+
+
+def since(start_ns: int) -> list[Pause]:
+    """Return the pauses that ended after that time."""
+    if not recent or recent[-1].end_ns <= start_ns:
+        return []
+    return list(takewhile(lambda pause: pause.end_ns > start_ns, reversed(recent.copy())))

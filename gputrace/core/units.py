@@ -48,7 +48,7 @@ class Unit:
 
     __slots__ = (
         *("arrived_ns", "begun_ns", "ended_ns", "worker", "asyncio_tasks", "tasks", "thread_calls"),
-        *("action", "is_elsewhere", "sightings", "span", "block_ended_ns"),
+        *("action", "is_elsewhere", "sightings", "moves", "span", "block_ended_ns"),
     )
 
     def __init__(self, arrived_ns: int | None, asyncio_task: ref[Any] | None) -> None:
@@ -63,6 +63,7 @@ class Unit:
         self.action: str | None = None  # set by its end, to name it where it delays another
         self.is_elsewhere = False  # it gave work to another process, whose tasks only the report can see
         self.sightings: list[tuple[int, int, Cause]] = []  # the watchdog's: from when, until when, and doing what
+        self.moves: list[tuple[int, int]] = []  # pairs of its looks between which the unit made progress
         self.span: Span | None = None  # its own, while it is open
         self.block_ended_ns: int | None = None  # a group's, after which its thread does other things
         open_units[self] = None

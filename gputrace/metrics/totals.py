@@ -90,6 +90,19 @@ class Totals:
                     blame = self._figures(metrics.BLOCKED_TIME, model, action, task.blocker_model, task.blocker_action)
                     blame[0] += task.blocker_ns
 
+    def observe_units(self, units: Sequence[tuple[Record, Mapping[str, int]]]) -> None:
+        """Count finished requests and groups, each with its nanoseconds by kind of cause."""
+        with self._lock:
+            for unit, times_ns in units:
+                for kind, time_ns in times_ns.items():
+                    self._figures(metrics.CAUSE_TIME, unit.model, unit.action, kind)[0] += time_ns
+                if unit.kind == "request":
+                    self._figures(metrics.REQUESTS, unit.model, unit.action, "failed")  # so that its rise shows
+                    self._figures(metrics.REQUESTS, unit.model, unit.action, unit.result)[0] += 1
+                    histogram = self._figures(metrics.REQUEST_DURATION, unit.model, unit.action)
+                    histogram[bisect_left(DURATION_BOUNDS_NS, unit.total_ns)] += 1
+                    histogram[-1] += unit.total_ns
+
     def count(self, model: str | None, action: str | None, result: str, tasks: int) -> None:
         """Count tasks whose timings were lost."""
         with self._lock:

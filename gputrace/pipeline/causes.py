@@ -9,7 +9,8 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from gputrace.core import pauses, units
-from gputrace.core.span import Span
+from gputrace.core.sites import Label
+from gputrace.core.span import SCOPES, Span
 from gputrace.core.units import ThreadCall, Unit
 from gputrace.pipeline.blame import Window
 from gputrace.pipeline.claims import Claim, overlap_ns, settle
@@ -41,19 +42,20 @@ class CauseFinder:
         self.slow_ns = SLOW_NS
         self._recent: deque[Span] = deque(maxlen=_RECENT)
         self._running: Sequence[Span] = ()
-        self._served: deque[tuple[int, int, str | None]] = deque(maxlen=_RECENT)  # requests that had a thread each
         self._credit_ns, self._credited_ns = float(_MOST_CREDIT_NS), time.monotonic_ns()
+
+    def watch_with(self, watchdog: Watchdog | None) -> None:
+        self.watchdog, self.slow_ns = watchdog, min(watchdog.stall_ns, SLOW_NS) if watchdog else SLOW_NS
 
     def add(self, spans: Sequence[Span], running: Sequence[Span]) -> None:
         self._recent.extend(spans)
         self._running = running
 
-    def finish(self, span: Span) -> None:
-        """Drop what a processed unit holds. It and its tasks form a cycle."""
-        if (unit := span.unit) is not None and span.kind != "task" and span.kind != "batch":
-            if span.kind == "request" and not unit.asyncio_tasks and unit.ended_ns:
-                self._served.append((unit.begun_ns, unit.ended_ns, unit.action))
-            unit.tasks, unit.thread_calls, unit.sightings, unit.moves = [], [], [], []
+    def finish(self, spans: Sequence[Span]) -> None:
+        """Drop what processed units hold. Each forms a cycle with its tasks."""
+        for span in [span for span in spans if span.kind in SCOPES]:
+            if (unit := span.unit) is not None:
+                unit.tasks, unit.thread_calls, unit.sightings, unit.moves = [], [], [], []
 
     def explain(self, span: Span, record: Record, offset_ns: int) -> None:
         """Give a slow span's record its causes. `offset_ns` is from the monotonic clock to the record's."""
@@ -65,7 +67,7 @@ class CauseFinder:
                 record.causes = causes.to_text(times)
             else:
                 times = times_of_task(record)
-        elif span.kind != "batch" and span.unit is not None and (times := self._divide(period, span.unit, None)):
+        elif span.kind in SCOPES and span.unit is not None and (times := self._divide(period, span.unit, None)):
             record.causes = causes.to_text(times)
         else:
             return
@@ -94,13 +96,17 @@ class CauseFinder:
         self._credit_ns -= time.thread_time_ns() - cpu_ns
         return +times
 
+    def _ended_since(self, start_ns: int) -> Iterator[Span]:
+        since_ns = start_ns - _LATE_DELIVERY_NS
+        return takewhile(
+            lambda span: (span.ended_ns or span.completed_ns or start_ns) > since_ns, reversed(self._recent)
+        )
+
     def _execs(self, start_ns: int, end_ns: int) -> list[Span]:
         """The execs that held a thread in the period."""
-        since_ns = start_ns - _LATE_DELIVERY_NS
-        ended = takewhile(lambda span: (span.ended_ns or span.completed_ns or end_ns) > since_ns, reversed(self._recent))
         return [
             span
-            for span in dict.fromkeys([*ended, *self._running])
+            for span in dict.fromkeys([*self._ended_since(start_ns), *self._running])
             if span.holds_executor and (span.started_ns or end_ns) < end_ns and (span.completed_ns or end_ns) > start_ns
         ]
 
@@ -143,8 +149,9 @@ class CauseFinder:
         """Divide a request's wait for a server's thread among the requests that had the threads."""
         start_ns, end_ns = claim[:2]
         times: Counter[str | None] = Counter()
-        for begun_ns, ended_ns, action in takewhile(lambda served: served[1] > start_ns, reversed(self._served)):
-            times[action] += overlap_ns(begun_ns, ended_ns, start_ns, end_ns)
+        for span in self._ended_since(start_ns):
+            if span.kind == "request" and (unit := span.unit) is not None:
+                times[unit.action] += overlap_ns(unit.begun_ns, unit.ended_ns or end_ns, start_ns, end_ns)
         execs = [span for span in evidence.execs if span.outermost and span.unit is not None]
         for span in execs:
             time_ns = overlap_ns(span.started_ns or 0, span.completed_ns or end_ns, start_ns, end_ns)
@@ -180,8 +187,8 @@ def times_by_kind(span: Span, record: Record) -> Counter[str]:
     return times
 
 
-def _held_by(execs: list[Span], worker: object, start_ns: int, end_ns: int) -> dict[tuple[str | None, ...], float]:
-    held: dict[tuple[str | None, ...], float] = {}
+def _held_by(execs: list[Span], worker: object, start_ns: int, end_ns: int) -> dict[Label, float]:
+    held: dict[Label, float] = {}
     for span in execs:
         if span.worker is worker and span.outermost:
             time_ns = overlap_ns(span.started_ns or 0, span.completed_ns or end_ns, start_ns, end_ns)
@@ -189,7 +196,7 @@ def _held_by(execs: list[Span], worker: object, start_ns: int, end_ns: int) -> d
     return held
 
 
-def _inner_name(execs: list[Span], label: tuple[str | None, ...], start_ns: int, end_ns: int) -> str | None:
+def _inner_name(execs: list[Span], label: Label, start_ns: int, end_ns: int) -> str | None:
     """Name a blocker. A pool's task is named for the model inside it, where that took most of the wait."""
     workers = {span.worker for span in execs if span.automatic and span.site.label == label}
     inner: Counter[str | None] = Counter()
@@ -230,7 +237,10 @@ def _behind_a_batcher(claim: Claim, evidence: Evidence) -> Shares:
     if answers and not evidence.tasks and not (evidence.unit and evidence.unit.is_elsewhere):
         answer = max(answers, key=lambda span: span.completed_ns or 0)
         name, started_ns = task_name(*answer.site.label), max(answer.started_ns or 0, start_ns)
-        yield Cause("work", name, evidence.place_of(name), inferred=True), max((answer.completed_ns or 0) - started_ns, 0)
+        yield (
+            Cause("work", name, evidence.place_of(name), inferred=True),
+            max((answer.completed_ns or 0) - started_ns, 0),
+        )
         blocked = _held_by(evidence.execs, answer.worker, start_ns, started_ns)
         for label, time_ns in blocked.items():
             yield Cause("queue", other := task_name(*label), evidence.place_of(other), inferred=True), time_ns

@@ -72,7 +72,7 @@ class Evidence:
         periods = [(call.worker, call.started_ns, call.ended_ns) for call in self._calls]
         periods += [(task.worker, task.started_ns, task.completed_ns) for task in self.tasks if task.holds_executor]
         if self.unit is not None and self._loop is None:
-            periods.append((self.unit.worker, self.unit.begun_ns, getattr(self.unit, "block_ended_ns", None)))
+            periods.append((self.unit.worker, self.unit.begun_ns, self.unit.block_ended_ns))
         start_ns, end_ns = max(start_ns, self.start_ns), min(end_ns, self.end_ns)
         return {
             worker.ident

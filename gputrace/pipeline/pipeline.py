@@ -12,6 +12,7 @@ from gputrace.delivery.closing import Deadlines, close_all, wait_for_end, write_
 from gputrace.delivery.destination import Destination
 from gputrace.errors import ConfigError
 from gputrace.pipeline.processor import Processor, Route
+from gputrace.probes.watchdog import Watchdog
 from gputrace.process import threads
 from gputrace.process.service import Service, start_missing_threads
 from gputrace.schema.record import Attributes
@@ -40,6 +41,7 @@ def _start_metrics(settings: Settings, pipeline: Pipeline) -> Service:
 # A setting, and how to start the service that it turns on. The service is replaced when that setting changes.
 _SERVICES: dict[str, Callable[[Settings, Pipeline], Service]] = {
     "metrics": _start_metrics,
+    "stall_after": lambda settings, _: Watchdog(settings.stall_after or 0),
 }
 
 
@@ -89,6 +91,7 @@ class Pipeline(Service):
             self._is_open = True
             processor.reroute(routes)
             self._services, processor.metrics = services, cast("Metrics | None", services.get("metrics"))
+            processor.causes.watch_with(cast("Watchdog | None", services.get("stall_after")))
             processor.sampler.retune(settings)
             buffer.resize(settings.buffer_size, settings.payload_limit)
             buffer.gpu_timing = settings.gpu_timing

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from gputrace.core.buffer import Overflow, buffer
 from gputrace.core.payload import KeptPayloads
-from gputrace.core.span import Span, running
+from gputrace.core.span import SCOPES, Span, running
 from gputrace.delivery.backlog import REQUEST_BYTES
 from gputrace.pipeline.blame import Window
+from gputrace.pipeline.causes import CauseFinder, times_by_kind
 from gputrace.pipeline.hidden import HIDDEN_WARNING
 from gputrace.pipeline.sampling import WEIGHED, Choice, Sampler
 from gputrace.pipeline.statistics import Statistics, busy_ns
@@ -49,7 +50,8 @@ class Processor:
         self.metrics: Metrics | None = None
         self.listeners: list[Callable[[list[Record]], object]] = []
         self.stop_at = float("inf")  # after which no round begins; any thread may set it
-        self._recorder = Recorder(resource, self.sampler.window)
+        self.causes = CauseFinder(self.sampler.window)
+        self._recorder = Recorder(resource, self.causes)
         self._resource = resource
         self._finished, self._overflow = buffer.entries, buffer.overflow
         self._overflow_counted: Overflow = {}
@@ -62,7 +64,7 @@ class Processor:
             if route not in self.routes:
                 route.processed_before, route.sampled_out_before = self.statistics.processed, self.sampler.sampled_out
                 # What was skipped before it came is not its to be given.
-                self.sampler.window = self._recorder.window = Window()
+                self.sampler.window = self.causes.window = Window()
         self.routes = routes
 
     def drain(self, *, yield_s: float = 0, deadline: float = float("inf")) -> bool:
@@ -103,6 +105,7 @@ class Processor:
             taken = [item[0] if type(item) is list else item for item in taken]
         window = self.sampler.window
         window.add(taken, still_running)
+        self.causes.add(taken, still_running)
         if self._recorder.blamed:  # so a question is likely, which would otherwise index them all in one go
             self._recorder.blamed = False
             while yield_gil and window.index(_STEP):
@@ -121,6 +124,7 @@ class Processor:
                 self._offer(records, size)
                 records, size = [], 0
         self._offer(records, size)
+        self.causes.finish(spans)
         if payload_size:
             self._kept_payloads.add(spans)
 
@@ -145,6 +149,8 @@ class Processor:
             listener([by_span[span] for span in spans])
         if self.metrics is not None:
             self.metrics.observe([(by_span[span], busy_ns(span)) for span in spans if span.kind == "task"])
+            units = [(span, by_span[span]) for span in spans if span.kind in SCOPES and span.unit is not None]
+            self.metrics.observe_units([(record, times_by_kind(span, record)) for span, record in units])
 
     def _offer(self, records: list[Record], payload_size: int) -> None:
         if records:

@@ -5,6 +5,7 @@ import os
 import sys
 from urllib.parse import unquote
 
+from gputrace.probes import stacks
 from gputrace.process.threads import warn
 from gputrace.schema.record import Attributes, AttributeValue
 from gputrace.version import VERSION
@@ -26,6 +27,7 @@ def detect() -> Attributes:
         "telemetry.sdk.language": "python",
         "telemetry.sdk.name": "gputrace",
         "telemetry.sdk.version": VERSION,
+        **({"gputrace.watchdog": why} if (why := stacks.why_unavailable()) else {}),
         **{key: value for key, value in (found | from_variables()).items() if value != ""},
     }
     return {str(_valid(key)): _valid(value) for key, value in attributes.items()}

@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterable
 
 from gputrace.core.span import Span
-from gputrace.pipeline.blame import Window
+from gputrace.pipeline.causes import CauseFinder
 from gputrace.pipeline.sampling import Choice
+from gputrace.process.threads import guarded
 from gputrace.schema.record import Attributes, Link, Mark, Record
 from gputrace.schema.tracecontext import RANDOM_ID
 
@@ -15,8 +16,8 @@ _NO_ATTRIBUTES: Attributes = {}
 
 
 class Recorder:
-    def __init__(self, resource: Attributes, window: Window) -> None:
-        self.window = window
+    def __init__(self, resource: Attributes, causes: CauseFinder) -> None:
+        self._causes = causes
         self.blamed = False  # whether a task has waited since this was last cleared
         self._resource = resource
         self._wall_offset_ns = _wall_offset_ns()
@@ -29,7 +30,7 @@ class Recorder:
 
     def records(self, choices: Iterable[Choice]) -> list[Record]:
         records = []
-        resource, offset_ns = self._resource, self._wall_offset_ns
+        resource, offset_ns, slow_ns = self._resource, self._wall_offset_ns, self._causes.slow_ns
         for span, weight, trace_state, kept in choices:
             site, worker, executor = span.site, span.worker, span.executor
             enqueued, dequeued, started = span.enqueued_ns, span.dequeued_ns, span.started_ns
@@ -85,8 +86,10 @@ class Recorder:
                 queue = (queue or 0) + (record.gpu_wait_ns or 0)
             if queue is not None and queue >= _BLAME_FROM_NS and span.kind == "task":
                 self.blamed = True
-                if (blocker := self.window.longest_blocker(span)) is not None:
+                if (blocker := self._causes.window.longest_blocker(span)) is not None:
                     (record.blocker_model, record.blocker_action), record.blocker_ns = blocker
+            if end - start >= slow_ns:
+                guarded(self._causes.explain, span, record, offset_ns)
             records.append(record)
         return records
 

@@ -73,11 +73,15 @@ class Snapshot:
     def sight(self, unit: Unit, blocker: tuple[Cause, object] | None) -> Sighting | None:
         """Return what the unit waits for. Of its threads and coroutines, the one that says most is taken."""
         seen = [self._thread(ident) for ident in threads_of(unit) if self.stack(ident)]
+        has_children = False
         for reference in [*unit.asyncio_tasks[1:][-_MOST_TASKS:][::-1], *unit.asyncio_tasks[:1]]:
             if blocker is not None and blocker[1] is reference:
-                seen.append(self._thread(unit.worker.ident))
-            elif (task := reference()) is not None and (sighting := self._coroutine(task, blocker)) is not None:
+                sighting: Sighting | None = self._thread(unit.worker.ident)
+            else:
+                sighting = (task := reference()) and self._coroutine(task, blocker, has_children)
+            if sighting is not None:
                 seen.append(sighting)
+                has_children = True
         if not seen:
             return None
         best = min(seen, key=lambda each: (_ORDER[each[0].kind], each[0].where is None))[0]
@@ -91,7 +95,7 @@ class Snapshot:
             return self._held_by("lock", lock, stack), stack
         return _code(WAITING if _waits_for_answer(stack, False) else "code", stack), stack
 
-    def _coroutine(self, task: Any, blocker: tuple[Cause, object] | None) -> Sighting | None:
+    def _coroutine(self, task: Any, blocker: tuple[Cause, object] | None, has_children: bool) -> Sighting | None:
         if task.done() or not (stack := stacks.of_coroutine(task.get_coro())):
             return None
         future = getattr(task, "_fut_waiter", None)
@@ -99,7 +103,7 @@ class Snapshot:
             return (blocker[0], None) if blocker is not None else None
         if (lock := frames.awaited_lock(stack)) is not None:
             return self._held_by(AWAITING_LOCK, lock, stack), ref(future)
-        return _code(WAITING if _waits_for_answer(stack, True) else AWAITING, stack), ref(future)
+        return _code(WAITING if _waits_for_answer(stack, has_children) else AWAITING, stack), ref(future)
 
     def _held_by(self, kind: str, lock: Any, waiter: Stack) -> Cause:
         """Name the holder only if one thread or task alone is inside a `with` of the lock's text."""
@@ -131,7 +135,7 @@ def threads_of(unit: Unit) -> list[int]:
     workers += [task.worker for task in unit.tasks[-_MOST_TASKS:] if task.holds_executor and task.completed_ns is None]
     if unit.asyncio_tasks:
         workers = [worker for worker in workers if worker is not unit.worker]
-    elif getattr(unit, "block_ended_ns", None) is None:
+    elif unit.block_ended_ns is None:
         workers.insert(0, unit.worker)
     return list({worker.ident: None for worker in workers if worker is not None})
 
@@ -141,18 +145,9 @@ def _code(kind: str, stack: Stack) -> Cause:
     return Cause(kind, name, where)
 
 
-def _waits_for_answer(stack: Stack, is_coroutine: bool) -> bool:
+def _waits_for_answer(stack: Stack, has_children: bool) -> bool:
     """Whether it waits on a bare future or event. Inside a library that the program called, that is its I/O."""
-    if frames.place(stack) is None:
-        return is_coroutine or frames.waits_for_other(stack)
     if not frames.waits_for_other(stack):
-        if not is_coroutine:
-            return False
-        stack = tuple(frame for frame in stack if frame[0].co_name not in ("wait_for", "_wait", "wait"))
-        return frames.place(stack[:1]) is not None
-    for frame in stack:
-        if frames.place((frame,)) is not None:
-            break
-        if "-packages" in (path := frame[0].co_filename) and "gputrace" not in path:
-            return False
-    return True
+        return False
+    place = frames.place(stack)
+    return has_children or place is None or (frames.function(stack) or "").endswith(f".{place[0]}")

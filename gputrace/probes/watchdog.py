@@ -46,7 +46,7 @@ class Watchdog(Service):
         self.loops: dict[Worker, deque[Sighted]] = {}
         self.gil_holds: deque[GilHold] = deque(maxlen=_MOST_SIGHTINGS)
         self.places: dict[str | None, str] = {}  # where each task was last seen, by its name
-        self._stall_ns = round(stall_after_s * 1e9)
+        self.stall_ns = round(stall_after_s * 1e9)
         self._gauge = GilGauge()
         self._positions: dict[Unit, tuple[int, object]] = {}
         self._due_ns = self._active_ns = self._disturbed_ns = 0
@@ -88,7 +88,7 @@ class Watchdog(Service):
 
     def _is_due(self, unit: Unit, now_ns: int) -> bool:
         age_ns = now_ns - unit.arrived_ns
-        if age_ns < self._stall_ns or len(unit.sightings) >= _MOST_SIGHTINGS:
+        if age_ns < self.stall_ns or len(unit.sightings) >= _MOST_SIGHTINGS:
             return False
         seen_ns = self._positions.get(unit, (0,))[0]
         return now_ns - seen_ns >= age_ns // _RESOLUTION or seen_ns <= self._disturbed_ns + 2 * _SAMPLE_NS
@@ -96,15 +96,15 @@ class Watchdog(Service):
     def _next_look_ns(self, units: list[Unit], now_ns: int, *, is_blocked: bool) -> float:
         if units:
             self._active_ns = now_ns
-            return max(min(unit.arrived_ns for unit in units) + self._stall_ns - now_ns, _SAMPLE_NS)
+            return max(min(unit.arrived_ns for unit in units) + self.stall_ns - now_ns, _SAMPLE_NS)
         if is_blocked:
-            return max(self._stall_ns / 2, _SAMPLE_NS)
+            return max(self.stall_ns / 2, _SAMPLE_NS)
         if now_ns - self._active_ns < _QUIET_NS:
-            return max(self._stall_ns, _SAMPLE_NS)
+            return max(self.stall_ns, _SAMPLE_NS)
         if self._begin not in on_first_unit:
             on_first_unit.append(self._begin)
             self._active_ns = now_ns if not self._due_ns or open_units else self._active_ns
-        return max(self._stall_ns, _IDLE_NS) if event_loops or self._active_ns == now_ns else math.inf
+        return max(self.stall_ns, _IDLE_NS) if event_loops or self._active_ns == now_ns else math.inf
 
     def _look_at_loop(self, worker: Worker, snapshot: Snapshot, now_ns: int) -> tuple[Cause, object] | None:
         blocker = snapshot.blocker_of(worker)

@@ -9,7 +9,8 @@ OTHER = "(other)"  # the label that those beyond the limit share
 
 # The attribute key of each label. Those that spans also have are named as they are there.
 LABEL_KEYS = {"service": "service.name", "phase": "gputrace.phase", "destination": "gputrace.destination"} | {
-    field: BY_FIELD[field].key for field in ("model", "action", "result", "device", "blocker_model", "blocker_action")
+    field: BY_FIELD[field].key
+    for field in ("model", "action", "result", "device", "blocker_model", "blocker_action", "cause_kind")
 }
 
 DURATION_BOUNDS_NS = (
@@ -29,7 +30,7 @@ class Instrument(NamedTuple):
 
     name: str
     kind: Literal["counter", "gauge", "histogram"]
-    unit: Literal["s", "{task}"]
+    unit: Literal["s", "{task}", "{request}"]
     labels: tuple[str, ...]
     description: str
     bounds: tuple[int, ...] = ()
@@ -71,6 +72,13 @@ BLOCKED_TIME = Instrument(
     "s",
     (*_WHO, "blocker_model", "blocker_action"),
     "Time that tasks spent behind what each waited behind longest",
+)
+REQUESTS = Instrument("gputrace.requests", "counter", "{request}", (*_WHO, "result"), "Requests that ended")
+REQUEST_DURATION = Instrument(
+    "gputrace.request.duration", "histogram", "s", _WHO, "Time from arrival to the last byte", DURATION_BOUNDS_NS
+)
+CAUSE_TIME = Instrument(
+    "gputrace.cause.time", "counter", "s", (*_WHO, "cause_kind"), "Time of requests and groups, by what it went to"
 )
 DROPPED = Instrument(
     "gputrace.dropped", "counter", "{task}", ("service", "destination"), "Tasks that a destination never got"
