@@ -10,6 +10,7 @@ UNKNOWN = "?"  # stands for any part of an expression that is not a name, a cons
 
 _NAMES = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLASSDEREF")
 _AWAITING = ("LOAD_CONST", "SEND", "YIELD_VALUE", "RESUME", "JUMP_BACKWARD_NO_INTERRUPT")
+_AFTER_AWAIT = ("CLEANUP_THROW", "END_SEND")
 _WITHOUT_RESULT = ("POP_", "STORE_", "JUMP", "NOP", "EXTENDED_ARG", "PRECALL", "KW_NAMES", "RESUME")
 _DEAD_ENDS = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_", "RAISE_", "RERAISE")
 _LONGEST_TEXT = 200
@@ -51,15 +52,15 @@ class Listing:
 
     def entered_at(self, offset: int) -> set[str]:
         """The context managers whose blocks enclose an offset, and what has been acquired and not yet released."""
-        texts = set()
+        texts, current = set(), self.step_at(offset)
         for at, step in self._steps.items():
-            if at > offset or step is self.step_at(offset):
+            if at > offset:
                 break
             owner, _, method = step.text.rpartition(".")
-            if step.kind == "call" and method == "acquire" and not step.arguments:  # with any, it may have failed
-                texts.add(owner)
-            elif step.kind == "call" and method == "release":
+            if method == "release" or (current is not None and current.text == step.text):
                 texts.discard(owner)
+            elif method == "acquire" and not step.arguments:  # with any, it may have failed
+                texts.add(owner)
         handler = self._handler(offset)
         for _ in self._handlers:  # each handler is itself covered by the next one out
             if handler is None:
@@ -73,9 +74,6 @@ class Listing:
 
     def _handler(self, offset: int) -> int | None:
         return next((target for start, end, target in self._handlers if start <= offset < end), None)
-
-
-_AFTER_AWAIT = ("CLEANUP_THROW", "END_SEND")
 
 
 def _steps(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[tuple[int, Step]]:
