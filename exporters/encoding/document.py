@@ -11,7 +11,7 @@ from gputrace.schema.record import Attributes, Record, Scalar
 from gputrace.version import FORMAT_VERSION
 
 from .span_parts import phases_in_hex, user_key
-from .templates import ByResource, Memo, Templates, label_attributes, measures_encoder
+from .templates import ByResource, Memo, Templates, cause_texts, label_attributes, measures_encoder
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 _with_measures = measures_encoder(lambda row: f',"{row.field}":%s')
@@ -90,6 +90,8 @@ class Documents:
             labels = _with_measures(labels, r)
             if r.action_id is not None:
                 labels += f',"action_id":{quoted(r.action_id)}'
+            if r.cause_kind is not None:
+                labels += "".join([f',"{row.field}":{quoted(text)}' for row, text in cause_texts(r)])
             rest = f',"parent_span_id":"{r.parent_span_id}"' if r.parent_span_id else ""
             if r.attributes or r.links or r.marks or r.error_type or r.error_message or r.error_stack:
                 rest += _other_members(r)

@@ -11,7 +11,7 @@ from gputrace.schema.tracecontext import RANDOM_ID, SAMPLED
 from gputrace.version import FORMAT_VERSION, VERSION
 
 from .span_parts import events, is_server, phase_attributes, phases_in_hex, user_key
-from .templates import ByResource, Memo, Templates, label_attributes, measures_encoder, runs
+from .templates import ByResource, Memo, Templates, cause_texts, label_attributes, measures_encoder, runs
 
 LONGEST_LINE = 100_000
 _LONGEST_RESOURCE = 20_000
@@ -122,6 +122,8 @@ class JsonSpans:
             own = _with_measures("", r)
             if r.action_id is not None:
                 own += f',{{"key":"gputrace.action_id","value":{{"stringValue":{quoted(r.action_id)}}}}}'
+            if r.cause_kind is not None:
+                own += "," + _attributes({row.key: text for row, text in cause_texts(r)})
             if r.attributes:
                 for key, value in r.attributes.items():
                     if type(value) is int:

@@ -11,7 +11,7 @@ from gputrace.version import FORMAT_VERSION, VERSION
 
 from .protobuf_wire import delimited, double, fixed32, fixed64, heading, integer, text
 from .span_parts import events, is_server, phase_attributes, phases, user_key
-from .templates import ByResource, Memo, Templates, by_resource, label_attributes, measures_encoder
+from .templates import ByResource, Memo, Templates, by_resource, cause_texts, label_attributes, measures_encoder
 
 _SPAN_ATTRIBUTE = 9
 _LONGEST_REMEMBERED = 32  # longer text is usually an id or a prompt, which does not recur
@@ -118,6 +118,8 @@ class ProtobufSpans:
             own = _with_measures(_times(0x39, r.start_ns, 0x41, r.end_ns), r)
             if r.action_id is not None:
                 own += _attribute(_SPAN_ATTRIBUTE, "gputrace.action_id", r.action_id)
+            if r.cause_kind is not None:
+                own += b"".join([_attribute(_SPAN_ATTRIBUTE, row.key, text) for row, text in cause_texts(r)])
             if r.attributes:
                 for key, value in r.attributes.items():
                     if type(value) is int:

@@ -26,6 +26,7 @@ _LABELS = (
 )
 _LABEL_ATTRIBUTES = [(row.key, row.type, attrgetter(row.field)) for row in ATTRIBUTES if row.field in _LABELS]
 _MEASURES = tuple(row for row in ATTRIBUTES if row.type is int and row.field not in _LABELS)
+_CAUSE_TEXTS = tuple(row for row in ATTRIBUTES if row.type is str and row.field.startswith("cause"))
 
 
 class Memo(dict[Key, Value]):
@@ -100,6 +101,10 @@ def label_attributes(record: Record) -> Iterator[tuple[str, AttributeValue]]:
     for key, kind, read in _LABEL_ATTRIBUTES:
         if (value := read(record)) is not None:
             yield key, kind(value)
+
+
+def cause_texts(record: Record) -> list[tuple[Attribute, str]]:
+    return [(row, text) for row in _CAUSE_TEXTS if (text := getattr(record, row.field)) is not None]
 
 
 def by_resource(items: Sequence[tuple[AnyStr, AnyStr]]) -> Iterator[tuple[AnyStr, list[AnyStr]]]:

@@ -15,7 +15,7 @@ from gputrace.core.units import ThreadCall, Unit
 from gputrace.pipeline.blame import Window
 from gputrace.pipeline.claims import Claim, overlap_ns, settle
 from gputrace.pipeline.evidence import Evidence
-from gputrace.probes.snapshot import WAITING
+from gputrace.probes.snapshot import SLEEPING, WAITING
 from gputrace.schema import causes
 from gputrace.schema.causes import UNKNOWN, Cause, task_name
 from gputrace.schema.record import Record
@@ -27,6 +27,7 @@ SLOW_NS = 20_000_000
 
 _RECENT = 4096
 _CPU_SHARE, _MOST_CREDIT_NS = 0.1, 200_000_000  # beyond this budget, the report derives causes from the tasks alone
+_HANDOVER_NS = 2_000_000
 _REPLY_NS = 10_000_000
 _LATE_DELIVERY_NS = 100_000_000
 
@@ -131,7 +132,7 @@ class CauseFinder:
         start_ns, end_ns, _, cause, task = claim
         waiting_at = evidence.own_place(start_ns, end_ns)
         left_ns: float = end_ns - start_ns
-        if cause.kind == "queue":
+        if not (was_taken := cause.kind == "work"):
             blocked = self.window.blocked_ns(task, start_ns, end_ns)
         else:  # its consumer had taken it, and may have run others first
             blocked = _held_by(evidence.execs, task.worker, start_ns, end_ns)
@@ -139,11 +140,17 @@ class CauseFinder:
             name = _inner_name(evidence.execs, label, start_ns, end_ns)
             yield Cause("queue", name, evidence.place_of(name) or waiting_at), blocked_ns
             left_ns -= blocked_ns
-        if cause.kind == "work":
+        if left_ns < _HANDOVER_NS or end_ns > (task.started_ns or 0):
+            return
+        name, untraced = task_name(*task.site.label), evidence.between_tasks(task.worker, start_ns, end_ns)
+        for doing, time_ns in (untraced or {}).items():
+            if doing.kind != SLEEPING or (task.batch_size or 0) < 2:  # a batcher may sleep to let the batch fill
+                yield (cause._replace(where=doing.where) if was_taken else doing._replace(kind="queue")), time_ns
+                left_ns -= time_ns
+        if task.batch_size is not None or (task.queue_inferred and (untraced is not None or not was_taken)):
+            yield Cause("batching", name, waiting_at, inferred=True), max(left_ns, 0)  # its worker was free
+        elif was_taken:
             yield cause, max(left_ns, 0)
-        elif (task.batch_size is not None or task.queue_inferred) and end_ns <= (task.started_ns or 0):
-            # Its worker was free, and yet did not begin.
-            yield Cause("batching", task_name(*task.site.label), waiting_at, inferred=True), max(left_ns, 0)
 
     def _behind_requests(self, claim: Claim, evidence: Evidence) -> Shares:
         """Divide a request's wait for a server's thread among the requests that had the threads."""

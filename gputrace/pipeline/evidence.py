@@ -5,11 +5,13 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from gputrace.core import pauses
 from gputrace.core.span import Span
 from gputrace.core.units import Unit
+from gputrace.core.worker import Worker
 from gputrace.pipeline.claims import Claim, Rank, overlap_ns
 from gputrace.probes.snapshot import AWAITING, AWAITING_LOCK, WAITING
 from gputrace.schema.causes import UNKNOWN, Cause, task_name
@@ -60,6 +62,18 @@ class Evidence:
                 places[cause.where] += 1 + overlap_ns(first_ns, last_ns, start_ns, end_ns)
         return places.most_common(1)[0][0] if places else None
 
+    def between_tasks(self, worker: Worker | None, start_ns: int, end_ns: int) -> Counter[Cause] | None:
+        """Return the time that a worker was seen in untraced code in the period, or `None` if it was not looked at."""
+        seen = list(self._watchdog.threads.get(worker.ident, ())) if self._watchdog and worker else []
+        first = bisect_left(seen, start_ns, key=lambda each: each.last_ns)
+        seen = seen[first : bisect_left(seen, end_ns, key=lambda each: each.first_ns)]
+        edges = [start_ns, *[(one.last_ns + other.first_ns) // 2 for one, other in pairwise(seen)], end_ns]
+        times: Counter[Cause] = Counter()
+        for each, (since_ns, until_ns) in zip(seen, pairwise(edges), strict=False):
+            if each.cause is not None:
+                times[each.cause] += until_ns - since_ns
+        return times if seen else None
+
     def _moves_on_after(self, start_ns: int, end_ns: int) -> bool:
         """Whether it made progress soon after an interruption. Otherwise it was waiting for something else anyway."""
         if end_ns >= self.end_ns:
@@ -86,11 +100,15 @@ class Evidence:
         started_ns, ended_ns = task.started_ns, task.ended_ns
         waited_until_ns = task.dequeued_ns or started_ns or ended_ns or self.end_ns
         rank = Rank.AWAITED_QUEUE if task.worker is self._loop and self._loop else Rank.QUEUE
-        if task.enqueued_ns:
+        # What a thread call does before its task is the unit's own code, though the task counts it as a wait.
+        is_called = any(
+            call.worker is task.worker and call.asked_ns <= (task.enqueued_ns or 0) <= (call.started_ns or 0)
+            for call in self._calls
+        )
+        if task.enqueued_ns and not is_called:
             yield Claim(task.enqueued_ns, waited_until_ns, rank, Cause("queue"), task)
-        if task.dequeued_ns and started_ns:
-            is_gathered = task.batch_size is not None or task.queue_inferred
-            yield Claim(task.dequeued_ns, started_ns, rank, Cause("batching") if is_gathered else work, task)
+        if task.dequeued_ns and started_ns and not is_called:
+            yield Claim(task.dequeued_ns, started_ns, rank, work, task)
         if started_ns:
             completed_ns = task.completed_ns or self.end_ns
             yield Claim(started_ns, completed_ns, Rank.WORK if task.holds_executor else Rank.AWAITED_WORK, work)

@@ -239,6 +239,10 @@ def waits_for_item(stack: Stack) -> bool:
     return step.text.endswith(".get") and not step.is_awaited and not has_key
 
 
+def sleeps(stack: Stack) -> bool:
+    return bool(stack) and _step(*stack[0]).text.endswith("sleep")
+
+
 def waits_for_other(stack: Stack) -> bool:
     """Whether it waits for another thread, task or process: for a future, an event, a condition, an end or an item."""
     if not stack or awaited_lock(stack) is not None:

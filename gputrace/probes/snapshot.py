@@ -17,6 +17,7 @@ from gputrace.schema.causes import Cause, task_name
 WAITING = "waiting"  # for another thread or task to answer
 AWAITING = "awaiting"  # a sleep or I/O, in a coroutine
 AWAITING_LOCK = "awaiting lock"
+SLEEPING = "sleeping"
 
 _MOST_TASKS = 16  # of one unit's asyncio tasks, the latest
 _MOST_SUSPECTS = 512
@@ -56,6 +57,17 @@ class Snapshot:
         cause = _code(kind, self.stack(ident))
         span = self._tasks.get(ident)
         return cause._replace(name=task_name(*span.site.label) or cause.name) if span is not None else cause
+
+    def between_tasks(self) -> dict[int, Cause | None]:
+        """What each thread that runs the program's code is doing, unless it is in a task or waits for an item."""
+        self.take_all()
+        return {
+            ident: None
+            if ident in self._tasks or frames.waits_for_item(stack) or frames.waits_for_other(stack)
+            else _code(SLEEPING if frames.sleeps(stack) else "code", stack)
+            for ident, stack in self._stacks.items()
+            if frames.place(stack) is not None
+        }
 
     def task_on(self, ident: int) -> Any:
         return self._tasks.get(ident)

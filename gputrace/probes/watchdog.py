@@ -10,7 +10,7 @@ from gputrace.core.units import Unit, event_loops, on_first_unit, open_units
 from gputrace.core.worker import Worker
 from gputrace.probes import frames, stacks
 from gputrace.probes.gil import GilGauge, GilWait
-from gputrace.probes.snapshot import Snapshot, threads_of
+from gputrace.probes.snapshot import WAITING, Snapshot, threads_of
 from gputrace.process.service import Service
 from gputrace.schema.causes import Cause
 
@@ -27,7 +27,7 @@ class Sighted(NamedTuple):
 
     first_ns: int
     last_ns: int
-    cause: Cause | None  # None for an idle loop
+    cause: Cause | None  # None for an idle loop, and for a thread that is in a task or waits for an item
     owner: object = None  # a weak reference to the asyncio task that ran
 
 
@@ -44,6 +44,7 @@ class Watchdog(Service):
     def __init__(self, stall_after_s: float) -> None:
         super().__init__()
         self.loops: dict[Worker, deque[Sighted]] = {}
+        self.threads: dict[int, deque[Sighted]] = {}  # by Python's id, while a unit waits for an answer
         self.gil_holds: deque[GilHold] = deque(maxlen=_MOST_SIGHTINGS)
         self.places: dict[str | None, str] = {}  # where each task was last seen, by its name
         self.stall_ns = round(stall_after_s * 1e9)
@@ -80,6 +81,8 @@ class Watchdog(Service):
             self._look_at_unit(unit, snapshot, blockers.get(unit.worker), now_ns)
         if due:
             self._note_places(snapshot)
+        if any(unit.sightings and unit.sightings[-1][2].kind == WAITING for unit in due):
+            self._look_at_threads(snapshot, now_ns)
         self._positions = {unit: seen for unit, seen in self._positions.items() if unit.ended_ns is None}
         wait_ns = self._next_look_ns(units, now_ns, is_blocked=any(blockers.values()))
         wait_ns = max(wait_ns, min(_REST * (time.thread_time_ns() - cpu_ns), _QUIET_NS))
@@ -112,13 +115,16 @@ class Watchdog(Service):
         if worker not in self.loops:
             self.loops = {each: seen for each, seen in self.loops.items() if each in event_loops}
             self.loops[worker] = deque(maxlen=_MOST_SIGHTINGS)
-        seen = self.loops[worker]
-        if seen and seen[-1].cause == cause and seen[-1].owner is owner:
-            seen[-1] = seen[-1]._replace(last_ns=now_ns)
-            self._disturbed_ns = now_ns if blocker else self._disturbed_ns
-        else:
-            seen.append(Sighted(now_ns, now_ns, cause, owner))
+        if _extend(self.loops[worker], Sighted(now_ns, now_ns, cause, owner)) and blocker:
+            self._disturbed_ns = now_ns
         return blocker
+
+    def _look_at_threads(self, snapshot: Snapshot, now_ns: int) -> None:
+        """Note what the program's own threads do outside tasks. Any of them may be the worker that a unit waits for."""
+        doings = snapshot.between_tasks()
+        self.threads = {ident: self.threads.get(ident) or deque(maxlen=_MOST_SIGHTINGS) for ident in doings}
+        for ident, cause in doings.items():
+            _extend(self.threads[ident], Sighted(now_ns, now_ns, cause))
 
     def _note_gil(self, wait: GilWait, snapshot: Snapshot, blockers: dict[Worker, tuple[Cause, object] | None]) -> None:
         self._disturbed_ns = wait.end_ns
@@ -162,3 +168,12 @@ class Watchdog(Service):
             if frames.place(snapshot.stack(ident)) is not None:
                 _, name, where, _ = snapshot.doing("work", ident)
                 self.places[name] = where or ""
+
+
+def _extend(seen: deque[Sighted], new: Sighted) -> bool:
+    """Add a look to a thread's history, and return whether it found the same as the last."""
+    if is_same := bool(seen) and seen[-1].cause == new.cause and seen[-1].owner is new.owner:
+        seen[-1] = seen[-1]._replace(last_ns=new.last_ns)
+    else:
+        seen.append(new)
+    return is_same
