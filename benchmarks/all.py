@@ -8,6 +8,7 @@ NAMES = (
     "overhead",
     "device",
     "hooks",
+    "http_requests",
     "metrics",
     "flow",
     "load",

@@ -12,7 +12,7 @@ from gputrace.capture.start import spans_of, start
 from gputrace.capture.task import NO_TASK, Task, handle_of
 from gputrace.core import observers
 from gputrace.core.sites import Site, completed
-from gputrace.core.span import HOLD, RUNNING, SENT, RawLink, Span, running
+from gputrace.core.span import HOLD, RUNNING, SENT, RawLink, Span, get_innermost, running
 
 _BATCH = "batch"
 
@@ -68,7 +68,7 @@ def begin_batch(
     shared = {name: {getattr(other, name) for other in sites} for name in ("model", "action", "executor", "pool")}
     site = completed(site, **{name: found.pop() for name, found in shared.items() if len(found) == 1})
     span = start(site, labels, BatchSpan)
-    if span.within is not None and any(member.within is not span.within for member in members):
+    if any(member.within is not span.within for member in members):
         _leave_unit(span, labels.parent is None)
     sizes = [member.size for member in members if member.size is not None]
     if span.size is None and sizes:
@@ -93,10 +93,12 @@ def begin_batch(
 
 
 def _leave_unit(batch: Span, has_default_parent: bool) -> None:
-    """Take a batch that serves others too out of the unit in which its worker happened to be started."""
-    batch.within = None
-    if has_default_parent and (outer := batch.outer) is not None and outer.kind == "request":
-        batch.parent = None if batch.parent is outer.identity else batch.parent
+    """Take a batch that serves others out of the request in which its worker happened to be started."""
+    batch.within, request = None, get_innermost()
+    if has_default_parent and request is not None and request.kind == "request" and batch.parent is not None:
+        server_span = (request.parent or request.pending_parent) if request.joined else None
+        if batch.parent is request.identity or (isinstance(server_span, tuple) and batch.parent[:2] == server_span[:2]):
+            batch.parent = None
 
 
 class _Batch:

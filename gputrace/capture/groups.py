@@ -14,6 +14,7 @@ from gputrace.capture.task import NO_TASK, Task
 from gputrace.core import units
 from gputrace.core.buffer import buffer
 from gputrace.core.contextvar_guard import pin_context
+from gputrace.core.identity import identity_of
 from gputrace.core.sites import Site
 from gputrace.core.span import Span, innermost
 
@@ -40,6 +41,8 @@ class GroupSpan(Span):
         self.stop_running()
 
     def deliver(self, leaves_group: bool = True) -> None:
+        if self.pending_parent is not None:
+            identity_of(self)
         units.close_unit(self)
         super().deliver(leaves_group)
 

@@ -20,6 +20,7 @@ _USUAL_METHODS = "CONNECT,DELETE,GET,HEAD,OPTIONS,PATCH,POST,PUT,QUERY,TRACE"
 _METHODS = frozenset((os.environ.get("OTEL_INSTRUMENTATION_HTTP_KNOWN_METHODS") or _USUAL_METHODS).split(","))
 _LONGEST_STATE = 512  # what W3C asks to be passed on
 _SERVER_ERROR = 500
+_RESPONSE = "response"
 
 # Linux's numbers, which saves importing `socket` into every program.
 _IPPROTO_TCP, _TCP_INFO, _CLOCK_MONOTONIC_COARSE = 6, 11, 6
@@ -54,7 +55,7 @@ class RequestSpan(Span):
         self._pool_task: Span | None = None
         self.status: int | None = None
         super().__init__(site_for(None, self._method, None, None, None, None))
-        self.kind, self.stage, self.detailed = "request", RUNNING, True
+        self.kind, self.detailed = "request", True
         self.attributes = {
             "http.request.method": method if is_known else "_OTHER",
             "url.scheme": values.label(scheme) or "http",
@@ -63,9 +64,9 @@ class RequestSpan(Span):
         if not is_known:
             self.attributes["http.request.method_original"] = values.label(method) or ""
         self.otel_context = otel.current()  # a span that is current already is left from an earlier request
+        self.open_block(_RESPONSE)
         unit = units.open_unit(self, arrived_ns, in_coroutine)
         self.enqueued_ns, self.dequeued_ns, self.worker = unit.arrived_ns, unit.begun_ns, unit.worker
-        running[self] = None
         innermost.set(self)
 
     def continue_trace(self, traceparent: str, tracestate: str) -> None:
@@ -109,8 +110,8 @@ class RequestSpan(Span):
         """End it, unless it has ended. `error` is what kept the response from being made or completed."""
         if self.stage != RUNNING:
             return
-        self.ended_ns, status = monotonic_ns(), self.status
-        if status is not None:
+        self.release(_RESPONSE, monotonic_ns())
+        if (status := self.status) is not None:
             self.attributes["http.response.status_code"] = status
         if is_disconnected:
             self.note_result("cancelled", None)
@@ -119,6 +120,13 @@ class RequestSpan(Span):
         elif status is None or status >= _SERVER_ERROR:
             self.note_result("failed", Failure(str(status or "_OTHER"), "", ""))
         self.stop_running()
+
+    def discard(self) -> None:
+        """Leave it unrecorded, as it is no request of the program's. Its tasks are recorded as if it were not there."""
+        if self.stage == RUNNING and self.identity is None:
+            self.disown()
+            running.pop(self, None)
+            units.close_unit(self)
 
     def deliver(self, leaves_group: bool = True) -> None:
         if self._pool_task is not None:

@@ -6,6 +6,7 @@ from typing import Any
 from gputrace.capture.labels import NO_LABELS
 from gputrace.capture.task import Task
 from gputrace.core import identity, values
+from gputrace.core.buffer import buffer
 from gputrace.core.identity import InUnit, identity_of, otel
 from gputrace.core.sites import Site
 from gputrace.core.span import SENT, Span, first_open, get_innermost
@@ -55,7 +56,7 @@ def _adopt_given(span: Span, parent: object) -> bool:
         parent = parent._span
         if parent is None:
             return False
-    unit = span.outer and span.outer.within
+    unit = None if span.outer is None else span.outer.within
     if type(parent) is InUnit:
         parent, unit = parent
     if isinstance(parent, Span):
@@ -98,6 +99,9 @@ def _adopt_surrounding(span: Span, context: Any) -> None:
 
 
 def _adopt(span: Span, parent: Span) -> None:
+    if parent.kind == "request" and span.kind == "group" and len(buffer.thresholds) > 1:
+        span.pending_parent = parent  # so that the group's first task still decides the rate
+        return
     span.parent = identity_of(parent, span.site.model)
     _join_group(span, parent)
 

@@ -53,15 +53,15 @@ otel = _Otel()
 def identity_of(span: Span, first_model: str | None = None) -> Identity:
     """A span's ids and sampling decision. Its first task's `first_model` sets the rate of a group that has none."""
     if span.identity is None:
+        model = span.site.model
+        if first_model is not None and span.kind != "task" and model not in buffer.thresholds:
+            model = first_model
         if (pending := span.pending_parent) is not None:
-            model = span.site.model if span.kind == "task" else first_model
             span.parent = identity_of(pending, model) if isinstance(pending, Span) else from_foreign(*pending, model)
         trace_id, span_id = span.ids()
         parent = span.parent
         if parent is None:
-            model = span.site.model
-            own_rate = first_model is None or span.kind == "task" or model in buffer.thresholds
-            threshold = buffer.threshold(model if own_rate else first_model)
+            threshold = buffer.threshold(model)
             identity = Identity(trace_id, span_id, trace_id & RANDOM_BITS >= threshold, threshold, "")
         else:
             identity = tuple.__new__(Identity, (trace_id, span_id) + parent[2:])  # noqa: RUF005 (the fastest copy)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from sys import modules
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,8 @@ MOST_PARTS = 512  # tasks, thread calls or asyncio tasks that one unit remembers
 open_units: dict[Unit, None] = {}  # oldest first
 event_loops: dict[Worker, ref[Any]] = {}  # those that serve requests, by the thread that runs each
 recent_thread_calls: deque[ThreadCall] = deque(maxlen=4096)  # of any unit or of none, in the order they were asked
+# Those that a batch is for, in the context in which a framework runs it.
+served_units: ContextVar[tuple[Unit | None, ...]] = ContextVar("gputrace.served", default=())
 on_first_unit: list[Callable[[], object]] = []  # each is called once, when the next unit opens
 
 
@@ -114,8 +117,9 @@ def ask_thread(limiter: Hashable, function: str) -> ThreadCall:
     """Note that the caller asks for a thread to run a function."""
     call = ThreadCall(limiter, function)
     recent_thread_calls.append(call)
-    if (unit := current_unit()) is not None and len(unit.thread_calls) < MOST_PARTS:
-        unit.thread_calls.append(call)
+    for unit in served_units.get() or (current_unit(),):
+        if unit is not None and unit.ended_ns is None and len(unit.thread_calls) < MOST_PARTS:
+            unit.thread_calls.append(call)
     return call
 
 

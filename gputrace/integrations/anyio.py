@@ -1,7 +1,7 @@
 """Note each call that anyio runs on a worker thread, as Starlette has it do for a plain `def` route."""
 
 import functools
-from types import BuiltinMethodType, FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
 from gputrace.integrations import api
@@ -58,5 +58,11 @@ def _name_of(function: Any, args: tuple[Any, ...]) -> str:
             function = keywords.pop("function")
         else:
             break
+    if args and type(args[0]) is GeneratorType and _qualified_name(function) in ("next", "_next"):  # a stream's step
+        return args[0].__qualname__
+    return _qualified_name(function)
+
+
+def _qualified_name(function: Any) -> str:
     is_named = type(function) in (FunctionType, BuiltinMethodType) or issubclass(type(function), type)
     return str((function if is_named else type(function)).__qualname__)

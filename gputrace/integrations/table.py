@@ -37,6 +37,9 @@ INTEGRATIONS = (
     Integration("werkzeug.routing.map", "routes:install_werkzeug", oldest=(2, 2)),
     Integration("django.core.handlers.base", "routes:install_django", oldest=(4, 2)),
     Integration("opentelemetry.sdk.trace", "opentelemetry:install"),
+    Integration("bentoml._internal.marshal.dispatcher", "bentoml:install_batcher", oldest=(1, 4)),
+    Integration("_bentoml_impl.server.app", "bentoml:install_server"),
+    Integration("_bentoml_impl.client.proxy2", "bentoml:install_clients"),
     # Before the rest of PyTorch takes note of `Module.__call__`.
     Integration("torch.nn.modules.module", "pytorch:install", oldest=(2, 3)),
     Integration("distributed", "dask:install", oldest=(2025, 1)),

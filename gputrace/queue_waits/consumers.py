@@ -36,7 +36,7 @@ class Arrival(NamedTuple):
 class Consumer:
     """A thread or an asyncio task, with the items that it has taken from queues."""
 
-    __slots__ = ("_is_untraced", "_spent", "held", "number", "offer", "owner", "served", "surplus", "work")
+    __slots__ = ("_is_untraced", "_spent", "held", "number", "offer", "owner", "served", "standing", "surplus", "work")
 
     def __init__(self, owner: object = None) -> None:
         self.owner = owner
@@ -44,6 +44,7 @@ class Consumer:
         self.served: frozenset[int] = frozenset()  # the other consumers whose items its latest work was for
         self.held: list[DequeuedItem] = []
         self.offer: list[Arrival] | None = None  # from a pool, to the traced function that it is about to call
+        self.standing: list[Arrival] | None = None  # the offer to each later call, where all work is for one batch
         self.work: Span | None = None  # the latest task that had one item to itself
         self._spent: list[DequeuedItem] = []  # some of those that the latest work used up
         self.surplus = 0  # how many more items than rows that work had
@@ -114,7 +115,7 @@ class Consumer:
         """Remove the items that a call is the work for, and return their waits."""
         held = self.held
         if (offer := self.offer) is not None:
-            self.offer = None
+            self.offer = self.standing
             return offer
         subject = subject_of(args, kwargs, lists=True)
         rows = rows_of(subject) if rows is None else rows
@@ -163,7 +164,7 @@ def with_items() -> Consumer | None:
     own, consumer = of_thread.consumer, of_task.get()
     if own.offer is not None:
         return own
-    if consumer is not None and (consumer.held or (consumer.surplus and not own.held)):
+    if consumer is not None and (consumer.offer or consumer.held or (consumer.surplus and not own.held)):
         return consumer
     return own if own.held or own.surplus else None
 

@@ -2,7 +2,8 @@
 
 import sys
 from _thread import get_ident
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from logging import LogRecord
 from time import monotonic_ns
@@ -11,11 +12,11 @@ from typing import Any
 from weakref import ref
 
 from gputrace.core.buffer import buffer
-from gputrace.core.identity import otel, surrounding_parent
+from gputrace.core.identity import otel, surrounding_parent, unit_of
 from gputrace.core.span import Span, innermost, inside_explicit_task
-from gputrace.core.units import current_asyncio_task
+from gputrace.core.units import current_asyncio_task, served_units
 from gputrace.process.threads import on_own_thread, report_fault
-from gputrace.queue_waits.consumers import Consumer, of_task, of_thread
+from gputrace.queue_waits.consumers import Arrival, Consumer, of_task, of_thread
 from gputrace.queue_waits.enqueue_times import QueueState, Stamp, new_queue_state, queue_states
 
 # Their queues hold connections, log lines, a server's own events or prefetched data, or have a hook of their own.
@@ -62,10 +63,7 @@ def before_put(queue: Any, item: object, depth: Callable[[Any], int | None], is_
         consumer = of_task.get() if is_asyncio else of_thread.consumer
         stamp = consumer.give(item, state) if consumer is not None else None
         if stamp is None:
-            parent = surrounding_parent() if innermost.get() is not None or otel.current() else None
-            if isinstance(parent, Span) and parent.automatic:  # a producer's loop is not one trace
-                owner = parent.within and parent.within.span
-                parent = owner if owner is not None and owner.kind == "request" else None
+            parent = _parent_of_items() if innermost.get() is not None or otel.current() else None
             now = monotonic_ns()
             stamp = Stamp(now, parent) if consumer is None else Stamp(now, parent, consumer.number, consumer.served)
         state.stamp(id(item), stamp, depth(queue))
@@ -73,6 +71,34 @@ def before_put(queue: Any, item: object, depth: Callable[[Any], int | None], is_
         report_fault()
         return None
     return state
+
+
+def _parent_of_items() -> object:
+    parent = surrounding_parent()
+    if isinstance(parent, Span) and parent.automatic:  # a producer's loop is not one trace
+        owner = None if parent.within is None else parent.within.span
+        return owner if owner is not None and owner.kind == "request" else None
+    return parent
+
+
+def stamp_now() -> Stamp:
+    """The stamp of an item that is being put in a framework's own queue."""
+    return Stamp(monotonic_ns(), _parent_of_items())
+
+
+@contextmanager
+def serving_batch(stamps: list[Stamp]) -> Iterator[None]:
+    """A block, in an asyncio task of its own, whose traced calls are all for these items. The first ends their wait."""
+    consumer = Consumer(lambda: None)
+    if stamps:
+        consumer.offer = [Arrival(stamp.enqueued_ns, None, stamp.parent, None, False) for stamp in stamps]
+        consumer.standing = [wait._replace(enqueued_ns=None) for wait in consumer.offer]
+        of_task.set(consumer)
+        served_units.set(tuple([unit_of(stamp.parent) for stamp in stamps]))
+    try:
+        yield
+    finally:
+        consumer.offer = consumer.standing = None
 
 
 def before_get(queue: object) -> None:
