@@ -16,7 +16,8 @@ from gputrace.schema.causes import Cause
 
 _SAMPLE_NS, _IDLE_NS = 5_000_000, 50_000_000
 _QUIET_NS = 1_000_000_000  # with no unit for this long, it looks less often
-_REST = 50  # times the CPU of a look, so that it takes 2% of a core at most
+_CPU_SHARE = 0.02
+_MOST_CREDIT_NS = 40_000_000  # for a burst of looks, and for the first sight of each source file
 _RESOLUTION = 40  # a unit is looked at again after this share of its age
 _MOST_SIGHTINGS = 2048
 _MOST_PLACES = 1000
@@ -50,6 +51,7 @@ class Watchdog(Service):
         self.stall_ns = round(stall_after_s * 1e9)
         self._gauge = GilGauge()
         self._positions: dict[Unit, tuple[int, object]] = {}
+        self._credit_ns, self._credited_ns, self._cpu_ns = float(_MOST_CREDIT_NS), 0, 0
         self._due_ns = self._active_ns = self._disturbed_ns = 0
         if stacks.why_unavailable() is None:
             on_first_unit.append(self._begin)
@@ -66,7 +68,7 @@ class Watchdog(Service):
             on_first_unit.remove(self._begin)
 
     def tick(self) -> float:
-        now_ns, cpu_ns, snapshot = time.monotonic_ns(), time.thread_time_ns(), Snapshot()
+        now_ns, snapshot = time.monotonic_ns(), Snapshot()
         units = list(open_units)
         due = [unit for unit in units if self._is_due(unit, now_ns)]
         # In one call, before anything else lets go of the GIL: a thread that held it is still on the calling line.
@@ -85,9 +87,17 @@ class Watchdog(Service):
             self._look_at_threads(snapshot, now_ns)
         self._positions = {unit: seen for unit, seen in self._positions.items() if unit.ended_ns is None}
         wait_ns = self._next_look_ns(units, now_ns, is_blocked=any(blockers.values()))
-        wait_ns = max(wait_ns, min(_REST * (time.thread_time_ns() - cpu_ns), _QUIET_NS))
+        wait_ns = max(wait_ns, self._rest_ns(now_ns))
         self._due_ns = 0 if wait_ns == math.inf else time.monotonic_ns() + int(wait_ns)
         return wait_ns / 1e9
+
+    def _rest_ns(self, now_ns: int) -> float:
+        """Return how long to sleep so as to keep within the share of a core. Waking up counts too."""
+        before_ns, self._cpu_ns = self._cpu_ns, time.thread_time_ns()
+        self._credit_ns = min(self._credit_ns + _CPU_SHARE * (now_ns - self._credited_ns), _MOST_CREDIT_NS)
+        self._credit_ns -= self._cpu_ns - before_ns
+        self._credited_ns = now_ns
+        return min(-self._credit_ns / _CPU_SHARE, _QUIET_NS)
 
     def _is_due(self, unit: Unit, now_ns: int) -> bool:
         age_ns = now_ns - unit.arrived_ns

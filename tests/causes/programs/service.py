@@ -89,6 +89,22 @@ def match_on_thread():
     match_slowly()
 
 
+@cases("contention")
+def many_releases():
+    for _ in range(12):
+        time.sleep(0)
+        small_step()
+
+
+def small_step():
+    time.sleep(0.0001)
+
+
+def spin():
+    while CASE == "contention":
+        sum(range(100))
+
+
 @cases("gc/heavy")
 def collect():
     gc.collect()
@@ -218,7 +234,7 @@ asyncio.run(main())
 """
 
 heap = [[number] for number in range(3_000_000 if CASE == "gc" else 0)]
-for work in (serve_inbox, serve_list):
+for work in (serve_inbox, serve_list, spin):
     threading.Thread(target=work, daemon=True).start()
 listener = socket.create_server(("127.0.0.1", 0))
 server = uvicorn.Server(uvicorn.Config(app, log_level="error", loop="uvloop" if "--uvloop" in sys.argv else "asyncio"))
