@@ -14,6 +14,7 @@ NAMES = (
     "load",
     "outage",
     "kill_lag",
+    "watchdog",
     "report",
     "triton_read",
     "views",

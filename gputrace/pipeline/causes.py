@@ -125,7 +125,7 @@ class CauseFinder:
         elif cause.kind == "work":
             where = evidence.own_place(start_ns, end_ns) or evidence.place_of(cause.name)
             yield cause._replace(where=where), end_ns - start_ns
-        elif waiter is None or not evidence.own_place(start_ns, end_ns):  # contention explains only what was unseen
+        else:
             yield cause, end_ns - start_ns
 
     def _behind_tasks(self, claim: Claim, evidence: Evidence) -> Shares:

@@ -23,12 +23,12 @@ class Rank(IntEnum):
     ON_THREAD = auto()
     LOOP_TASK = auto()
     LOOP = auto()
-    CONTENDED = auto()
-    BEFORE_BEGINNING = auto()
     AWAITED_LOCK = auto()
     AWAITED_QUEUE = auto()
     AWAITED_WORK = auto()
     AWAITING = auto()
+    CONTENDED = auto()
+    SERVER = auto()  # the loop runs none of the program's code, and may itself be waiting for the GIL
 
 
 class Claim(NamedTuple):
@@ -43,7 +43,7 @@ def settle(claims: Iterable[Claim], start_ns: int, end_ns: int) -> Iterator[Clai
     """Divide the period among the claims. Within a rank the later start wins, as a nested task's does."""
     waiting = sorted((c for c in claims if max(c.start_ns, start_ns) < min(c.end_ns, end_ns)), key=_start, reverse=True)
     times = sorted({start_ns, end_ns, *[time for c in waiting for time in c[:2] if start_ns < time < end_ns]})
-    rest = Claim(start_ns, end_ns, Rank.AWAITING, UNKNOWN)
+    rest = Claim(start_ns, end_ns, Rank.SERVER, UNKNOWN)
     begun: list[tuple[int, int, int, Claim]] = []
     winner, since_ns = None, start_ns
     for now_ns, _ in pairwise(times):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _SLACK_NS = 15_000_000  # within which a unit that was held up is seen to move on
 _SHORTEST_BLOCK_NS = 1_000_000
 _ONE_LOOK_NS = 5_000_000
+_LONGEST_GUESS_NS = 150_000_000
 _RANKS = {"lock": Rank.LOCK, "code": Rank.CODE, "event_loop": Rank.LOOP, AWAITING_LOCK: Rank.AWAITED_LOCK}
 
 
@@ -161,15 +162,17 @@ class Evidence:
             if at and start_ns < seen[at - 1][1]:
                 start_ns = (seen[at - 1][1] + first_ns) // 2
             elif first_ns - start_ns > max(_ONE_LOOK_NS, (last_ns - first_ns) // 2):  # too long unseen to guess
-                start_ns = first_ns - _ONE_LOOK_NS // 2
+                since_ns, start_ns = start_ns, first_ns - _ONE_LOOK_NS // 2
+                if cause.kind in ("lock", AWAITING_LOCK) and first_ns - since_ns < _LONGEST_GUESS_NS:
+                    yield Claim(since_ns, start_ns, _rank_of(cause), cause._replace(kind="lock", inferred=True))
             if at + 1 < len(seen) and end_ns > seen[at + 1][0]:
                 end_ns = (last_ns + seen[at + 1][0]) // 2
             kind = {AWAITING: "code", AWAITING_LOCK: "lock"}.get(cause.kind, cause.kind)
-            yield Claim(start_ns, end_ns, _RANKS.get(cause.kind, Rank.AWAITING), cause._replace(kind=kind))
+            yield Claim(start_ns, end_ns, _rank_of(cause), cause._replace(kind=kind))
 
     def _of_loop(self, unit: Unit) -> Iterator[Claim]:
         if self._loop is None:
-            yield Claim(unit.arrived_ns, unit.begun_ns, Rank.BEFORE_BEGINNING, Cause("queue"), unit)
+            yield Claim(unit.arrived_ns, unit.begun_ns, Rank.SERVER, Cause("queue"), unit)
             return
         for span in self.execs:
             if span.worker is self._loop and span.outermost and span.unit is not unit and span.started_ns:
@@ -188,7 +191,7 @@ class Evidence:
                 longest_ns, longest = time_ns, max(block, key=lambda claim: claim.end_ns - claim.start_ns).cause
         # Until the server began it, it can only have waited for the loop.
         is_named = 2 * longest_ns >= unit.begun_ns - unit.arrived_ns
-        yield Claim(unit.arrived_ns, unit.begun_ns, Rank.BEFORE_BEGINNING, longest if is_named else Cause("event_loop"))
+        yield Claim(unit.arrived_ns, unit.begun_ns, Rank.SERVER, longest if is_named else Cause("event_loop"))
 
     def _loop_blocks(self, unit: Unit) -> Iterator[list[Claim]]:
         """The periods in which two or more looks in a row found the loop running one task of another's."""
@@ -201,7 +204,8 @@ class Evidence:
                 continue
             after = seen[at + 1] if at + 1 < len(seen) else None
             start_ns = (seen[at - 1].last_ns + first_ns) // 2 if at else first_ns
-            block.append(Claim(start_ns, (last_ns + after.first_ns) // 2 if after else last_ns, Rank.LOOP, cause))
+            end_ns = (last_ns + after.first_ns) // 2 if after else last_ns
+            block.append(Claim(start_ns, end_ns, _rank_of(cause), cause))
             if after is None or after.cause is None or after.owner is not owner:
                 if len(block) > 1 or last_ns > first_ns:
                     yield block
@@ -216,7 +220,7 @@ class Evidence:
         is_own = hold.ident in own or (is_loop and any(hold.owner is task for task in unit.asyncio_tasks))
         if not is_one_call:
             if not is_loop and own.isdisjoint(busy):
-                yield Claim(start_ns, end_ns, Rank.CONTENDED_ON_THREAD if own else Rank.CONTENDED, cause, hold)
+                yield Claim(start_ns, end_ns, Rank.CONTENDED_ON_THREAD if own else Rank.CONTENDED, cause)
                 if own and any(overlap_ns(*move, start_ns, end_ns) for move in unit.moves):
                     yield Claim(start_ns, end_ns, Rank.CONTENDED_WHILE_RUNNING, cause)
         elif is_own:  # no look was possible meanwhile
@@ -227,6 +231,12 @@ class Evidence:
             if unit.arrived_ns < start_ns <= unit.begun_ns:  # it began to hold the GIL before the watchdog was due
                 early = cause._replace(kind="event_loop") if is_loop else cause
                 yield Claim(start_ns - 3 * _SLACK_NS, start_ns, Rank.CONTENDED, early)
+
+
+def _rank_of(sighting: Cause) -> Rank:
+    if sighting.kind == "event_loop" and sighting.where is None:
+        return Rank.SERVER
+    return _RANKS.get(sighting.kind, Rank.AWAITING)
 
 
 def _recent_gil_holds(watchdog: Watchdog | None, start_ns: int, end_ns: int) -> list[GilHold]:

@@ -35,6 +35,7 @@ _WAITS = {
     *("multiprocessing.synchronize.Condition.wait", "multiprocessing.process.BaseProcess.join"),
     *("asyncio.locks.Event.wait", "asyncio.locks.Condition.wait", "asyncio.tasks._wait"),
 }
+_SERVING_LOOPS = {"BaseEventLoop._run_once", "Runner.run", "Worker.init_process"}  # the last is gunicorn's
 _ENTERING = ("__enter__", "__aenter__", "enter_context", "enter_async_context", "acquire", "acquire_on_behalf_of")
 _LOCK_NAME = re.compile(r"(?<![bBcC])lock|Lock|(?<![BC])LOCK|(?i:mutex|semaphore|(?<![a-z])sema?(?![a-z]))")
 _LOCK_MADE = re.compile(r"\b(\w+)(?:: *[\w.]+)? *[=:] *(?:[\w.]+\()?[\w.]*?\b(R?Lock|Condition|\w*Semaphore)\b")
@@ -109,6 +110,8 @@ def _entered(code: CodeType, offset: int) -> set[str]:
 def place(stack: Stack) -> tuple[str, str] | None:
     """The qualified name and the place, as `app.py:41 in rerank_route`, of the program's own innermost frame."""
     for code, offset in stack:
+        if code.co_qualname in _SERVING_LOOPS and origin_of(code.co_filename).owner != "program":
+            return None  # the code outside only started the server
         if origin_of(code.co_filename).owner in ("program", "generated"):
             frame = _frame(code, offset)
             if frame.owner == "program":
