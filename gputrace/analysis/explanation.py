@@ -101,7 +101,7 @@ def _units_around(causes: Causes, units: Sequence[Unit], groups: Sequence[Group]
     for number, unit in enumerate(units):
         number_of[unit.rows] = number
     counts = (np.bincount(number_of[causes.members.unit_of(group.tail.rows)] + 1) for group in groups)
-    return [units[each[1:].argmax()] if each[1:].sum() >= each[0] else None for each in counts]
+    return [units[int(each[1:].argmax())] if each[1:].sum() >= each[0] else None for each in counts]
 
 
 def _adds_to(group: Group, unit: Unit | None, unit_is_slow: bool) -> bool:
@@ -120,7 +120,8 @@ def explain(causes: Causes, units: Sequence[Unit], groups: Sequence[Group], find
     around = _units_around(causes, units, groups) if units else [None] * len(groups)
     of_units = [each for unit in units if unit.count >= _FEWEST and (each := _trouble(table, unit))]
     slow_units = {id(each.row) for each in of_units}
-    of_tasks, healthy = [], not of_units and any(row.count >= _FEWEST for row in (*units, *groups))
+    most = max([unit.count for unit in units] + [group.count for group in groups], default=0)
+    of_tasks, healthy = [], not of_units and most >= _FEWEST
     for group, unit in zip(groups, around, strict=True):
         if group.count >= _FEWEST and (trouble := _trouble(table, group)):
             spoken_for = unit is not None and (has_a_tail(unit) or (unit.kind == "request" and unit.count >= _FEWEST))

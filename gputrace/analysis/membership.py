@@ -50,8 +50,8 @@ class Membership:
         self.is_unit: Mask = table.kind >= GROUP
         groups = np.flatnonzero(table.kind == GROUP)
         self.is_unit[groups[_nearest(self.parent, groups, self.is_unit) != ABSENT]] = False
-        above = tasks = table.tasks.astype(np.int32) if self.is_unit.any() else np.empty(0, np.int32)
-        pairs = []
+        tasks: Ints = table.tasks.astype(np.int32) if self.is_unit.any() else np.empty(0, np.int32)
+        above, pairs = tasks, []
         for _ in range(_MOST_NESTED_UNITS):  # a request to another traced service is a unit inside a unit
             above = self.unit_of(above)
             above, tasks = above[above != ABSENT], tasks[above != ABSENT]

@@ -10,30 +10,10 @@ import gputrace
 from gputrace.schema.causes import UNKNOWN, Cause, to_text
 
 from support.saving import save
-from support.scenes import EPOCH_NS, MS, batch, on_stream, process, span
+from support.scenes import MS, batch, on_stream, process
+from support.unit_scenes import LOOP, WORK, group, request, service, task, under
 
-LOOP = Cause("event_loop", "Rerank/forward", "app.py:41 in rerank_route")
-WORK = Cause("work", "embed/infer")
 WORKER = process(pid=200)
-
-
-def request(at, took, causes=None, **fields):
-    text = causes and to_text({cause: time * MS for cause, time in causes.items()})
-    defaults = {"kind": "request", "model": None, "action": "GET /embed", "causes": text}
-    return span(at * MS, end_ns=EPOCH_NS + (at + took) * MS, **defaults | fields)
-
-
-def group(at, took, **fields):
-    return request(at, took, **{"kind": "group", "model": "pipeline", "action": None, "weight": None} | fields)
-
-
-def under(parent, child, through=None):
-    child.trace_id, child.parent_span_id = parent.trace_id, through or parent.span_id
-    return child
-
-
-def task(at, queue=0, run=0, **fields):
-    return span(at * MS, queue * MS, run * MS, **fields)
 
 
 def shares(causes):
@@ -42,28 +22,12 @@ def shares(causes):
     return {(cause["kind"], cause["name"]): round(cause["share"], 3) for cause in causes}
 
 
-def service(slow=None, count=200, took=500, **fields):
-    """Requests of 4 ms that each run a task, of which the last two are slow if they have causes."""
-    records = []
-    for number in range(count):
-        is_slow = slow and number >= count - 2
-        outer = request(number * 1000, took if is_slow else 4, slow if is_slow else None, **fields)
-        records += [outer, under(outer, task(number * 1000 + 1, run=3))]
-    return records
-
-
 def test_requests_are_units_and_not_tasks(report, tmp_path):
     records = service({LOOP: 485, WORK: 3, UNKNOWN: 12})
     records[0].result = "failed"
     result = report(records, "--json")
     (unit,) = result["units"]
-    assert [unit[key] for key in ("kind", "model", "action", "count", "failed")] == [
-        "request",
-        None,
-        "GET /embed",
-        200,
-        1,
-    ]
+    assert unit.items() >= {"kind": "request", "model": None, "action": "GET /embed", "count": 200, "failed": 1}.items()
     assert (unit["total_ns"]["p50"], unit["total_ns"]["max"]) == (4 * MS, 500 * MS)
     assert unit["tail"]["causes"][0] == {**LOOP._asdict(), "share": 0.97}
     assert shares(unit["causes"]) == {LOOP[:2]: 0.541, WORK[:2]: 0.335, ("unknown", None): 0.124}

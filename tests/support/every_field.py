@@ -60,4 +60,18 @@ ADDITIONS = [
     Record("f1" * 16, "f2" * 8, model="copy", exec_ns=10_000, gpu_ns=9_000, gpu_overlapped=True, **_COMMON),
     Record("f3" * 16, "f4" * 8, parent_span_id="f5" * 8, random_trace_id=True, exec_ns=10_000, **_COMMON),
     Record("f6" * 16, "f7" * 8, kind="hidden", size=-3, **_COMMON),
+    Record(
+        "f8" * 16,
+        "f9" * 8,
+        kind="request",
+        action="GET /embed",
+        joined=True,
+        queue_ns=9_000,
+        causes='[["event_loop","rerank","app.py:41 in route",false,9000],["unknown",null,null,false,1000]]',
+        cause_kind="event_loop",
+        cause_name="rerank",
+        cause_where="app.py:41 in route",
+        cause_ns=9_000,
+        **_COMMON,
+    ),
 ]

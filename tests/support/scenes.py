@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import random
 
+from gputrace.schema.causes import Cause, to_text
 from gputrace.schema.record import Link, Record
 
 EPOCH_NS = 1_790_000_000_123_456_789
@@ -98,5 +99,7 @@ def stuck_behind(model, then=0):
 
 def markup_everywhere():
     names = {"executor": MARKUP, "pool": MARKUP, "device": MARKUP, "stream": MARKUP, "gpu_wait_ns": 5, "gpu_ns": 9}
-    records = [dataclasses.replace(record, **names) for record in stuck_behind(MARKUP)]
+    records = [dataclasses.replace(record, **names) for record in stuck_behind(MARKUP, then=100)]
+    causes = to_text({Cause("lock", MARKUP, MARKUP): 90 * MS})
+    records.append(span(0, kind="request", action=MARKUP, end_ns=EPOCH_NS + 90 * MS, causes=causes))
     return [*records, *batch([0, 1], 70 * MS, MS, action=MARKUP), span(0, kind="loss", dropped=2, action=MARKUP)]

@@ -8,6 +8,7 @@ import pytest
 
 from support.saving import save
 from support.scenes import MARKUP, MS, US, batch, gpu_server, markup_everywhere, span, stuck_behind
+from support.unit_scenes import LOOP, service
 
 
 class Page(HTMLParser):
@@ -104,3 +105,9 @@ def test_a_large_recording_keeps_each_slow_task_with_its_blockers_and_says_what_
 )
 def test_the_page_stays_under_5_mb(html_of, scene):
     assert html_of(scene()).stat().st_size < 5_000_000
+
+
+def test_requests_come_first_with_their_causes(html_of):
+    page = Page(html_of(service({LOOP: 500})))
+    assert re.search(r"blocks the event loop.*Try:.*Requests.*100% event loop.*app.py:41.*Time by phase", page.text)
+    assert [label for label, _ in page.data["timeline"]["labels"].values()] == ["embed/infer"]

@@ -67,9 +67,9 @@ def test_the_pointer_zooms_around_itself_and_pans(browser, html_of):
 
 
 def test_the_keyboard_reaches_a_finding_and_steers_the_timeline(browser, html_of):
-    with offline_page(browser, html_of(stuck_behind("rerank"))) as page:
-        findings = ["early/infer" in text for text in page.locator("#findings li").all_inner_texts()]
-        for key in ("Tab", *["Tab"] * findings.index(True), "Tab", "Enter"):
+    quick = [span(-(1 + n) * MS // 10, run=MS // 10, model="early") for n in range(99)]
+    with offline_page(browser, html_of([*quick, *stuck_behind("rerank")])) as page:
+        for key in ("Tab", "Tab", "Enter"):
             page.keyboard.press(key)
         assert "early/infer took 60.0 ms" in page.inner_text("#request")
         start, end = in_view(page)
@@ -85,7 +85,17 @@ def test_the_keyboard_reaches_a_finding_and_steers_the_timeline(browser, html_of
 
 def test_markup_in_names_is_shown_and_not_run(browser, html_of):
     with offline_page(browser, html_of(markup_everywhere())) as page:
-        for part in ("#notes", "#findings", "#phases", "#slowest", "#request", "#depth", "#occupancy", "#batches"):
+        for part in (
+            "#notes",
+            "#findings",
+            "#units",
+            "#phases",
+            "#slowest",
+            "#request",
+            "#depth",
+            "#occupancy",
+            "#batches",
+        ):
             assert MARKUP in page.text_content(part)
         assert page.locator("img").count() == 0
 
