@@ -41,16 +41,16 @@ class Evidence:
         self._stamps = sorted({*period, unit.begun_ns if unit else self.start_ns, *filter(None, stamps)})
         self._progress = sorted([*self._stamps, *[seen_ns for _, seen_ns in (unit.moves if unit else ())]])
 
-    def claims(self) -> Iterator[Claim]:
-        for task in self.tasks:
-            yield from self._of_task(task)
-        yield from self._of_pauses()
-        if self.unit is not None:
-            yield from self._of_thread_calls()
-            yield from self._of_sightings(self.unit)
-            yield from self._of_loop(self.unit)
-            for hold in _recent_gil_holds(self._watchdog, self.start_ns, self.end_ns):
-                yield from self._of_gil(self.unit, hold)
+    def claims(self) -> list[Claim]:
+        found = [claim for task in self.tasks for claim in self._of_task(task)]
+        found += self._of_pauses()
+        if (unit := self.unit) is None:
+            return found
+        found += [*self._of_thread_calls(), *self._of_sightings(unit), *self._of_loop(unit)]
+        for_loop = [claim for claim in found if claim.cause.kind == "event_loop"]
+        for hold in _recent_gil_holds(self._watchdog, self.start_ns, self.end_ns):
+            found += self._of_one_call(unit, hold) if hold.wait.is_one_call else self._of_contention(hold, for_loop)
+        return found
 
     def place_of(self, name: str | None) -> str | None:
         return self._watchdog.places.get(name) if self._watchdog else None
@@ -213,17 +213,24 @@ class Evidence:
                 if last_ns > self.end_ns:
                     return
 
-    def _of_gil(self, unit: Unit, hold: GilHold) -> Iterator[Claim]:
-        (start_ns, end_ns, busy, is_one_call), cause = hold.wait, hold.cause
+    def _of_contention(self, hold: GilHold, for_loop: list[Claim]) -> Iterator[Claim]:
+        """Charge a thread that runs Python with the time in which the unit's thread, or its loop, hardly ran."""
+        (start_ns, end_ns, busy, starved, _), cause = hold.wait, hold.cause
+        own = self._threads_at(start_ns, end_ns)
+        if own and own <= starved:
+            yield Claim(start_ns, end_ns, Rank.CONTENDED_THREAD, cause)
+        if self._loop is not None and self._loop.ident in starved and own.isdisjoint(busy):
+            waits = [(claim.start_ns, claim.end_ns, Rank.CONTENDED_LOOP) for claim in for_loop]
+            for since_ns, until_ns, rank in (*waits, (start_ns, end_ns, Rank.CONTENDED)):
+                if since_ns < end_ns and until_ns > start_ns:
+                    yield Claim(max(start_ns, since_ns), min(end_ns, until_ns), rank, cause)
+
+    def _of_one_call(self, unit: Unit, hold: GilHold) -> Iterator[Claim]:
+        (start_ns, end_ns, busy, _, _), cause = hold.wait, hold.cause
         own = self._threads_at(start_ns, end_ns)
         is_loop = self._loop is not None and hold.ident == self._loop.ident
-        is_own = hold.ident in own or (is_loop and any(hold.owner is task for task in unit.asyncio_tasks))
-        if not is_one_call:
-            if not is_loop and own.isdisjoint(busy):
-                yield Claim(start_ns, end_ns, Rank.CONTENDED_ON_THREAD if own else Rank.CONTENDED, cause)
-                if own and any(overlap_ns(*move, start_ns, end_ns) for move in unit.moves):
-                    yield Claim(start_ns, end_ns, Rank.CONTENDED_WHILE_RUNNING, cause)
-        elif is_own:  # no look was possible meanwhile
+        if hold.ident in own or (is_loop and any(hold.owner is task for task in unit.asyncio_tasks)):
+            # No look was possible meanwhile.
             earlier_ns = max(start_ns - _SLACK_NS, self._stamps[max(bisect_right(self._stamps, start_ns) - 1, 0)])
             yield Claim(max(earlier_ns, unit.begun_ns), end_ns, Rank.CODE, cause._replace(kind="code"))
         elif (hold.ident is not None or own.isdisjoint(busy)) and self._moves_on_after(start_ns, end_ns):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 LONG_WAIT_NS = 15_000_000  # three switch intervals, so one call held the GIL
 
 _CONTENDED_NS, _CONTENDED_WAKE_UPS = 3_000_000, 3
+_LONGEST_TURNS_NS = 60_000_000
 _FEW_THREADS, _CLOCKS_EVERY_NS = 16, 200_000_000
 _LEAST_SHARE = 0.15  # on a busy machine even the holder gets little CPU
 
@@ -18,6 +19,7 @@ class GilWait(NamedTuple):
     start_ns: int
     end_ns: int
     busy: tuple[int, ...]  # the threads that used the CPU meanwhile, the busiest first
+    starved: frozenset[int]  # those that ran a little: waiting for the GIL wakes a thread often, and a sleep does not
     is_one_call: bool  # and not Python code, which gives the GIL up every switch interval
 
 
@@ -44,7 +46,12 @@ class GilGauge:
         used = {ident: ns - before.get(ident, 0) for ident, ns in self._clocks.items()}
         least_ns = _LEAST_SHARE * (late_ns if is_one_call else now_ns - since_ns)
         busy = sorted((ident for ident in used if used[ident] >= least_ns), key=used.__getitem__, reverse=True)
-        return GilWait(due_ns if is_one_call else since_ns, now_ns, tuple(busy), is_one_call) if busy else None
+        if not busy:
+            return None
+        # Beside many threads that run Python, every wake-up is that late.
+        is_one_call = is_one_call and (self._late_wake_ups < _CONTENDED_WAKE_UPS or late_ns > _LONGEST_TURNS_NS)
+        starved = frozenset(ident for ident, used_ns in used.items() if 0 < used_ns < least_ns)
+        return GilWait(due_ns if is_one_call else since_ns, now_ns, tuple(busy), starved, is_one_call)
 
 
 def _cpu_clocks() -> dict[int, int]:

@@ -92,12 +92,7 @@ def match_on_thread():
 @cases("contention")
 def many_releases():
     for _ in range(12):
-        time.sleep(0)
-        small_step()
-
-
-def small_step():
-    time.sleep(0.0001)
+        time.sleep(0.0001)
 
 
 def spin():
