@@ -14,6 +14,7 @@ from gputrace import native
 from gputrace.delivery.registry import open_live_exporter
 from gputrace.delivery.spool import try_writing
 from gputrace.errors import ConfigError, printable
+from gputrace.probes import stacks
 from gputrace.settings import otel, sources
 from gputrace.settings.table import Settings
 
@@ -37,6 +38,8 @@ def command(**flags: object) -> int:
         click.echo("Native extension: in use")
     else:
         click.echo(f"Native extension: not in use, as {reason}. Device timing is as safe without it, and slower.")
+    if (reason := stacks.why_unavailable()) is not None:
+        click.echo(f"Watchdog: none, as {reason}. Waits for a lock, the event loop or the GIL have no known cause.")
     gpus_pass = _check_gpus()
     return 0 if _check_destinations(settings) and gpus_pass else 1
 

@@ -5,7 +5,8 @@ import contextlib
 import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType
+from time import monotonic_ns
+from types import CodeType, FunctionType
 from typing import Any
 
 from gputrace.capture.calls import begin_call
@@ -15,17 +16,22 @@ from gputrace.capture.placement import stream_of_module
 from gputrace.capture.start import add_details, start
 from gputrace.capture.submissions import Submission
 from gputrace.capture.wrapping import is_traced
+from gputrace.core import pauses
 from gputrace.core.arguments import rows_of, subject_of
 from gputrace.core.buffer import buffer
 from gputrace.core.sites import site_for
 from gputrace.core.span import TRACE_BITS, Span, draw_random_ids, inside_explicit_task
 from gputrace.core.values import Failure
+from gputrace.core.worker import this_thread
 from gputrace.pipeline.statistics import Status
+from gputrace.probes import frames, stacks
+from gputrace.probes.collector import LEAST_PAUSE_NS, CollectionTimer
 from gputrace.process import patching
 from gputrace.process.import_hooks import when_imported
 from gputrace.process.threads import log, on_own_thread, report_fault, warn
 from gputrace.queue_waits import tracking as queue_waits
 from gputrace.runtime import runtime
+from gputrace.schema.causes import Cause
 from gputrace.settings import Settings, parse, sources
 from gputrace.settings.run_plan import BOOTSTRAP
 
@@ -52,6 +58,11 @@ class Hooks:
             raise TypeError(f"{name} is not callable")
         patching.patch(owner, name, lambda original: _with_signature(make(original)), key=self)
         self._patched.append((owner, name))
+
+    def add(self, change: patching.Undoable) -> None:
+        """Apply a change that is not a replacement, such as a callback's registration, and undo it with the patches."""
+        patching.add((id(change), "", self), change)
+        self._patched.append((change, ""))
 
     @contextlib.contextmanager
     def expecting_shape(self) -> Iterator[None]:
@@ -131,6 +142,19 @@ def start_attempt(
     span.links = tuple([(ids & TRACE_BITS, ids >> 128, "after") for ids in after])
     span.automatic = True
     return span
+
+
+def time_collections(hooks: Hooks) -> None:
+    hooks.add(CollectionTimer())
+
+
+def note_compilation(start_ns: int, name: str, compiled: CodeType | None = None) -> None:
+    """Note a pause of this thread that ends now. It is placed at the program's call, or else at what was compiled."""
+    end_ns = monotonic_ns()
+    if buffer.on and end_ns - start_ns >= LEAST_PAUSE_NS:
+        place = frames.place(stacks.of_caller()) or (compiled and frames.place(((compiled, 0),)))
+        cause = Cause("compile", name[:200], place[1] if place else None)
+        pauses.recent.append(pauses.Pause(start_ns, end_ns, cause, this_thread.current[1]))
 
 
 def settings_in_force() -> Settings:

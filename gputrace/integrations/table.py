@@ -25,6 +25,9 @@ INTEGRATIONS = (
     Integration("concurrent.futures.process", "futures:install_processes"),
     # Before the rest of PyTorch takes note of `Module.__call__`.
     Integration("torch.nn.modules.module", "pytorch:install", oldest=(2, 3)),
+    Integration("torch._dynamo.convert_frame", "dynamo:install", oldest=(2, 3)),
+    Integration("jax.monitoring", "jax:install", oldest=(0, 6)),
+    Integration("gc", "gc:install"),
     Integration("distributed", "dask:install", oldest=(2025, 1)),
     Integration("dask.local", "dask:install_local", oldest=(2025, 1)),
     Integration("cupy", "cupy:install", oldest=(13,), option="cupy_kernels"),

@@ -7,6 +7,9 @@ def thread_stacks(
 ) -> dict[int, tuple[tuple[CodeType, int], ...]] | None:
     """`gputrace.probes.stacks.of_threads`, or None while another sample is being taken."""
 
+def own_stack() -> tuple[tuple[CodeType, int], ...]:
+    """The calling thread's stack."""
+
 def await_chain(
     gc: ModuleType, coroutine: object, kinds: tuple[tuple[object, ...], ...], /
 ) -> tuple[tuple[CodeType, int], ...] | None:

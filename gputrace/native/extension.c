@@ -4,6 +4,7 @@
 static PyMethodDef functions[] = {
     {"append_if_in_place", gputrace_append_if_in_place, METH_VARARGS, NULL},
     {"await_chain", gputrace_await_chain, METH_VARARGS, NULL},
+    {"own_stack", gputrace_own_stack, METH_NOARGS, NULL},
     {"thread_stacks", gputrace_thread_stacks, METH_VARARGS, NULL},
     {"relay_signal_to", gputrace_relay_signal_to, METH_O, NULL},
     {"wait_for_signal", gputrace_wait_for_signal, METH_NOARGS, NULL},

@@ -9,6 +9,7 @@
 extern PyType_Spec gputrace_event_calls;
 PyObject *gputrace_append_if_in_place(PyObject *module, PyObject *args);
 PyObject *gputrace_await_chain(PyObject *module, PyObject *args);
+PyObject *gputrace_own_stack(PyObject *module, PyObject *nothing);
 PyObject *gputrace_thread_stacks(PyObject *module, PyObject *args);
 PyObject *gputrace_relay_signal_to(PyObject *module, PyObject *address);
 PyObject *gputrace_wait_for_signal(PyObject *module, PyObject *nothing);

@@ -144,6 +144,12 @@ static PyObject *walk_awaits(PyObject *coroutine, PyObject *kinds) {
     return finished(positions);
 }
 
+/* It runs no bytecode and calls no audit hook, so the collector's callbacks may use it. */
+PyObject *gputrace_own_stack(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    PyObject *frame = (PyObject *)PyEval_GetFrame();
+    return stack_from(frame ? frame : Py_None);
+}
+
 PyObject *gputrace_thread_stacks(PyObject *Py_UNUSED(module), PyObject *args) { return sample(args, walk_threads); }
 
 PyObject *gputrace_await_chain(PyObject *Py_UNUSED(module), PyObject *args) { return sample(args, walk_awaits); }

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from types import CodeType
 from typing import NamedTuple, TypeVar
+from weakref import ref
 
 from gputrace.probes.bytecode import UNKNOWN, Listing, Step
 from gputrace.probes.origins import command_text, origin_of, source_of
@@ -56,13 +57,13 @@ class _Frame(NamedTuple):
 
 def _cached(work: Callable[[CodeType, int], _Result]) -> Callable[[CodeType, int], _Result]:
     """Cache by the code's identity: its hash is slow, and equal code objects may come from different files."""
-    results: dict[tuple[int, int], tuple[_Result, CodeType]] = {}
+    results: dict[tuple[int, int], tuple[_Result, ref[CodeType]]] = {}
 
     def cached(code: CodeType, offset: int) -> _Result:
-        if (found := results.get((id(code), offset))) is None:
+        if (found := results.get((id(code), offset))) is None or found[1]() is not code:
             if len(results) >= _MOST_CACHED:
                 results.clear()
-            found = results[id(code), offset] = work(code, offset), code
+            found = results[id(code), offset] = work(code, offset), ref(code)
         return found[0]
 
     return cached

@@ -1,6 +1,7 @@
 """Whose code a file is: the program's, a library's, the standard library's or gputrace's."""
 
 import functools
+import itertools
 import os
 import re
 import sys
@@ -59,13 +60,12 @@ def _main_script() -> str | None:
 
 
 def _is_launcher(file: str) -> bool:
-    return not file.endswith(".py") and os.path.dirname(file) == os.path.dirname(sys.executable or "")
+    return not file.endswith(".py") and os.path.dirname(file).endswith("/bin")
 
 
 def command_text() -> str | None:
     """The program, if it was given with `-c`."""
-    given = sys.orig_argv
-    for flag, text in zip(given[1:], given[2:], strict=False):
+    for flag, text in itertools.pairwise(sys.orig_argv[1:]):
         if re.fullmatch(r"-[bBdEiIOPqsSuv]*c", flag):
             return None if "from multiprocessing." in text else text  # that is how it starts its workers
         if flag == "-m" or flag.endswith(".py"):

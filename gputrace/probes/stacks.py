@@ -8,6 +8,7 @@ from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, Genera
 from typing import Any
 
 from gputrace import native
+from gputrace.process.fork import reset_in_child
 
 Stack = tuple[tuple[CodeType, int], ...]  # each frame's code and `f_lasti`, innermost first
 
@@ -75,6 +76,11 @@ def of_coroutine(coroutine: object) -> Stack:
         return ()
 
 
+def of_caller() -> Stack:
+    """The calling thread's stack, which is safe to walk on any Python."""
+    return _stack_from(sys._getframe(1))
+
+
 def _walk_threads(idents: tuple[int, ...]) -> dict[int, Stack]:
     frames = _current_frames()
     try:
@@ -108,3 +114,7 @@ def _walk_awaits(link: Any) -> Stack:
         if frame is not None:
             positions.append((frame.f_code, frame.f_lasti))
     return tuple(positions[: -_MOST_FRAMES - 1 : -1])
+
+
+# A child that was forked in mid-sample has its collections put off, until a sample ends in it.
+reset_in_child(lambda: of_coroutine(None))
