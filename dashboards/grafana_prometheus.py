@@ -27,6 +27,9 @@ _DESCRIPTIONS = {panel.title: panel.description for panel in PANELS} | {
     "Queue depth": "Tasks that were enqueued and not yet dequeued, at each scrape.",
     "Busy executors": "How many executors the tasks kept busy, on average.",
     "Telemetry lost": "Tasks a second that a destination never got. The counts on this dashboard still include them.",
+    "HTTP requests": "Requests that ended each second.",
+    "HTTP latency": f"From a request's arrival to its last byte, {_BUCKETED}.",
+    "Time by cause": "Seconds of requests and outermost groups each second, by what they went to.",
     "Slowest requests": (
         "The p99 over the whole time range. Metrics hold no single request: the dashboards of spans list those."
     ),
@@ -102,6 +105,9 @@ def _panels() -> list[Any]:
         _chart("Batch size", "short", [_query(" / ".join(batched), *_WHO)]),
         _chart("Telemetry lost", "reqps", _per_second(metrics.DROPPED, "destination")),
         _ranking("Slowest requests", slowest, "p99").span(24),
+        _chart("HTTP requests", "reqps", _per_second(metrics.REQUESTS, "action"), stacked=True),
+        _chart("HTTP latency", "s", _percentiles(_select(metrics.REQUEST_DURATION, "_bucket"), 50, 99)),
+        _chart("Time by cause", "s", _per_second(metrics.CAUSE_TIME, "cause_kind"), stacked=True).span(24),
     ]
 
 

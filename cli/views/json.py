@@ -14,7 +14,7 @@ from gputrace.analysis.report import Report
 from gputrace.analysis.requests import SpanDetail
 from gputrace.analysis.statistics import Figures
 from gputrace.analysis.table.table import PHASES
-from gputrace.analysis.units import Unit
+from gputrace.analysis.units import UnitRow
 
 VERSION = 1
 
@@ -34,7 +34,7 @@ def _causes(causes: Sequence[Share]) -> list[dict[str, Any]]:
     return [cause._asdict() for cause in causes]
 
 
-def _unit(unit: Unit, by: str | None) -> dict[str, Any]:
+def _unit(unit: UnitRow, by: str | None) -> dict[str, Any]:
     return {
         "kind": unit.kind,
         **unit.label._asdict(),

@@ -12,7 +12,7 @@ from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
 from gputrace.analysis.report import Report, analyse, heaviest, heaviest_units
 from gputrace.analysis.table.builder import build_table
 from gputrace.analysis.table.table import PHASES, Device, ExecutorId, Label, shorten
-from gputrace.analysis.units import Unit
+from gputrace.analysis.units import UnitRow
 from gputrace.analysis.wording import counted, duration, percent
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
@@ -36,7 +36,7 @@ def _group_columns(report: Report, groups: Sequence[Group]) -> list[TextColumn]:
     return columns
 
 
-def _latency_columns(rows: Sequence[Group] | Sequence[Unit], failed: Sequence[int]) -> list[TextColumn]:
+def _latency_columns(rows: Sequence[Group] | Sequence[UnitRow], failed: Sequence[int]) -> list[TextColumn]:
     return [
         TextColumn("count", [f"{row.count:,}" for row in rows]),
         TextColumn("failed", [f"{count:,}" for count in failed]),

@@ -90,7 +90,7 @@ class Documents:
             labels = _with_measures(labels, r)
             if r.action_id is not None:
                 labels += f',"action_id":{quoted(r.action_id)}'
-            if r.causes is not None or r.cause_kind is not None:
+            if r.causes or r.cause_kind or r.cause_name or r.cause_where:
                 for field, cause in cause_texts(r):
                     labels += f',"{field}":{quoted(cause)}'
             rest = f',"parent_span_id":"{r.parent_span_id}"' if r.parent_span_id else ""

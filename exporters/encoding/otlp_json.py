@@ -122,7 +122,7 @@ class JsonSpans:
             own = _with_measures("", r)
             if r.action_id is not None:
                 own += f',{{"key":"gputrace.action_id","value":{{"stringValue":{quoted(r.action_id)}}}}}'
-            if r.causes is not None or r.cause_kind is not None:
+            if r.causes or r.cause_kind or r.cause_name or r.cause_where:
                 for field, cause in cause_texts(r):
                     own += f',{{"key":"gputrace.{field}","value":{{"stringValue":{quoted(cause)}}}}}'
             if r.attributes:

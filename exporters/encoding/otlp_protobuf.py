@@ -118,7 +118,7 @@ class ProtobufSpans:
             own = _with_measures(_times(0x39, r.start_ns, 0x41, r.end_ns), r)
             if r.action_id is not None:
                 own += _attribute(_SPAN_ATTRIBUTE, "gputrace.action_id", r.action_id)
-            if r.causes is not None or r.cause_kind is not None:
+            if r.causes or r.cause_kind or r.cause_name or r.cause_where:
                 for field, cause in cause_texts(r):
                     own += _attribute(_SPAN_ATTRIBUTE, f"gputrace.{field}", cause)
             if r.attributes:

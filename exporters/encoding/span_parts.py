@@ -65,6 +65,6 @@ def phase_attributes(task: Record) -> Attributes:
 
 
 def cause_texts(record: Record) -> list[tuple[str, str]]:
-    """The fields and values of a record's causes that are text. Only one with `causes` or `cause_kind` has any."""
+    """The fields and values of a record's causes that are text."""
     fields = ("causes", "cause_kind", "cause_name", "cause_where")
     return [(field, text) for field in fields if (text := getattr(record, field)) is not None]

@@ -12,7 +12,7 @@ from gputrace.analysis.findings import Finding
 from gputrace.analysis.groups import Group
 from gputrace.analysis.sentences import has_a_tail, tail_sentence
 from gputrace.analysis.table.table import ABSENT, Table
-from gputrace.analysis.units import Unit
+from gputrace.analysis.units import UnitRow
 from gputrace.analysis.wording import duration, percent
 
 _CALM = "Nothing stands out: no tail is far above its median, and no wait takes most of the time."
@@ -41,7 +41,7 @@ class Explanation:
 class _Trouble(NamedTuple):
     """What is wrong with a row: its tail is far above its median, or else one wait takes most of all its time."""
 
-    row: Unit | Group
+    row: UnitRow | Group
     in_tail: bool
     causes: tuple[Share, ...]
     lost_ns: float  # by one of those that it delays
@@ -51,23 +51,23 @@ class _Trouble(NamedTuple):
         cause, in_tail = self.causes[0], self.row.tail.causes[0]
         proven = cause[:2] == in_tail[:2] and in_tail.share >= 0.5 and self.lost_ns >= _WORTH_ADVICE_NS
         # A task's own work is all that its row shows, which is no evidence of what to change.
-        return cause_words.advice(cause) if proven and (isinstance(self.row, Unit) or cause.kind in _WAITS) else None
+        return cause_words.advice(cause) if proven and (isinstance(self.row, UnitRow) or cause.kind in _WAITS) else None
 
     @property
     def importance(self) -> tuple[bool, bool, float]:
         return self.advice is not None, self.causes[0].kind in _WAITS, self.lost_ns * self.row.count
 
 
-def _trouble(table: Table, row: Unit | Group) -> _Trouble | None:
+def _trouble(table: Table, row: UnitRow | Group) -> _Trouble | None:
     if row.total is None:
         return None
-    least_ns, usual_ns = _NOTICEABLE_NS[row.kind if isinstance(row, Unit) else "task"], row.total.p50
+    least_ns, usual_ns = _NOTICEABLE_NS[row.kind if isinstance(row, UnitRow) else "task"], row.total.p50
     slowest = table.total_ns[row.tail.rows]
     mean_ns, middle_ns = float(slowest.mean()), int(slowest[len(slowest) // 2])
     # The middle of the tail decides, so that one cold start does not make a service slow.
     if middle_ns >= max(_SLOW * usual_ns, usual_ns + least_ns) or mean_ns >= max(_GLARING * usual_ns, _GLARING_NS):
         return _Trouble(row, True, row.tail.causes, mean_ns - usual_ns)
-    if isinstance(row, Unit):
+    if isinstance(row, UnitRow):
         causes, waited = row.causes, sum(cause.share for cause in row.causes if cause.kind in _WAITS)
     else:
         causes, waited = row.tail.causes, (row.share("queue") or 0) + (row.share("gpu_wait") or 0)
@@ -91,11 +91,11 @@ def _unit_sentence(trouble: _Trouble) -> Sentence:
     return Sentence(text)
 
 
-def _mean_ns(row: Unit | Group) -> float:
+def _mean_ns(row: UnitRow | Group) -> float:
     return row.total.mean if row.total else 0
 
 
-def _units_around(causes: Causes, units: Sequence[Unit], groups: Sequence[Group]) -> list[Unit | None]:
+def _units_around(causes: Causes, units: Sequence[UnitRow], groups: Sequence[Group]) -> list[UnitRow | None]:
     """For each group, the reported unit that most of its tail ran in, if most of it ran in one."""
     number_of = np.full(len(causes.table) + 1, ABSENT, np.int32)  # the extra one is for tasks in no unit
     for number, unit in enumerate(units):
@@ -104,7 +104,7 @@ def _units_around(causes: Causes, units: Sequence[Unit], groups: Sequence[Group]
     return [units[int(each[1:].argmax())] if each[1:].sum() >= each[0] else None for each in counts]
 
 
-def _adds_to(group: Group, unit: Unit | None, unit_is_slow: bool) -> bool:
+def _adds_to(group: Group, unit: UnitRow | None, unit_is_slow: bool) -> bool:
     """Whether a sentence on tasks would neither repeat nor contradict what their unit shows."""
     if unit is None:
         return True
@@ -114,7 +114,9 @@ def _adds_to(group: Group, unit: Unit | None, unit_is_slow: bool) -> bool:
     return theirs.kind not in (*_HOST_WAITS, "batching") or theirs.kind == ours.kind
 
 
-def explain(causes: Causes, units: Sequence[Unit], groups: Sequence[Group], findings: Sequence[Finding]) -> Explanation:
+def explain(
+    causes: Causes, units: Sequence[UnitRow], groups: Sequence[Group], findings: Sequence[Finding]
+) -> Explanation:
     """Explain the slow units, and the slow tasks that no unit speaks for."""
     table = causes.table
     around = _units_around(causes, units, groups) if units else [None] * len(groups)

@@ -15,7 +15,7 @@ from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, exec
 from gputrace.analysis.table.builder import build_table
 from gputrace.analysis.table.selection import EVERYTHING, Selection
 from gputrace.analysis.table.table import GROUP, REQUEST, RESULTS, Ints, Table, shorten
-from gputrace.analysis.units import Unit, summarise_units
+from gputrace.analysis.units import UnitRow, summarise_units
 from gputrace.analysis.wording import counted
 from gputrace.schema.record import Record
 
@@ -33,7 +33,7 @@ class Report:
     start_ns: int  # the period that is reported, since the Unix epoch
     end_ns: int
     by: str | None
-    units: tuple[Unit, ...]
+    units: tuple[UnitRow, ...]
     groups: tuple[Group, ...]
     executors: tuple[ExecutorUse, ...]
     devices: tuple[DeviceUse, ...]
@@ -63,7 +63,7 @@ class Report:
         return None
 
 
-def heaviest_units(units: Sequence[Unit], count: int) -> list[Unit]:
+def heaviest_units(units: Sequence[UnitRow], count: int) -> list[UnitRow]:
     """The units that took most time, requests first, and the most frequent first among those."""
     chosen = sorted(units, key=lambda unit: -(unit.total.sum if unit.total else 0))[:count]
     return sorted(chosen, key=lambda unit: (unit.kind != "request", -unit.count))

@@ -7,7 +7,7 @@ from gputrace.analysis.cause_words import because
 from gputrace.analysis.groups import Group
 from gputrace.analysis.table.table import ABSENT, Table
 from gputrace.analysis.tail import Blocker, Tail
-from gputrace.analysis.units import Unit
+from gputrace.analysis.units import UnitRow
 from gputrace.analysis.wording import percent
 
 _FEWEST_FOR_A_PERCENTILE = 100
@@ -22,7 +22,7 @@ _PHASE_WORDS = {
 }
 
 
-def has_a_tail(row: Group | Unit) -> bool:
+def has_a_tail(row: Group | UnitRow) -> bool:
     return row.count >= _FEWEST_FOR_A_PERCENTILE
 
 

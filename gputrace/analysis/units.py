@@ -21,8 +21,8 @@ class UnitTail:
 
 
 @dataclass(frozen=True, slots=True)
-class Unit:
-    """The units of one kind and label."""
+class UnitRow:
+    """A row of the report: the units of one kind and label."""
 
     kind: str
     label: Label
@@ -36,7 +36,7 @@ class Unit:
     rows: Ints = field(repr=False, compare=False)
 
 
-def summarise_units(causes: Causes, selection: Selection) -> tuple[Unit, ...]:
+def summarise_units(causes: Causes, selection: Selection) -> tuple[UnitRow, ...]:
     """The selected requests and then the groups, each in the order of their names."""
     table, members, units = causes.table, causes.members, []
     for kind in (REQUEST, GROUP):
@@ -47,7 +47,7 @@ def summarise_units(causes: Causes, selection: Selection) -> tuple[Unit, ...]:
             if not len(slowest):  # it was recorded only for a task that blocked others
                 continue
             weights, tail = members.weight[rows], causes.shares(slowest, tail_weights, complete)
-            unit = Unit(
+            unit = UnitRow(
                 kind=KINDS[kind],
                 label=label,
                 by_value=value,

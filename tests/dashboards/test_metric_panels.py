@@ -101,6 +101,7 @@ def test_every_panel_gives_the_figures_of_the_workload(scraped):
         "Batch size": {EMBED: 7.4},
         "Telemetry lost": {"otlp": 12 / seconds},
         "Slowest requests": {name: latency[f"{name} p99"] for name in (EMBED, RERANK, TOKENIZE)},
+        **{title: {} for title in ("HTTP requests", "HTTP latency", "Time by cause")},
     }
     assert panels() == {title: pytest.approx(figures, rel=0.01) for title, figures in expected.items()}
 

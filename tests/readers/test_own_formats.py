@@ -72,7 +72,7 @@ records = st.builds(
     Record,
     **{row.field: st.none() | by_type[row.type] for row in ATTRIBUTES}
     | {
-        "kind": st.sampled_from(["task", "batch", "group", "loss"]),
+        "kind": st.sampled_from(["task", "batch", "group", "request", "loss"]),
         "result": st.sampled_from(["ok", "failed", "cancelled", "abandoned", "unknown"]),
         "kept": st.sampled_from([None, "error", "slow", "blocker"]),
     },

@@ -46,9 +46,9 @@ def test_each_finding_leads_to_the_slowest_task_of_its_own_model(html_of):
     path = html_of(gpu_server(2000))
     timeline = Page(path).data["timeline"]
     findings = re.findall(
-        r'<span>[^<]*?(\w+/infer)[^<]*</span><button type="button" data-row="(\d+)"', path.read_text()
+        r'<span>[^<]*?(\w+/infer)[^<]*(?:<br>.*?)?</span><button type="button" data-row="(\d+)"', path.read_text()
     )
-    assert len(findings) == 3
+    assert len(findings) == 2
     tasks = timeline["tasks"]
     for name, row in findings:
         own = [at for at, label in enumerate(tasks["label"]) if timeline["labels"][str(label)][0] == name]

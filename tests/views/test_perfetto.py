@@ -180,3 +180,11 @@ def test_perfetto_shows_names_as_they_were_given(engine, tmp_path):
         # The engine leaves a backslash escaped.
         names = {row["name"].replace("\\\\", "\\") for row in trace.query("select name from slice")}
     assert names == {*ODD_NAMES[:2], "ends in \\ ", "two␊lines␀", *ODD_NAMES[4:]}
+
+
+def test_a_request_is_a_span_and_no_work(tmp_path):
+    path = export(
+        [span(0, MS, kind="request", model=None, action="GET /a", end_ns=EPOCH_NS + 5 * MS)], tmp_path / "t.json"
+    )
+    assert [(event["cat"], event["name"]) for event in events(path, "b")][0] == ("request", "GET /a (request)")
+    assert (events(path, "X"), events(path, "C")) == ([], [])
