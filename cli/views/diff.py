@@ -12,7 +12,7 @@ from gputrace.analysis.wording import counted, duration
 from .json import VERSION
 from .terminal import Terminal, TextColumn
 
-_VERDICTS = {"same": "within noise", "too_few": "too few tasks", "unmeasured": "one side only"}
+_VERDICTS = {"same": "within noise", "too_few": "too few {}s", "unmeasured": "one side only"}
 
 
 def _grew(growth: Growth | None) -> dict[str, Any] | None:
@@ -76,6 +76,7 @@ def _tasks(profile: Profile) -> str:
 def _print_group(terminal: Terminal, group: Comparison, name: str) -> None:
     changes = group.changes
     verdicts = ["REGRESSION" if c.regression else _VERDICTS.get(c.verdict, c.verdict) for c in changes]
+    verdicts = [verdict.format(group.after.kind) for verdict in verdicts]
     terminal.heading(f"{name}: {_tasks(group.before)} {group.before.kind}s before, {_tasks(group.after)} after")
     terminal.table(
         [TextColumn("metric", [f"{change.metric}{' *' * change.gated}" for change in changes], left=True)],

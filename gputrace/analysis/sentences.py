@@ -23,7 +23,7 @@ _PHASE_WORDS = {
 
 
 def has_a_tail(row: Group | UnitRow) -> bool:
-    return row.count >= _FEWEST_FOR_A_PERCENTILE
+    return (row.count if row.tail.complete else min(row.count, len(row.rows))) >= _FEWEST_FOR_A_PERCENTILE
 
 
 def _behind(causes: Sequence[Blocker], group: Group) -> str:

@@ -85,18 +85,8 @@ def test_the_keyboard_reaches_a_finding_and_steers_the_timeline(browser, html_of
 
 def test_markup_in_names_is_shown_and_not_run(browser, html_of):
     with offline_page(browser, html_of(markup_everywhere())) as page:
-        for part in (
-            "#notes",
-            "#findings",
-            "#units",
-            "#phases",
-            "#slowest",
-            "#request",
-            "#depth",
-            "#occupancy",
-            "#batches",
-        ):
-            assert MARKUP in page.text_content(part)
+        for part in ("notes", "findings", "units", "phases", "slowest", "request", "depth", "occupancy", "batches"):
+            assert MARKUP in page.text_content(f"#{part}")
         assert page.locator("img").count() == 0
 
 

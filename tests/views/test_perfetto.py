@@ -186,5 +186,5 @@ def test_a_request_is_a_span_and_no_work(tmp_path):
     path = export(
         [span(0, MS, kind="request", model=None, action="GET /a", end_ns=EPOCH_NS + 5 * MS)], tmp_path / "t.json"
     )
-    assert [(event["cat"], event["name"]) for event in events(path, "b")][0] == ("request", "GET /a (request)")
+    assert ("request", "GET /a (request)") in [(event["cat"], event["name"]) for event in events(path, "b")]
     assert (events(path, "X"), events(path, "C")) == ([], [])

@@ -118,7 +118,7 @@ function paintTrack(track, project) {
 }
 
 function paintMarkers(project) {
-  write("Slow requests", theme.colour("muted"), 10, RULER + MARKERS / 2, gutter() - 16);
+  write("Slow tasks", theme.colour("muted"), 10, RULER + MARKERS / 2, gutter() - 16);
   for (const task of slowest.toReversed()) {
     const place = project(task.start, task.start);
     if (!place) continue;
@@ -131,7 +131,7 @@ function paintMarkers(project) {
 
 function paintRequest(task, project) {
   const top = RULER + MARKERS + 4;
-  write(task ? "Selected request" : "Nothing selected", theme.colour(task ? "text" : "muted"), 10, top + 9, gutter() - 16);
+  write(task ? "Selected task" : "Nothing selected", theme.colour(task ? "text" : "muted"), 10, top + 9, gutter() - 16);
   for (const phase of task ? PHASES : []) {
     const onStream = phase.startsWith("gpu");
     const place = task[phase] > 0 && (HAS_STREAMS || !onStream) && project(...interval(task, phase));

@@ -61,7 +61,7 @@ function describe(task) {
     button.ariaPressed = listed === task;
     button.tabIndex = listed === stop ? 0 : -1;
   }
-  if (!task) return byId("request").replaceChildren(note("Select a request to see what it waited behind."));
+  if (!task) return byId("request").replaceChildren(note("Select a task to see what it waited behind."));
   const result = data.timeline.results[task.result];
   const facts = [task.batch > 1 && `in a batch of ${task.batch}`, !["ok", "unknown"].includes(result) && result];
   const phases = PHASES.filter((phase) => task[phase] >= 0);
