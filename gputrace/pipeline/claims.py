@@ -28,7 +28,7 @@ class Rank(IntEnum):
     AWAITED_WORK = auto()
     AWAITING = auto()
     CONTENDED = auto()
-    SERVER = auto()  # the loop runs none of the program's code, and may itself be waiting for the GIL
+    SERVER = auto()  # before the server began it
 
 
 class Claim(NamedTuple):

@@ -215,11 +215,11 @@ class Evidence:
 
     def _of_contention(self, hold: GilHold, for_loop: list[Claim]) -> Iterator[Claim]:
         """Charge a thread that runs Python with the time in which the unit's thread, or its loop, hardly ran."""
-        (start_ns, end_ns, busy, starved, _), cause = hold.wait, hold.cause
+        (start_ns, end_ns, _, starved, _), cause = hold.wait, hold.cause
         own = self._threads_at(start_ns, end_ns)
         if own and own <= starved:
             yield Claim(start_ns, end_ns, Rank.CONTENDED_THREAD, cause)
-        if self._loop is not None and self._loop.ident in starved and own.isdisjoint(busy):
+        if self._loop is not None and self._loop.ident in starved and own <= starved:
             waits = [(claim.start_ns, claim.end_ns, Rank.CONTENDED_LOOP) for claim in for_loop]
             for since_ns, until_ns, rank in (*waits, (start_ns, end_ns, Rank.CONTENDED)):
                 if since_ns < end_ns and until_ns > start_ns:
@@ -241,8 +241,6 @@ class Evidence:
 
 
 def _rank_of(sighting: Cause) -> Rank:
-    if sighting.kind == "event_loop" and sighting.where is None:
-        return Rank.SERVER
     return _RANKS.get(sighting.kind, Rank.AWAITING)
 
 

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
+from itertools import takewhile
 from types import CodeType
 from typing import NamedTuple, TypeVar
 from weakref import ref
@@ -108,11 +109,14 @@ def _entered(code: CodeType, offset: int) -> set[str]:
     return listing.entered_at(offset)
 
 
+def _is_served(position: tuple[CodeType, int]) -> bool:
+    """Whether it is not yet a server's loop, outside which the code only started the server."""
+    return position[0].co_qualname not in _SERVING_LOOPS or origin_of(position[0].co_filename).owner == "program"
+
+
 def place(stack: Stack) -> tuple[str, str] | None:
     """The qualified name and the place, as `app.py:41 in rerank_route`, of the program's own innermost frame."""
-    for code, offset in stack:
-        if code.co_qualname in _SERVING_LOOPS and origin_of(code.co_filename).owner != "program":
-            return None  # the code outside only started the server
+    for code, offset in takewhile(_is_served, stack):
         if origin_of(code.co_filename).owner in ("program", "generated"):
             frame = _frame(code, offset)
             if frame.owner == "program":
@@ -122,7 +126,7 @@ def place(stack: Stack) -> tuple[str, str] | None:
 
 def function(stack: Stack) -> str | None:
     """The module and name of the innermost function of a library, or else of the innermost of all."""
-    for position in stack:
+    for position in takewhile(_is_served, stack):
         if (frame := _frame(*position)).owner in ("program", "library"):
             return frame.name
     return _frame(*stack[0]).name if stack else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 LONG_WAIT_NS = 15_000_000  # three switch intervals, so one call held the GIL
 
-_CONTENDED_NS, _CONTENDED_WAKE_UPS = 3_000_000, 3
+_CONTENDED_NS, _CONTENDED_WAKE_UPS, _MOST_COUNTED = 3_000_000, 3, 5
 _LONGEST_TURNS_NS = 60_000_000
 _FEW_THREADS, _CLOCKS_EVERY_NS = 16, 200_000_000
 _LEAST_SHARE = 0.15  # on a busy machine even the holder gets little CPU
@@ -33,7 +33,8 @@ class GilGauge:
     def measure(self, due_ns: int, now_ns: int) -> GilWait | None:
         """Note a wake-up, and return the wait that it shows, if any."""
         late_ns = now_ns - due_ns
-        self._late_wake_ups = self._late_wake_ups + 1 if late_ns >= _CONTENDED_NS else 0
+        # One prompt wake-up does not end a contention, as the holder may just have let go.
+        self._late_wake_ups = max(0, min(self._late_wake_ups + (1 if late_ns >= _CONTENDED_NS else -1), _MOST_COUNTED))
         is_one_call = late_ns >= LONG_WAIT_NS
         is_waiting = is_one_call or self._late_wake_ups >= _CONTENDED_WAKE_UPS
         before, since_ns, queued_ns = self._clocks, self._read_ns, self._queued_ns
@@ -41,7 +42,9 @@ class GilGauge:
             self._clocks, self._read_ns = _cpu_clocks(), now_ns
         if self._late_wake_ups or now_ns - self._queue_read_ns > _CLOCKS_EVERY_NS:
             self._queued_ns, self._queue_read_ns = _run_queue_ns(), now_ns
-        if not is_waiting or self._queued_ns - queued_ns > late_ns / 2:  # what it waited for was a CPU
+        if (
+            not is_waiting or self._queued_ns - queued_ns > max(late_ns, _CONTENDED_NS) / 2
+        ):  # what it waited for was a CPU
             return None
         used = {ident: ns - before.get(ident, 0) for ident, ns in self._clocks.items()}
         least_ns = _LEAST_SHARE * (late_ns if is_one_call else now_ns - since_ns)
@@ -50,7 +53,7 @@ class GilGauge:
             return None
         # Beside many threads that run Python, every wake-up is that late.
         is_one_call = is_one_call and (self._late_wake_ups < _CONTENDED_WAKE_UPS or late_ns > _LONGEST_TURNS_NS)
-        starved = frozenset(ident for ident, used_ns in used.items() if 0 < used_ns < least_ns)
+        starved = frozenset(ident for ident, used_ns in used.items() if 0 < used_ns < used[busy[0]] / 2)
         return GilWait(due_ns if is_one_call else since_ns, now_ns, tuple(busy), starved, is_one_call)
 
 
