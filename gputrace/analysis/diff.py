@@ -9,6 +9,7 @@ import numpy as np
 
 from gputrace.analysis.blame import Blame
 from gputrace.analysis.causes import Causes, Share
+from gputrace.analysis.sentences import FEWEST_FOR_A_TAIL
 from gputrace.analysis.statistics import Estimate, estimate, log_ns
 from gputrace.analysis.table.selection import EVERYTHING, Selection, split_groups
 from gputrace.analysis.table.table import GROUP, PHASES, RESULTS, Label, Table
@@ -16,7 +17,6 @@ from gputrace.analysis.units import summarise_units
 from gputrace.schema.record import AttributeValue
 
 TIMES = ("total", *PHASES)
-_FEWEST_FOR_A_TAIL = 100
 
 Verdict = Literal["slower", "faster", "same", "too_few", "unmeasured"]
 
@@ -159,7 +159,7 @@ def _change(metric: Metric, before: Estimate | None, after: Estimate | None, gat
 def _growth(before: Profile, after: Profile, changes: Collection[Change]) -> Growth | None:
     """The cause that grew most, if the unit became slower. A p99 that doubled counts even if it cannot be judged."""
     slower = {c.metric.statistic for c in changes if c.verdict == "slower"}
-    if min(before.count, after.count) >= _FEWEST_FOR_A_TAIL:
+    if min(before.count, after.count) >= FEWEST_FOR_A_TAIL:
         slower |= {c.metric.statistic for c in changes if c.verdict == "too_few" and (c.change or 0) >= 1}
     if not slower or not after.causes_ns:
         return None

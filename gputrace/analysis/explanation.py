@@ -10,7 +10,7 @@ from gputrace.analysis import cause_words
 from gputrace.analysis.causes import Causes, Share
 from gputrace.analysis.findings import Finding
 from gputrace.analysis.groups import Group
-from gputrace.analysis.sentences import has_a_tail, tail_sentence
+from gputrace.analysis.sentences import FEWEST_FOR_A_TAIL, has_a_tail, tail_sentence
 from gputrace.analysis.table.table import ABSENT, Table
 from gputrace.analysis.units import UnitRow
 from gputrace.analysis.wording import duration, percent
@@ -50,6 +50,7 @@ class _Trouble(NamedTuple):
     def advice(self) -> str | None:
         cause, in_tail = self.causes[0], self.row.tail.causes[0]
         proven = cause[:2] == in_tail[:2] and in_tail.share >= 0.5 and self.lost_ns >= _WORTH_ADVICE_NS
+        proven &= self.row.tail.complete or len(self.row.rows) >= FEWEST_FOR_A_TAIL
         # A task's own work is all that its row shows, which is no evidence of what to change.
         return cause_words.advice(cause) if proven and (isinstance(self.row, UnitRow) or cause.kind in _WAITS) else None
 

@@ -10,7 +10,7 @@ from gputrace.analysis.tail import Blocker, Tail
 from gputrace.analysis.units import UnitRow
 from gputrace.analysis.wording import percent
 
-_FEWEST_FOR_A_PERCENTILE = 100
+FEWEST_FOR_A_TAIL = 100
 _WORTH_NAMING = 0.1
 _PHASE_WORDS = {
     "queue": "in queue",
@@ -23,7 +23,7 @@ _PHASE_WORDS = {
 
 
 def has_a_tail(row: Group | UnitRow) -> bool:
-    return (row.count if row.tail.complete else min(row.count, len(row.rows))) >= _FEWEST_FOR_A_PERCENTILE
+    return row.count >= FEWEST_FOR_A_TAIL
 
 
 def _behind(causes: Sequence[Blocker], group: Group) -> str:

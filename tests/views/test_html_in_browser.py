@@ -76,8 +76,9 @@ def test_the_keyboard_reaches_a_finding_and_steers_the_timeline(browser, html_of
         for key in ("+", "ArrowRight"):
             page.keyboard.press(key)
         assert in_view(page) == pytest.approx((start + (end - start) * 0.35, start + (end - start) * 0.85))
-        page.keyboard.press("n")
-        assert "rerank/infer took 300 ms" in page.inner_text("#request")
+        for key in ("n", "p", "p", "p"):
+            page.keyboard.press(key)
+        assert "embed/infer took 291 ms" in page.inner_text("#request")
         for key in ("Tab", "ArrowDown"):
             page.keyboard.press(key)
         assert "embed/infer" in page.inner_text("#slowest [aria-pressed=true]:focus")
