@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from time import monotonic_ns
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from gputrace.capture.batches import begin_batch
 from gputrace.capture.calls import start_waited
@@ -23,11 +23,31 @@ from gputrace.queue_waits.consumers import Arrival
 from gputrace.schema.tracecontext import Identity
 
 
+class Origin(NamedTuple):
+    """When and where calls were asked for, if another thread gives them to the pool."""
+
+    enqueued_ns: int | None  # None if each call waits only from when it is given
+    parent: object
+    is_inside_task: bool
+
+    @classmethod
+    def here(cls, enqueued_ns: int | None) -> Self:
+        parent = surrounding_parent()
+        return cls(enqueued_ns, parent and portable(parent), inside_explicit_task())
+
+
+def is_task_already(function: object) -> bool:
+    return is_traced(function) or isinstance(function, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
 class Submission:
     """What the pool is given to run. It holds the arguments, so that they are pickled before the tasks are sent."""
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin | None = None
+    ) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
+        self._origin = origin
         self._offer: list[Arrival] | None = None  # the waits, for a function that is a task already
         self._labels = Labels()
         self._parent: Identity | None = None  # for a call that is not recorded
@@ -41,15 +61,17 @@ class Submission:
         `inner` is the program's own function and `bound` its first arguments. With `is_chunk` it is called many times.
         Work that came to an elastic pool from a queue waited for that queue's consumer, and not for the pool.
         """
-        now = monotonic_ns()
-        is_task = is_traced(inner) or isinstance(inner, getattr(sys.modules.get("torch.nn"), "Module", ()))
-        if (is_task and is_chunk) or (not is_task and inside_explicit_task()):
-            if (scope := innermost.get()) is not None:
+        now, is_task = monotonic_ns(), is_task_already(inner)
+        origin, self._origin = self._origin or Origin(now, None, inside_explicit_task()), None
+        if (is_task and is_chunk) or (not is_task and origin.is_inside_task):
+            if type(origin.parent) is Identity:
+                self._parent = origin.parent
+            elif (scope := innermost.get()) is not None:
                 self._parent = identity_of(scope)
             return self._parent is not None
         labels = Labels(action=name_of(inner), pool=pool)
         claimed = consumers.claim(labels[:2], None, bound + self.args, self.kwargs)
-        waits = claimed or [Arrival(now, None, None, None, False)]
+        waits = claimed or [Arrival(origin.enqueued_ns, None, origin.parent, None, False)]
         if waits[0].queue is not None and is_elastic:
             labels = labels._replace(pool=None, executor=waits[0].queue)
         waits = [

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 from gputrace.core.buffer import buffer
 from gputrace.core.span import Span, first_open, get_innermost
@@ -12,6 +12,9 @@ from gputrace.schema.tracecontext import RANDOM_BITS, ForeignParent, Identity, P
 Value = TypeVar("Value")
 
 _MOST_TRACES = 8192
+_FIELD_TYPES: dict[type[Identity | ForeignParent], list[type]] = {
+    kind: list(get_type_hints(kind).values()) for kind in (Identity, ForeignParent)
+}
 
 # With a rate per model, a trace's first task decides for the later ones that know it only by its id.
 _thresholds: dict[int, int] = {}
@@ -117,8 +120,27 @@ def portable(parent: Any) -> Identity | ForeignParent:
     """What `surrounding_parent` gave, as plain values for another process."""
     if isinstance(parent, Span):
         return identity_of(parent)
+    if isinstance(parent, Identity | ForeignParent):  # it came from another process
+        return parent
     state = parent.trace_state.to_header() if parent.trace_state else ""
     return ForeignParent(parent.trace_id, parent.span_id, int(parent.trace_flags), state)
+
+
+def plain_parent(parent: object) -> tuple[Any, ...] | None:
+    """What `surrounding_parent` gave, as built-in values that a process without gputrace can receive too."""
+    return None if parent is None else tuple(portable(parent))
+
+
+def parent_from(plain: Any) -> Identity | ForeignParent | None:
+    """The parent that `plain_parent` gave. Anything else is no parent, as it may have come through a broker."""
+    if not isinstance(plain, tuple | list):
+        return None
+    for kind, types in _FIELD_TYPES.items():
+        fields = plain[: len(types)]  # a later version may have more
+        if [type(field) for field in fields] == types:
+            parent = kind(*fields)
+            return parent if 0 < parent.trace_id < 1 << 128 and 0 < parent.span_id < 1 << 64 else None
+    return None
 
 
 def as_current_span(span: Span) -> AbstractContextManager[None]:

@@ -12,11 +12,13 @@ from gputrace.capture.calls import begin_call
 from gputrace.capture.device_use import note_device_work, traced_call
 from gputrace.capture.pickling import clock_name
 from gputrace.capture.placement import stream_of_module
+from gputrace.capture.remote_work import begin_arrived, start_arrived
 from gputrace.capture.start import add_details, start
-from gputrace.capture.submissions import Submission
+from gputrace.capture.submissions import Origin, Submission, is_task_already
 from gputrace.capture.wrapping import is_traced
 from gputrace.core.arguments import rows_of, subject_of
 from gputrace.core.buffer import buffer
+from gputrace.core.identity import parent_from, plain_parent, surrounding_parent
 from gputrace.core.sites import site_for
 from gputrace.core.span import TRACE_BITS, Span, draw_random_ids, inside_explicit_task
 from gputrace.core.values import Failure
@@ -25,15 +27,41 @@ from gputrace.process import patching
 from gputrace.process.import_hooks import when_imported
 from gputrace.process.threads import log, on_own_thread, report_fault, warn
 from gputrace.queue_waits import tracking as queue_waits
+from gputrace.queue_waits.consumers import Arrival
 from gputrace.runtime import runtime
 from gputrace.settings import Settings, parse, sources
 from gputrace.settings.run_plan import BOOTSTRAP
 
 # What is passed on from elsewhere, beside the names that are defined here.
 __all__ = [
-    "BOOTSTRAP", "Failure", "Span", "Status", "Submission", "clock_name", "draw_random_ids", "inside_explicit_task",
-    "is_traced", "log", "note_device_work", "on_own_thread", "queue_waits", "report_fault", "rows_of", "runtime",
-    "stream_of_module", "subject_of", "traced_call", "when_imported",
+    "BOOTSTRAP",
+    "Arrival",
+    "Failure",
+    "Origin",
+    "Span",
+    "Status",
+    "Submission",
+    "begin_arrived",
+    "clock_name",
+    "draw_random_ids",
+    "inside_explicit_task",
+    "is_task_already",
+    "is_traced",
+    "log",
+    "note_device_work",
+    "on_own_thread",
+    "parent_from",
+    "plain_parent",
+    "queue_waits",
+    "report_fault",
+    "rows_of",
+    "runtime",
+    "start_arrived",
+    "stream_of_module",
+    "subject_of",
+    "surrounding_parent",
+    "traced_call",
+    "when_imported",
 ]  # fmt: skip
 
 _DEFAULTS = Settings()

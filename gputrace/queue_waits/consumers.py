@@ -1,6 +1,7 @@
 """What each consumer has taken from queues, and has done no traced work for yet."""
 
 import itertools
+import os
 import threading
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -40,7 +41,7 @@ class Consumer:
 
     def __init__(self, owner: object = None) -> None:
         self.owner = owner
-        self.number = next(_numbers)
+        self.number = next(_numbers) << 32 | os.getpid()  # it is sent with items to other processes
         self.served: frozenset[int] = frozenset()  # the other consumers whose items its latest work was for
         self.held: list[DequeuedItem] = []
         self.offer: list[Arrival] | None = None  # from a pool, to the traced function that it is about to call

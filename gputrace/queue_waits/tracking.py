@@ -11,19 +11,23 @@ from typing import Any
 from weakref import ref
 
 from gputrace.core.buffer import buffer
-from gputrace.core.identity import otel, surrounding_parent
+from gputrace.core.identity import otel, parent_from, plain_parent, surrounding_parent
 from gputrace.core.span import Span, innermost, inside_explicit_task
 from gputrace.process.threads import on_own_thread, report_fault
 from gputrace.queue_waits.consumers import Consumer, of_task, of_thread
-from gputrace.queue_waits.enqueue_times import QueueState, Stamp, new_queue_state, queue_states
+from gputrace.queue_waits.enqueue_times import UNSTAMPED, QueueState, Stamp, new_queue_state, queue_states
 
 # Their queues hold connections, log lines, a server's own events or prefetched data, or have a hook of their own.
 _IGNORED = (
     *("concurrent.futures.", "dask.", "distributed.", "gputrace.", "logging.", "opentelemetry.", "redis."),
     *("sqlalchemy.", "torch.", "urllib3.", "asyncpg.", "psycopg_pool.", "uvicorn.", "hypercorn.", "websockets."),
+    *("celery.", "kombu.", "litserve.", "multiprocessing."),
 )
-_ONE_AT_A_TIME = ("anyio.", "cheroot.", "multiprocessing.pool.")
-_QUEUE_MODULES = ("queue", "asyncio.queues", "gputrace.integrations.queues", __name__)
+_ONE_AT_A_TIME = ("anyio.", "cheroot.")
+_QUEUE_MODULES = (
+    *("queue", "asyncio.queues", "multiprocessing.queues"),
+    *("gputrace.integrations.queues", "gputrace.integrations.multiprocessing", __name__),
+)
 
 # Up to Python 3.11, `wait_for(queue.get(), ...)` runs the `get` as a task of its own, as `create_task` always does.
 _asker: ContextVar[Consumer | None] = ContextVar("gputrace.asker", default=None)
@@ -58,19 +62,45 @@ def before_put(queue: Any, item: object, depth: Callable[[Any], int | None], is_
         state = queue_states.get(id(queue)) or _first_use(queue)
         if state.ignored:
             return None
-        consumer = of_task.get() if is_asyncio else of_thread.consumer
-        stamp = consumer.give(item, state) if consumer is not None else None
-        if stamp is None:
-            parent = surrounding_parent() if innermost.get() is not None or otel.current() else None
-            if isinstance(parent, Span) and parent.automatic:  # a producer's loop is not one trace
-                parent = None
-            now = monotonic_ns()
-            stamp = Stamp(now, parent) if consumer is None else Stamp(now, parent, consumer.number, consumer.served)
-        state.stamp(id(item), stamp, depth(queue))
+        state.stamp(id(item), _stamp_of(item, state, of_task.get() if is_asyncio else of_thread.consumer), depth(queue))
     except Exception:
         report_fault()
         return None
     return state
+
+
+def _stamp_of(item: object, state: QueueState, consumer: Consumer | None) -> Stamp:
+    if consumer is not None and (first := consumer.give(item, state)) is not None:
+        return first
+    parent = surrounding_parent() if innermost.get() is not None or otel.current() else None
+    if isinstance(parent, Span) and parent.automatic:  # a producer's loop is not one trace
+        parent = None
+    now = monotonic_ns()
+    return Stamp(now, parent) if consumer is None else Stamp(now, parent, consumer.number, consumer.served)
+
+
+def before_send(queue: object, item: object) -> tuple[Any, ...] | None:
+    """The stamp, as built-in values, that must go with an item to another process."""
+    if item is None or not buffer.on or type(item) is LogRecord:
+        return None
+    state = queue_states.get(id(queue)) or _first_use(queue)
+    if state.ignored:
+        return None
+    enqueued_ns, parent, producer, answers = _stamp_of(item, state, of_thread.consumer)
+    return enqueued_ns, plain_parent(parent), producer, answers
+
+
+def after_receive(queue: object, item: object, sent: tuple[Any, ...] | None, pool: Callable[[Any], str]) -> None:
+    """Give the thread an item from another process. `pool` names the queue as all its consumers' processes do."""
+    if item is None or not buffer.on or type(item) is LogRecord:
+        return
+    state = queue_states.get(id(queue)) or _first_use(queue)
+    if state.ignored or inside_explicit_task():
+        return
+    if state.pool is None:
+        state.name = state.pool = pool(queue)
+    stamp = UNSTAMPED if sent is None else Stamp(sent[0], parent_from(sent[1]), sent[2], sent[3])
+    of_thread.consumer.take(item, state, stamp, monotonic_ns())
 
 
 def before_get(queue: object) -> None:
