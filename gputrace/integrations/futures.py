@@ -13,7 +13,10 @@ from typing import Any
 from gputrace.integrations import api
 
 # Their own hooks or tasks say more, or the work is no part of serving.
-_IGNORED = ("dask.", "distributed.", "gputrace.", "opentelemetry.", "queue.", "transformers.core_model_loading.")
+_IGNORED = (
+    *("dask.", "distributed.", "gputrace.", "opentelemetry.", "queue.", "transformers.core_model_loading."),
+    *("celery.", "litserve."),
+)
 
 _numbers = itertools.count()
 _process_pools: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
