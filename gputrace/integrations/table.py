@@ -23,6 +23,12 @@ INTEGRATIONS = (
     Integration("asyncio.queues", "queues:install_asyncio"),
     Integration("concurrent.futures.thread", "futures:install_threads"),
     Integration("concurrent.futures.process", "futures:install_processes"),
+    Integration("multiprocessing.pool", "multiprocessing:install_pools"),
+    Integration("multiprocessing.queues", "multiprocessing:install_queues"),
+    Integration("celery.app.amqp", "celery:install_publisher", oldest=(5, 3)),
+    Integration("celery.app.trace", "celery:install_tracer", oldest=(5, 3)),
+    Integration("celery.worker.request", "celery:install_receiver", oldest=(5, 3)),
+    Integration("litserve", "litserve:install", oldest=(0, 2)),
     # Before the rest of PyTorch takes note of `Module.__call__`.
     Integration("torch.nn.modules.module", "pytorch:install", oldest=(2, 3)),
     Integration("distributed", "dask:install", oldest=(2025, 1)),
