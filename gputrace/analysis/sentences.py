@@ -33,6 +33,8 @@ def _behind(causes: Sequence[Cause], group: Group) -> str:
         text += f" and {share} behind {work}" if text else f", {share} of that behind {work}"
         if cause.place and (following is None or following.place != cause.place):
             text += f" on {cause.place}"
+        if cause.label == group.label and (inside := group.tail.inside_blockers):
+            text += f" (mostly their {inside})"
     return text
 
 
@@ -67,6 +69,10 @@ def _tail_sentence(table: Table, group: Group) -> str:
         slowest = "the slowest" if len(tail.rows) == 1 else f"the slowest {len(tail.rows):,}"
         spent = f"took {took} and spent {share} of its" if len(tail.rows) == 1 else f"spent {share} of their"
         sentence = f"{few}; {slowest} {spent} time {where}"
+    if tail.phase == "exec" and tail.inside_blockers and tail.complete and not tail.shares["gpu_wait"]:
+        # A few heavy requests fill the tail, and hide the light ones that waited behind them.
+        named = [cause for cause in tail.blocked_by[:2] if cause.share >= _WORTH_NAMING]
+        return f"{sentence} and {percent(tail.shares['queue'])} in queue{_behind(named, group)}."
     if tail.phase not in ("queue", "gpu_wait") or not tail.share:
         return f"{sentence}."
     explained = sum(cause.share for cause in tail.phase_blocked_by)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gputrace.analysis.blame import Blame
+from gputrace.analysis.blame import Blame, Charges
 from gputrace.analysis.intervals import overlap_ns
 from gputrace.analysis.table.table import KEPT, Floats, Ints, Label, Table
 
@@ -33,6 +33,7 @@ class Tail:
     shares: Mapping[str, float]  # by the names in TAIL_PHASES; they add up to 1
     complete: bool  # sampling left out none of these tasks, nor what they waited behind
     rows: Ints = field(repr=False, compare=False)  # slowest first
+    inside_blockers: Label | None = None  # where they waited behind their own kind: what that mostly ran
 
 
 def exclusive_ns(table: Table, rows: Ints) -> dict[str, Ints]:
@@ -79,6 +80,26 @@ def _causes(table: Table, blocks: Iterable[tuple[Ints, Floats, str | None]], wai
     return tuple(sorted(causes, key=lambda cause: (-round(cause.share, 12), cause.label.order)))
 
 
+def _inside_own_kind(table: Table, charges: list[Charges], own: int) -> Label | None:
+    """The child that took over half of the wait behind tasks with the waiters' own label, which says little itself."""
+    queued = [each for each in charges if each.phase == "queue"]
+    if not queued:
+        return None
+    rows, at = np.unique(np.concatenate([each.rows for each in queued]), return_inverse=True)
+    blocked_ns = np.bincount(at, np.concatenate([each.blocked_ns for each in queued]), len(rows))
+    rows, blocked_ns = rows[table.label[rows] == own], blocked_ns[table.label[rows] == own]
+    if not len(rows):
+        return None
+    children = np.flatnonzero(np.isin(table.parent, rows))
+    children = children[table.executor[children] == table.executor[table.parent[children]]]
+    parents = table.parent[children]
+    inside_ns = overlap_ns(*table.interval_ns("exec", children), *table.interval_ns("exec", parents))
+    parts = inside_ns / np.maximum(table.phase_ns["exec"][parents], 1)
+    sums = np.bincount(table.label[children], parts * blocked_ns[np.searchsorted(rows, parents)], own + 1)
+    sums[own] = 0
+    return table.labels[int(sums.argmax())] if sums.max() > blocked_ns.sum() / 2 else None
+
+
 def explain_tail(blame: Blame, group_rows: Ints) -> Tail | None:
     """Explain a group's slowest 1%. Returns `None` if the group was recorded only as the blocker of others."""
     table = blame.table
@@ -105,4 +126,5 @@ def explain_tail(blame: Blame, group_rows: Ints) -> Tail | None:
         shares=shares,
         complete=not table.estimated or (kept_slow and bool((weights <= 1).all())),
         rows=rows,
+        inside_blockers=_inside_own_kind(table, charges, int(table.label[rows[0]])) if shares["queue"] > 0.1 else None,
     )
