@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from gputrace.core.buffer import buffer
 from gputrace.core.span import Span, first_open, get_innermost
@@ -13,6 +13,9 @@ from gputrace.schema.tracecontext import RANDOM_BITS, ForeignParent, Identity, P
 Value = TypeVar("Value")
 
 _MOST_TRACES = 8192
+_FIELD_TYPES: dict[type[Identity | ForeignParent], list[type]] = {
+    kind: list(get_type_hints(kind).values()) for kind in (Identity, ForeignParent)
+}
 
 # With a rate per model, a trace's first task decides for the later ones that know it only by its id.
 _thresholds: dict[int, int] = {}
@@ -130,6 +133,8 @@ def portable(parent: Any, first_model: str | None = None) -> Identity | ForeignP
         unit.is_elsewhere = True
     if isinstance(parent, Span):
         return identity_of(parent, first_model if parent.kind == "request" else None)
+    if isinstance(parent, Identity | ForeignParent):  # it came from another process
+        return parent
     return as_foreign_parent(parent.parent if type(parent) is InUnit else parent)
 
 
@@ -141,6 +146,23 @@ def unit_of(parent: object) -> Unit | None:
 def as_foreign_parent(parent: Any) -> ForeignParent:
     state = parent.trace_state.to_header() if parent.trace_state else ""
     return ForeignParent(parent.trace_id, parent.span_id, int(parent.trace_flags), state)
+
+
+def plain_parent(parent: object) -> tuple[Any, ...] | None:
+    """What `surrounding_parent` gave, as built-in values that a process without gputrace can receive too."""
+    return None if parent is None else tuple(portable(parent))
+
+
+def parent_from(plain: Any) -> Identity | ForeignParent | None:
+    """The parent that `plain_parent` gave. Anything else is no parent, as it may have come through a broker."""
+    if not isinstance(plain, tuple | list):
+        return None
+    for kind, types in _FIELD_TYPES.items():
+        fields = plain[: len(types)]  # a later version may have more
+        if [type(field) for field in fields] == types:
+            parent = kind(*fields)
+            return parent if 0 < parent.trace_id < 1 << 128 and 0 < parent.span_id < 1 << 64 else None
+    return None
 
 
 def as_current_span(span: Span) -> AbstractContextManager[None]:

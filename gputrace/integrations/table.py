@@ -40,6 +40,12 @@ INTEGRATIONS = (
     Integration("bentoml._internal.marshal.dispatcher", "bentoml:install_batcher", oldest=(1, 4)),
     Integration("_bentoml_impl.server.app", "bentoml:install_server"),
     Integration("_bentoml_impl.client.proxy2", "bentoml:install_clients"),
+    Integration("multiprocessing.pool", "multiprocessing:install_pools"),
+    Integration("multiprocessing.queues", "multiprocessing:install_queues"),
+    Integration("celery.app.amqp", "celery:install_publisher", oldest=(5, 3)),
+    Integration("celery.app.trace", "celery:install_tracer", oldest=(5, 3)),
+    Integration("celery.worker.request", "celery:install_receiver", oldest=(5, 3)),
+    Integration("litserve", "litserve:install", oldest=(0, 2)),
     # Before the rest of PyTorch takes note of `Module.__call__`.
     Integration("torch.nn.modules.module", "pytorch:install", oldest=(2, 3)),
     Integration("torch._dynamo.convert_frame", "dynamo:install", oldest=(2, 3)),
