@@ -9,6 +9,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
+from stat import S_ISREG
 from typing import Any
 
 from gputrace import native
@@ -25,10 +26,17 @@ class Descriptor:
 
     def __init__(self, number: int) -> None:
         self.number, self._status = number, os.fstat(number)
+        # A new file may get the inode of one that was deleted. This flag, which files ignore, tells ours from it.
+        self._is_flagged = S_ISREG(self._status.st_mode)
+        if self._is_flagged:
+            os.set_blocking(number, False)
 
     def is_open(self) -> bool:
         """Return whether the number still refers to that file."""
-        return self._is_at(os.fstat, self.number)
+        try:
+            return not (self._is_flagged and os.get_blocking(self.number)) and self._is_at(os.fstat, self.number)
+        except OSError:
+            return False
 
     def _is_at(self, stat: Callable[[Any], os.stat_result], place: int | str) -> bool:
         try:
@@ -80,7 +88,8 @@ class HeldFile(Descriptor):
 
     def _write(self, pieces: list[bytes]) -> int:
         if _append_natively is None:
-            return os.writev(self.number, pieces) if self._is_at(os.stat, self.path) and self.is_open() else -1
+            in_place = self._is_at(os.stat, self.path) and self._is_at(os.fstat, self.number)
+            return os.writev(self.number, pieces) if in_place else -1
         status, path = self._status, os.fsencode(self.path)
         return int(_append_natively(self.number, status.st_dev, status.st_ino, path, tuple(pieces)))
 
