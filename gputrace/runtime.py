@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from gputrace.schema.record import Attributes
 
 _LAST_WRITES_S = 2.0  # with little CPU, the account of what was lost may come this long after the deadline
+_READING_S = 0.2  # how long a forked child waits for the settings file
 _OPENED_BY = {"export", "settings_file", "metrics", "spool_dir", "elasticsearch_ca_file"}
 
 
@@ -289,15 +290,26 @@ class Runtime:
 
     def _open_in_child(self, pipeline: Pipeline) -> None:
         """Open the destinations on the writer's thread, as that may take long and the program has a task to run."""
-        settings = pipeline.settings
-        self._watch_file(settings.settings_file)
-        try:
-            if settings.settings_file:  # it may have changed since the fork
-                settings = sources.resolve(self._configured or {}, read_file=self._read_file)
-            pipeline.retune(settings, check_spool=False)
-        except ConfigError as error:
-            threads.log(logging.ERROR, f"{error} This forked process exports nothing.")
-            pipeline.retune(dataclasses.replace(settings, export=(), metrics=None))
+        inherited = pipeline.settings
+        choices = [inherited]
+        if path := inherited.settings_file:
+            threads.try_briefly(lambda: self._add_edited(choices, path), _READING_S)
+        for settings in choices[::-1]:
+            try:
+                pipeline.retune(settings, check_spool=False)
+                break
+            except ConfigError as error:  # a bad edit is the watcher's to report
+                if settings is inherited:
+                    threads.log(logging.ERROR, f"{error} This forked process exports nothing.")
+                    pipeline.retune(dataclasses.replace(inherited, export=(), metrics=None))
+        if not pipeline.stopped:
+            self._watch_file(path)
+
+    def _add_edited(self, choices: list[Settings], path: str) -> None:
+        """Add the settings as the file now has them. An empty file may be being saved, so it is left to the watcher."""
+        with contextlib.suppress(ConfigError):
+            if values := sources.from_file(path):
+                choices.append(sources.resolve(self._configured or {}, read_file=lambda _: values))
 
 
 runtime = Runtime()

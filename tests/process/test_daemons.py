@@ -103,3 +103,42 @@ def test_a_child_follows_an_edit_that_was_made_before_its_first_task(program, tm
         os.wait()
     """)
     assert len(raw_spans(tmp_path / "edited")) == 2
+
+
+def test_a_file_that_gets_the_number_and_the_inode_of_our_deleted_one_is_left_alone(program, tmp_path):
+    done = program("""
+        on(); tasks(1); gputrace.flush()
+        [name] = os.listdir("out")
+        os.closerange(3, 100)
+        os.rename(f"out/{name}", "own")  # as a new file may get the inode of one that was deleted
+        own = [os.open("own", os.O_WRONLY | os.O_TRUNC) for _ in range(20)]
+        tasks(1); gputrace.shutdown()
+        print(all(os.path.samestat(os.fstat(number), os.stat("own")) for number in own))
+    """)
+    assert (done.stdout, (tmp_path / "own").read_bytes()) == ("True\n", b"")
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        "write('export = \"nowhere:at all\"')",
+        "write('')",
+        "sys.addaudithook(lambda event, args: event == 'open' and 'toml' in str(args[0]) and time.sleep(3600))",
+    ],
+    ids=["bad edit", "being saved", "hangs"],
+)
+@pytest.mark.parametrize("both_paths", ["1"], indirect=True)
+def test_a_child_that_cannot_use_the_settings_file_keeps_its_parents_settings(program, delivered, mishap):
+    program(f"""
+        def write(text):
+            with open("settings.toml", "w") as file:
+                file.write(text)
+        write('export = "file:out"')
+        on(export=[], settings_file="settings.toml", exit_timeout="5s")
+        if not os.fork():
+            {mishap}
+            tasks(2)
+            os._exit(0)
+        os.wait()
+    """)
+    assert len(delivered()) == 2
