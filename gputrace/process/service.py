@@ -15,7 +15,8 @@ POLL_S = 0.01  # between two calls of `stuck_s`
 
 _Answer = TypeVar("_Answer")
 _AFTER_FAULT_S = 1.0
-_POLLS_TO_BE_STUCK = 10
+_POLLS_TO_BE_STUCK, _POLLS_IF_COMPUTING = 10, 200
+_COMPUTING_S = 0.002  # of CPU time; a thread that only waits uses less in ten polls
 _EAGER_STARTS, _START_AGAIN_S = 8, 0.1
 
 _running: set["Service"] = set()
@@ -39,7 +40,9 @@ class Service(ABC):
         self._ident: int | None = None
         self._failed_starts, self._start_at = 0, 0.0
         self._step_began = self._polled_step = time.monotonic()
-        self._polls = 0
+        self._polls = self._idle_polls = 0
+        self._cpu_clock: int | None = None
+        self._polled_cpu_s = 0.0
 
     @abstractmethod
     def tick(self) -> float:
@@ -119,10 +122,22 @@ class Service(ABC):
         """Return how long the service has been at one step, or 0 until ten calls in a row have found it there.
 
         The calls are counted because time alone cannot tell a call that hangs from a process that gets little CPU.
+        A step that is computing gets many more.
         """
-        began = self._step_began
-        self._polls, self._polled_step = self._polls + 1 if began == self._polled_step else 0, began
-        return time.monotonic() - began if self._polls >= _POLLS_TO_BE_STUCK else 0.0
+        began, cpu_s = self._step_began, self._cpu_s()
+        if began != self._polled_step:
+            self._polled_step, self._polls = began, 0
+        if not self._polls or cpu_s > self._polled_cpu_s + _COMPUTING_S:
+            self._polled_cpu_s, self._idle_polls = cpu_s, 0
+        is_stuck = self._idle_polls >= _POLLS_TO_BE_STUCK or self._polls >= _POLLS_IF_COMPUTING
+        self._polls, self._idle_polls = self._polls + 1, self._idle_polls + 1
+        return time.monotonic() - began if is_stuck else 0.0
+
+    def _cpu_s(self) -> float:
+        try:
+            return 0.0 if self._cpu_clock is None else time.clock_gettime(self._cpu_clock)
+        except OSError:  # the thread has ended
+            return 0.0
 
     def begin_step(self) -> None:
         """Show `stuck_s` that the work moves on. Each tick does so by itself."""
@@ -150,6 +165,8 @@ class Service(ABC):
 
     def _run(self) -> None:
         self._ident, self.has_thread = threads.get_ident(), True
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._cpu_clock = time.pthread_getcpuclockid(self._ident)
         while self._calls or not self.stopped:
             due_at = (idle_s := self._tick()) + time.monotonic()
             self._wakeup.wait(idle_s)

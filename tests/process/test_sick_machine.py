@@ -73,6 +73,17 @@ on(exit_timeout="1s", max_file_size="100kB", max_disk="off"); sicken("out/", 0.0
     assert (len(delivered()), done.stderr) == (2000, "")
 
 
+def test_a_write_that_is_only_short_of_cpu_is_not_taken_for_one_that_hangs(program, delivered, tmp_path):
+    program("""
+        def compute(event, arguments):
+            until = time.thread_time() + 0.4
+            while event == "open" and "/out/" in str(arguments[0]) and time.thread_time() < until:
+                pass
+        on(exit_timeout=0); sys.addaudithook(compute); tasks(5); os._exit(0)
+    """)
+    assert len(delivered()) + sum(loss["dropped"] for loss in raw_spans(tmp_path / "out", "loss")) == 5
+
+
 def test_a_write_that_returns_after_it_was_given_up_is_not_counted_as_lost(program, delivered, tmp_path):
     done = program(
         f"""{SICKEN}
