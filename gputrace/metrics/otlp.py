@@ -96,7 +96,7 @@ class OtlpMetrics(Metrics):
         reason = self._sender.send_request(body).reason
         if not reason:
             self._delivered = series
-        elif not self._failing:
+        elif not self._failing and not self.stopped:  # `close` has said so already
             threads.warn("metrics", f"metrics were not delivered to {self._sender.name}: {reason}", every_s=60)
         self._failing = bool(reason)
 
