@@ -236,6 +236,7 @@ class Runtime:
         if self._closer is not None:
             while self._closer != me and self.pipeline is pipeline and time.monotonic() < self._closed_by:
                 threads.pause(0.002)
+                threads.log_unsaid()  # a signal may have interrupted this thread while it held a handler's lock
             return self._closer != me
         self._closer, self._closed_by = me, deadlines.disk + _LAST_WRITES_S
         buffer.on = buffer.needs_writer = False

@@ -9,22 +9,35 @@ from typing import Any
 
 # gevent's would start an event loop on our thread.
 _poll = sys.modules["gevent.monkey"].get_original("select", "poll") if "gevent.monkey" in sys.modules else select.poll
+_LOCK_WAIT_S = 0.1
 
 
 def have_room(logger: logging.Logger) -> bool:
-    """Return false if a pipe, socket or terminal that the logger may write to is full.
+    """Return false if a pipe, socket or terminal that the logger may write to is full, or a handler stays locked.
 
     A write there would block with the locks of the handler and the stream held, and both the program's own logging
     and its exit need those.
     """
-    return all(map(_has_room, _streams(logger)))
+    handlers = list(_handlers(logger))
+    # stderr is for handlers that do not name their stream, and the last resort.
+    streams = [sys.stderr, *[getattr(handler, "stream", None) for handler in handlers]]
+    return all(map(_has_room, streams)) and all(map(_is_free, handlers))
 
 
-def _streams(logger: logging.Logger | None) -> Iterator[Any]:
-    yield sys.stderr  # for handlers that do not name their stream, and the last resort
+def _handlers(logger: logging.Logger | None) -> Iterator[logging.Handler]:
     while logger is not None:
-        yield from [getattr(handler, "stream", None) for handler in logger.handlers]
+        yield from logger.handlers
         logger = logger.parent if logger.propagate else None
+
+
+def _is_free(handler: logging.Handler) -> bool:
+    """Return whether its lock can be had. The holder may hang, or be waiting for us in the SIGTERM handler."""
+    lock: Any = getattr(handler, "lock", None)
+    with contextlib.suppress(AttributeError, TypeError):  # it has no lock, or a kind of its own
+        if not lock.acquire(timeout=_LOCK_WAIT_S):
+            return False
+        lock.release()
+    return True
 
 
 def _has_room(stream: Any) -> bool:

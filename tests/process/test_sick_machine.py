@@ -153,6 +153,18 @@ def test_a_full_stderr_blocks_nothing_and_gets_its_lines_later(script, refusing,
     assert process.returncode == 0
 
 
+def test_a_log_handler_that_another_thread_is_stuck_in_does_not_block_exit(program, delivered, refusing):
+    program(f"""
+        import logging, threading
+        logging.basicConfig()
+        stuck = threading.Event()
+        threading.Thread(target=lambda: (logging.root.handlers[0].acquire(), stuck.set(), time.sleep(3600))).start()
+        stuck.wait()
+        on(export=["file:out", "{refusing}"], exit_timeout="200ms"); tasks(3); os._exit(0)
+    """)
+    assert len(delivered()) == 3
+
+
 def test_with_no_thread_one_line_says_so_and_writing_begins_once_there_is_one(start, delivered):
     process = start("""
         import threading
