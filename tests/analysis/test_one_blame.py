@@ -320,6 +320,7 @@ def test_both_blame_the_outermost_exec_on_a_stream(gputrace_command, python, tmp
     check(gputrace_command, tmp_path / "traces", overlap_ns)
 
 
+@pytest.mark.full
 def test_blame_keeps_nothing_for_pools_that_have_gone(tmp_path):
     def run_pools(numbers):
         for number in numbers:

@@ -5,7 +5,8 @@ import pytest
 from support.receivers import HANG, OtlpStub
 
 
-@pytest.mark.parametrize("forks", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("forks", [False, True])
 def test_idle_connections_are_made_again(python, grpc_receiver, elastic, certificate, forks):
     with OtlpStub(tls=certificate.server_context()) as secure:
         program = f"""

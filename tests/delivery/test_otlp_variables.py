@@ -89,6 +89,7 @@ def test_a_switch_removes_bare_otlp_and_no_other(trace_one, receiver, switch, wa
     assert len(gputrace.stats()["destinations"]) == 2 and not warnings()
 
 
+@pytest.mark.full
 def test_doctor_names_the_switch_and_sends_nothing(cli, receiver):
     env = {"CUDA_VISIBLE_DEVICES": "", "OTEL_SDK_DISABLED": "true", OTLP + "ENDPOINT": receiver.url}
     assert "OTEL_SDK_DISABLED=true turns off" in cli("doctor", "--export", "otlp", env=env).stdout

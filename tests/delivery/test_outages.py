@@ -316,7 +316,7 @@ def test_a_record_that_cannot_be_encoded_costs_only_itself(receiver, caplog):
     assert "the span cannot be encoded" in caplog.text
 
 
-@pytest.mark.parametrize("status", [401, 403, 404])
+@pytest.mark.parametrize("status", [401, *(pytest.param(code, marks=pytest.mark.full) for code in (403, 404))])
 def test_a_start_with_wrong_credentials_keeps_the_spool_and_adds_to_it(receiver, tmp_path, status):
     for answer, tasks in ((503, 5), (status, 2), (None, 0)):
         receiver.always = lambda request, answer=answer: answer

@@ -218,6 +218,7 @@ def test_a_daemon_that_closes_every_descriptor_keeps_its_sockets_and_its_counts(
     assert not [path for path in tmp_path.glob("gputrace-metrics-*/**/*") if path.stat().st_mode & 0o077]
 
 
+@pytest.mark.full
 def test_a_daemon_keeps_its_counts_when_the_last_other_process_clears_up(port, python):
     program = f"""
         import os, signal, gputrace

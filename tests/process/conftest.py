@@ -30,7 +30,7 @@ def ready():
 """
 
 
-@pytest.fixture(params=["1", "0"], ids=["native", "python"])
+@pytest.fixture(params=["1", pytest.param("0", marks=pytest.mark.full)], ids=["native", "python"])
 def both_paths(request, monkeypatch):
     """Run the test's programs with the extension, and without it."""
     monkeypatch.setenv("GPUTRACE_NATIVE", request.param)

@@ -11,7 +11,11 @@ from support.raw_spans import raw_spans
 pytestmark = pytest.mark.usefixtures("both_paths")
 
 
-@pytest.mark.parametrize("fork", ["", "os.fork() and os._exit(os.wait()[1])"], ids=["same process", "child"])
+@pytest.mark.parametrize(
+    "fork",
+    [pytest.param("", marks=pytest.mark.full), "os.fork() and os._exit(os.wait()[1])"],
+    ids=["same process", "child"],
+)
 def test_descriptors_that_a_daemon_opens_in_place_of_ours_stay_its_own(program, delivered, tmp_path, fork):
     done = program(f"""
         import contextlib, hashlib, resource
@@ -35,6 +39,7 @@ def test_descriptors_that_a_daemon_opens_in_place_of_ours_stay_its_own(program, 
     assert all(b'"closed"' in path.read_bytes().splitlines()[-1] for path in (tmp_path / "out").iterdir())
 
 
+@pytest.mark.parametrize("both_paths", ["1", "0"], indirect=True)  # the quick case without the extension
 def test_sigterm_still_flushes_in_a_c_call_after_the_descriptors_were_closed(start, delivered):
     process = start("""
         import hashlib
@@ -122,8 +127,11 @@ def test_a_file_that_gets_the_number_and_the_inode_of_our_deleted_one_is_left_al
     "mishap",
     [
         "write('export = \"nowhere:at all\"')",
-        "write('')",
-        "sys.addaudithook(lambda event, args: event == 'open' and 'toml' in str(args[0]) and time.sleep(3600))",
+        pytest.param("write('')", marks=pytest.mark.full),
+        pytest.param(
+            "sys.addaudithook(lambda event, args: event == 'open' and 'toml' in str(args[0]) and time.sleep(3600))",
+            marks=pytest.mark.full,
+        ),
     ],
     ids=["bad edit", "being saved", "hangs"],
 )

@@ -84,6 +84,7 @@ def test_a_write_that_is_only_short_of_cpu_is_not_taken_for_one_that_hangs(progr
     assert len(delivered()) + sum(loss["dropped"] for loss in raw_spans(tmp_path / "out", "loss")) == 5
 
 
+@pytest.mark.full
 def test_a_write_that_returns_after_it_was_given_up_is_not_counted_as_lost(program, delivered, tmp_path):
     done = program(
         f"""{SICKEN}
@@ -96,7 +97,9 @@ print(gputrace.stats()["dropped"])"""
     assert (len(delivered()), raw_spans(tmp_path / "out", "loss"), done.stdout) == (5, [], "0\n")
 
 
-@pytest.mark.parametrize("when", ["on(**settings); sicken('sick')", "sicken('sick'); on(**settings)"])
+@pytest.mark.parametrize(
+    "when", ["on(**settings); sicken('sick')", pytest.param("sicken('sick'); on(**settings)", marks=pytest.mark.full)]
+)
 @pytest.mark.parametrize("sick", ["export=['file:out', 'file:sick']", "export=['file:out', url], spool_dir='sick'"])
 def test_a_directory_that_hangs_stops_no_start_fork_or_exit(program, delivered, refusing, sick, when):
     source = f"""{SICKEN}
@@ -111,6 +114,7 @@ os.wait()"""
     assert len(delivered()) == 3
 
 
+@pytest.mark.full
 def test_a_spool_that_hangs_does_not_hold_up_a_healthy_collector(program):
     with OtlpStub() as receiver:
         program(
@@ -123,8 +127,12 @@ for _ in range(2):
         assert len(receiver.tasks) == 6
 
 
-@pytest.mark.parametrize("logging", ["", "import logging; logging.basicConfig()"], ids=["last resort", "handler"])
-@pytest.mark.parametrize("emptied", [False, True])
+@pytest.mark.parametrize(
+    "logging",
+    [pytest.param("", marks=pytest.mark.full), "import logging; logging.basicConfig()"],
+    ids=["last resort", "handler"],
+)
+@pytest.mark.parametrize("emptied", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_full_stderr_blocks_nothing_and_gets_its_lines_later(script, refusing, logging, emptied):
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
@@ -194,6 +202,7 @@ def test_large_tasks_are_bounded_in_bytes(program, refusing, payload):
     assert 20e6 < int(done.stdout) * (16_000 if "set" in payload else 2000) < 70e6
 
 
+@pytest.mark.full
 def test_blame_keeps_only_so_much_of_the_attributes_of_tasks_that_were_exported(program):
     done = program("""
         import tracemalloc

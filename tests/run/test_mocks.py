@@ -1,5 +1,7 @@
 """A program that inspects, mocks or subclasses what the hooks replace gets what it would get untraced."""
 
+import pytest
+
 INSPECTS = """
     import asyncio, inspect, pickle, queue
     from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -82,6 +84,7 @@ def test_every_hooked_method_looks_and_is_mocked_as_its_original(traced, python)
     assert sorted(traced(INSPECTS).stdout.splitlines()) == sorted(python(INSPECTS).stdout.splitlines())
 
 
+@pytest.mark.full
 def test_hooks_call_no_mock_and_no_code_of_a_subclass_and_still_time_its_items(traced, python):
     done = traced(MOCKS_AND_SUBCLASSES, "--trace", "__main__:infer")
     assert done.stdout == python(MOCKS_AND_SUBCLASSES).stdout and "internal error" not in done.said

@@ -29,6 +29,7 @@ def test_following_it_says_that_every_task_was_hidden(traced, flag):
     assert "20 tasks hidden" in done.said and "parent_sampling=ignore" in done.said
 
 
+@pytest.mark.full
 def test_a_process_pool_is_given_the_parents_threshold_and_flags(traced):
     program = """
         import gputrace

@@ -46,7 +46,7 @@ SERVES = "trap 'exit 7' TERM HUP QUIT; echo; while :; do sleep 0.02; done"
     "summary",
     [
         "raise MemoryError",
-        "import os; os.kill(os.getpid(), 9)",
+        pytest.param("import os; os.kill(os.getpid(), 9)", marks=pytest.mark.full),
         pytest.param("raise SystemExit(0)", marks=pytest.mark.full),
         pytest.param(HANGS, marks=pytest.mark.full),
     ],
