@@ -23,7 +23,7 @@ from typing import Any
 
 from gputrace.metrics.totals import Key, LabelLimit, Series, add_to
 from gputrace.process import threads
-from gputrace.process.descriptors import Descriptor
+from gputrace.process.descriptors import Descriptor, OwnedFile
 from gputrace.schema.metrics import INSTRUMENTS
 
 _LAYOUT = 2  # raise it with any change to these files
@@ -44,7 +44,7 @@ def _checked(descriptor: Descriptor) -> int:
 @contextlib.contextmanager
 def _opened(path: str, flags: int = os.O_RDONLY) -> Iterator[Descriptor]:
     """Open a file for the block. A file object would close its number, whoever had it by then."""
-    with contextlib.closing(Descriptor(os.open(path, flags, 0o600))) as descriptor:
+    with contextlib.closing(OwnedFile(path, flags)) as descriptor:
         yield descriptor
 
 
@@ -113,7 +113,7 @@ class SharedFigures:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"another process keeps {self._path} locked")
             threads.pause(0.002)
-        Descriptor(os.open(marker, os.O_CREAT, 0o600)).close()
+        OwnedFile(marker, os.O_CREAT).close()
         self._generation: bytes = self._read_generation()
         self._port_lock = self._open("port.lock", os.O_RDWR | os.O_CREAT)
         # It gets its name only once it is locked, or it would be taken for a dead process's.
@@ -131,7 +131,7 @@ class SharedFigures:
             return os.pread(_checked(file), 8, 0)
 
     def _open(self, name: str, flags: int) -> Descriptor:
-        self._held.append(Descriptor(os.open(os.path.join(self._path, name), flags, 0o600)))
+        self._held.append(OwnedFile(os.path.join(self._path, name), flags))
         return self._held[-1]
 
     def is_intact(self) -> bool:

@@ -9,7 +9,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from stat import S_ISREG
+from stat import S_ISDIR, S_ISREG
 from typing import Any
 
 from gputrace import native
@@ -26,17 +26,10 @@ class Descriptor:
 
     def __init__(self, number: int) -> None:
         self.number, self._status = number, os.fstat(number)
-        # A new file may get the inode of one that was deleted. This flag, which files ignore, tells ours from it.
-        self._is_flagged = S_ISREG(self._status.st_mode)
-        if self._is_flagged:
-            os.set_blocking(number, False)
 
     def is_open(self) -> bool:
         """Return whether the number still refers to that file."""
-        try:
-            return not (self._is_flagged and os.get_blocking(self.number)) and self._is_at(os.fstat, self.number)
-        except OSError:
-            return False
+        return self._is_at(os.fstat, self.number)
 
     def _is_at(self, stat: Callable[[Any], os.stat_result], place: int | str) -> bool:
         try:
@@ -51,14 +44,30 @@ class Descriptor:
         self.number = -1
 
 
-class HeldFile(Descriptor):
+class OwnedFile(Descriptor):
+    """A file or directory that is opened with `O_NONBLOCK`, which changes nothing but tells it from the program's.
+
+    The inode alone cannot. A new file may get that of a deleted one, and the program may take the number at once.
+    """
+
+    def __init__(self, path: str, flags: int, mode: int = 0o600) -> None:
+        super().__init__(os.open(path, flags | os.O_NONBLOCK, mode))
+
+    def is_open(self) -> bool:
+        is_file = S_ISREG(self._status.st_mode) or S_ISDIR(self._status.st_mode)
+        with contextlib.suppress(OSError):
+            return is_file and not os.get_blocking(self.number) and super().is_open()
+        return False
+
+
+class HeldFile(OwnedFile):
     """A new file, locked so that other processes can tell that it is in use.
 
     It is unbuffered, so that a forked child has none of its parent's data to write.
     """
 
     def __init__(self, path: str, mode: int = 0o644) -> None:
-        super().__init__(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, mode))
+        super().__init__(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, mode)
         self.path = path
         self.size = 0
         self.may_hang = _is_remote(self._status.st_dev)
