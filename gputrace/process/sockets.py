@@ -19,6 +19,7 @@ from gputrace.process.fork import reset_in_child
 
 _Result = TypeVar("_Result")
 _LONGEST_POLL_S = 0.25  # closing a descriptor does not end a poll on it
+_SO_COOKIE = 57  # Linux's number for a socket, which is never given to another
 
 _new_poll = threads.unpatched("select", "poll")
 _open: set["OwnedSocket"] = set()
@@ -37,11 +38,19 @@ class OwnedSocket:
         self.timeout_s = timeout_s
         self._socket = _UnclosedSocket(family, _socket.SOCK_STREAM, 0, number)
         self._descriptor = Descriptor(self._socket.fileno())
+        self._cookie = self._read_cookie()
         self._socket.setblocking(False)
         _open.add(self)
 
     def is_open(self) -> bool:
-        return self._descriptor.is_open()
+        # The cookie is read last, as that keeps the GIL: the program gets no turn between the check and the use.
+        return self._descriptor.is_open() and self._read_cookie() == self._cookie
+
+    def _read_cookie(self) -> bytes | None:
+        try:
+            return self._socket.getsockopt(_socket.SOL_SOCKET, _SO_COOKIE, 8)
+        except OSError:
+            return None
 
     def connect(self, address: Any) -> None:
         self._checked().setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
@@ -78,8 +87,11 @@ class OwnedSocket:
         self.close()
 
     def close(self) -> None:
-        if self._socket.detach() >= 0:  # true for only one of two threads
-            self._descriptor.close()
+        if self.is_open():
+            with contextlib.suppress(OSError):
+                self._socket.close()
+        self._socket.detach()
+        self._descriptor.number = -1
         _open.discard(self)
 
     def _checked(self) -> _socket.socket:

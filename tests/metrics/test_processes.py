@@ -190,7 +190,7 @@ def test_gunicorn_is_counted_exactly_while_workers_are_replaced_and_killed(port,
 @pytest.mark.parametrize("forks", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_daemon_that_closes_every_descriptor_keeps_its_sockets_and_its_counts(port, python, tmp_path, forks):
     program = f"""
-        import os, socket, gputrace
+        import fcntl, os, socket, gputrace
         from gputrace.process import sockets
         from support.daemon import check_untouched, replace_descriptors
         from support.scraping import scrape
@@ -206,7 +206,8 @@ def test_a_daemon_that_closes_every_descriptor_keeps_its_sockets_and_its_counts(
             wait_until(lambda: sockets._open)  # the port is ours, and not the parent's
             silent = wait_until(lambda: scrape({port}) and socket.create_connection(("127.0.0.1", {port})))
             assert wait_until(lambda: scrape({port})).sum("tasks_total") == tasks
-            silent.detach()
+            fcntl.fcntl(silent, fcntl.F_DUPFD, 300)  # or the server would wake just as its numbers are replaced
+            silent.close()
             wait_until(lambda: len(sockets._open) == 2)  # the scrapes are over; the port and the silent client are left
             if tasks > 1:
                 check_untouched(own)
