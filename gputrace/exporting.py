@@ -44,7 +44,7 @@ class Exporter(ABC, Generic[Item]):
     `address` is the text after the colon. One thread uses an exporter at a time, and a forked child builds its own.
     """
 
-    name: str  # the destination as shown to the user, with no credentials
+    name: str  # the destination as shown to the user, with no credentials; by default, its scheme
     remote = False  # whether it can have an outage, and so may use a spool
     on_disk = False  # whether it writes files, for which exit waits longer while they make progress
     live = False  # whether it serves a running program and not `gputrace export`; delivery sets it

@@ -41,9 +41,12 @@ def open_exporter(target: object, settings: Settings) -> Exporter[Any]:
     # With an @ after it, the text before a colon may be a piece of a password.
     factory = _factory(scheme, is_secret="@" in address)
     try:
-        return factory(address.strip(), settings)
+        exporter = factory(address.strip(), settings)
     except VariableError as error:
         return _UnusableExporter(scheme, str(error).removesuffix("."))
+    if not hasattr(exporter, "name"):
+        exporter.name = scheme
+    return exporter
 
 
 def open_live_exporter(target: object, settings: Settings) -> Exporter[Any]:
