@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from gputrace.process.sigterm import SigtermFlusher
     from gputrace.schema.record import Attributes
 
-_LAST_WRITES_S = 2.0  # with little CPU, the account of what was lost may come this long after the deadline
+_LAST_WRITES_S = 2.0  # with little CPU, the `loss` spans may be written this long after the deadline
 _READING_S = 0.2  # how long a forked child waits for the settings file
 _OPENED_BY = {"export", "settings_file", "metrics", "spool_dir", "elasticsearch_ca_file"}
 

@@ -1,4 +1,4 @@
-"""The worker that each thread is."""
+"""Each thread's state as a worker: its id, its pool and the exec that holds it."""
 
 import threading
 from typing import Any

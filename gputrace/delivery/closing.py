@@ -33,7 +33,7 @@ class Deadlines(NamedTuple):
 
 
 def write_on(destinations: Sequence[Destination], drain: Callable[[float], bool], deadlines: Deadlines) -> None:
-    """Go on draining the buffer and writing files for as long as a disk keeps up, and there is time for the account."""
+    """Go on draining the buffer and writing files while a disk keeps up, leaving time to write the `loss` spans."""
     writers = {destination: writer for destination in destinations if (writer := destination.disk_writer)}
     reserve_s = (deadlines.disk - time.monotonic()) / 10
     while writers := {each: writer for each, writer in writers.items() if writer.stuck_s() <= deadlines.stuck_s}:
@@ -49,7 +49,7 @@ def write_on(destinations: Sequence[Destination], drain: Callable[[float], bool]
 
 
 def wait_for_end(limits: dict[Service, float], stuck_s: float) -> None:
-    """Wait for stopped services, each until its limit unless it hangs. After that, only one that is moving on."""
+    """Wait for stopped services to end. One is given up after `stuck_s` at one step; past its limit, once it stalls."""
     while True:
         for service, limit in list(limits.items()):
             if service.has_ended or service.stuck_s() > (stuck_s if time.monotonic() < limit else 0):

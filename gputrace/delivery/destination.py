@@ -135,13 +135,13 @@ class Destination(Service):
         with self._giving_up:
             for request in self._backlog.in_memory():
                 if not self.has_ended:
-                    self._discarded.append(request.parts)  # freeing them takes long, and the account comes first
+                    self._discarded.append(request.parts)  # freeing them takes long, and `loss` spans come first
                 self._losses.note(tasks := self._backlog.give_up(request), "exit")
                 self._undelivered += tasks
             return self._undelivered
 
     def on_stop(self) -> None:
-        """Write the account. No request is in progress now, so no task can be both written and counted as lost."""
+        """Send the `loss` spans. No request is in progress now, so no task can be both written and counted as lost."""
         if not self._spooler:
             self.give_up()
             self.deadline = max(self._close_by, time.monotonic() + 0.1)

@@ -17,7 +17,7 @@ from gputrace.schema.record import Record
 from gputrace.settings.table import Settings
 
 _ADOPT_EVERY_S = 5.0
-_CAP_A_RECORD = 2000  # of max_disk, for each record in a request: some fifteen times what a plain one takes
+_CAP_A_RECORD = 2000  # a request has one record for this many bytes of max_disk, so it fills about a fifteenth
 _LAST_WRITES_S = 0.1
 _HEAD_START_S = 0.2  # during a flush, how long a destination may take nothing
 

@@ -140,7 +140,7 @@ class Service(ABC):
             return 0.0
 
     def begin_step(self) -> None:
-        """Show `stuck_s` that the work moves on. Each tick does so by itself."""
+        """Record that the work has made progress, for `stuck_s`. Each tick does so by itself."""
         self._step_began = time.monotonic()
 
     def _answer_calls(self) -> None:
