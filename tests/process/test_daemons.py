@@ -11,7 +11,11 @@ from support.raw_spans import raw_spans
 pytestmark = pytest.mark.usefixtures("both_paths")
 
 
-@pytest.mark.parametrize("fork", ["", "os.fork() and os._exit(os.wait()[1])"], ids=["same process", "child"])
+@pytest.mark.parametrize(
+    "fork",
+    [pytest.param("", marks=pytest.mark.full), "os.fork() and os._exit(os.wait()[1])"],
+    ids=["same process", "child"],
+)
 def test_descriptors_that_a_daemon_opens_in_place_of_ours_stay_its_own(program, delivered, tmp_path, fork):
     done = program(f"""
         import contextlib, hashlib, resource
@@ -35,6 +39,7 @@ def test_descriptors_that_a_daemon_opens_in_place_of_ours_stay_its_own(program, 
     assert all(b'"closed"' in path.read_bytes().splitlines()[-1] for path in (tmp_path / "out").iterdir())
 
 
+@pytest.mark.parametrize("both_paths", ["1", "0"], indirect=True)  # the quick case without the extension
 def test_sigterm_still_flushes_in_a_c_call_after_the_descriptors_were_closed(start, delivered):
     process = start("""
         import hashlib
@@ -103,3 +108,45 @@ def test_a_child_follows_an_edit_that_was_made_before_its_first_task(program, tm
         os.wait()
     """)
     assert len(raw_spans(tmp_path / "edited")) == 2
+
+
+def test_a_file_that_gets_the_number_and_the_inode_of_our_deleted_one_is_left_alone(program, tmp_path):
+    done = program("""
+        on(); tasks(1); gputrace.flush()
+        [name] = os.listdir("out")
+        os.closerange(3, 100)
+        os.rename(f"out/{name}", "own")  # as a new file may get the inode of one that was deleted
+        own = [os.open("own", os.O_WRONLY | os.O_TRUNC) for _ in range(20)]
+        tasks(1); gputrace.shutdown()
+        print(all(os.path.samestat(os.fstat(number), os.stat("own")) for number in own))
+    """)
+    assert (done.stdout, (tmp_path / "own").read_bytes()) == ("True\n", b"")
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        "write('export = \"nowhere:at all\"')",
+        pytest.param("write('')", marks=pytest.mark.full),
+        pytest.param(
+            "sys.addaudithook(lambda event, args: event == 'open' and 'toml' in str(args[0]) and time.sleep(3600))",
+            marks=pytest.mark.full,
+        ),
+    ],
+    ids=["bad edit", "being saved", "hangs"],
+)
+@pytest.mark.parametrize("both_paths", ["1"], indirect=True)
+def test_a_child_that_cannot_use_the_settings_file_keeps_its_parents_settings(program, delivered, mishap):
+    program(f"""
+        def write(text):
+            with open("settings.toml", "w") as file:
+                file.write(text)
+        write('export = "file:out"')
+        on(export=[], settings_file="settings.toml", exit_timeout="5s")
+        if not os.fork():
+            {mishap}
+            tasks(2)
+            os._exit(0)
+        os.wait()
+    """)
+    assert len(delivered()) == 2
