@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
-from gputrace.capture.activities import Begin
+from gputrace.capture.activities import Activity, Begin
 from gputrace.capture.calls import begin_call
+from gputrace.capture.completion import complete_with_arrays
+from gputrace.capture.control_flow import failure_in
 from gputrace.capture.labels import Labels, site_of
 from gputrace.capture.placement import device_of_arguments
 from gputrace.capture.wrappers import Function
@@ -90,7 +92,7 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
     def prepare(inner: Function) -> Begin:
         full_name = full_name_of(inner)
 
-        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds: bool, in_coroutine: bool) -> Span | None:
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds: bool, in_coroutine: bool) -> Activity | None:
             try:
                 actual = kind
                 if bound and args:
@@ -99,7 +101,7 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
                 size = rows_of(subject_of(args, kwargs, lists=True))
                 stream = _stream_of(args, kwargs)
                 labels = Labels(None if actual is None else actual.__name__, action, size=size, stream=stream)
-                return begin_call(site_of(labels, full_name), labels, args, kwargs, holds, in_coroutine)
+                return _TargetCall(begin_call(site_of(labels, full_name), labels, args, kwargs, holds, in_coroutine))
             except RecursionError:
                 return None
             except Exception:
@@ -109,6 +111,20 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
         return begin
 
     return wrap(function, prepare)
+
+
+class _TargetCall:
+    """One call of a target. Unlike a decorated function, it cannot say itself when and how its task ends."""
+
+    __slots__ = ("span",)
+
+    def __init__(self, span: Span) -> None:
+        self.span = span
+
+    def leave(self, error: BaseException | None, result: object = None) -> None:
+        if result is not None and "jax" in sys.modules:
+            complete_with_arrays(self.span, result)
+        self.span.leave(None if error is None else failure_in(error))
 
 
 def _stream_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CurrentOn | None:

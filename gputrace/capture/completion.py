@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from time import monotonic_ns
 from typing import Any
 
@@ -10,6 +11,8 @@ from gputrace.core.span import Span
 from gputrace.process.threads import warn
 
 _DEEPEST = 16
+_MOST_SEARCHED = 4096
+_SCALARS = frozenset((bool, bytes, float, int, str, type(None)))
 
 
 def complete_when(span: Span, awaited: object) -> None:
@@ -29,6 +32,42 @@ def complete_when(span: Span, awaited: object) -> None:
         span.release(meanwhile, None)
     else:
         _release(span, meanwhile, None)
+
+
+def complete_with_arrays(span: Span, result: object) -> None:
+    """Keep the task open until the JAX arrays in its result are ready. Nothing about the result can fail it."""
+    try:
+        pending = list(filter(_is_pending, _jax_arrays(result)))
+    except Exception:  # a pytree's own code has raised
+        return
+
+    def are_ready() -> bool:
+        pending[:] = filter(_is_pending, pending)
+        return not pending
+
+    if pending and device_timing.poller.has_room_to_watch():
+        device_timing.poller.watch(are_ready, _Wait(span).done, prompt=False)
+    elif pending:
+        device_timing.count_failure("too many results are pending")
+
+
+def _jax_arrays(result: object) -> Iterator[Any]:
+    """The arrays of a result that may be anything, and of any size. A tracer is not one."""
+    unseen: list[Any] = [result]
+    for _ in range(_MOST_SEARCHED):
+        if not unseen:
+            return
+        kind = type(value := unseen.pop())
+        if kind is dict:  # JAX would sort its keys, which may not compare
+            unseen += islice(reversed(value.values()), _MOST_SEARCHED)
+        elif kind is list or kind is tuple:
+            if not _SCALARS.issuperset(map(type, (*value[:8], *value[-8:]))):
+                unseen += value[-_MOST_SEARCHED:]
+        elif kind not in _SCALARS:
+            for leaf in sys.modules["jax.tree_util"].tree_leaves(value):
+                array = leaf._base_array if type(leaf).__name__ == "PRNGKeyArray" else leaf
+                if type(array).__name__ == "ArrayImpl":
+                    yield array
 
 
 def parts_of(awaited: object) -> tuple[list[Any], Callable[[], bool] | None]:
@@ -68,6 +107,13 @@ def _leaves(value: object, depth: int) -> Iterator[Any]:
 def _is_ready(array: Any) -> bool:
     # A donated array is deleted, and asking whether it is ready raises.
     return bool((hasattr(array, "is_deleted") and array.is_deleted()) or array.is_ready())
+
+
+def _is_pending(array: Any) -> bool:
+    try:
+        return not _is_ready(array)
+    except Exception:  # another thread has donated it between the two questions
+        return False
 
 
 class _Wait:

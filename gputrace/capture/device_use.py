@@ -13,6 +13,7 @@ from typing import Any
 from gputrace.capture import device_timing
 from gputrace.capture.activities import leave
 from gputrace.capture.caller_frame import compiling
+from gputrace.capture.control_flow import failure_in
 from gputrace.capture.device_references import CURRENT_DEVICE, referenced_device
 from gputrace.core.span import RUNNING, Span, get_innermost
 from gputrace.cuda.streams import PER_THREAD_STREAM, CurrentOn, current, locate
@@ -85,7 +86,7 @@ def traced_call(
         with _watch(span, function, args, kwargs) if span.automatic else _UNWATCHED:
             result = function(*args, **kwargs)
     except BaseException as error:
-        leave(span, error)
+        leave(span, failure_in(error))
         raise
     try:
         span.leave(None)

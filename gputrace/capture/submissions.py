@@ -9,7 +9,9 @@ from typing import Any
 from gputrace.capture.batches import begin_batch
 from gputrace.capture.calls import start_waited
 from gputrace.capture.device_use import traced_call
+from gputrace.capture.idle_waits import is_wait
 from gputrace.capture.labels import Labels
+from gputrace.capture.model_calls import is_hooked
 from gputrace.capture.start import queued
 from gputrace.capture.task import Task, begin_exec
 from gputrace.capture.trace import labels_of_wrapper
@@ -43,6 +45,9 @@ class Submission:
         """
         now = monotonic_ns()
         is_task = is_traced(inner) or isinstance(inner, getattr(sys.modules.get("torch.nn"), "Module", ()))
+        is_task = is_task or is_hooked(inner)
+        if not is_task and is_wait(inner):  # no task, but its thread must forget what it takes from a queue
+            return not crosses_processes
         if (is_task and is_chunk) or (not is_task and inside_explicit_task()):
             if (scope := innermost.get()) is not None:
                 self._parent = identity_of(scope)
@@ -107,6 +112,8 @@ def _queued(labels: Labels, function: str | None, waits: list[Arrival]) -> list[
 
 def _own_labels(function: Any, fallback: Labels) -> Labels:
     """As much as is known, before it is called, of the labels of a function or a module that is a task already."""
+    if is_hooked(function):
+        return fallback
     if not is_traced(function):
         return fallback._replace(model=type(function).__name__, action="forward")
     model, action, *_ = labels_of_wrapper.get(getattr(function, "__func__", function), (None, None))

@@ -9,13 +9,16 @@ from types import FunctionType
 from typing import Any
 
 from gputrace.capture.calls import begin_call
+from gputrace.capture.completion import complete_when
 from gputrace.capture.device_use import note_device_work, traced_call
+from gputrace.capture.idle_waits import is_wait
+from gputrace.capture.model_calls import ModelCall, hook_method, hub_name
 from gputrace.capture.pickling import clock_name
 from gputrace.capture.placement import stream_of_module
 from gputrace.capture.start import add_details, start
 from gputrace.capture.submissions import Submission
 from gputrace.capture.wrapping import is_traced
-from gputrace.core.arguments import rows_of, subject_of
+from gputrace.core.arguments import rows_of, subject_of, values_of
 from gputrace.core.buffer import buffer
 from gputrace.core.sites import site_for
 from gputrace.core.span import TRACE_BITS, Span, draw_random_ids, inside_explicit_task
@@ -23,6 +26,7 @@ from gputrace.core.values import Failure
 from gputrace.pipeline.statistics import Status
 from gputrace.process import patching
 from gputrace.process.import_hooks import when_imported
+from gputrace.process.patching import suspend
 from gputrace.process.threads import log, on_own_thread, report_fault, warn
 from gputrace.queue_waits import tracking as queue_waits
 from gputrace.runtime import runtime
@@ -35,6 +39,7 @@ __all__ = [
     "is_traced", "log", "note_device_work", "on_own_thread", "queue_waits", "report_fault", "rows_of", "runtime",
     "stream_of_module", "subject_of", "traced_call", "when_imported",
 ]  # fmt: skip
+__all__ += ["ModelCall", "complete_when", "hook_method", "hub_name", "is_wait", "suspend", "values_of"]
 
 _DEFAULTS = Settings()
 

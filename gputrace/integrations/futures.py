@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
@@ -34,11 +35,26 @@ def install_processes(module: Any, hooks: api.Hooks) -> None:
 
 
 def _name_process_pool(executor: Any) -> str | None:
-    if api.BOOTSTRAP not in os.environ.get("PYTHONPATH", ""):  # a new worker might not be able to unpickle the call
+    if not _can_workers_import_us():  # or they could not unpickle the call
         return None
     if executor not in _process_pools:
         _process_pools[executor] = f"ProcessPoolExecutor-{next(_numbers)}@{os.getpid()}"
     return _process_pools[executor]
+
+
+def _can_workers_import_us() -> bool:
+    if api.BOOTSTRAP in os.environ.get("PYTHONPATH", ""):
+        return True
+    spawn = sys.modules.get("multiprocessing.spawn")
+    is_this_python = spawn is None or os.fsdecode(spawn.get_executable() or "") == sys.executable
+    return is_this_python and _is_installed(tuple(sys.path))
+
+
+@functools.lru_cache(1)
+def _is_installed(path: tuple[str, ...]) -> bool:
+    """Whether gputrace is found with this `sys.path`, which a new worker is sent, and without the loan from `run`."""
+    finders = [each for each in sys.meta_path if hasattr(each, "find_spec") and each.__module__ != "sitecustomize"]
+    return any(finder.find_spec("gputrace", None) for finder in finders)
 
 
 def _traced_submit(submit: Any, name_pool: Callable[[Any], str | None], crosses_processes: bool) -> Any:
@@ -85,7 +101,7 @@ def _prepare(call: api.Submission, pool: str, crosses_processes: bool) -> bool:
         return False
     if api.is_traced(type(function).__call__):
         function = function.__call__
-    if f"{getattr(function, '__module__', None)}.".startswith(_IGNORED):
+    if f"{getattr(function, '__module__', None)}.".startswith(_IGNORED) and not api.is_wait(function):
         return False
     # asyncio's own pool has threads to spare, so nothing waits for it.
     return call.prepare(function, bound, pool, is_chunk, crosses_processes, is_elastic=pool == "asyncio")

@@ -51,6 +51,7 @@ class _Patch:
 
 
 _patches: dict[object, Undoable] = {}
+_suspended: set[object] = set()
 _is_on = True
 
 
@@ -67,7 +68,7 @@ def patch(
 
 def add(key: object, change: Undoable) -> None:
     """Apply a change to the process that is undone and applied again with the patches, unless `key` has one."""
-    if _patches.setdefault(key, change) is change and _is_on:
+    if _patches.setdefault(key, change) is change and _is_on and not _is_suspended(key):
         try:
             change.apply()
         except BaseException:
@@ -79,6 +80,21 @@ def remove(owner: Any, name: str, key: object = None) -> None:
     """Undo a patch for good."""
     if (change := _patches.pop((id(owner), name, key), None)) is not None:
         change.undo()
+
+
+def suspend(keys: set[object]) -> None:
+    """Keep off the changes that have one of these as their key, or as a part of it, and put back all others."""
+    global _suspended
+    resumed, _suspended = _suspended - keys, keys
+    for key, each in reversed(list(_patches.items())):
+        if _is_suspended(key):
+            each.undo()
+    if resumed and _is_on:
+        apply_all()
+
+
+def _is_suspended(key: object) -> bool:
+    return key in _suspended or (type(key) is tuple and not _suspended.isdisjoint(key))
 
 
 def undo_all() -> None:
@@ -93,9 +109,10 @@ def apply_all() -> None:
     """Put on every patch that `undo_all` took off, and those that were asked for since."""
     global _is_on
     _is_on = True
-    for each in list(_patches.values()):
+    for key, each in list(_patches.items()):
         try:
-            each.apply()
+            if not _is_suspended(key):
+                each.apply()
         except AttributeError:  # the program has deleted it
             pass
         except Exception:

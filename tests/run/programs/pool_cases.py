@@ -1,10 +1,15 @@
 """Thread pools, used directly and through asyncio."""
 
+import _queue
 import asyncio
 import contextvars
 import functools
+import multiprocessing
+import queue
+import select
 import threading
 import time
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,10 +23,14 @@ def square(number, *, plus=0):
     return number * number + plus
 
 
+def hold(release):
+    release.wait()
+
+
 def case_a_call_has_its_functions_name_its_wait_and_its_pool():
     with capture() as records, ThreadPoolExecutor(1, "workers") as pool:
         release = threading.Event()
-        pool.submit(release.wait)
+        pool.submit(hold, release)
         future = pool.submit(functools.partial(square, 3), plus=1)
         time.sleep(0.1)
         release.set()
@@ -30,7 +39,7 @@ def case_a_call_has_its_functions_name_its_wait_and_its_pool():
     assert task.queue_ns >= 100e6 and (task.pool, task.executor, task.blocker_action) == (
         "workers",
         "workers_0",
-        "wait",
+        "hold",
     )
     assert len(records) == 4 and not task.queue_inferred
 
@@ -113,6 +122,49 @@ def case_a_finished_future_keeps_no_argument_alive():
         future = pool.submit(id, argument)
     del argument
     assert future.done() and watched() is None
+
+
+def case_a_function_that_only_waits_is_not_a_task():
+    class Cache(queue.Queue):
+        def get(self):
+            return square(2)
+
+    inbox, event, (near, far) = queue.SimpleQueue(), threading.Event(), multiprocessing.Pipe()
+    server = types.SimpleNamespace(inbox=queue.Queue())
+    with multiprocessing.get_context("fork").Manager() as manager, near, far:
+        empty = (inbox, server.inbox, _queue.SimpleQueue(), multiprocessing.Queue(), manager.Queue())
+        with capture() as records, ThreadPoolExecutor(1) as pool:
+            polls = [pool.submit(each.get, timeout=0) for each in empty]
+            polls += [pool.submit(lambda: server.inbox.get(timeout=0)), pool.submit(lambda: inbox.get(False))]
+            assert all(type(poll.exception()) is queue.Empty for poll in polls)
+            for wait in (event.wait, time.sleep, near.poll, functools.partial(select.select, [], [], [])):
+                pool.submit(wait, 0).result()
+            assert asyncio.run(asyncio.to_thread(event.wait, timeout=0)) is False
+            pool.submit(Cache().get), pool.submit(lambda: square(event.wait(0))), pool.submit(lambda: time.sleep(0))
+            pool.submit({}.get, 1)
+    assert (actions := [task.action for task in records]) == ["get", "<lambda>", "<lambda>", "get"], actions
+
+
+def case_an_item_that_a_poll_took_is_not_given_to_its_threads_next_task():
+    inbox, model = queue.Queue(), gputrace.trace(model="net")(square)
+    inbox.put("request")
+    with capture() as records, ThreadPoolExecutor(1) as pool:
+        assert pool.submit(inbox.get).result() == "request"
+        pool.submit(lambda: model(2))
+    assert tasks_of(records, model="net")[0].queue_ns is None
+
+
+def case_control_flow_is_no_failure_unless_the_function_is_decorated():
+    def throw(error):
+        raise error
+
+    steering = [StopIteration(), StopAsyncIteration(), queue.Empty(), queue.Full(), SystemExit(0), SystemExit()]
+    failing = [SystemExit(1), SystemExit("why"), type("Empty", (Exception,), {})()]
+    with capture() as records, ThreadPoolExecutor(1) as pool:
+        for error in steering + failing:
+            assert pool.submit(throw, error).exception() is error
+        pool.submit(gputrace.trace(throw), queue.Empty())
+    assert [task.result for task in tasks_of(records)] == ["ok"] * len(steering) + ["failed"] * (len(failing) + 1)
 
 
 if __name__ == "__main__":
