@@ -22,6 +22,7 @@ from gputrace.errors import ConfigError
 from gputrace.pipeline import resource
 from gputrace.pipeline.pipeline import Pipeline
 from gputrace.process import exit, fork, patching, threads
+from gputrace.queue_waits import consumers
 from gputrace.settings import sources
 from gputrace.settings.table import Settings, parse
 
@@ -46,6 +47,7 @@ class Runtime:
         self._watcher: sources.FileWatcher | None = None
         self._sigterm_flusher: SigtermFlusher | None = None
         self._hooked = False
+        self._instrumented: tuple[str, ...] = ()
         self._is_dormant = False  # this is a forked child that has not used tracing, and so has opened nothing
         buffer.start_writer = self._start_writer
         self._closer: int | None = None
@@ -115,7 +117,14 @@ class Runtime:
                 fork.restart_in_child(self._after_fork)
         else:
             self.pipeline.retune(settings)
+        self._instrument(settings.instrument)
         self._watch_file(settings.settings_file)
+
+    def _instrument(self, names: tuple[str, ...]) -> None:
+        """Attach these integrations and no others. They import this module, and are loaded only when wanted."""
+        if names != self._instrumented:
+            self._instrumented, consumers.is_tracking = names, bool(names)
+            threads.guarded(importlib.import_module("gputrace.integrations.table").attach, names)
 
     def _new_pipeline(self, settings: Settings) -> Pipeline:
         id_generator.seed()  # a forked child would repeat its parent's
@@ -185,6 +194,7 @@ class Runtime:
                 settings = sources.resolve(self._configured or {}, read_file=self._read_file)
                 if settings != self.pipeline.settings:
                     self.pipeline.retune(settings)
+                self._instrument(settings.instrument)
             except ConfigError as error:
                 self._log_error(error)
 

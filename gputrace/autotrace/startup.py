@@ -1,18 +1,16 @@
-"""Attach the hooks in a process under `gputrace run`, before the program's first line."""
+"""Attach the targets in a process under `gputrace run`, before the program's first line."""
 
 import os
 import sys
 
 from gputrace.core.buffer import buffer
-from gputrace.integrations import table
-from gputrace.queue_waits import consumers
 from gputrace.settings import run_plan
 
 _started = False
 
 
 def start(loaded_before: set[str]) -> None:
-    """Attach the hooks if importing gputrace turned tracing on. A wrong setting, or our own command, leaves it off."""
+    """Attach them if importing gputrace turned tracing on. A wrong setting, or our own command, leaves it off."""
     global _started
     if _started:  # a `run` inside a `run` of another installation has two bootstraps
         return
@@ -20,8 +18,6 @@ def start(loaded_before: set[str]) -> None:
     if buffer.on:
         run_plan.leave_note(run_plan.STARTED)
         wanted = run_plan.Plan.from_environment()
-        consumers.is_tracking = wanted.auto
-        table.attach([option for option in ("auto", "cupy_kernels") if getattr(wanted, option)])
         if wanted.targets:
             from gputrace.autotrace import targets
 

@@ -7,15 +7,28 @@ import sys
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from gputrace.integrations.api import Hooks
+from gputrace.integrations.api import Hooks, suspend
 from gputrace.process.import_hooks import when_imported
+
+# The public names that are not those of their files.
+_FILES = {
+    "asgi": ("anyio", "asyncio", "opentelemetry", "routes", "uvicorn"),
+    "compile": ("compilers", "dynamo", "jax"),
+    "wsgi": ("gunicorn", "opentelemetry", "routes"),
+}
 
 
 class Integration(NamedTuple):
     module: str  # the program's import of this attaches it
     install: str  # as `file:function`, which is given that module and a `Hooks`
     oldest: tuple[int, ...] = ()  # version of the library; a later one is supported unless its shape has changed
-    option: str = "auto"  # what turns it on
+    option: str = "auto"  # what turns it on, beside its names
+
+    @property
+    def names(self) -> list[str]:
+        """What the setting `instrument` calls it. Each is listed in `settings.table.INTEGRATION_NAMES`."""
+        file = self.install.partition(":")[0]
+        return [name for name, files in _FILES.items() if file in files] or [file]
 
 
 INTEGRATIONS = (
@@ -25,22 +38,35 @@ INTEGRATIONS = (
     Integration("concurrent.futures.process", "futures:install_processes"),
     # Before the rest of PyTorch takes note of `Module.__call__`.
     Integration("torch.nn.modules.module", "pytorch:install", oldest=(2, 3)),
+    Integration("onnxruntime", "onnxruntime:install", oldest=(1, 16)),
+    Integration("sentence_transformers", "sentence_transformers:install", oldest=(4,)),
     Integration("distributed", "dask:install", oldest=(2025, 1)),
     Integration("dask.local", "dask:install_local", oldest=(2025, 1)),
-    Integration("cupy", "cupy:install", oldest=(13,), option="cupy_kernels"),
+    Integration("cupy", "cupy:install", oldest=(13,), option="cupy"),
 )
 
+_wanted: set[Integration] = set()
+_attached: dict[Integration, Hooks | None] = {}  # None until the program imports the library
 
-def attach(options: Container[str]) -> None:
+
+def attach(names: Container[str]) -> None:
+    """Put on the hooks of these integrations, now or when their libraries are imported, and take off all others."""
+    global _wanted
+    _wanted = {each for each in INTEGRATIONS if any(name in names for name in (*each.names, each.option))}
+    suspend({hooks for each, hooks in list(_attached.items()) if hooks is not None and each not in _wanted})
     for integration in INTEGRATIONS:
-        if integration.option in options:
+        if integration in _wanted and integration not in _attached:
+            _attached[integration] = None
             when_imported(integration.module, functools.partial(_install, integration))
 
 
 def _install(integration: Integration, module: Any) -> None:
+    if integration not in _wanted:
+        del _attached[integration]
+        return
     library = integration.module.partition(".")[0]
     version = str(vars(sys.modules.get(library, module)).get("__version__", ""))
-    hooks = Hooks(f"{library} {version}" if version else integration.module)
+    hooks = _attached[integration] = Hooks(f"{library} {version}" if version else integration.module)
     numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if (0, 0) < numbers < integration.oldest and not version.startswith("0+"):  # as a build from source may be named
         hooks.stand_down(f"gputrace supports {'.'.join(map(str, integration.oldest))} and later")

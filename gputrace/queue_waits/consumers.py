@@ -18,7 +18,7 @@ _MOST_LEFT_OVER = 256
 _FEW = 8
 
 _numbers = itertools.count(1)
-is_tracking = False  # whether the hooks of `gputrace run` are on; until then a traced call need not look for items
+is_tracking = False  # whether any integration is on; until then a traced call need not look for items
 
 
 class Arrival(NamedTuple):

@@ -10,6 +10,7 @@ from gputrace.errors import ConfigError
 from gputrace.process.service import Service
 from gputrace.process.threads import warn
 from gputrace.settings import otel, units
+from gputrace.settings.run_plan import Plan
 from gputrace.settings.table import TABLE, Settings, parse
 
 # How `gputrace run` and `configure()` reach other processes. The last two hold JSON objects of settings.
@@ -175,7 +176,9 @@ def resolve(
     read_file: Callable[[str], Mapping[str, Any]] = from_file,
 ) -> Settings:
     """Return the settings in force, given the parsed keywords of `configure()` and the parsed flags of a command."""
-    values = dict(configured) | run_flags() | dict(flags or {})
+    plan = Plan.from_environment()
+    no_auto: dict[str, Any] = {} if plan.auto else {"instrument": ()}
+    values = dict(configured) | no_auto | run_flags() | dict(flags or {})
     values = from_environment(unless=values) | values
     if values.get("settings_file"):
         values |= read_file(values["settings_file"])
@@ -183,4 +186,7 @@ def resolve(
     values["export"] = (*values.get("export", ()), *(r for r in recordings if r not in values.get("export", ())))
     if recordings and len(values["export"]) == len(recordings):  # no backend holds the rest of the trace
         values.setdefault("parent_sampling", "ignore")
+    values.setdefault("instrument", ("auto",) if recordings else ())
+    if plan.cupy_kernels:
+        values["instrument"] += ("cupy",)
     return otel.without_disabled(Settings(**_from_otel_sampler(sets_rate="sample_rate" not in values) | values))

@@ -16,6 +16,11 @@ _URL_SCHEMES = ("otlp", "otlp-grpc", "elasticsearch")
 _SECOND_KIND = rf"[^\w/.@=-](?:{'|'.join(_PATH_SCHEMES + _URL_SCHEMES)}):|[\s;|&]otlp(?:-grpc)?(?=$|[;|])"
 _SECOND_ACCOUNT = r"[\s;|&,][a-z][\w-]*:\S*@"
 _OFF = ("off", "none", "false", "")
+# The names of the rows of `integrations.table`, which a setting must be checked without importing.
+INTEGRATION_NAMES = (
+    *("asgi", "bentoml", "celery", "compile", "cupy", "dask", "futures", "gc", "litserve", "multiprocessing"),
+    *("onnxruntime", "pytorch", "queues", "sentence_transformers", "wsgi"),
+)
 
 
 def _destinations(value: object) -> tuple[object, ...]:
@@ -72,6 +77,16 @@ def _slowness(value: object) -> float | str:
         raise ValueError("it must be a duration such as 50ms, a percentile such as p99, or off") from None
 
 
+def _integrations(value: object) -> tuple[str, ...]:
+    parts = value if isinstance(value, list | tuple | set | frozenset) else str(value).split(",")
+    names = {str(part).strip().lower().replace("-", "_") for part in parts} - {""}
+    if len(names) == 1 and not names.isdisjoint(_OFF):
+        return ()
+    if not names <= {"auto", *INTEGRATION_NAMES}:
+        raise ValueError(f"it must be off, auto, or a list from: {', '.join(INTEGRATION_NAMES)}")
+    return tuple(sorted(names))
+
+
 def _gpu_timing(value: object) -> str:
     if (choice := str(value).strip().lower()) in ("all", "sampled", "off"):
         return choice
@@ -107,6 +122,9 @@ class Settings:
 
     export: tuple[object, ...] = _setting(
         _destinations, "none", "Destinations: a list, or comma-separated", secret=True
+    )
+    instrument: tuple[str, ...] = _setting(
+        _integrations, "off", "Libraries to trace: auto, as under gputrace run, or a list such as asgi,pytorch"
     )
     sample_rate: Mapping[str, float] = _setting(
         _rates, "1", "Share of traces exported: 0.01, 1% or 1/100; or per model, as resnet=1%,*=1"

@@ -1,0 +1,112 @@
+"""ONNX Runtime, sentence-transformers, JAX and the web frameworks' exceptions, each on the real library."""
+
+import importlib.util
+import json
+import sys
+
+import pytest
+
+from support.hooked_cases import names_in, outcomes
+
+pytestmark = pytest.mark.full
+
+
+def needs(*libraries):
+    missing = [name for name in libraries if importlib.util.find_spec(name) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"{missing} is not installed")
+
+
+@pytest.fixture(autouse=True)
+def no_usage_reports(monkeypatch):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        pytest.param("onnx_cases.py", marks=needs("onnx", "onnxruntime")),
+        pytest.param("encoder_cases.py", marks=needs("sentence_transformers")),
+    ],
+)
+def test_inference_calls(tmp_path, program):
+    failures = outcomes(program, tmp_path)
+    assert list(failures) == names_in(program)
+    assert not any(failures.values()), "\n".join(filter(None, failures.values()))
+
+
+@needs("onnxruntime", "huggingface_hub")
+@pytest.mark.alone
+def test_the_tail_of_an_onnx_worker_is_the_wait_behind_its_large_call(traced, shared):
+    done = traced([sys.executable, shared / "workloads" / "serving" / "onnx_worker.py"], status=None)
+    if done.returncode and "hf_hub_download" in done.stderr:
+        pytest.skip("the model cannot be downloaded")
+    assert len(done.tasks) == json.loads(done.stdout)["requests"]
+    slowest = max((task for task in done.tasks if task.size == 1), key=lambda task: task.queue_ns)
+    assert (slowest.model, slowest.blocker_model) == ("all-MiniLM-L6-v2",) * 2
+    assert slowest.blocker_ns > slowest.queue_ns / 2
+
+
+@needs("jax")
+def test_a_target_stays_open_until_its_jax_arrays_are_ready(traced, script):
+    script(
+        """
+        import collections, jax
+
+        Output = collections.namedtuple("Output", "logits")
+        slow = jax.jit(lambda x: jax.lax.fori_loop(0, 100, lambda _, y: jax.numpy.tanh(y @ x), x))
+
+        def nested(x): return {"out": [Output(slow(x))], 1: "keys that do not sort"}
+        def same(x): return x
+        """,
+        "model.py",
+    )
+    done = traced(
+        """
+        import time, weakref, jax, jax.numpy as jnp, gputrace, model
+
+        x = model.slow(jnp.ones((512, 512))).block_until_ready()
+        array = weakref.ref(model.nested(x)["out"][0].logits)
+        began = busy = time.monotonic_ns()
+        while (now := time.monotonic_ns()) and (held := array()) is not None and not held.is_ready():
+            busy = now
+            time.sleep(0.001)
+        print(busy - began)
+        del held
+        assert gputrace.flush() and array() is None
+
+        with jax.checking_leaks():
+            jax.jit(lambda x: model.same(x))(x)
+        jax.jit(lambda x: x + 1, donate_argnums=0)(model.same(x @ x))
+        x.delete()
+        cycle = []
+        cycle.append(cycle)
+        for result in (x, jax.random.key(0), cycle, object()):
+            assert model.same(result) is result
+        """,
+        *("--trace", "model:nested", "--trace", "model:same"),
+    )
+    assert done.tasks[0].action == "nested" and done.tasks[0].async_ns >= int(done.stdout) > 0
+    assert [task.result for task in done.tasks] == ["ok"] * 7 and "internal error" not in done.said
+
+
+@needs("fastapi", "werkzeug")
+def test_a_targets_answer_below_500_is_no_failure(traced):
+    done = traced(
+        """
+        import asyncio, contextlib, urllib.error, fastapi, werkzeug.exceptions as werkzeug
+
+        def throw(error): raise error
+        async def throw_later(error): raise error
+
+        answers = [fastapi.HTTPException(404), werkzeug.BadRequest(), StopAsyncIteration()]
+        failures = [fastapi.HTTPException(500), werkzeug.HTTPException(), urllib.error.HTTPError("", 404, "", {}, None)]
+        for error in answers + failures:
+            with contextlib.suppress(type(error)):
+                throw(error)
+            with contextlib.suppress(type(error)):
+                asyncio.run(throw_later(error))
+        """,
+        *("--trace", "__main__:throw", "--trace", "__main__:throw_later"),
+    )
+    assert [task.result for task in done.tasks] == ["ok"] * 6 + ["failed"] * 6
