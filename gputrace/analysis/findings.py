@@ -18,6 +18,7 @@ _IDLE_WITH_WORK = 0.25
 _OUTLIER = 5  # times the median
 _NOTICEABLE_NS = 1_000_000
 _CORRELATED = 0.8
+_BLOCKING_NS = 50_000_000  # a shorter exec may only have lost the CPU
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +117,32 @@ def _large_sizes(group: Group, work: Ints, sizes: Ints) -> Iterator[Finding]:
         )
 
 
+def _head_of_line(table: Table, group: Group, rows: Ints, work: Ints) -> Iterator[Finding]:
+    """A few slow execs are their group's own tail, which hides the usual tasks that queued behind them."""
+    usual, (start, end) = float(np.median(work)), table.interval_ns("exec", rows)
+    slow = (end - start >= max(2 * _OUTLIER * usual, _BLOCKING_NS)) & table.holds_executor[rows].astype(bool)
+    slow &= start > start.min()  # the first call has a finding of its own
+    others = group.rows[table.phase_ns["exec"][group.rows] < _OUTLIER * usual]
+    if not 0 < slow.sum() <= len(rows) / _FEWEST or not len(others):
+        return
+    tail = others[np.argsort(-table.total_ns[others])[: -(-len(others) // 100)]]
+    behind = 0.0
+    for code, at in split_by(table.executor[rows[slow]]):
+        waiters = tail[(table.executor[tail] == code) & (table.phase_ns["queue"][tail] > 0)]
+        edges = np.sort(np.concatenate((start[slow][at], end[slow][at])))
+        held = np.cumsum(np.diff(edges, prepend=edges[0]) * (np.arange(len(edges)) % 2))  # up to each edge
+        enqueued, dequeued = table.interval_ns("queue", waiters)
+        behind += float((np.interp(dequeued, edges, held) - np.interp(enqueued, edges, held)).sum())
+    if (share := behind / max(1, int(table.total_ns[tail].sum()))) >= 0.5:
+        took = f"{duration(float(np.median(work[slow])))}, against {duration(usual)} as a rule"
+        yield Finding(
+            "head_of_line",
+            f"{group.name} is held up by {slow.sum():,} of its own execs ({took}): the slowest of its other tasks "
+            f"spent {percent(share)} of their time queued behind such an exec. Split that work, or give it a worker "
+            "of its own.",
+        )
+
+
 def _batches_of_one(blame: Blame, group: Group, execs: int) -> Iterator[Finding]:
     table = blame.table
     rows = group.rows[table.phase_ns["queue"][group.rows] >= 0]
@@ -154,5 +181,6 @@ def find_causes(blame: Blame, groups: Sequence[Group], rows: Ints, period: tuple
             findings += _slow_first_call(table, group, execs, work, sizes)
         findings += _large_sizes(group, work, sizes)
         if not table.estimated:
+            findings += _head_of_line(table, group, execs, work)
             findings += _batches_of_one(blame, group, len(execs))
     return tuple(findings)

@@ -46,6 +46,14 @@ CASES = {
         {"large_size"},
     ),
     "large sizes that are quick": (lambda: steady(lambda n: 90 * MS if n == 5 else MS, lambda n: 9 + n % 2), set()),
+    "a wait behind a slow call": (
+        lambda: [*steady(lambda n: 90 * MS if n == 5 else MS), span(1010 * MS, 80 * MS, MS)],
+        {"head_of_line"},
+    ),
+    "a wait beside a slow call": (
+        lambda: [*steady(lambda n: 90 * MS if n == 5 else MS), span(1010 * MS, 80 * MS, MS, executor="other")],
+        set(),
+    ),
     "a starved stream": (lambda: starved(MS), {"idle_stream"}),
     "a fed stream": (lambda: starved(9 * MS), set()),
     "batches of one under a backlog": (lambda: batches(1, queued=True), {"batches_of_one"}),
