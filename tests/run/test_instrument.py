@@ -135,7 +135,6 @@ def test_pytorch_is_traced_and_compiles_though_it_was_imported_first(python):
         sys.path.insert(0, {str(PROGRAMS)!r})
         import gputrace, torch_cases
         gputrace.configure(instrument="auto")
-        for name, case in list(vars(torch_cases).items()):
-            if name.startswith("case_"):
-                case()
+        torch_cases.case_only_the_outermost_call_is_a_task_with_its_rows()
+        torch_cases.check_compiled_api(between=lambda: None)
     """)

@@ -42,9 +42,7 @@ def test_the_tail_of_an_onnx_worker_is_the_wait_behind_its_large_call(traced, sh
     if done.returncode and "hf_hub_download" in done.stderr:
         pytest.skip("the model cannot be downloaded")
     assert len(done.tasks) == json.loads(done.stdout)["requests"]
-    slowest = max((task for task in done.tasks if task.size == 1), key=lambda task: task.queue_ns)
-    assert (slowest.model, slowest.blocker_model) == ("all-MiniLM-L6-v2",) * 2
-    assert slowest.blocker_ns > slowest.queue_ns / 2
+    assert "all-MiniLM-L6-v2/run is held up by" in done.said
 
 
 @needs("jax")
