@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, Self
 from gputrace.capture.batches import begin_batch
 from gputrace.capture.calls import start_waited
 from gputrace.capture.device_use import traced_call
+from gputrace.capture.idle_waits import is_wait
 from gputrace.capture.labels import Labels
+from gputrace.capture.model_calls import is_hooked
 from gputrace.capture.start import queued
 from gputrace.capture.task import Task, begin_exec
 from gputrace.capture.trace import labels_of_wrapper
@@ -38,7 +40,11 @@ class Origin(NamedTuple):
 
 
 def is_task_already(function: object) -> bool:
-    return is_traced(function) or isinstance(function, getattr(sys.modules.get("torch.nn"), "Module", ()))
+    return (
+        is_traced(function)
+        or is_hooked(function)
+        or isinstance(function, getattr(sys.modules.get("torch.nn"), "Module", ()))
+    )
 
 
 class Submission:
@@ -64,6 +70,8 @@ class Submission:
         Work that came to an elastic pool from a queue waited for that queue's consumer, and not for the pool.
         """
         now, is_task = monotonic_ns(), is_task_already(inner)
+        if not is_task and is_wait(inner):  # no task, but its thread must forget what it takes from a queue
+            return not crosses_processes
         origin, self._origin = self._origin or Origin(now, None, inside_explicit_task()), None
         if (is_task and is_chunk) or (not is_task and origin.is_inside_task):
             if type(origin.parent) is Identity:
@@ -138,6 +146,8 @@ def _queued(labels: Labels, function: str | None, waits: list[Arrival]) -> list[
 
 def _own_labels(function: Any, fallback: Labels) -> Labels:
     """As much as is known, before it is called, of the labels of a function or a module that is a task already."""
+    if is_hooked(function):
+        return fallback
     if not is_traced(function):
         return fallback._replace(model=type(function).__name__, action="forward")
     model, action, *_ = labels_of_wrapper.get(getattr(function, "__func__", function), (None, None))

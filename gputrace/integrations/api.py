@@ -10,7 +10,10 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from gputrace.capture.calls import begin_call
+from gputrace.capture.completion import complete_when
 from gputrace.capture.device_use import note_device_work, traced_call
+from gputrace.capture.idle_waits import is_wait
+from gputrace.capture.model_calls import ModelCall, hook_method, hub_name
 from gputrace.capture.pickling import clock_name
 from gputrace.capture.placement import stream_of_module
 from gputrace.capture.remote_work import begin_arrived, start_arrived
@@ -19,7 +22,7 @@ from gputrace.capture.start import add_details, start
 from gputrace.capture.submissions import Origin, Submission, is_task_already
 from gputrace.capture.wrapping import is_traced
 from gputrace.core import pauses
-from gputrace.core.arguments import rows_of, subject_of
+from gputrace.core.arguments import rows_of, subject_of, values_of
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import parent_from, plain_parent, surrounding_parent
 from gputrace.core.sites import site_for
@@ -32,6 +35,7 @@ from gputrace.probes import frames, stacks
 from gputrace.probes.collector import LEAST_PAUSE_NS, CollectionTimer
 from gputrace.process import patching
 from gputrace.process.import_hooks import when_imported
+from gputrace.process.patching import suspend
 from gputrace.process.threads import log, on_own_thread, report_fault, warn
 from gputrace.queue_waits import tracking as queue_waits
 from gputrace.queue_waits.consumers import Arrival
@@ -80,6 +84,7 @@ __all__ += [
     "current_request",
     "current_unit",
 ]
+__all__ += ["ModelCall", "complete_when", "hook_method", "hub_name", "is_wait", "suspend", "values_of"]
 
 _DEFAULTS = Settings()
 
