@@ -108,7 +108,7 @@ static int take_first(PyObject *referent, void *first) {
 }
 
 /* What a link awaits or wraps. It is NULL for one that is running, whose value stack must not be read. */
-static PyObject *next_link(PyObject *link, PyObject *kind) {
+static PyObject *next_link(PyObject *link, PyObject *kind, bool is_awaited) {
     PyObject *next = NULL;
     if (PyTuple_Size(kind) == 1) {
         traverseproc traverse = (traverseproc)PyType_GetSlot(Py_TYPE(link), Py_tp_traverse);
@@ -116,7 +116,7 @@ static PyObject *next_link(PyObject *link, PyObject *kind) {
         return next;
     }
     PyObject *flag = PyTuple_GetItem(kind, 3);
-    PyObject *is_running = flag == Py_None ? Py_NewRef(Py_False) : PyObject_GetAttr(link, flag);
+    PyObject *is_running = flag == Py_None ? PyBool_FromLong(!is_awaited) : PyObject_GetAttr(link, flag);
     if (is_running == Py_False) next = PyObject_GetAttr(link, PyTuple_GetItem(kind, 2));
     Py_XDECREF(is_running);
     return next;
@@ -126,7 +126,7 @@ static PyObject *walk_awaits(PyObject *coroutine, PyObject *kinds) {
     /* The links come first, all at one moment, because asking for a frame calls the audit hooks. */
     PyObject *links = PyList_New(0), *link = Py_NewRef(coroutine), *kind;
     while (links && link && PyList_Size(links) < MOST_LINKS && (kind = kind_of(link, kinds))) {
-        PyObject *next = next_link(link, kind);
+        PyObject *next = next_link(link, kind, PyList_Size(links) > 0);
         if (next && PyTuple_Size(kind) > 1 && PyList_Append(links, link) < 0) Py_CLEAR(next);
         Py_DECREF(link);
         link = next;

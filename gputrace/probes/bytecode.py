@@ -2,6 +2,7 @@
 
 import bisect
 import dis
+import sys
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ _DEAD_ENDS = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_", "RAISE_", "RERAISE")
 _LONGEST_TEXT = 200
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """One thing that a frame can be blocked in."""
 
     kind: str  # `with` while it enters one, `call`, or `await` of something other than a call
@@ -26,40 +27,42 @@ class Step(NamedTuple):
 
 
 class Listing:
-    """The steps of one code object, and the extent of its `with` blocks."""
+    """The operations of one code object, and the extent of its `with` blocks."""
 
     def __init__(self, code: CodeType) -> None:
         bytecode: Any = dis.Bytecode(code)
         instructions = list(bytecode)
         self._offsets = [each.offset for each in instructions]
         self._handlers = [(entry.start, entry.end, entry.target) for entry in bytecode.exception_entries]
-        self._steps = dict(_steps(code, instructions))
+        self._operations = dict(_operations(code, instructions))
         self._blocks: dict[int | None, str] = {}  # by the handler that leaves each
         for at, each in enumerate(instructions):
             if each.opname in ("BEFORE_WITH", "BEFORE_ASYNC_WITH"):
                 # The body begins by storing or dropping what `__enter__` returned.
                 later = (instructions[index] for index in range(at + 1, len(instructions)))
-                body = next(one for one in later if one.offset not in self._steps and one.opname not in _AFTER_AWAIT)
-                self._blocks[self._handler(body.offset)] = self._steps[each.offset].text
+                body = next(
+                    one for one in later if one.offset not in self._operations and one.opname not in _AFTER_AWAIT
+                )
+                self._blocks[self._handler(body.offset)] = self._operations[each.offset].text
         # Where a generator yields to its caller, which an await does not.
         self._yields = [
-            each.offset for each in instructions if each.opname == "YIELD_VALUE" and each.offset not in self._steps
+            each.offset for each in instructions if each.opname == "YIELD_VALUE" and each.offset not in self._operations
         ]
 
-    def step_at(self, offset: int) -> Step | None:
+    def operation_at(self, offset: int) -> Operation | None:
         # An offset may be that of an instruction's cache.
-        return self._steps.get(self._offsets[max(0, bisect.bisect_right(self._offsets, offset) - 1)])
+        return self._operations.get(self._offsets[max(0, bisect.bisect_right(self._offsets, offset) - 1)])
 
     def entered_at(self, offset: int) -> set[str]:
         """The context managers whose blocks enclose an offset, and what has been acquired and not yet released."""
-        texts, current = set(), self.step_at(offset)
-        for at, step in self._steps.items():
+        texts, current = set(), self.operation_at(offset)
+        for at, operation in self._operations.items():
             if at > offset:
                 break
-            owner, _, method = step.text.rpartition(".")
-            if method == "release" or (current is not None and current.text == step.text):
+            owner, _, method = operation.text.rpartition(".")
+            if method == "release" or (current is not None and current.text == operation.text):
                 texts.discard(owner)
-            elif method == "acquire" and not step.arguments:  # with any, it may have failed
+            elif method == "acquire" and not operation.arguments:  # with any, it may have failed
                 texts.add(owner)
         handler = self._handler(offset)
         for _ in self._handlers:  # each handler is itself covered by the next one out
@@ -76,8 +79,8 @@ class Listing:
         return next((target for start, end, target in self._handlers if start <= offset < end), None)
 
 
-def _steps(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[tuple[int, Step]]:
-    """Run through the instructions with the text of each value in its place, and yield the steps with their offsets."""
+def _operations(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[tuple[int, Operation]]:
+    """Run through the instructions with each value's text in its place, and yield the operations by offset."""
     values: list[str] = []
     branches: dict[int, list[str]] = {}
     keywords: tuple[str, ...] = ()
@@ -92,9 +95,9 @@ def _steps(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[tupl
         if each.opcode in dis.hasjrel and each.argval > each.offset:
             branches[each.argval] = list(values)
             _apply(branches[each.argval], each, jump=True)
-        step = None
+        operation = None
         if name in ("BEFORE_WITH", "BEFORE_ASYNC_WITH"):
-            step = Step("with", _pop(values, 1)[0])
+            operation = Operation("with", _pop(values, 1)[0])
             values += [UNKNOWN, UNKNOWN]
         elif name in ("CALL", "CALL_KW"):
             if name == "CALL_KW":
@@ -102,23 +105,23 @@ def _steps(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[tupl
                 _pop(values, 1)
             first, second, *given = _pop(values, (each.arg or 0) + 2)
             labels = [""] * (len(given) - len(keywords)) + [f"{keyword}=" for keyword in keywords]
-            step = Step("call", first or second, tuple(map(str.__add__, labels, given)))
-            text, keywords = f"{step.text}({', '.join(step.arguments)})", ()
+            operation = Operation("call", first or second, tuple(map(str.__add__, labels, given)))
+            text, keywords = f"{operation.text}({', '.join(operation.arguments)})", ()
             values.append(text if len(text) <= _LONGEST_TEXT else UNKNOWN)
             if previous.opname == "PRECALL":  # 3.11 makes some calls from there
-                yield previous.offset, step
+                yield previous.offset, operation
         else:
             if name == "KW_NAMES":
                 keywords = code.co_consts[each.arg or 0]
             elif name == "GET_AWAITABLE":
-                awaited = (latest or Step("await", UNKNOWN))._replace(is_awaited=True)
+                awaited = (latest or Operation("await", UNKNOWN))._replace(is_awaited=True)
             elif name not in _AWAITING or previous.opname == "JUMP_BACKWARD_NO_INTERRUPT":
                 awaited = None
-            step = awaited
+            operation = awaited
             _apply(values, each)
-        if step is not None:
-            yield each.offset, step
-        latest, previous = step, each
+        if operation is not None:
+            yield each.offset, operation
+        latest, previous = operation, each
 
 
 def _apply(values: list[str], each: dis.Instruction, jump: bool = False) -> None:
@@ -128,7 +131,7 @@ def _apply(values: list[str], each: dis.Instruction, jump: bool = False) -> None
         _pop(values, 0 if effect else 1)
         values += each.argval[0 if effect else 1 :]
     elif name.startswith(_NAMES):
-        values += [each.argval, ""][:effect]
+        values += [each.argval, ""][:effect][:: 1 if sys.version_info >= (3, 13) else -1]
     elif name in ("LOAD_ATTR", "LOAD_METHOD"):
         values += [f"{_pop(values, 1)[0]}.{each.argval}", ""][: effect + 1]
     elif name == "BINARY_SUBSCR":

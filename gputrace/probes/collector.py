@@ -52,13 +52,13 @@ class CollectionTimer:
         note_if: tuple[Callable[[], object], ...] = (tuple, map(pauses.recent.append, collections).__next__)
         is_long = map(LEAST_PAUSE_NS.__le__, map(sub, now, began))
 
-        class Phases:
+        class PhaseSteps:
             """Reading the attribute that a phase names takes one step of its iterator."""
 
             start = property(functools.partial(next, map(self._latest.__setitem__, repeat("began"), now)))
             stop = property(functools.partial(next, map(call, map(getitem, repeat(note_if), is_long))))
 
-        self._callbacks: list[Any] = [self._latest.__setitem__, functools.partial(getattr, Phases())]
+        self._callbacks: list[Any] = [self._latest.__setitem__, functools.partial(getattr, PhaseSteps())]
 
     def apply(self) -> None:
         if self._callbacks[0] not in gc.callbacks:

@@ -8,7 +8,7 @@ from types import CodeType
 from typing import NamedTuple, TypeVar
 from weakref import ref
 
-from gputrace.probes.bytecode import UNKNOWN, Listing, Step
+from gputrace.probes.bytecode import UNKNOWN, Listing, Operation
 from gputrace.probes.origins import command_text, origin_of, source_of
 from gputrace.probes.stacks import Stack
 
@@ -95,9 +95,9 @@ def _listing(code: CodeType, _: int) -> Listing | None:
 
 
 @_cached
-def _step(code: CodeType, offset: int) -> Step:
+def _operation(code: CodeType, offset: int) -> Operation:
     listing = _listing(code, 0)
-    return (listing and listing.step_at(offset)) or Step("", UNKNOWN)
+    return (listing and listing.operation_at(offset)) or Operation("", UNKNOWN)
 
 
 @_cached
@@ -165,7 +165,7 @@ def _lock_in_c(stack: Stack) -> Lock | None:
     if made_as is not None:
         return _named(stack, "Semaphore" not in made_as)
     # Semaphores are entered through Python, but that of `multiprocessing` is acquired in C.
-    return _named(stack, True if _step(code, offset).kind == "with" else None)
+    return _named(stack, True if _operation(code, offset).kind == "with" else None)
 
 
 @functools.lru_cache(maxsize=256)
@@ -176,16 +176,22 @@ def _locks_made_in(file: str) -> dict[str, str]:
 
 def _taken(code: CodeType, offset: int) -> str | None:
     """The text of what a frame is entering or acquiring."""
-    step = _step(code, offset)
-    owner, _, method = step.text.rpartition(".")
-    return step.text if step.kind == "with" else owner if method in ("acquire", "__enter__", "__aenter__") else None
+    operation = _operation(code, offset)
+    owner, _, method = operation.text.rpartition(".")
+    return (
+        operation.text
+        if operation.kind == "with"
+        else owner
+        if method in ("acquire", "__enter__", "__aenter__")
+        else None
+    )
 
 
 @_cached
 def _keeps_for_caller(code: CodeType, offset: int) -> bool:
     """Whether the function returns or yields with the lock that it is taking, as a context manager does."""
     if code.co_name in _ENTERING:
-        return _step(code, offset).kind == "call"
+        return _operation(code, offset).kind == "call"
     listing = _listing(code, 0)
     return listing is not None and listing.yields_inside(_taken(code, offset) or UNKNOWN)
 
@@ -222,7 +228,7 @@ def is_idle_loop(stack: Stack) -> bool:
         return False
     if _frame(*stack[0]).name.startswith("selectors."):
         return len(stack) > 1 and _frame(*stack[1]).name == "asyncio.base_events.BaseEventLoop._run_once"
-    return _step(*stack[0]).text.endswith((".run_until_complete", ".run_forever"))  # uvloop has no frames
+    return _operation(*stack[0]).text.endswith((".run_until_complete", ".run_forever"))  # uvloop has no frames
 
 
 def waits_for_item(stack: Stack) -> bool:
@@ -235,9 +241,9 @@ def waits_for_item(stack: Stack) -> bool:
     code, offset = stack[0]
     if _frame(code, offset).owner == "gputrace":
         return code.co_qualname.startswith("_timed_get.")
-    step = _step(code, offset)
-    has_key = step.arguments and not step.arguments[0].startswith(("block=", "timeout=", "True"))
-    return step.text.endswith(".get") and not step.is_awaited and not has_key
+    operation = _operation(code, offset)
+    has_key = operation.arguments and not operation.arguments[0].startswith(("block=", "timeout=", "True"))
+    return operation.text.endswith(".get") and not operation.is_awaited and not has_key
 
 
 def waits_for_other(stack: Stack) -> bool:
@@ -247,4 +253,4 @@ def waits_for_other(stack: Stack) -> bool:
     if waits_for_item(stack) or not _WAITS.isdisjoint(names := _machinery(stack)):
         return True
     # An await with no frame inside it is of a future or a task. Those of a sleep or a socket are in asyncio's frames.
-    return names in ([], ["asyncio.tasks.wait_for"]) and _step(*stack[0]).is_awaited
+    return names in ([], ["asyncio.tasks.wait_for"]) and _operation(*stack[0]).is_awaited

@@ -7,7 +7,7 @@ import re
 import sys
 from typing import Literal, NamedTuple
 
-_STANDARD = os.path.dirname(re.__path__[0]) + os.sep  # type: ignore[attr-defined]
+_STANDARD = os.path.dirname(re.__path__[0]) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # In a checkout, the last three lie beside the package.
 _OURS = (

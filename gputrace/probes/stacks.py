@@ -40,7 +40,8 @@ def _wrapper_types() -> list[type]:
 
 
 # The links of an await chain: a type, and its attributes for the frame, for what it awaits and for whether it is
-# running. A type alone is a wrapper of its first referent. `ag_running` is also true in an await, so it cannot serve.
+# running. A type alone is a wrapper of its first referent. `ag_running` is also true in an await, so an asynchronous
+# generator is known to be suspended only where a suspended link awaits it.
 _KINDS: tuple[tuple[Any, ...], ...] = (
     (CoroutineType, "cr_frame", "cr_await", "cr_running"),
     (GeneratorType, "gi_frame", "gi_yieldfrom", "gi_running"),
@@ -98,14 +99,14 @@ def _stack_from(frame: FrameType | None) -> Stack:
 
 
 def _walk_awaits(link: Any) -> Stack:
-    positions = []
+    positions: list[tuple[CodeType, int]] = []
     for _ in range(_MOST_LINKS):
         # No call comes between a check and its read, so no other thread can resume the link there.
         if (kind := type(link)) is CoroutineType and not link.cr_running:
             link, frame = link.cr_await, link.cr_frame
         elif kind is GeneratorType and not link.gi_running:
             link, frame = link.gi_yieldfrom, link.gi_frame
-        elif kind is AsyncGeneratorType and link.ag_suspended:
+        elif kind is AsyncGeneratorType and positions and link.ag_suspended:
             link, frame = link.ag_await, link.ag_frame
         elif any(kind is row[0] and len(row) == 1 for row in _KINDS):
             link, frame = gc.get_referents(link)[0], None

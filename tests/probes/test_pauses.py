@@ -85,7 +85,7 @@ def test_torch_compilations_are_pauses_with_their_reasons(traced):
         for pause in pauses[:4]:
             print(pause.cause.name, "at", pause.cause.where)
         gputrace.shutdown()
-        assert "gputrace" not in torch._dynamo.convert_frame._compile.__code__.co_filename.split("/")[-3]
+        assert torch._dynamo.convert_frame._compile.__code__.co_name == "_compile"
     """
     assert traced(source, "torch").splitlines() == [
         "Compiled.forward: first compilation at program.py:16 in <module>",

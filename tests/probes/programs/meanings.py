@@ -114,6 +114,14 @@ def locks_of_threads():
     holder = sample(use)
     check_lock(sample(use), holder, ("gpu",), True)
 
+    def use_imported():  # a method of an imported name has bytecode of its own
+        types.shared_lock.acquire()
+        never.wait()
+
+    types.shared_lock = threading.Lock()
+    holder = sample(use_imported)
+    check_lock(sample(use_imported), holder, ("types.shared_lock",), None)
+
 
 def other_waits_of_threads():
     for make in (queue.Queue, queue.SimpleQueue, multiprocessing.Queue, multiprocessing.SimpleQueue):
