@@ -120,7 +120,7 @@ def locks_of_threads():
 
     types.shared_lock = threading.Lock()
     holder = sample(use_imported)
-    check_lock(sample(use_imported), holder, ("types.shared_lock",), None)
+    check_lock(sample(use_imported), holder, ("types.shared_lock",), True)
 
 
 def other_waits_of_threads():
