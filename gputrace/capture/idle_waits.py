@@ -1,25 +1,21 @@
-"""Recognise a function that only waits, such as a queue's `get`. Given to a pool, it is polling and not work."""
+"""Recognise a function that only waits for input, such as a queue's `get`. Given to a pool, it is polling and not work."""
 
 import dis
 import functools
 import inspect
 import itertools
-import time
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-# By the package that defines them, so that a subclass's own `get` is still work.
+# By the package that defines them, so that a subclass's own `get` is still work. A sleep, or a wait for an event or a
+# lock, stays a task: it keeps its worker from the next call on purpose, and is that call's blocker.
 _WAITS = {
     "_queue": ("get", "get_nowait"),
-    "_thread": ("acquire",),
     "builtins": ("input",),
-    "concurrent": ("result", "wait"),
-    "multiprocessing": ("acquire", "get", "get_nowait", "join", "poll", "recv", "recv_bytes", "wait", "wait_for"),
-    "queue": ("get", "get_nowait", "join"),
+    "multiprocessing": ("get", "get_nowait", "poll", "recv", "recv_bytes"),
+    "queue": ("get", "get_nowait"),
     "select": ("poll", "select"),
     "selectors": ("select",),
-    "threading": ("acquire", "join", "wait", "wait_for"),
-    "time": ("sleep",),
 }
 _NAMES = frozenset(itertools.chain(*_WAITS.values()))
 _BOOKKEEPING = ("COPY_FREE_VARS", "KW_NAMES", "PRECALL", "PUSH_NULL", "RESUME", "RETURN_VALUE")
@@ -29,8 +25,6 @@ def is_wait(function: Any) -> bool:
     """Whether it is a wait of the standard library's, or a lambda that only calls one."""
     if type(function) is FunctionType and function.__name__ == "<lambda>":
         function = _callee_of(function)
-        if function is time.sleep:  # in the program's own code it stands for work
-            return False
     if not issubclass(type(function), FunctionType | MethodType | BuiltinFunctionType):
         return False
     module, owner = function.__module__, getattr(function, "__self__", None)

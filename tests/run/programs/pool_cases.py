@@ -23,14 +23,10 @@ def square(number, *, plus=0):
     return number * number + plus
 
 
-def hold(release):
-    release.wait()
-
-
 def case_a_call_has_its_functions_name_its_wait_and_its_pool():
     with capture() as records, ThreadPoolExecutor(1, "workers") as pool:
         release = threading.Event()
-        pool.submit(hold, release)
+        pool.submit(release.wait)
         future = pool.submit(functools.partial(square, 3), plus=1)
         time.sleep(0.1)
         release.set()
@@ -39,7 +35,7 @@ def case_a_call_has_its_functions_name_its_wait_and_its_pool():
     assert task.queue_ns >= 100e6 and (task.pool, task.executor, task.blocker_action) == (
         "workers",
         "workers_0",
-        "hold",
+        "wait",
     )
     assert len(records) == 4 and not task.queue_inferred
 
@@ -137,12 +133,12 @@ def case_a_function_that_only_waits_is_not_a_task():
             polls = [pool.submit(each.get, timeout=0) for each in empty]
             polls += [pool.submit(lambda: server.inbox.get(timeout=0)), pool.submit(lambda: inbox.get(False))]
             assert all(type(poll.exception()) is queue.Empty for poll in polls)
-            for wait in (event.wait, time.sleep, near.poll, functools.partial(select.select, [], [], [])):
+            for wait in (near.poll, functools.partial(select.select, [], [], [])):
                 pool.submit(wait, 0).result()
-            assert asyncio.run(asyncio.to_thread(event.wait, timeout=0)) is False
-            pool.submit(Cache().get), pool.submit(lambda: square(event.wait(0))), pool.submit(lambda: time.sleep(0))
+            assert asyncio.run(asyncio.to_thread(near.poll, timeout=0)) is False
+            pool.submit(Cache().get), pool.submit(lambda: square(event.wait(0))), pool.submit(time.sleep, 0)
             pool.submit({}.get, 1)
-    assert (actions := [task.action for task in records]) == ["get", "<lambda>", "<lambda>", "get"], actions
+    assert (actions := [task.action for task in records]) == ["get", "<lambda>", "sleep", "get"], actions
 
 
 def case_an_item_that_a_poll_took_is_not_given_to_its_threads_next_task():
