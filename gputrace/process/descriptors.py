@@ -9,6 +9,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
+from stat import S_ISDIR, S_ISREG
 from typing import Any
 
 from gputrace import native
@@ -43,14 +44,30 @@ class Descriptor:
         self.number = -1
 
 
-class HeldFile(Descriptor):
+class OwnedFile(Descriptor):
+    """A file or directory that is opened with `O_NONBLOCK`, which changes nothing but tells it from the program's.
+
+    The inode alone cannot. A new file may get that of a deleted one, and the program may take the number at once.
+    """
+
+    def __init__(self, path: str, flags: int, mode: int = 0o600) -> None:
+        super().__init__(os.open(path, flags | os.O_NONBLOCK, mode))
+
+    def is_open(self) -> bool:
+        is_file = S_ISREG(self._status.st_mode) or S_ISDIR(self._status.st_mode)
+        with contextlib.suppress(OSError):
+            return is_file and not os.get_blocking(self.number) and super().is_open()
+        return False
+
+
+class HeldFile(OwnedFile):
     """A new file, locked so that other processes can tell that it is in use.
 
     It is unbuffered, so that a forked child has none of its parent's data to write.
     """
 
     def __init__(self, path: str, mode: int = 0o644) -> None:
-        super().__init__(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, mode))
+        super().__init__(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, mode)
         self.path = path
         self.size = 0
         self.may_hang = _is_remote(self._status.st_dev)
@@ -80,7 +97,8 @@ class HeldFile(Descriptor):
 
     def _write(self, pieces: list[bytes]) -> int:
         if _append_natively is None:
-            return os.writev(self.number, pieces) if self._is_at(os.stat, self.path) and self.is_open() else -1
+            in_place = self._is_at(os.stat, self.path) and self._is_at(os.fstat, self.number)
+            return os.writev(self.number, pieces) if in_place else -1
         status, path = self._status, os.fsencode(self.path)
         return int(_append_natively(self.number, status.st_dev, status.st_ino, path, tuple(pieces)))
 

@@ -5,6 +5,7 @@ import time
 import weakref
 
 import gputrace
+
 from support.scraping import scrape
 from support.servers import free_ports
 
