@@ -48,7 +48,10 @@ def _latency_columns(rows: Sequence[Group] | Sequence[UnitRow], failed: Sequence
 def _print_units(terminal: Terminal, report: Report, most: int) -> None:
     units = heaviest_units(report.units, most)
     names = TextColumn(" or ".join(dict.fromkeys(unit.kind for unit in units)), [u.name for u in units], left=True)
-    causes = TextColumn("most of its slowest 1%", [cause_cell(unit.tail.causes[0]) for unit in units], left=True)
+    leading = [unit.tail.causes[0] for unit in units]
+    causes = TextColumn(
+        "most of its slowest 1%", [cause_cell(each._replace(name=each.subject[1])) for each in leading], left=True
+    )
     terminal.line()
     terminal.table([names], _latency_columns(units, [unit.failed for unit in units]), [causes])
     _say_hidden(terminal, len(report.units), most)

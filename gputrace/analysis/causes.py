@@ -33,6 +33,15 @@ class Share(NamedTuple):
     share: float
     inferred: bool
 
+    @property
+    def subject(self) -> tuple[str, str | None]:
+        return _subject(self.kind, self.name)
+
+
+def _subject(kind: str, name: str | None) -> tuple[str, str | None]:
+    """What makes two causes one. A compilation is named `function: reason`, and the reason holds each new shape."""
+    return kind, name.partition(": ")[0] if name and kind == "compile" else name
+
 
 class _Pieces(NamedTuple):
     """Intervals of tasks, each with the position of the unit that it belongs to."""
@@ -65,12 +74,12 @@ def _shares(times: Mapping[Cause, float], total_ns: float) -> tuple[Share, ...]:
     times[UNKNOWN._replace(where=waiting_at)] = total_ns - sum(times.values())
     times = {cause: time for cause, time in times.items() if time > total_ns * _ROUNDING}
     for cause in sorted(times, key=lambda cause: (-times[cause], cause.where or "")):
-        alike[cause.kind, cause.name].append(cause)
+        alike[_subject(cause.kind, cause.name)].append(cause)
     whole, shares = sum(times.values()), []
-    for (kind, name), causes in alike.items():
+    for causes in alike.values():
         time, guessed = sum(times[each] for each in causes), sum(times[each] for each in causes if each.inferred)
         where = next((each.where for each in causes if each.where), None)
-        shares.append(Share(kind, name, where, round(time / whole, 12), guessed >= time / 2))
+        shares.append(Share(causes[0].kind, causes[0].name, where, round(time / whole, 12), guessed >= time / 2))
     shares.sort(key=lambda each: (-each.share, each.kind, each.name or ""))
     return tuple(shares) or (Share(UNKNOWN.kind, None, None, 1.0, False),)
 

@@ -164,8 +164,10 @@ def _growth(before: Profile, after: Profile, changes: Collection[Change]) -> Gro
     if not slower or not after.causes_ns:
         return None
     within = "tail" if slower <= {"p95", "p99"} else "all"
-    was = {cause[:2]: time for cause, time in before.causes_ns[within].items()}
-    growths = (Growth(cause, within, was.get(cause[:2], 0), time) for cause, time in after.causes_ns[within].items())
+    was = {cause.subject: time for cause, time in before.causes_ns[within].items()}
+    growths = (
+        Growth(cause, within, was.get(cause.subject, 0), time) for cause, time in after.causes_ns[within].items()
+    )
     most = max(growths, key=lambda growth: growth.after_ns - growth.before_ns)
     return most if most.after_ns > most.before_ns else None
 

@@ -23,6 +23,7 @@ _WORTH_ADVICE_NS = 20_000_000
 _SLOW = 3  # times the median
 _GLARING, _GLARING_NS = 10, 250_000_000  # at which a few outliers make a tail slow
 _HOST_WAITS = ("gc", "compile", "event_loop", "gil", "lock")  # for which a worker looks busy, or a stream idle
+_ABOUT_WORKERS = ("saturated_executor", "idle_stream", "head_of_line")  # findings, which those waits would mislead
 _WAITS = (*_HOST_WAITS, "queue", "batching")
 
 
@@ -47,12 +48,22 @@ class _Trouble(NamedTuple):
     lost_ns: float  # by one of those that it delays
 
     @property
+    def knock_on(self) -> Share | None:
+        """The wait of the row's other units behind its slowest ones' own work, if that is most of all its time."""
+        if isinstance(self.row, Group):
+            return None
+        own, wait = self.causes[0], self.row.causes[0]
+        is_behind = own.kind in ("work", "code") and wait.kind in _WAITS and wait.name == own.name
+        return wait if is_behind and wait.share >= 0.5 else None
+
+    @property
     def advice(self) -> str | None:
         cause, in_tail = self.causes[0], self.row.tail.causes[0]
-        proven = cause[:2] == in_tail[:2] and in_tail.share >= 0.5 and self.lost_ns >= _WORTH_ADVICE_NS
+        proven = cause.subject == in_tail.subject and in_tail.share >= 0.5 and self.lost_ns >= _WORTH_ADVICE_NS
         proven &= self.row.tail.complete or len(self.row.rows) >= FEWEST_FOR_A_TAIL
         # A task's own work is all that its row shows, which is no evidence of what to change.
-        return cause_words.advice(cause) if proven and (isinstance(self.row, UnitRow) or cause.kind in _WAITS) else None
+        proven &= isinstance(self.row, UnitRow) or cause.kind in _WAITS
+        return cause_words.advice(self.knock_on or cause) if proven else None
 
     @property
     def importance(self) -> tuple[bool, bool, float]:
@@ -87,7 +98,10 @@ def _unit_sentence(trouble: _Trouble) -> Sentence:
         seen = f" It was seen waiting at {cause.where}." if cause.where else ""
         return Sentence(f"The recording cannot tell where {percent(cause.share)} of the time of {whose} went.{seen}")
     text = f"{unit.name} is slow because {cause_words.because(cause)}."
-    if not trouble.in_tail:
+    if wait := trouble.knock_on:
+        text += f" The others wait for that, so {percent(wait.share)} of all its time is this: "
+        text += f"{cause_words.cause_name(wait)}."
+    elif not trouble.in_tail:
         text += f" That is {percent(cause.share)} of all its time, or {duration(cause.share * _mean_ns(unit))} each."
     return Sentence(text)
 
@@ -111,7 +125,7 @@ def _adds_to(group: Group, unit: UnitRow | None, unit_is_slow: bool) -> bool:
         return True
     ours, theirs = group.tail.causes[0], unit.tail.causes[0]
     if has_a_tail(unit):  # a group's tasks add which phase and which worker it was
-        return unit_is_slow and (theirs.kind == "unknown" or (unit.kind == "group" and ours[:2] == theirs[:2]))
+        return unit_is_slow and (theirs.kind == "unknown" or (unit.kind == "group" and ours.subject == theirs.subject))
     return theirs.kind not in (*_HOST_WAITS, "batching") or theirs.kind == ours.kind
 
 
@@ -135,7 +149,7 @@ def explain(
         return Explanation((Sentence(_CALM),), None, ())
 
     if any(each.causes[0].kind in _HOST_WAITS and each.causes[0].share >= 0.5 for each in (*of_units, *of_tasks)):
-        findings = [finding for finding in findings if finding.kind not in ("saturated_executor", "idle_stream")]
+        findings = [finding for finding in findings if finding.kind not in _ABOUT_WORKERS]
     of_tasks = sorted(of_tasks, key=lambda each: each.importance)[-_MOST_GROUPS:]
     of_units = sorted((each for each in of_units if has_a_tail(each.row)), key=lambda each: each.importance)
     said = [*of_tasks, *of_units[-_MOST_UNITS:]]

@@ -102,3 +102,10 @@ def test_requests_on_one_side_only_do_not_fail_diff(gputrace_command, tmp_path):
     records = service(count=20)
     result = gputrace_command("diff", save(tmp_path / "a", records[1::2]), save(tmp_path / "b", records), "--json")
     assert (result["added"], [unit["action"] for unit in result["added_units"]]) == ([], ["GET /embed"])
+
+
+def test_heavy_requests_that_hold_up_the_rest_of_their_route_get_the_advice_for_that_wait(says):
+    waiting = [request(at * 1000, 200, {Cause("queue", "rerank"): 200}) for at in range(20)]
+    text = says(waiting + service({Cause("work", "rerank"): 500}, count=180))
+    assert "because of its own rerank. The others wait for that" in text
+    assert "Try: give that work its own worker" in text

@@ -143,3 +143,9 @@ def test_filters_select_and_split_units(report):
     assert counts("--action", "GET /h*") == [("GET /health", None, 1)]
     assert counts("--since", "2s", "--until", "5s") == [("GET /embed", None, 3)]
     assert counts("--by", "tenant") == [("GET /embed", "a", 5), ("GET /embed", "b", 5), ("GET /health", None, 1)]
+
+
+def test_compilations_of_one_function_are_one_cause_whatever_their_reasons(report):
+    first, second = (Cause("compile", f"forward: recompiled, as the size was {size}") for size in (3, 4))
+    (unit,) = report([request(0, 100, {first: 40, second: 60})], "--json")["units"]
+    assert shares(unit["causes"]) == {second[:2]: 1}
