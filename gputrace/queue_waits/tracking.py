@@ -23,6 +23,7 @@ from gputrace.queue_waits.enqueue_times import QueueState, Stamp, new_queue_stat
 _IGNORED = (
     *("concurrent.futures.", "dask.", "distributed.", "gputrace.", "logging.", "opentelemetry.", "redis."),
     *("sqlalchemy.", "torch.", "urllib3.", "asyncpg.", "psycopg_pool.", "uvicorn.", "hypercorn.", "websockets."),
+    "gunicorn.",
 )
 _ONE_AT_A_TIME = ("anyio.", "cheroot.", "multiprocessing.pool.")
 _QUEUE_MODULES = ("queue", "asyncio.queues", "gputrace.integrations.queues", __name__)

@@ -150,11 +150,17 @@ def test_it_joins_the_programs_own_server_span(serve, sampler):
 
 
 def test_errors_and_slow_requests_survive_sampling(serve):
-    settings = {"GPUTRACE_SAMPLE_RATE": "wanted=1,*=0", "GPUTRACE_KEEP_SLOW": "1s"}
+    settings = {
+        "GPUTRACE_SAMPLE_RATE": "wanted=1,*=0",
+        "GPUTRACE_KEEP_SLOW": "1s",
+        "GPUTRACE_PARENT_SAMPLING": "follow",
+    }
     with serve(UVICORN, env=settings) as server:
         server.get("/nothing")  # which waits for the server to start
+        server.get("/model/wanted", headers={"traceparent": f"00-{TRACE}-{PARENT}-00"})
         for path in ("/model/wanted", "/model/skipped", "/model/slow?seconds=1", "/busy"):
             server.get(path)
     kept = {r.attributes["url.path"]: (r.kept, r.weight) for r in server.requests if r.action != "GET"}
+    assert TRACE not in {record.trace_id for record in server.records}
     assert kept == {"/model/wanted": (None, 1), "/model/slow": ("slow", 0), "/busy": ("error", 1)}
     assert sorted((task.model, task.weight) for task in server.tasks) == [("slow", 0), ("wanted", 1)]
