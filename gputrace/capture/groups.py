@@ -11,7 +11,7 @@ from gputrace.capture.caller_frame import check_room, compiling, style_of
 from gputrace.capture.labels import AttributeMap, Labels, site_of
 from gputrace.capture.start import start
 from gputrace.capture.task import NO_TASK, Task
-from gputrace.core import units
+from gputrace.core import unit_context
 from gputrace.core.buffer import buffer
 from gputrace.core.contextvar_guard import pin_context
 from gputrace.core.identity import identity_of
@@ -43,7 +43,7 @@ class GroupSpan(Span):
     def deliver(self, leaves_group: bool = True) -> None:
         if self.pending_parent is not None:
             identity_of(self)
-        units.close_unit(self)
+        unit_context.close_unit(self)
         super().deliver(leaves_group)
 
 
@@ -66,7 +66,7 @@ class _Group:
         span = start(site_of(self._labels), self._labels, GroupSpan)
         span.open_block(_BLOCK)
         if span.within is None and span.group is None:
-            unit = units.open_unit(span, span.enqueued_ns, style_of(_getframe(1))[1])
+            unit = unit_context.open_unit(span, span.enqueued_ns, style_of(_getframe(1))[1])
             unit.begun_ns = unit.arrived_ns
         self._entered.append(span)
         innermost.set(span)

@@ -9,7 +9,7 @@ import time
 from time import monotonic_ns
 from typing import Any
 
-from gputrace.core import units, values
+from gputrace.core import unit_context, units, values
 from gputrace.core.identity import as_foreign_parent, identity_of, otel
 from gputrace.core.sites import site_for
 from gputrace.core.span import RUNNING, Span, get_innermost, innermost, running
@@ -65,7 +65,7 @@ class RequestSpan(Span):
             self.attributes["http.request.method_original"] = values.label(method) or ""
         self.otel_context = otel.current()  # a span that is current already is left from an earlier request
         self.open_block(_RESPONSE)
-        unit = units.open_unit(self, arrived_ns, in_coroutine)
+        unit = unit_context.open_unit(self, arrived_ns, in_coroutine)
         self.enqueued_ns, self.dequeued_ns, self.worker = unit.arrived_ns, unit.begun_ns, unit.worker
         innermost.set(self)
 
@@ -126,7 +126,7 @@ class RequestSpan(Span):
         if self.stage == RUNNING and self.identity is None:
             self.disown()
             running.pop(self, None)
-            units.close_unit(self)
+            unit_context.close_unit(self)
 
     def deliver(self, leaves_group: bool = True) -> None:
         if self._pool_task is not None:
@@ -134,13 +134,13 @@ class RequestSpan(Span):
             self._pool_task = None
         if self.pending_parent is not None:
             identity_of(self)
-        units.close_unit(self)
+        unit_context.close_unit(self)
         super().deliver(leaves_group)
 
 
 def current_request() -> RequestSpan | None:
     """The open request that the caller is working for."""
-    unit = units.current_unit()
+    unit = unit_context.current_unit()
     span = unit and unit.span
     return span if type(span) is RequestSpan else None
 

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Hashable
-from contextvars import ContextVar
-from sys import modules
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from gputrace.core.span import Span, get_innermost
 from gputrace.core.worker import Worker, this_thread
 
 if TYPE_CHECKING:
@@ -21,8 +18,6 @@ MOST_PARTS = 512  # tasks, thread calls or asyncio tasks that one unit remembers
 open_units: dict[Unit, None] = {}  # oldest first
 event_loops: dict[Worker, ref[Any]] = {}  # those that serve requests, by the thread that runs each
 recent_thread_calls: deque[ThreadCall] = deque(maxlen=4096)  # of any unit or of none, in the order they were asked
-# Those that a batch is for, in the context in which a framework runs it.
-served_units: ContextVar[tuple[Unit | None, ...]] = ContextVar("gputrace.served", default=())
 on_first_unit: list[Callable[[], object]] = []  # each is called once, when the next unit opens
 
 
@@ -67,7 +62,7 @@ class Unit:
         self.is_elsewhere = False  # it gave work to another process, whose tasks only the report can see
         self.sightings: list[tuple[int, int, Cause]] = []  # the watchdog's: from when, until when, and doing what
         self.moves: list[tuple[int, int]] = []  # pairs of its looks between which the unit made progress
-        self.span: Span | None = None  # its own, while it is open
+        self.span: Any = None  # its own, while it is open
         self.block_ended_ns: int | None = None  # a group's, after which its thread does other things
         open_units[self] = None
         while on_first_unit:
@@ -85,50 +80,6 @@ class Unit:
     def close(self, at_ns: int) -> None:
         self.ended_ns, self.span = at_ns, None
         open_units.pop(self, None)
-
-
-def open_unit(span: Span, arrived_ns: int | None, in_coroutine: bool) -> Unit:
-    """Make a span a unit's own."""
-    task = current_asyncio_task() if in_coroutine else None
-    span.unit = span.within = unit = Unit(arrived_ns, None if task is None else ref(task))
-    unit.span, unit.action = span, span.site.action
-    if task is not None:
-        if unit.worker not in event_loops:
-            for worker, loop in list(event_loops.items()):
-                if loop() is None:
-                    event_loops.pop(worker, None)
-        event_loops[unit.worker] = ref(task.get_loop())
-    return unit
-
-
-def close_unit(span: Span) -> None:
-    """Close the unit of a span that is about to be delivered."""
-    if span.unit is not None:
-        span.unit.close(span.ended_ns or monotonic_ns())
-
-
-def current_unit() -> Unit | None:
-    """The open unit that the caller is working for."""
-    scope = get_innermost()
-    unit = None if scope is None else scope.within
-    return unit if unit is not None and unit.ended_ns is None else None
-
-
-def ask_thread(limiter: Hashable, function: str) -> ThreadCall:
-    """Note that the caller asks for a thread to run a function."""
-    call = ThreadCall(limiter, function)
-    recent_thread_calls.append(call)
-    for unit in served_units.get() or (current_unit(),):
-        if unit is not None and unit.ended_ns is None and len(unit.thread_calls) < MOST_PARTS:
-            unit.thread_calls.append(call)
-    return call
-
-
-def current_asyncio_task() -> Any:
-    try:
-        return modules["asyncio.tasks"].current_task()  # a test may have put a mock at `asyncio.current_task`
-    except (RuntimeError, KeyError):  # no loop is running
-        return None
 
 
 def forget_all() -> None:

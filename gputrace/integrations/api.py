@@ -22,7 +22,8 @@ from gputrace.core.arguments import rows_of, subject_of
 from gputrace.core.buffer import buffer
 from gputrace.core.sites import site_for
 from gputrace.core.span import TRACE_BITS, Span, draw_random_ids, inside_explicit_task
-from gputrace.core.units import ThreadCall, ask_thread, current_unit
+from gputrace.core.unit_context import ask_thread, current_unit
+from gputrace.core.units import ThreadCall
 from gputrace.core.values import Failure
 from gputrace.core.worker import this_thread
 from gputrace.pipeline.statistics import Status

@@ -69,6 +69,8 @@ def _watched(method: Any, hooks: api.Hooks, after: Callable[[api.RequestSpan, An
         try:
             result = method(self, *args, **kwargs)
         except ConnectionError:
+            with hooks.expecting_shape():
+                request.status = self.status_code if self.headers_sent else None
             request.finish(is_disconnected=True)
             raise
         with hooks.expecting_shape():

@@ -14,7 +14,7 @@ from weakref import ref
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import otel, surrounding_parent, unit_of
 from gputrace.core.span import Span, innermost, inside_explicit_task
-from gputrace.core.units import current_asyncio_task, served_units
+from gputrace.core.unit_context import current_asyncio_task, served_units
 from gputrace.process.threads import on_own_thread, report_fault
 from gputrace.queue_waits.consumers import Arrival, Consumer, of_task, of_thread
 from gputrace.queue_waits.enqueue_times import QueueState, Stamp, new_queue_state, queue_states

@@ -4,7 +4,7 @@ import asyncio
 
 import gputrace
 import gputrace.testing
-from gputrace.core import units
+from gputrace.core import unit_context, units
 
 
 def test_only_an_outermost_group_is_a_unit_and_it_stays_open_for_its_tasks():
@@ -22,7 +22,7 @@ def test_only_an_outermost_group_is_a_unit_and_it_stays_open_for_its_tasks():
 def test_a_group_in_a_coroutine_knows_its_asyncio_task():
     async def main():
         with gputrace.group(action="outer"):
-            assert [task() for task in units.current_unit().asyncio_tasks] == [asyncio.current_task()]
+            assert [task() for task in unit_context.current_unit().asyncio_tasks] == [asyncio.current_task()]
 
     with gputrace.testing.capture():
         asyncio.run(main())

@@ -18,7 +18,8 @@ def served(request, serve):
         for path in ("/nothing", "/raise", "/busy", "/stream"):
             server.get(path)
         leaving = server.send("/leave")
-        leaving.getresponse().close()
+        with leaving.getresponse() as response:
+            response.read(1)
         leaving.close()
         blocking = server.send("/block")
         wait_until((server.directory / "blocked").exists)

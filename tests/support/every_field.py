@@ -60,4 +60,18 @@ ADDITIONS = [
     Record("f1" * 16, "f2" * 8, model="copy", exec_ns=10_000, gpu_ns=9_000, gpu_overlapped=True, **_COMMON),
     Record("f3" * 16, "f4" * 8, parent_span_id="f5" * 8, random_trace_id=True, exec_ns=10_000, **_COMMON),
     Record("f6" * 16, "f7" * 8, kind="hidden", size=-3, **_COMMON),
+    Record(
+        "f8" * 16,
+        "f9" * 8,
+        kind="request",
+        action="GET /embed",
+        queue_ns=1_000,
+        joined=True,
+        causes='[["lock","Rerank/forward","app.py:41 in rerank",false,10000]]',
+        cause_kind="lock",
+        cause_name="Rerank/forward",
+        cause_where="app.py:41 in rerank",
+        cause_ns=10_000,
+        **_COMMON,
+    ),
 ]

@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON
 
 import gputrace
 import gputrace.flow
-from gputrace.core import units
+from gputrace.core import unit_context, units
 
 app, mounted, outer, inner = FastAPI(), FastAPI(), APIRouter(prefix="/v1"), APIRouter(prefix="/users/{user}")
 provider = TracerProvider(sampler=ALWAYS_OFF if os.environ.get("SERVER_SPANS") == "unsampled" else ALWAYS_ON)
@@ -122,19 +122,19 @@ async def hops():
     with provider.get_tracer("service").start_as_current_span("own"):
         await asyncio.wrap_future(pool.submit(model, "foreign"))
     assert asyncio.get_running_loop().get_task_factory() is None
-    return described(units.current_unit())
+    return described(unit_context.current_unit())
 
 
 @app.get("/plain")
 def plain():
-    return described(units.current_unit())
+    return described(unit_context.current_unit())
 
 
 @app.get("/process")
 async def process():
     with ProcessPoolExecutor(1, get_context("spawn")) as processes:
         await asyncio.wrap_future(processes.submit(abs, 1))
-    return described(units.current_unit())
+    return described(unit_context.current_unit())
 
 
 def described(unit):

@@ -5,7 +5,7 @@ import time
 import bentoml
 
 import gputrace
-from gputrace.core import units
+from gputrace.core import unit_context
 
 QUIET = {"workers": 1, "metrics": {"enabled": False}, "logging": {"access": {"enabled": False}}}
 
@@ -31,10 +31,10 @@ class Service:
     def embed(self, texts: list[str]) -> list[str]:
         model("encoder")
         model("head")
-        calls = {call.function for unit in units.served_units.get() for call in unit.thread_calls}
+        calls = {call.function for unit in unit_context.served_units.get() for call in unit.thread_calls}
         return [",".join(calls)] * len(texts)
 
     @bentoml.api
     async def relay(self) -> bool:
         await self.inner.to_async.relay()
-        return units.current_unit().is_elsewhere
+        return unit_context.current_unit().is_elsewhere
