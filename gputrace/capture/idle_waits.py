@@ -1,4 +1,4 @@
-"""Recognise a function that only waits for input, such as a queue's `get`. Given to a pool, it is polling and not work."""
+"""Recognise a function that only waits for input, such as a queue's `get`. In a pool, it is polling and not work."""
 
 import dis
 import functools

@@ -254,7 +254,7 @@ def waits_for_item(stack: Stack) -> bool:
 
 
 def sleeps(stack: Stack) -> bool:
-    return bool(stack) and _step(*stack[0]).text.endswith("sleep")
+    return bool(stack) and _operation(*stack[0]).text.endswith("sleep")
 
 
 def waits_for_other(stack: Stack) -> bool:

@@ -22,30 +22,30 @@ _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _GENERATED = re.compile(r"/torchinductor_[^/]*/|/__autograph_generated_file")
 
 
-class Origin(NamedTuple):
+class CodeOrigin(NamedTuple):
     owner: Literal["program", "library", "standard", "gputrace", "generated"]
     module: str
 
 
 @functools.lru_cache(maxsize=4096)
-def origin_of(file: str) -> Origin:
+def origin_of(file: str) -> CodeOrigin:
     if file.startswith("<"):
         if file.startswith("<frozen "):
-            return Origin("standard", file[8:-1])
+            return CodeOrigin("standard", file[8:-1])
         # `exec` names its code as `-c` does, so this is only the program's where `frames` finds it to be.
-        return Origin("program" if file.startswith(("<stdin>", "<ipython-input")) else "generated", file)
+        return CodeOrigin("program" if file.startswith(("<stdin>", "<ipython-input")) else "generated", file)
     name = _module_name(os.path.basename(file))
     if file.startswith(_OURS):
-        return Origin("program" if "/cli/programs/" in file else "gputrace", name)
+        return CodeOrigin("program" if "/cli/programs/" in file else "gputrace", name)
     if file == _main_script():
-        return Origin("program", name)
+        return CodeOrigin("program", name)
     if installed := _INSTALLED.match(file):
-        return Origin("library", _module_name(file[installed.end() :]))
+        return CodeOrigin("library", _module_name(file[installed.end() :]))
     if file.startswith(_STANDARD):
-        return Origin("standard", _module_name(file[len(_STANDARD) :]))
+        return CodeOrigin("standard", _module_name(file[len(_STANDARD) :]))
     if _is_launcher(file):
-        return Origin("library", name)
-    return Origin("generated" if _GENERATED.search(file) else "program", name)
+        return CodeOrigin("library", name)
+    return CodeOrigin("generated" if _GENERATED.search(file) else "program", name)
 
 
 def _module_name(path: str) -> str:

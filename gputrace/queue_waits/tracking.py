@@ -14,7 +14,7 @@ from weakref import ref
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import otel, parent_from, plain_parent, surrounding_parent, unit_of
 from gputrace.core.span import Span, innermost, inside_explicit_task
-from gputrace.core.units import current_asyncio_task, served_units
+from gputrace.core.unit_context import current_asyncio_task, served_units
 from gputrace.process.threads import on_own_thread, report_fault
 from gputrace.queue_waits.consumers import Arrival, Consumer, of_task, of_thread
 from gputrace.queue_waits.enqueue_times import UNSTAMPED, QueueState, Stamp, new_queue_state, queue_states
@@ -23,7 +23,7 @@ from gputrace.queue_waits.enqueue_times import UNSTAMPED, QueueState, Stamp, new
 _IGNORED = (
     *("concurrent.futures.", "dask.", "distributed.", "gputrace.", "logging.", "opentelemetry.", "redis."),
     *("sqlalchemy.", "torch.", "urllib3.", "asyncpg.", "psycopg_pool.", "uvicorn.", "hypercorn.", "websockets."),
-    *("celery.", "kombu.", "litserve.", "multiprocessing."),
+    *("celery.", "gunicorn.", "kombu.", "litserve.", "multiprocessing."),
 )
 _ONE_AT_A_TIME = ("anyio.", "cheroot.")
 _QUEUE_MODULES = (
