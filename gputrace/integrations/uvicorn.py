@@ -32,7 +32,7 @@ def install(protocol: Any, hooks: api.Hooks) -> None:
 class _Exchange:
     """Stands between uvicorn and the application for one request, and watches the response go by."""
 
-    __slots__ = ("_app", "_arrived_ns", "_cycle", "_headers", "_request", "_send", "_unsent")
+    __slots__ = ("_app", "_arrived_ns", "_cycle", "_headers", "_is_complete", "_request", "_send", "_unsent")
 
     _request: api.RequestSpan
     _send: Callable[[Any], Any]
@@ -42,6 +42,7 @@ class _Exchange:
             raise TypeError("disconnected is not a flag")
         self._cycle, self._app, self._arrived_ns = cycle, app, arrived_ns
         self._headers: object = None
+        self._is_complete = False
         self._unsent: float | None = None
 
     async def serve(self, scope: Any, receive: Any, send: Any) -> Any:
@@ -69,9 +70,18 @@ class _Exchange:
             elif message["type"] == "http.response.body":
                 if message.get("more_body") and self._has_more(len(message.get("body", b""))):
                     return
-                request.finish(_unhandled_error(request.status), self._cycle.disconnected)
+                self._finish(_unhandled_error(request.status))
         except Exception:
             api.report_fault()
+
+    def _finish(self, error: BaseException | None) -> None:
+        cycle, self._is_complete = self._cycle, True
+        is_closing = cycle.scope.get("http_version") == "1.0" and cycle.transport.is_closing()
+        if is_closing and type(cycle.transport).__module__.startswith("asyncio.") and not (error or cycle.disconnected):
+            # An HTTP/1.0 response ends with its connection, which asyncio closes only after the other ready tasks.
+            sys.modules["asyncio"].get_running_loop().call_soon(self._request.finish)
+        else:
+            self._request.finish(error, cycle.disconnected)
 
     def _has_more(self, sent: int) -> bool:
         """Whether a body in parts is incomplete. A client that has all its bytes may leave before the last message."""
@@ -86,7 +96,7 @@ class _Exchange:
     def _end_incomplete(self, error: BaseException | None) -> None:
         """End a request whose application has left without completing the response."""
         request = self._request
-        if request.ended_ns is not None:
+        if self._is_complete or request.ended_ns is not None:
             return
         try:
             if request.status is None and not self._cycle.disconnected:
