@@ -44,6 +44,7 @@ def command(output: Path | None) -> int:
     sources.resolve({"sample_rate": {"*": 1.0}})  # a wrong variable stops us here, in one line
     directory = new_run_directory() if output is None else _unused(output.expanduser())
     recording = {sources.RUN_DIRECTORIES: json.dumps([str(directory.absolute())]), "GPUTRACE_SAMPLE_RATE": "1"}
+    recording["GPUTRACE_INSTRUMENT"] = "gc"  # its tasks are marked by hand
     server = [sys.executable, "-P", "-m", "gputrace.cli.programs.demo_server"]
     if status := subprocess.run(server, env=os.environ | _ONE_THREAD | recording).returncode:
         click.echo(f"gputrace: the demo's server ended with status {status}.", err=True)

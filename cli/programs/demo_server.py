@@ -1,6 +1,7 @@
 """The program behind `gputrace demo`: one worker that batches requests for two models, and its clients.
 
 `embed` is quick and busy. `rerank` is rare and long, and shares the worker: that is the cause of embed's tail.
+A `search` request has another: it waits for a lock, which untraced code holds while it reloads the index.
 """
 
 import random
@@ -18,6 +19,7 @@ LARGEST_BATCH = 16
 EMBEDS_PER_S = 250
 RERANK_ROUNDS, RERANKS_PER_ROUND, RERANK_PAUSE_S = 4, 4, 0.5
 RERANK_ROWS, RERANK_BATCH_S = 64, 0.15
+SEARCH_PAUSE_S, RELOAD_S, RELOAD_PAUSE_S = 0.008, 0.2, 0.4
 
 
 class InferenceRequest(NamedTuple):
@@ -113,6 +115,22 @@ class BatchingServer:
         return np.split(output, np.cumsum([len(request.rows) for request in batch])[:-1])
 
 
+class SearchIndex:
+    def __init__(self) -> None:
+        self.lock, self.closed = threading.Lock(), threading.Event()
+        self.rows = np.ones((1000, 256), dtype="float32")
+
+    def search_often(self) -> None:
+        while not self.closed.wait(SEARCH_PAUSE_S):
+            with gputrace.group(action="search"), self.lock:
+                (self.rows @ self.rows[0]).argmax()
+
+    def reload_index(self) -> None:
+        while not self.closed.wait(RELOAD_PAUSE_S):
+            with self.lock:
+                time.sleep(RELOAD_S)  # as reading it from a disk would
+
+
 def rerank_now_and_then(server: BatchingServer) -> None:
     for _ in range(RERANK_ROUNDS):
         time.sleep(RERANK_PAUSE_S)
@@ -124,16 +142,22 @@ def rerank_now_and_then(server: BatchingServer) -> None:
 def main() -> None:
     models, device = load_on_best_device()
     print(f"Serving two models with {device}.")
-    print("One worker batches both: embed is quick and busy, rerank is rare and long.\n", flush=True)
+    print("One worker batches both: embed is quick and busy, rerank is rare and long.")
+    print("Searches share an index with a thread that reloads it.\n", flush=True)
     server, chance, replies = BatchingServer(models), random.Random(0), []
     worker = threading.Thread(target=server.serve, name="worker", daemon=True)
     worker.start()
-    with ThreadPoolExecutor(1) as client:
+    with ThreadPoolExecutor(3) as client:
+        index = SearchIndex()
+        searching = [client.submit(index.search_often), client.submit(index.reload_index)]
         reranking = client.submit(rerank_now_and_then, server)
-        while not reranking.done():
-            replies.append(server.submit("embed", chance.randint(1, 8)))
-            time.sleep(chance.expovariate(EMBEDS_PER_S))
-    for reply in [reranking, *replies]:
+        try:
+            while not reranking.done():
+                replies.append(server.submit("embed", chance.randint(1, 8)))
+                time.sleep(chance.expovariate(EMBEDS_PER_S))
+        finally:
+            index.closed.set()
+    for reply in [reranking, *searching, *replies]:
         reply.result()
     server.inbox.put(None)
     worker.join()

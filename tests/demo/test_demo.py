@@ -14,6 +14,8 @@ def test_the_demo_names_the_cause_that_was_planted(cli, tmp_path):
     groups = {group["model"]: group for group in report["groups"]}
     assert (report["failed"], report["dropped"], groups["rerank"]["count"]) == (0, 0, 16)
     assert groups["embed"]["tail"]["blocked_by"][0]["model"] == "rerank"
+    [search] = report["units"]
+    assert [search["tail"]["causes"][0][key] for key in ("kind", "name")] == ["lock", "SearchIndex.reload_index"]
 
 
 @pytest.mark.full
