@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from sys import _getframe
 
-from gputrace.capture.caller_frame import check_room, compiling, style_of
+from gputrace.capture.caller_frame import compiling, style_of
 from gputrace.capture.labels import AttributeMap, Labels, site_of
 from gputrace.capture.start import spans_of, start
 from gputrace.capture.task import NO_TASK, Task, handle_of
 from gputrace.core import observers
+from gputrace.core.recursion import check_room
 from gputrace.core.sites import Site, completed
 from gputrace.core.span import HOLD, RUNNING, SENT, RawLink, Span, get_innermost, running
 

@@ -1,4 +1,4 @@
-"""The caller: whether it is a plain function, a generator, a coroutine or PyTorch's compiler, and how deep it is."""
+"""The caller: whether it is a plain function, a generator, a coroutine or PyTorch's compiler."""
 
 import contextlib
 from sys import modules
@@ -11,12 +11,6 @@ _CONTEXTLIB = vars(contextlib)
 def compiling() -> bool:
     """Whether Dynamo is tracing the caller, where our clocks would break its graph. Dynamo can trace this test."""
     return "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()
-
-
-def check_room(frames: int = 10) -> None:
-    """Raise `RecursionError` now, rather than halfway through beginning or ending a batch or a group."""
-    if frames:
-        check_room(frames - 1)
 
 
 def style_of(frame: FrameType) -> tuple[bool, bool]:

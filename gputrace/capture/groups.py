@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from sys import _getframe
 from time import monotonic_ns
 
-from gputrace.capture.caller_frame import check_room, compiling, style_of
+from gputrace.capture.caller_frame import compiling, style_of
 from gputrace.capture.labels import AttributeMap, Labels, site_of
 from gputrace.capture.start import start
 from gputrace.capture.task import NO_TASK, Task
@@ -15,6 +15,7 @@ from gputrace.core import unit_context
 from gputrace.core.buffer import buffer
 from gputrace.core.contextvar_guard import pin_context
 from gputrace.core.identity import identity_of
+from gputrace.core.recursion import check_room
 from gputrace.core.sites import Site
 from gputrace.core.span import Span, innermost
 

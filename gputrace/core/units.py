@@ -8,12 +8,14 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
+from gputrace.core.recursion import check_room
 from gputrace.core.worker import Worker, this_thread
 
 if TYPE_CHECKING:
     from gputrace.schema.causes import Cause
 
 MOST_PARTS = 512  # tasks, thread calls or asyncio tasks that one unit remembers
+_FRAMES_TO_START_A_THREAD = 30
 
 open_units: dict[Unit, None] = {}  # oldest first
 event_loops: dict[Worker, ref[Any]] = {}  # those that serve requests, by the thread that runs each
@@ -65,8 +67,8 @@ class Unit:
         self.span: Any = None  # its own, while it is open
         self.block_ended_ns: int | None = None  # a group's, after which its thread does other things
         open_units[self] = None
-        while on_first_unit:
-            on_first_unit.pop()()
+        if on_first_unit:
+            _announce_first_unit()
 
     def add_task(self, span: Any) -> None:
         span.unit = self
@@ -80,6 +82,15 @@ class Unit:
     def close(self, at_ns: int) -> None:
         self.ended_ns, self.span = at_ns, None
         open_units.pop(self, None)
+
+
+def _announce_first_unit() -> None:
+    try:
+        check_room(_FRAMES_TO_START_A_THREAD)
+    except RecursionError:  # a later unit will have the room
+        return
+    while on_first_unit:
+        on_first_unit.pop()()
 
 
 def forget_all() -> None:
