@@ -6,6 +6,7 @@ import typing as _typing
 from gputrace import control as _control
 from gputrace.capture.batches import batch
 from gputrace.capture.groups import group
+from gputrace.capture.iterations import iteration
 from gputrace.capture.phases import phases
 from gputrace.capture.task import Task, current_task
 from gputrace.capture.trace import enqueue, trace
@@ -41,6 +42,7 @@ __all__ = [
     "enqueue",
     "flush",
     "group",
+    "iteration",
     "load",
     "phases",
     "shutdown",

@@ -8,7 +8,9 @@ import click
 
 from gputrace.analysis.causes import Share
 from gputrace.analysis.critical_path import CriticalPath
+from gputrace.analysis.generations import GenerationFigures
 from gputrace.analysis.groups import Group
+from gputrace.analysis.iterations import IterationRow
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
 from gputrace.analysis.report import Report
 from gputrace.analysis.requests import SpanDetail
@@ -66,6 +68,26 @@ def _group(group: Group, by: str | None) -> dict[str, Any]:
         "tail_complete": group.tail.complete,
         "marks": {name: _figures(figures) for name, figures in group.marks.items()},
         "timings": {name: _figures(figures) for name, figures in group.timings.items()},
+        **({} if group.generation is None else _generation(group.generation)),
+    }
+
+
+def _generation(generation: GenerationFigures) -> dict[str, Any]:
+    plain = ("iterations", "output_tokens", "tokens_per_second", "gpu_ns_per_1000_tokens")
+    return {
+        **{name: getattr(generation, name) for name in plain},
+        "first_token_ns": _figures(generation.first_token),
+        "token_gap_ns": _figures(generation.token_gap),
+        "token_gap_causes": _causes(generation.token_gap_causes),
+    }
+
+
+def _iterations(row: IterationRow) -> dict[str, Any]:
+    return {
+        **row.label._asdict(),
+        **{name: getattr(row, name) for name in ("count", "failed", "prefill_share", "batch_size_over_time")},
+        "duration_ns": _figures(row.duration),
+        "batch_size": _figures(row.batch_size),
     }
 
 
@@ -110,6 +132,7 @@ def report_json(report: Report) -> dict[str, Any]:
         **{name: getattr(report, name) for name in plain},
         "units": [_unit(unit, report.by) for unit in report.units],
         "groups": [_group(group, report.by) for group in report.groups],
+        "iterations": [_iterations(row) for row in report.iterations],
         "executors": [_executor(use) for use in report.executors],
         "devices": [_device(use) for use in report.devices],
         "critical_paths": [_critical_path(path) for path in report.critical_paths],

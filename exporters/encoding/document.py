@@ -10,7 +10,7 @@ from gputrace.schema.attributes import BY_KEY
 from gputrace.schema.record import Attributes, Record, Scalar
 from gputrace.version import FORMAT_VERSION
 
-from .span_parts import cause_texts, phases_in_hex, user_key
+from .span_parts import own_texts, phases_in_hex, user_key
 from .templates import ByResource, Memo, Templates, label_attributes, measures_encoder
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
@@ -90,9 +90,9 @@ class Documents:
             labels = _with_measures(labels, r)
             if r.action_id is not None:
                 labels += f',"action_id":{quoted(r.action_id)}'
-            if r.causes or r.cause_kind or r.cause_name or r.cause_where:
-                for field, cause in cause_texts(r):
-                    labels += f',"{field}":{quoted(cause)}'
+            if r.causes or r.cause_kind or r.cause_name or r.cause_where or r.token_gaps or r.iteration_periods:
+                for field, own_text in own_texts(r):
+                    labels += f',"{field}":{quoted(own_text)}'
             rest = f',"parent_span_id":"{r.parent_span_id}"' if r.parent_span_id else ""
             if r.attributes or r.links or r.marks or r.error_type or r.error_message or r.error_stack:
                 rest += _other_members(r)

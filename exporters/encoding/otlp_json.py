@@ -10,7 +10,7 @@ from gputrace.schema.record import Attributes, AttributeValue, Mark, Record
 from gputrace.schema.tracecontext import RANDOM_ID, SAMPLED
 from gputrace.version import FORMAT_VERSION, VERSION
 
-from .span_parts import cause_texts, events, is_server, phase_attributes, phases_in_hex, user_key
+from .span_parts import events, is_server, own_texts, phase_attributes, phases_in_hex, user_key
 from .templates import ByResource, Memo, Templates, label_attributes, measures_encoder, runs
 
 LONGEST_LINE = 100_000
@@ -122,9 +122,9 @@ class JsonSpans:
             own = _with_measures("", r)
             if r.action_id is not None:
                 own += f',{{"key":"gputrace.action_id","value":{{"stringValue":{quoted(r.action_id)}}}}}'
-            if r.causes or r.cause_kind or r.cause_name or r.cause_where:
-                for field, cause in cause_texts(r):
-                    own += f',{{"key":"gputrace.{field}","value":{{"stringValue":{quoted(cause)}}}}}'
+            if r.causes or r.cause_kind or r.cause_name or r.cause_where or r.token_gaps or r.iteration_periods:
+                for field, own_text in own_texts(r):
+                    own += f',{{"key":"gputrace.{field}","value":{{"stringValue":{quoted(own_text)}}}}}'
             if r.attributes:
                 for key, value in r.attributes.items():
                     if type(value) is int:

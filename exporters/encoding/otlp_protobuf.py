@@ -10,7 +10,7 @@ from gputrace.schema.tracecontext import RANDOM_ID, SAMPLED
 from gputrace.version import FORMAT_VERSION, VERSION
 
 from .protobuf_wire import delimited, double, fixed32, fixed64, heading, integer, text
-from .span_parts import cause_texts, events, is_server, phase_attributes, phases, user_key
+from .span_parts import events, is_server, own_texts, phase_attributes, phases, user_key
 from .templates import ByResource, Memo, Templates, by_resource, label_attributes, measures_encoder
 
 _SPAN_ATTRIBUTE = 9
@@ -118,9 +118,9 @@ class ProtobufSpans:
             own = _with_measures(_times(0x39, r.start_ns, 0x41, r.end_ns), r)
             if r.action_id is not None:
                 own += _attribute(_SPAN_ATTRIBUTE, "gputrace.action_id", r.action_id)
-            if r.causes or r.cause_kind or r.cause_name or r.cause_where:
-                for field, cause in cause_texts(r):
-                    own += _attribute(_SPAN_ATTRIBUTE, f"gputrace.{field}", cause)
+            if r.causes or r.cause_kind or r.cause_name or r.cause_where or r.token_gaps or r.iteration_periods:
+                for field, own_text in own_texts(r):
+                    own += _attribute(_SPAN_ATTRIBUTE, f"gputrace.{field}", own_text)
             if r.attributes:
                 for key, value in r.attributes.items():
                     if type(value) is int:

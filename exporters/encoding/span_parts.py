@@ -64,7 +64,7 @@ def phase_attributes(task: Record) -> Attributes:
     return {BY_FIELD[field].key: value for field, value in labels.items() if value is not None}
 
 
-def cause_texts(record: Record) -> list[tuple[str, str]]:
-    """The fields and values of a record's causes that are text."""
-    fields = ("causes", "cause_kind", "cause_name", "cause_where")
+def own_texts(record: Record) -> list[tuple[str, str]]:
+    """The fields and values of the texts that differ from record to record, beside its `action_id`."""
+    fields = ("causes", "cause_kind", "cause_name", "cause_where", "token_gaps", "iteration_periods")
     return [(field, text) for field in fields if (text := getattr(record, field)) is not None]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gputrace.analysis.causes import Share
 from gputrace.analysis.table.table import shorten
 from gputrace.analysis.wording import percent
+from gputrace.schema.causes import prefill_parts
 
 _LONGEST_NAME = 120  # a compilation's includes its reason
 
@@ -51,6 +52,12 @@ _WORDS = {
         "it waits for a lock, a semaphore or a thread limiter[ that is held for {}]",
         "hold it for less of the work, give the slow work one of its own, or raise its limit.",
     ),
+    "prefill": _Words(
+        "another request's prefill[, of {}]",
+        "it waits for another request's prefill[, of {}]",
+        "process long prompts in chunks (in vLLM, lower max_num_batched_tokens; in transformers, max_batch_tokens), "
+        "or give them an engine of their own.",
+    ),
     "queue": _Words(
         "queue[, behind {}]",
         "it queues behind {}",
@@ -80,6 +87,8 @@ _OTHER = _Words("[{}]", "", None)  # a kind of a later release
 
 def _filled(pattern: str, cause: Share, longest: int) -> str:
     name = cause.name or _WORDS.get(cause.kind, _OTHER).nameless
+    if cause.kind == "prefill":
+        name = prefill_parts(name)[1] or name
     before, _, rest = pattern.partition("[")
     optional, _, after = rest.partition("]")
     return (before + optional * bool(cause.name) + after).format(shorten(name or "", longest))

@@ -13,7 +13,7 @@ from gputrace.analysis.intervals import ranges, split_by, uppermost
 from gputrace.analysis.membership import Membership
 from gputrace.analysis.nesting import main_parts
 from gputrace.analysis.table.table import ABSENT, TASK, Floats, Ints, Mask
-from gputrace.schema.causes import UNKNOWN, Cause, task_name
+from gputrace.schema.causes import UNKNOWN, Cause, prefill_parts, task_name
 
 _CHUNK_ROWS = 32_768  # which bounds the memory
 _ROUNDING = 1e-9
@@ -40,6 +40,8 @@ class Share(NamedTuple):
 
 def _subject(kind: str, name: str | None) -> tuple[str, str | None]:
     """What makes two causes one. A compilation is named `function: reason`, and the reason holds each new shape."""
+    if kind == "prefill":  # each prompt has its own size
+        return kind, prefill_parts(name)[0]
     return kind, name.partition(": ")[0] if name and kind == "compile" else name
 
 
@@ -65,7 +67,7 @@ def _joined(*parts: _Pieces) -> _Pieces:
     return _Pieces(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _shares(times: Mapping[Cause, float], total_ns: float) -> tuple[Share, ...]:
+def shares_of(times: Mapping[Cause, float], total_ns: float) -> tuple[Share, ...]:
     """Merge causes by kind and name, and call the rest of `total_ns` unknown."""
     alike: dict[tuple[str, str | None], list[Cause]] = defaultdict(list)
     unseen = {cause: time for cause, time in times.items() if cause.kind == UNKNOWN.kind}
@@ -79,7 +81,10 @@ def _shares(times: Mapping[Cause, float], total_ns: float) -> tuple[Share, ...]:
     for causes in alike.values():
         time, guessed = sum(times[each] for each in causes), sum(times[each] for each in causes if each.inferred)
         where = next((each.where for each in causes if each.where), None)
-        shares.append(Share(causes[0].kind, causes[0].name, where, round(time / whole, 12), guessed >= time / 2))
+        kind, name, _, _ = causes[0]
+        if kind == "prefill" and 2 * times[causes[0]] < time:  # no one size stands for them
+            name = prefill_parts(name)[0]
+        shares.append(Share(kind, name, where, round(time / whole, 12), guessed >= time / 2))
     shares.sort(key=lambda each: (-each.share, each.kind, each.name or ""))
     return tuple(shares) or (Share(UNKNOWN.kind, None, None, 1.0, False),)
 
@@ -104,7 +109,7 @@ class Causes:
         times: _Times = defaultdict(float)
         for at in range(0, len(rows), _CHUNK_ROWS):
             self._add(times, rows[at : at + _CHUNK_ROWS], weights[at : at + _CHUNK_ROWS], complete)
-        return _shares(times, float((self.table.total_ns[rows] * weights).sum()))
+        return shares_of(times, float((self.table.total_ns[rows] * weights).sum()))
 
     def _add(self, times: _Times, rows: Ints, weights: Floats, complete: bool) -> None:
         table = self.table

@@ -1,6 +1,6 @@
 """Decide what the report says in words: which rows are slow, why, and whether the evidence supports advice."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,11 +9,13 @@ import numpy as np
 from gputrace.analysis import cause_words
 from gputrace.analysis.causes import Causes, Share
 from gputrace.analysis.findings import Finding
+from gputrace.analysis.generation_sentences import generation_complaints
 from gputrace.analysis.groups import Group
 from gputrace.analysis.sentences import FEWEST_FOR_A_TAIL, has_a_tail, tail_sentence
 from gputrace.analysis.table.table import ABSENT, Table
 from gputrace.analysis.units import UnitRow
 from gputrace.analysis.wording import duration, percent
+from gputrace.schema.causes import task_name
 
 _CALM = "Nothing stands out: no tail is far above its median, and no wait takes most of the time."
 _FEWEST = 10  # before a row has a say in whether the run is healthy
@@ -24,7 +26,7 @@ _SLOW = 3  # times the median
 _GLARING, _GLARING_NS = 10, 250_000_000  # at which a few outliers make a tail slow
 _HOST_WAITS = ("gc", "compile", "event_loop", "gil", "lock")  # for which a worker looks busy, or a stream idle
 _ABOUT_WORKERS = ("saturated_executor", "idle_stream", "head_of_line")  # findings, which those waits would mislead
-_WAITS = (*_HOST_WAITS, "queue", "batching")
+_WAITS = (*_HOST_WAITS, "prefill", "queue", "batching")
 
 
 class Sentence(NamedTuple):
@@ -55,6 +57,11 @@ class _Trouble(NamedTuple):
         own, wait = self.causes[0], self.row.causes[0]
         is_behind = own.kind in ("work", "code") and wait.kind in _WAITS and wait.name == own.name
         return wait if is_behind and wait.share >= 0.5 else None
+
+    def is_long_output(self, generations: Container[str | None]) -> bool:
+        """Whether the slowest are only those that generate most, and hold up no others."""
+        cause = self.causes[0]
+        return self.in_tail and cause.kind == "work" and cause.name in generations and self.knock_on is None
 
     @property
     def advice(self) -> str | None:
@@ -135,12 +142,21 @@ def explain(
     """Explain the slow units, and the slow tasks that no unit speaks for."""
     table = causes.table
     around = _units_around(causes, units, groups) if units else [None] * len(groups)
+    generations = {task_name(*group.label) for group in groups if group.generation}
     of_units = [each for unit in units if unit.count >= _FEWEST and (each := _trouble(table, unit))]
+    of_units = [each for each in of_units if not each.is_long_output(generations)]
+    complaints = sorted(
+        (each for group in groups if group.generation for each in generation_complaints(causes, group)),
+        key=lambda each: (each.advice is not None, each.lost_ns),
+    )[-_MOST_GROUPS:]
     slow_units = {id(each.row) for each in of_units}
     most = max([unit.count for unit in units] + [group.count for group in groups], default=0)
-    of_tasks, healthy = [], not of_units and most >= _FEWEST
+    of_tasks, healthy = [], not of_units and not complaints and most >= _FEWEST
     for group, unit in zip(groups, around, strict=True):
         if group.count >= _FEWEST and (trouble := _trouble(table, group)):
+            is_said = group.generation and (complaints or not table.holds_executor[group.rows].all())
+            if (is_said and not trouble.in_tail) or trouble.is_long_output(generations):
+                continue
             spoken_for = unit is not None and (has_a_tail(unit) or (unit.kind == "request" and unit.count >= _FEWEST))
             healthy &= spoken_for
             if has_a_tail(group) and _adds_to(group, unit, id(unit) in slow_units):
@@ -159,4 +175,8 @@ def explain(
         else _unit_sentence(each)
         for each in said
     ]
-    return Explanation(tuple(sentences), said[-1].advice if said else None, tuple(findings))
+    advice = said[-1].advice if said else None
+    of_generations = [Sentence(each.text, each.row) for each in complaints]
+    if complaints and (complaints[-1].advice or not advice):
+        return Explanation((*sentences, *of_generations), complaints[-1].advice, tuple(findings))
+    return Explanation((*of_generations, *sentences), advice, tuple(findings))

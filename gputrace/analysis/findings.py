@@ -164,14 +164,16 @@ def find_causes(blame: Blame, groups: Sequence[Group], rows: Ints, period: tuple
     whole = not table.estimated and not table.dropped  # what is missing could be the first call, or fill a gap
     findings: list[Finding] = []
     if not table.estimated:
-        findings += _saturated(blame, rows, period)
+        # An engine is always busy by design, and takes its tasks together.
+        engines = [group.rows for group in groups if group.generation and not table.holds_executor[group.rows].all()]
+        findings += _saturated(blame, np.setdiff1d(rows, np.concatenate(engines)) if engines else rows, period)
     if whole and table.streams:
         findings += _idle_streams(table, rows, period)
     exec_sizes = _exec_sizes(blame)
     first_start = np.full(len(table.labels), np.iinfo(np.int64).max)
     np.minimum.at(first_start, table.label[table.kind == TASK], table.start_ns[table.kind == TASK])
     for group in sorted(groups, key=lambda group: -(group.total.sum if group.total else 0)):
-        if len(group.rows) < _FEWEST:
+        if len(group.rows) < _FEWEST or group.generation:  # whose length is that of its output
             continue
         execs, work, sizes = _execs(blame, group, exec_sizes)
         if len(execs) < _FEWEST:

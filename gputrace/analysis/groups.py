@@ -7,6 +7,7 @@ import numpy as np
 
 from gputrace.analysis.blame import Blame
 from gputrace.analysis.causes import Causes
+from gputrace.analysis.generations import GenerationFigures, summarise_generations
 from gputrace.analysis.intervals import split_by
 from gputrace.analysis.statistics import Figures, figures
 from gputrace.analysis.table.selection import split_groups
@@ -28,6 +29,7 @@ class Group:
     tail: Tail
     marks: Mapping[str, Figures]
     timings: Mapping[str, Figures]
+    generation: GenerationFigures | None
     rows: Ints = field(repr=False, compare=False)
 
     def share(self, phase: str) -> float | None:
@@ -86,6 +88,7 @@ def summarise_groups(causes: Causes, rows: Ints) -> tuple[Group, ...]:
                 tail=tail,
                 marks=dict(sorted(marks.get(number, {}).items(), key=lambda item: item[1].p50)),
                 timings=timings.get(number, {}),
+                generation=summarise_generations(table, own),
                 rows=own,
             )
             groups.append(group)

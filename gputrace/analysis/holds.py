@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gputrace.analysis.intervals import NEVER, earlier_reach, run_starts, split_by
-from gputrace.analysis.table.table import ABSENT, BATCH, GROUP, RESULTS, Floats, Ints, Mask, Table, shorten
+from gputrace.analysis.table.table import ABSENT, BATCH, GROUP, ITERATION, RESULTS, Floats, Ints, Mask, Table, shorten
 
 _DEEPEST_ANCESTOR = 64  # also ends a cycle of parents in a corrupt file
 
@@ -119,7 +119,9 @@ def _executor_holds(table: Table) -> Holds:
     nested, prepare = np.zeros(len(table), bool), np.zeros(len(table), np.int64)  # by exec
     nested[exec_of[rows[free >= end]]] = True
     np.maximum.at(prepare, exec_of[rows], start - np.maximum(start - table.spent_ns("prepare", rows), free))
-    del free, start, end
+    overlapping = (table.kind[rows] == ITERATION) & (free > start)  # each holds its thread from the end of the last
+    prepare[exec_of[rows[overlapping]]] = (start - free)[overlapping]
+    del free, start, end, overlapping
     if not threaded.all():
         nested[exec_of[_inside_ancestor(table, rows[~nested[exec_of[rows]]], exec_of)]] = True
     rows = rows[~nested[exec_of[rows]]]

@@ -3,14 +3,14 @@
 import numpy as np
 
 from gputrace.analysis.intervals import earlier_reach, run_starts
-from gputrace.analysis.table.table import ABSENT, GROUP, Ints, Table
+from gputrace.analysis.table.table import ABSENT, ITERATION, Ints, Table
 
 
 def main_parts(table: Table) -> Ints:
     """For each row, a task of the innermost label that took over half of its exec, or else the row itself."""
     main = np.arange(len(table), dtype=np.int32)
     placed = (table.thread != ABSENT) | ((table.executor != ABSENT) & (table.stream == ABSENT))
-    rows = main[(table.phase_ns["exec"] > 0) & (table.kind < GROUP) & table.holds_executor & placed]
+    rows = main[(table.phase_ns["exec"] > 0) & (table.kind < ITERATION) & table.holds_executor & placed]
     lanes = np.where(table.thread[rows] == ABSENT, ~table.executor[rows], table.thread[rows]).astype(np.int64)
     lanes += table.process[rows].astype(np.int64) << 32
     order = np.lexsort((-table.phase_ns["exec"][rows], table.interval_ns("exec", rows)[0], lanes))

@@ -83,7 +83,7 @@ def device_use(blame: Blame, rows: Ints, period_rows: Ints, period: tuple[int, i
     """The devices that timed any of `rows`, with the time of every task of the period."""
     table, holds = blame.table, blame.on_streams
     busy = _busy(table, table.device[holds.cause], holds.start_ns, holds.end_ns, len(table.devices), period)
-    used = set(_used(table.device[rows[table.phase_ns["gpu"][rows] >= 0]]))
+    used = set(_used(table.device[rows[(table.phase_ns["gpu"][rows] >= 0) | (table.gpu_share_ns[rows] >= 0)]]))
     uses = [
         DeviceUse(code, table.devices[code], busy[code], _share(busy[code], period), _models(table, period_rows[at]))
         for code, at in (split_by(table.device[period_rows]) if used else ())

@@ -11,6 +11,7 @@ from gputrace.analysis.critical_path import CriticalPath, critical_paths
 from gputrace.analysis.explanation import Sentence, explain
 from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
+from gputrace.analysis.iterations import IterationRow, summarise_iterations
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
 from gputrace.analysis.table.builder import build_table
 from gputrace.analysis.table.selection import EVERYTHING, Selection
@@ -35,6 +36,7 @@ class Report:
     by: str | None
     units: tuple[UnitRow, ...]
     groups: tuple[Group, ...]
+    iterations: tuple[IterationRow, ...]
     executors: tuple[ExecutorUse, ...]
     devices: tuple[DeviceUse, ...]
     critical_paths: tuple[CriticalPath, ...]
@@ -56,9 +58,14 @@ class Report:
         return np.concatenate((rows, self.rows[~np.isin(self.causes.members.unit_of(self.rows), rows)]))
 
     @property
+    def has_engine_generations(self) -> bool:
+        """Whether some generations are timed from their arrival at an engine, which is what a person waited for."""
+        return any(group.generation and group.phases["queue"] for group in self.groups)
+
+    @property
     def scope(self) -> str | None:
         """A warning against taking a task's time for what a person waited."""
-        if self.groups and not self.causes.members.is_unit.any():
+        if self.groups and not self.causes.members.is_unit.any() and not self.has_engine_generations:
             return "Only model calls and other tasks were seen, so the figures leave out the time around them."
         return None
 
@@ -136,6 +143,7 @@ def analyse(
         by=table.by,
         units=units,
         groups=groups,
+        iterations=summarise_iterations(table, rows, period),
         executors=executor_use(blame, rows, period),
         devices=device_use(blame, rows, replace(selection, models=(), actions=()).rows(table), period),
         critical_paths=critical_paths(table, selection.rows(table, GROUP)),

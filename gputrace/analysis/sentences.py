@@ -59,7 +59,7 @@ def _unexplained(table: Table, tail: Tail) -> str:
 
 def tail_sentence(table: Table, group: Group) -> str:
     tail, cause = group.tail, group.tail.causes[0]
-    if cause.kind in ("gc", "compile"):
+    if cause.kind in ("gc", "compile", "prefill"):
         return f"The slowest 1% of {group.name} lost {percent(cause.share)} of their time because {because(cause)}."
     sentence = f"The slowest 1% of {group.name} spent {percent(tail.share)} of their time {_PHASE_WORDS[tail.phase]}"
     if cause.kind == "batching" and tail.phase == "queue":

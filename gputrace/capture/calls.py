@@ -57,17 +57,22 @@ def start_waited(labels: Labels, function: str | None, arrival: Arrival) -> Span
     return span
 
 
-def _begin_for_items(
-    waits: list[Arrival], labels: Labels, function: str | None, holds_executor: bool, in_coroutine: bool
-) -> Span | None:
-    thread, worker = this_thread.current
+def release_worker_loop() -> None:
+    """Take this thread from a pool task that turns out to be a worker's loop, so that its work takes the blame."""
+    worker = this_thread.current[1]
     loop: Any = worker.holder
     if loop is not None and loop.automatic and loop.kind == "task":
-        # A pool task that serves a queue is a worker's loop. What holds the thread and takes the blame is the work.
         worker.holder, loop.holds_executor, loop.outermost = None, False, False
         device_timing.stop_timing(loop)
         if (scope := innermost.get()) is not None and scope is loop:  # nor are all its requests one trace
             innermost.set(scope.outer)
+
+
+def _begin_for_items(
+    waits: list[Arrival], labels: Labels, function: str | None, holds_executor: bool, in_coroutine: bool
+) -> Span | None:
+    thread, worker = this_thread.current
+    release_worker_loop()
     if labels.pool is None and labels.executor is None:
         if waits[0].pool is not None:
             labels = labels._replace(pool=waits[0].pool)

@@ -11,11 +11,13 @@ from gputrace.capture import completion, pickling
 from gputrace.capture.activities import leave
 from gputrace.capture.caller_frame import compiling, style_of
 from gputrace.core import identity, observers, values
+from gputrace.core.generations import CHUNK, add_tokens
 from gputrace.core.identity import otel
 from gputrace.core.span import ENDED, HOLD, QUEUED, RUNNING, SCOPES, SENT, Span, first_open, get_innermost
 from gputrace.process.threads import warn
 
 _MOST_MARKS = 128
+_ONE = 1  # compared by identity, as `==` on a tensor would wait for its device
 
 
 class Task:
@@ -87,6 +89,25 @@ class Task:
             span.marks.append((values.label(name) or "mark", now))
         else:
             warn("marks", f"a task keeps its first {_MOST_MARKS} marks; later ones are left out")
+
+    def token(self, count: int = 1) -> None:
+        """Note that output was produced now. On a batch's or an iteration's own task, each member gets it."""
+        if ("torch._dynamo" in modules and compiling()) or (span := self._span) is None:
+            return
+        if span.iterating and count is _ONE:  # an engine calls this for every token, so it is spelled out
+            times = (generation := span.generation).times  # type: ignore[union-attr]
+            times.append(monotonic_ns())
+            if len(times) > CHUNK:
+                generation.cut(span)  # type: ignore[union-attr]
+        elif span.result == "ok" and self._open("token") is not None and (tokens := values.size(count, "count")):
+            for member in span.members or (span,):
+                if member.kind == "task" and member.stage < SENT:
+                    add_tokens(member, tokens)
+
+    def complete(self) -> None:
+        """End a task that iterations or `hold` keep open. It ends now, or as soon as its last iteration has."""
+        if not compiling() and (span := self._span) is not None and span.result == "ok" and self._open("complete"):
+            end_hold(self, None)
 
     def fail(self, error: BaseException | str) -> None:
         """Fail the task. It ends now, or as soon as its exec and its device work have."""

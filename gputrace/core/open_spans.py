@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from gputrace.core import units
+from gputrace.core import generations, units
 from gputrace.core.sites import Label
 from gputrace.core.span import QUEUED, Span, idle, innermost, running
 from gputrace.core.worker import this_thread
@@ -27,9 +27,9 @@ def queue_depths() -> Counter[Label]:
 
 
 def abandon_all() -> None:
-    """End every open span: batches first, as their members take their timings, and groups last."""
+    """End every open span: iterations and batches first, as their members take their timings, and groups last."""
     spans = _open_spans()
-    for kind in ("batch", "task", "group", "request"):
+    for kind in ("iteration", "batch", "task", "group", "request"):
         for span in spans:
             if span.kind == kind:
                 span.abandon()
@@ -42,5 +42,6 @@ def disown_all() -> None:
     running.clear()
     idle.clear()
     units.forget_all()
+    generations.forget_all()
     innermost.set(None)
     this_thread.__init__()  # type: ignore[misc]

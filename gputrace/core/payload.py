@@ -6,6 +6,7 @@ from typing import Any
 
 _AN_ENTRY = 32
 _A_MARK_OR_LINK = 200
+_A_MEMBER = 16  # of an iteration, with its size
 _LARGE = 1024
 _MOST_KEPT = 16_000_000
 
@@ -21,7 +22,7 @@ def size_of(span: Any) -> int:
     if span.detailed:
         if span.failure is not None:
             size += span.failure.message.__sizeof__() + span.failure.stack.__sizeof__()
-        size += _A_MARK_OR_LINK * len(span.links)
+        size += _A_MARK_OR_LINK * len(span.links) + _A_MEMBER * len(span.members)
         for name, _ in span.marks or ():
             size += _A_MARK_OR_LINK + len(name)
     return size
@@ -36,7 +37,9 @@ class KeptPayloads:
 
     def add(self, spans: Iterable[Any]) -> None:
         for span in spans:
-            if span.payload_size > _LARGE:
+            if span.payload_size > _LARGE and (
+                span.kind != "iteration" or size_of(span) > _LARGE
+            ):  # its members are gone
                 self._spans.append(span)
                 self._size += span.payload_size
         while self._size > _MOST_KEPT:

@@ -1,4 +1,4 @@
-"""The span of a task, a batch or a group: its stamps, and its stages from the queue to the end.
+"""The span of a task, a batch, an iteration or a group: its stamps, and its stages from the queue to the end.
 
 Only this module changes a stage. There are no locks, because its functions also run in signal handlers and finalisers.
 A stage is tested and changed with no call in between, which the GIL makes atomic.
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from gputrace.core import observers, values
 from gputrace.core.buffer import buffer
 from gputrace.core.contextvar_guard import pin_context
+from gputrace.core.generations import Generation, pending_iterations
 from gputrace.core.worker import Worker, this_thread
 from gputrace.process.threads import report_fault, warn
 
@@ -69,7 +70,8 @@ class Span:
     links: tuple[RawLink, ...] = ()
     batch: Span | None = None
     batch_size: int | None = None
-    members: Sequence[Span] = ()  # of a batch that is open
+    members: Sequence[Span] = ()  # of a batch or an iteration that is open
+    generation: Generation | None = None
     queue_inferred: bool | None = None
 
     unit: Unit | None = None  # that it is the span of, or a task of
@@ -78,11 +80,14 @@ class Span:
     joined: bool | None = None  # a request, for which the program has a server span of its own
     automatic = False  # a pool's or Dask's, inside which the hooks go on recording
     cancelled_by: tuple[str, ...] = ()  # names of further exceptions that mean no failure
+    iterating = False  # it is held open for further iterations, which need not tell it of themselves
     is_copy = False  # unpickled in the process that pickled it
 
     # The pipeline's own notes.
     wanted = False  # a slow task waited behind it
     skipped_members: list[Span] | None = None  # of a batch
+    weight: float | None = None  # of an iteration, if any of its members is sampled
+    prefill: tuple[int, int] | None = None  # how many of an iteration's tasks were prefilling, and the time that took
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -162,6 +167,16 @@ class Span:
             self.leave(error)
             raise
 
+    def begin_iterating(self, first: Span) -> bool:
+        """Take a task from its queue for its first iteration, and hold it open. Returns whether it was in its queue."""
+        self.keep_open(HOLD)
+        if self.stage != QUEUED:
+            return False
+        self.stage = WAITING
+        self.worker, self.executor, self.holds_executor = first.worker, first.executor, False
+        self.started_ns = first.started_ns
+        return True
+
     def open_block(self, reason: object) -> None:
         """Begin a span that has no exec, and that `reason` keeps open."""
         self.stage, self.enqueued_ns = RUNNING, monotonic_ns()
@@ -228,6 +243,8 @@ class Span:
         """Remove a reason that keeps it open, which ended at `at_ns` if that is known. Returns whether that ends it."""
         if self.stage >= SENT or not self.waits or reason not in self.waits:
             return False
+        if reason is HOLD and self.generation is not None:
+            self._end_iterating(self.generation)
         if at_ns is not None and (self.ended_ns is None or at_ns > self.ended_ns):
             self.ended_ns = at_ns
         self.waits.discard(reason)
@@ -237,6 +254,15 @@ class Span:
         idle.pop(self, None)
         self.deliver(leaves_group)
         return True
+
+    def _end_iterating(self, generation: Generation) -> None:
+        """It takes the result of its last iteration, and waits for those that are still in flight."""
+        self.iterating = False
+        if generation.failure is not None:
+            self.note_result(*generation.failure)
+        for iteration in list(pending_iterations):
+            if self in iteration.members:
+                iteration.keep_member_open(self)
 
     def end_unstarted(self) -> None:
         """End a task that never ran."""
@@ -293,6 +319,8 @@ class Span:
         """End it now, whatever it was waiting for."""
         now = monotonic_ns()
         self.note_result("abandoned", None)
+        if self.generation is not None:
+            self._end_iterating(self.generation)
         stage = self.stage
         if stage >= SENT:
             return
@@ -340,7 +368,7 @@ class Span:
             self.wait_in_queue()
 
     def disown(self) -> None:
-        self.stage = INHERITED
+        self.stage, self.iterating = INHERITED, False
 
     def take_back(self) -> bool:
         """Put a task that was pickled back in this process's queue. Returns whether it is now in its queue."""

@@ -68,7 +68,7 @@ class Unit:
         self.block_ended_ns: int | None = None  # a group's, after which its thread does other things
         open_units[self] = None
         if on_first_unit:
-            _announce_first_unit()
+            announce_work()
 
     def add_task(self, span: Any) -> None:
         span.unit = self
@@ -84,7 +84,8 @@ class Unit:
         open_units.pop(self, None)
 
 
-def _announce_first_unit() -> None:
+def announce_work() -> None:
+    """Tell those that wait for a unit, as one has opened or an engine has begun an iteration."""
     try:
         check_room(_FRAMES_TO_START_A_THREAD)
     except RecursionError:  # a later unit will have the room

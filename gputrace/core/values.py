@@ -47,7 +47,7 @@ def label(value: object, longest: int = LONGEST_LABEL) -> str | None:
         return None
 
 
-def size(value: Any) -> int | None:
+def size(value: Any, parameter: str = "size") -> int | None:
     """A count of rows or tokens."""
     try:
         number = value if type(value) is int else _scalar(value)
@@ -55,7 +55,7 @@ def size(value: Any) -> int | None:
             return int(number)
     except Exception:
         pass
-    warn("size", f"size must be a number on the host, not a {type(value).__name__}; it is left out")
+    warn(parameter, f"{parameter} must be a number on the host, not a {type(value).__name__}; it is left out")
     return None
 
 

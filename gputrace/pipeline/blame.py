@@ -240,7 +240,7 @@ class Window:
         # One that began later may follow execs that are still in the buffer, and would take their time as its prepare.
         spans += [span for span in self._running if (span.started_ns or now_ns) < now_ns]
         for span in spans:
-            if span.batch_size is None or span.kind == "batch":
+            if span.batch_size is None or span.kind != "task":
                 self._ready.append(span)
             else:  # a batch stands for its members
                 self._members[span.worker, span.started_ns].add(span)

@@ -21,6 +21,7 @@ from gputrace.schema.causes import UNKNOWN, Cause, task_name
 from gputrace.schema.record import Record
 
 if TYPE_CHECKING:
+    from gputrace.pipeline.generations import Summary
     from gputrace.probes.watchdog import Watchdog
 
 SLOW_NS = 20_000_000
@@ -56,12 +57,18 @@ class CauseFinder:
         """Drop what processed units hold. Each forms a cycle with its tasks."""
         for span in [span for span in spans if span.kind in SCOPES]:
             if (unit := span.unit) is not None:
+                for task in unit.tasks:
+                    if task.generation is not None and task.generation.summary is not None:
+                        task.generation.summary.stalls.clear()
                 unit.tasks, unit.thread_calls, unit.sightings, unit.moves = [], [], [], []
 
     def explain(self, span: Span, record: Record, offset_ns: int) -> None:
         """Give a slow span's record its causes. `offset_ns` is from the monotonic clock to the record's."""
         period = record.start_ns - offset_ns, record.end_ns - offset_ns
-        if span.kind == "task":
+        if span.kind == "task" and (summary := span.generation and span.generation.summary) and summary.iterations:
+            times = _times_of_generation(record, summary)
+            record.causes = causes.to_text(times)
+        elif span.kind == "task":
             is_paused = any(pause.start_ns < period[1] for pause in pauses.since(period[0]))
             times = self._divide(period, None, [span]) if is_paused else None
             if times and any(cause.kind in ("gc", "compile") for cause in times):
@@ -114,7 +121,9 @@ class CauseFinder:
     def _shares(self, claim: Claim, evidence: Evidence) -> Shares:
         """Divide a settled period among its blockers. What this leaves out is unknown."""
         start_ns, end_ns, _, cause, waiter = claim
-        if isinstance(waiter, Span):
+        if isinstance(waiter, Span) and (divided := _in_generation(claim, evidence)) is not None:
+            yield from divided
+        elif isinstance(waiter, Span):
             yield from self._behind_tasks(claim, evidence)
         elif isinstance(waiter, ThreadCall):
             yield from _behind_thread_calls(claim, evidence)
@@ -179,6 +188,29 @@ def times_of_task(task: Record) -> dict[Cause, int]:
         Cause("work", task_name(task.model, task.action)): task.total_ns - waited_ns,
         UNKNOWN: waited_ns - blocked_ns,
     }
+
+
+def _times_of_generation(record: Record, summary: Summary) -> dict[Cause, int]:
+    """Its engine explains all its time, but for the wait of a task that has an exec of its own."""
+    times = summary.wait_times + summary.run_times
+    if (left_ns := record.total_ns - times.total()) > 0:
+        times[Cause("queue", task_name(record.blocker_model, record.blocker_action))] += min(
+            record.blocker_ns or 0, left_ns
+        )
+        times[UNKNOWN] += record.total_ns - times.total()
+    return +times
+
+
+def _in_generation(claim: Claim, evidence: Evidence) -> list[tuple[Cause, float]] | None:
+    """Divide a period of a generation's wait, or of the rest, as its engine divided the whole of that."""
+    start_ns, end_ns, _, cause, task = claim
+    if (summary := task.generation and task.generation.summary) is None:
+        return None
+    times = summary.run_times if start_ns >= (task.started_ns or end_ns) else summary.wait_times
+    times = {each: time_ns for each, time_ns in times.items() if each.kind not in ("gc", "compile")}  # claimed already
+    place = evidence.place_of(cause.name)
+    scale = (end_ns - start_ns) / max(sum(times.values()), 1)
+    return [(each._replace(where=place) if each == cause else each, scale * ns) for each, ns in times.items()] or None
 
 
 def times_by_kind(span: Span, record: Record) -> Counter[str]:

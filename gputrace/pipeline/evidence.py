@@ -48,7 +48,7 @@ class Evidence:
             return found
         found += [*self._of_thread_calls(), *self._of_sightings(unit), *self._of_loop(unit)]
         for_loop = [claim for claim in found if claim.cause.kind == "event_loop"]
-        for hold in _recent_gil_holds(self._watchdog, self.start_ns, self.end_ns):
+        for hold in recent_gil_holds(self._watchdog, self.start_ns, self.end_ns):
             found += self._of_one_call(unit, hold) if hold.wait.is_one_call else self._of_contention(hold, for_loop)
         return found
 
@@ -110,7 +110,10 @@ class Evidence:
             yield Claim(task.enqueued_ns, waited_until_ns, rank, Cause("queue"), task)
         if task.dequeued_ns and started_ns and not is_called:
             yield Claim(task.dequeued_ns, started_ns, rank, work, task)
-        if started_ns:
+        if started_ns and task.generation is not None and task.generation.summary is not None:
+            ran_until_ns = max(task.completed_ns or 0, ended_ns or 0)
+            yield Claim(started_ns, ran_until_ns, Rank.WORK if task.holds_executor else Rank.AWAITED_WORK, work, task)
+        elif started_ns:
             completed_ns = task.completed_ns or self.end_ns
             yield Claim(started_ns, completed_ns, Rank.WORK if task.holds_executor else Rank.AWAITED_WORK, work)
             yield Claim(completed_ns, ended_ns or completed_ns, Rank.AWAITED_WORK, work)
@@ -244,7 +247,7 @@ def _rank_of(sighting: Cause) -> Rank:
     return _RANKS.get(sighting.kind, Rank.AWAITING)
 
 
-def _recent_gil_holds(watchdog: Watchdog | None, start_ns: int, end_ns: int) -> list[GilHold]:
+def recent_gil_holds(watchdog: Watchdog | None, start_ns: int, end_ns: int) -> list[GilHold]:
     holds = list(watchdog.gil_holds) if watchdog else []
     first = bisect_left(holds, start_ns, key=lambda hold: hold.wait.end_ns)
     return holds[first : bisect_left(holds, end_ns, key=lambda hold: hold.wait.start_ns)]

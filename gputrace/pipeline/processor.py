@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gputrace.core.buffer import Overflow, buffer
+from gputrace.core.generations import Usage, with_chunks
 from gputrace.core.payload import KeptPayloads
 from gputrace.core.span import SCOPES, Span, running
 from gputrace.delivery.backlog import REQUEST_BYTES
 from gputrace.pipeline.blame import Window
 from gputrace.pipeline.causes import CauseFinder, times_by_kind
+from gputrace.pipeline.generations import Generations
 from gputrace.pipeline.hidden import HIDDEN_WARNING
 from gputrace.pipeline.sampling import WEIGHED, Choice, Sampler
 from gputrace.pipeline.statistics import Statistics, busy_ns
@@ -51,6 +53,7 @@ class Processor:
         self.listeners: list[Callable[[list[Record]], object]] = []
         self.stop_at = float("inf")  # after which no round begins; any thread may set it
         self.causes = CauseFinder(self.sampler.window)
+        self.generations = Generations()
         self._recorder = Recorder(resource, self.causes)
         self._resource = resource
         self._finished, self._overflow = buffer.entries, buffer.overflow
@@ -74,6 +77,7 @@ class Processor:
         GIL is long in coming, and a kill would lose all that waits.
         """
         self._recorder.follow_wall_clock()
+        before = self.generations.before_drain() if with_chunks else None
         began, spans, left, still_running = time.monotonic(), self._finished, len(self._finished), list(running)
         self._slice_ends, self._late_at = time.perf_counter() + _SLICE_S, self._since + yield_s
         while left > 0 and time.monotonic() < min(deadline, self.stop_at):
@@ -85,6 +89,9 @@ class Processor:
                 self._process_round(taken, size, still_running, bool(yield_s) and len(spans) < 2 * buffer.roomy)
             finally:
                 buffer.payload_size -= size
+        for _ in self.generations.take_tokens(*before) if before and left <= 0 else ():
+            if yield_s:
+                self._share_gil()
         self.count_overflow()
         self._report_hidden(at_once=not yield_s)
         if left <= 0:
@@ -117,7 +124,11 @@ class Processor:
         for at in range(0, len(spans), step):
             if yield_gil:
                 self._share_gil()
-            self.statistics.count(some := spans[at : at + step])
+            some = spans[at : at + step]
+            if Usage.any_generation:
+                self.generations.engines.keeps_stalls = self.sampler.keeps_slow
+                self.generations.add(some)
+            self.statistics.count(some)
             choices = self.sampler.choose(some)
             records += self._records(some, choices)
             if payload_size and (size := size + sum([choice[0].payload_size for choice in choices])) >= REQUEST_BYTES:

@@ -16,7 +16,7 @@ from gputrace.settings.table import Settings
 Kept = Literal["error", "slow", "blocker"] | None
 Choice = tuple[Span, float | None, str, Kept]  # with its weight, its trace state, and why it is kept if not sampled
 
-WEIGHED = ("task", "request")  # the kinds that have a weight
+WEIGHED = ("task", "request", "iteration")  # the kinds that have a weight
 
 _HISTORY = 4096
 _MOST_LABELS = 256
@@ -71,6 +71,10 @@ class Sampler:
         self._keep_errors = True
         self._slowness: _Slowness | None = None
 
+    @property
+    def keeps_slow(self) -> bool:
+        return self._slowness is not None
+
     def retune(self, settings: Settings) -> None:
         buffer.thresholds = {model: threshold_of(rate) for model, rate in settings.sample_rate.items()}
         follow = settings.parent_sampling == "follow"
@@ -99,6 +103,8 @@ class Sampler:
                 if span.kind == "request":
                     state = with_threshold(state, threshold if shows_threshold else None)
                     self._choose_request(span, weight_of(threshold) if sampled else None, state, chosen)
+                elif span.kind == "iteration":
+                    self._choose_iteration(span, chosen)
                 # A batch's own trace has nothing else in it unless it has a parent or a child, so its members decide.
                 elif span.wanted or (sampled and (source is not None or span.kind == "group")):
                     self._choose_container(span, chosen)
@@ -119,8 +125,14 @@ class Sampler:
             if span.detailed and span.batch is not None:
                 self._follow_member(span, span.batch, chosen)
             if slow:
-                for blocker in self.window.blockers(span):
+                for blocker in self._waited_for(span):
                     self._rescue(blocker, chosen)
+            if (
+                span.detailed
+                and (summary := span.generation and span.generation.summary)
+                and not (span.unit and span.unit.tasks)
+            ):
+                summary.stalls.clear()  # or each generation would keep all the earlier ones
         return chosen
 
     def _choose_request(self, span: Span, weight: float | None, state: str, chosen: list[Choice]) -> None:
@@ -134,8 +146,24 @@ class Sampler:
             self._keep(span, "error" if kept_error else "slow", chosen)
         for task in span.unit.tasks if slow and span.unit is not None else ():
             self._rescue(task, chosen)
-            for blocker in self.window.blockers(task) if task.exported else ():
+            for blocker in self._waited_for(task) if task.exported else ():
                 self._rescue(blocker, chosen)
+
+    def _waited_for(self, task: Span) -> list[Span]:
+        summary = task.generation and task.generation.summary
+        return [*self.window.blockers(task), *(summary.stalls if summary else ())]
+
+    def _choose_iteration(self, span: Span, chosen: list[Choice]) -> None:
+        span.exported = span.weight is not None
+        if self._keep_errors and span.result == "failed":
+            span.exported = True
+            chosen.append((span, 1.0, span.parent.trace_state if span.parent else "", None if span.weight else "error"))
+        elif span.weight is not None:
+            chosen.append(
+                (span, span.weight, span.parent.trace_state if span.parent else with_threshold("", None), None)
+            )
+        elif span.wanted:
+            self._keep(span, "blocker", chosen)
 
     def _keep(self, span: Span, why: Kept, chosen: list[Choice]) -> None:
         span.exported = True
@@ -172,7 +200,7 @@ class Sampler:
             for member in members:
                 self._rescue(member, chosen)
         elif blocker.exported is False:
-            self.sampled_out -= 1
+            self.sampled_out -= blocker.kind == "task"
             self._keep(blocker, "blocker", chosen)
 
 

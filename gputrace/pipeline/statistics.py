@@ -83,9 +83,10 @@ class Tally:
 
 
 def busy_ns(span: Span) -> int:
-    """How long the task kept an executor busy: nothing if it was nested, and an even share of its batch's exec."""
+    """How long the task kept an executor busy: nothing if it was nested, or its share of a batch or of iterations."""
     if not span.outermost or span.started_ns is None or span.completed_ns is None:
-        return 0
+        summary = span.generation and span.generation.summary
+        return summary.busy_ns if summary else 0
     return (span.completed_ns - span.started_ns) // (span.batch_size or 1)
 
 
@@ -108,6 +109,8 @@ class Statistics:
         models, tasks = self._models, 0
         for span in spans:
             if span.kind != "task":
+                if span.kind == "iteration":
+                    self._count_iteration(span)
                 continue
             tasks += 1
             tally = models.get(span.site.model) or self._tally(span.site.model)
@@ -121,7 +124,16 @@ class Statistics:
                 if span.device is not None:
                     tally.gpu_ns += span.device.share_ns
                     self._count_device(span.device)
+                if span.generation is not None and (summary := span.generation.summary) is not None:
+                    tally.busy_ns += 0 if span.outermost else summary.busy_ns
+                    tally.gpu_ns += summary.device.share_ns if summary.device else 0
         self.processed += tasks
+
+    def _count_iteration(self, span: Span) -> None:
+        if span.outermost and span.worker is not None and span.worker.counted_in is not self:
+            self._count_worker(span.worker, span.site.executor)
+        if span.device is not None and span.parent is None:  # or the exec around it covers it
+            self._count_device(span.device)
 
     def _count_worker(self, worker: Worker, name: str | None) -> None:
         """Count a new worker. Threads that were given one executor's name count as one."""

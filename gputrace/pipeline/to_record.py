@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from gputrace.core.span import Span
 from gputrace.pipeline.causes import CauseFinder
+from gputrace.pipeline.generations import add_to_record
 from gputrace.pipeline.sampling import Choice
 from gputrace.process.threads import guarded
 from gputrace.schema.record import Attributes, Link, Mark, Record
@@ -134,3 +135,7 @@ def _add_details(record: Record, span: Span, offset_ns: int) -> None:
         record.gpu_overlapped = device.overlapped or None
         if span.kind == "task":
             record.gpu_share_ns = device.share_ns
+    if span.generation is not None and (summary := span.generation.summary) is not None:
+        add_to_record(record, span, summary, record.start_ns - offset_ns)
+    elif span.prefill is not None:
+        record.prefill_tasks, record.prefill_ns = span.prefill

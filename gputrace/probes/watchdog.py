@@ -1,4 +1,4 @@
-"""The watchdog, which samples stacks while a unit has been open for long or an event loop is busy."""
+"""The watchdog, which samples stacks while a unit has been open for long, or an event loop or an engine is busy."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gputrace.core import pauses
 from gputrace.core.units import Unit, event_loops, on_first_unit, open_units
 from gputrace.core.worker import Worker
-from gputrace.probes import frames, stacks
+from gputrace.probes import engines, frames, stacks
 from gputrace.probes.gil import GilGauge, GilWait
 from gputrace.probes.snapshot import WAITING, Snapshot, threads_of
 from gputrace.process.service import Service
@@ -21,6 +21,7 @@ _MOST_CREDIT_NS = 40_000_000  # for a burst of looks, and for the first sight of
 _RESOLUTION = 40  # a unit is looked at again after this share of its age
 _MOST_SIGHTINGS = 2048
 _MOST_PLACES = 1000
+_MOST_ENGINES = 64
 
 
 class Sighted(NamedTuple):
@@ -46,6 +47,7 @@ class Watchdog(Service):
         super().__init__()
         self.loops: dict[Worker, deque[Sighted]] = {}
         self.threads: dict[int, deque[Sighted]] = {}  # by Python's id, while a unit waits for an answer
+        self.engines: dict[Worker, deque[Sighted]] = {}  # while an engine is late for its next iteration
         self.gil_holds: deque[GilHold] = deque(maxlen=_MOST_SIGHTINGS)
         self.places: dict[str | None, str] = {}  # where each task was last seen, by its name
         self.stall_ns = round(stall_after_s * 1e9)
@@ -85,8 +87,14 @@ class Watchdog(Service):
             self._note_places(snapshot)
         if any(unit.sightings and unit.sightings[-1][2].kind == WAITING for unit in due):
             self._look_at_threads(snapshot, now_ns)
+        active = engines.active_engines()
+        for worker, since_ns in active.items():
+            if now_ns - since_ns >= self.stall_ns // 2:
+                self._look_at_engine(worker, since_ns, snapshot, now_ns)
         self._positions = {unit: seen for unit, seen in self._positions.items() if unit.ended_ns is None}
         wait_ns = self._next_look_ns(units, now_ns, is_blocked=any(blockers.values()))
+        if active:
+            self._active_ns, wait_ns = now_ns, min(wait_ns, max(self.stall_ns, _SAMPLE_NS))
         wait_ns = max(wait_ns, self._rest_ns(now_ns))
         self._due_ns = 0 if wait_ns == math.inf else time.monotonic_ns() + int(wait_ns)
         return wait_ns / 1e9
@@ -128,6 +136,17 @@ class Watchdog(Service):
         if _extend(self.loops[worker], Sighted(now_ns, now_ns, cause, owner)) and blocker:
             self._disturbed_ns = now_ns
         return blocker
+
+    def _look_at_engine(self, worker: Worker, since_ns: int, snapshot: Snapshot, now_ns: int) -> None:
+        if (cause := engines.between_iterations(worker, snapshot)) is None:
+            return
+        if worker not in self.engines:
+            self.engines = dict([*self.engines.items()][-_MOST_ENGINES:]) | {worker: deque(maxlen=_MOST_SIGHTINGS // 8)}
+        seen = self.engines[worker]
+        if not seen or seen[-1].last_ns < since_ns:  # the first look since the iteration stands for the time before it
+            seen.append(Sighted(max(since_ns, now_ns - 2 * self.stall_ns), now_ns, cause))
+        else:
+            _extend(seen, Sighted(now_ns, now_ns, cause))
 
     def _look_at_threads(self, snapshot: Snapshot, now_ns: int) -> None:
         """Note what the program's own threads do outside tasks. Any of them may be the worker that a unit waits for."""

@@ -1,11 +1,15 @@
 """The causes to which a span's time is charged, and the text in which a span carries them."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 # Where several fit one moment, the first wins.
-CAUSE_KINDS = ("gc", "compile", "event_loop", "gil", "device", "lock", "queue", "batching", "work", "code", "unknown")
+CAUSE_KINDS = (
+    *("gc", "compile", "event_loop", "gil", "device", "lock", "prefill", "queue", "batching", "work", "code"),
+    "unknown",
+)
 
 _MOST_CAUSES = 12
 
@@ -22,6 +26,17 @@ UNKNOWN = Cause("unknown")
 
 def task_name(model: str | None, action: str | None) -> str | None:
     return "/".join(label for label in (model, action) if label) or None
+
+
+def prefill_name(model: str | None, tokens: int | None) -> str | None:
+    """The name of a `prefill` cause, such as `llm, 6,000 tokens`."""
+    return ", ".join(filter(None, (model, tokens and f"{tokens:,} token{'s' * (tokens != 1)}"))) or None
+
+
+def prefill_parts(name: str | None) -> tuple[str | None, str | None]:
+    """The model, and the words for the size, in the result of `prefill_name`."""
+    match = re.fullmatch(r"(?:(.*), )?([\d,]+ tokens?)", name or "", re.DOTALL)
+    return (match[1], match[2]) if match else (name, None)
 
 
 def to_text(times_ns: Mapping[Cause, int]) -> str:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 Scalar: TypeAlias = str | bool | int | float
 AttributeValue: TypeAlias = Scalar | tuple[Scalar, ...]
 Attributes: TypeAlias = Mapping[str, AttributeValue]
-Kind: TypeAlias = Literal["task", "batch", "group", "phase", "loss", "hidden", "request"]
+Kind: TypeAlias = Literal["task", "batch", "group", "phase", "loss", "hidden", "request", "iteration"]
 Result: TypeAlias = Literal["ok", "failed", "cancelled", "abandoned", "unknown"]
 
 HOST_PHASES = ("queue", "prepare", "exec", "async")
@@ -89,6 +89,14 @@ class Record:
     cause_where: str | None = None
     cause_ns: int | None = None
     joined: bool | None = None  # true on a request for which the program has a server span of its own
+    iterations: int | None = None  # this and the next five are a generation's
+    output_tokens: int | None = None
+    first_token_ns: int | None = None  # from its start
+    token_gap_max_ns: int | None = None
+    token_gaps: str | None = None  # every gap, in the text of `schema.token_gaps`
+    iteration_periods: str | None = None  # when it took part, in the text of `schema.iteration_periods`
+    prefill_tasks: int | None = None  # of an iteration: how many of its tasks were prefilling
+    prefill_ns: int | None = None  # and the part of its time that they took
 
     @property
     def name(self) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gputrace.analysis.table.columns import CauseColumns, Codes, Column, SparseColumns
+from gputrace.analysis.table.generation_columns import GenerationColumns
 from gputrace.analysis.table.table import (
     ABSENT,
     KEPT,
@@ -83,7 +84,7 @@ class TableBuilder:
         self.integers = {name: Column(np.int64) for name in ("start_ns", "end_ns", *_INTEGERS)}
         self.ids = {name: Column(np.uint64, 0) for name in ("trace", "span", "parent")}
         self.weight, self.has_weight = Column(np.float64, 1), Column(np.int8, 1)
-        self.causes = CauseColumns()
+        self.causes, self.generations = CauseColumns(), GenerationColumns()
         self.no_watchdog: set[str] = set()
         self.coded: dict[str, Column] = {name: Column(np.int32) for name in _CODED}
         self.codes: dict[str, Codes] = defaultdict(Codes)
@@ -119,6 +120,7 @@ class TableBuilder:
         self.weight.extend_array(other.weight.finish())
         self.has_weight.extend_array(other.has_weight.finish())
         self.causes.merge(other.causes, self.rows)
+        self.generations.merge(other.generations, self.rows)
         self.no_watchdog |= other.no_watchdog
         for name, codes in _CODED.items():
             self.coded[name].extend_array(self.codes[codes].translate(other.codes[codes], other.coded[name].finish()))
@@ -172,6 +174,8 @@ class TableBuilder:
         for row, record in enumerate(chunk, self.rows):
             if record.causes:
                 self.causes.add(row, record.causes)
+            if record.iterations or record.output_tokens is not None or record.kind == "iteration":
+                self.generations.add(row, record)
             if record.attributes:
                 for key, value in record.attributes.items():
                     if type(value) is int and key.endswith("_ns"):
@@ -264,6 +268,7 @@ class TableBuilder:
             weight=weight,
             has_weight=self.has_weight.finish().view(bool),
             stored=self.causes.finish(),
+            generations=self.generations.finish(),
             no_watchdog=sorted(self.no_watchdog),
             label=self.coded["label"].finish(),
             labels=[Label(*key) for key in self.codes["label"]],

@@ -1,4 +1,4 @@
-"""A recording as columns: a row for each task, batch, group and request."""
+"""A recording as columns: a row for each task, batch, iteration, group and request."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from gputrace.analysis.table.generation_columns import GenerationTables
 from gputrace.schema.causes import Cause
 from gputrace.schema.record import AttributeValue, Result
 
@@ -18,8 +19,8 @@ Floats: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
 
 ABSENT = -1  # in every integer column
-KINDS = ("task", "batch", "group", "request")
-TASK, BATCH, GROUP, REQUEST = range(4)  # those before GROUP do work, and the others contain it
+KINDS = ("task", "batch", "iteration", "group", "request")
+TASK, BATCH, ITERATION, GROUP, REQUEST = range(5)  # those before GROUP do work, and the others contain it
 RESULTS: tuple[Result, ...] = ("ok", "failed", "cancelled", "abandoned", "unknown")
 KEPT = ("error", "slow", "blocker")
 PHASES = ("queue", "prepare", "exec", "async", "gpu_wait", "gpu")
@@ -125,6 +126,7 @@ class Table:
     marks: Mapping[str, Sparse]  # the time from the start to the first mark of each name
     timings: Mapping[str, Sparse]  # the user's integer attributes that end in `_ns`
     stored: StoredCauses
+    generations: GenerationTables
 
     labels: Sequence[Label]
     executors: Sequence[ExecutorId]

@@ -1,0 +1,109 @@
+"""What the program's threads note about generations, which are tasks that take many iterations or produce tokens."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from time import monotonic_ns
+from typing import Any
+
+from gputrace.core.worker import Worker
+from gputrace.schema.token_gaps import GapHistogram
+
+CHUNK = 64  # token times that go to the writer together
+_MOST_CHUNKS = 4
+_MOST_SPILLED_GAPS = 16
+_MOST_ENGINES = 256
+
+pending_iterations: dict[Any, None] = {}  # the spans of those that are open on the host or on the device
+latest_iterations: dict[Worker, tuple[int, Sequence[Any]]] = {}  # each thread's: when it ended, and its tasks' spans
+with_chunks: deque[Any] = deque()  # the spans that have token times for the writer
+
+
+class Usage:
+    any_generation = False  # until there is one, the writer does not look for them
+
+
+class Generation:
+    """A task's tokens. The program appends times, and the writer takes them in chunks, which bounds their memory."""
+
+    __slots__ = (
+        *("times", "chunks", "is_listed", "earlier_tokens", "first_token_ns", "spilled", "spilled_gaps"),
+        *("failure", "has_own_exec", "account", "summary"),
+    )
+
+    def __init__(self) -> None:
+        Usage.any_generation = True
+        self.times: list[int] = []  # of each call of `token`; after a cut, the first is also its chunk's last
+        self.chunks: deque[list[int]] = deque()
+        self.is_listed = False  # in `with_chunks`
+        self.earlier_tokens = 0  # those that `times` does not count
+        self.first_token_ns: int | None = None  # once `times` has lost it
+        self.spilled: GapHistogram | None = None  # the gaps that the writer was too late for, but for the longest
+        self.spilled_gaps: list[tuple[int, int]] = []  # the start and the end of those
+        self.failure: tuple[Any, Any] | None = None  # the result and the error of its last iteration, if that raised
+        self.has_own_exec = True
+        self.account: Any = None  # the writer's, while it is open
+        self.summary: Any = None  # and then
+
+    @property
+    def tokens(self) -> int:
+        return self.earlier_tokens + len(self.times)
+
+    def first_token(self) -> int | None:
+        times = self.times  # before the field is read, in case it is cut meanwhile
+        return self.first_token_ns or (times[0] if times else None)
+
+    def cut(self, span: Any) -> None:
+        """Hand the times to the writer."""
+        chunk = self.times
+        self.first_token_ns = self.first_token_ns or chunk[0]
+        self.chunks.append(chunk)
+        self.times = [chunk[-1]]
+        self.earlier_tokens += len(chunk) - 1
+        if len(self.chunks) > _MOST_CHUNKS:
+            self._spill()
+        if not self.is_listed:
+            self.is_listed = True
+            with_chunks.append(span)
+
+    def _spill(self) -> None:
+        try:
+            chunk = self.chunks.popleft()
+        except IndexError:  # the writer has taken them all meanwhile
+            return
+        spilled = self.spilled = self.spilled or GapHistogram()
+        longest = sorted(self.spilled_gaps + spilled.add_usual(chunk), key=lambda gap: gap[0] - gap[1])
+        self.spilled_gaps = longest[:_MOST_SPILLED_GAPS]
+        for start_ns, end_ns in longest[_MOST_SPILLED_GAPS:]:
+            spilled.add_long(end_ns - start_ns, {})
+
+
+def generation_of(span: Any) -> Generation:
+    fresh = Generation()
+    if span.generation is None:
+        span.generation, span.detailed = fresh, True
+    generation: Generation = span.generation
+    return generation
+
+
+def add_tokens(span: Any, count: int) -> None:
+    """Note that a task has produced output now."""
+    generation = span.generation or generation_of(span)
+    generation.earlier_tokens += count - 1
+    generation.times.append(monotonic_ns())
+    if len(generation.times) > CHUNK:
+        generation.cut(span)
+
+
+def note_latest(worker: Worker, end_ns: int, members: Sequence[Any]) -> None:
+    if worker not in latest_iterations and len(latest_iterations) >= _MOST_ENGINES:
+        latest_iterations.clear()
+    latest_iterations[worker] = end_ns, members
+
+
+def forget_all() -> None:
+    """Forget the parent's generations, in a forked child."""
+    pending_iterations.clear()
+    latest_iterations.clear()
+    with_chunks.clear()

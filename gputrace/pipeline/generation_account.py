@@ -1,0 +1,192 @@
+"""One generation's part in its engines' iterations, and what each period of its life went to."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from operator import itemgetter
+
+from gputrace.core.span import Span
+from gputrace.cuda.timeline import Times
+from gputrace.pipeline.claims import Claim, overlap_ns
+from gputrace.pipeline.engines import Engine, Series
+from gputrace.schema.causes import UNKNOWN, Cause, task_name
+from gputrace.schema.iteration_periods import Period
+from gputrace.schema.token_gaps import GapHistogram, with_fewer_names
+
+_MOST_RUNS = 128
+_MOST_PERIODS = 16
+_MOST_PREFILLS = 64  # that are named in one period
+_MOST_CAUSES = 32
+_MOST_STALLS = 4
+
+# Given a period and an engine's thread: what interrupted it, and what the thread did outside iterations.
+Observed = Callable[[int, int, Engine | None], tuple[list[Claim], list[Claim]]]
+
+
+@dataclass(slots=True)
+class Run:
+    """The iterations in a row of which a generation was a member."""
+
+    series: Series
+    start_ns: int
+    end_ns: int | None = None
+    totals: tuple[int, float, float] = (0, 0, 0)  # the series', before the first
+
+
+class Account:
+    """It is kept up to a cursor, so that its memory does not grow with the generation's length."""
+
+    def __init__(self, span: Span, observed: Observed) -> None:
+        self._observed = observed
+        self._work = Cause("work", task_name(*span.site.label))
+        self._task_id = span.random_ids
+        assert span.generation is not None
+        began_ns = span.started_ns if span.generation.has_own_exec else None
+        self.cursor_ns = began_ns or span.enqueued_ns or span.dequeued_ns or span.started_ns or 0
+        self._has_own_exec = span.generation.has_own_exec
+        self.is_hosted = self._has_own_exec  # until an iteration runs outside its exec
+        self.is_sampled = self.is_recomputing = False
+        self.engine: Engine | None = None
+        self.runs: list[Run] = []
+        self.periods: list[Period] = []  # on the monotonic clock
+        self.iterations, self.busy_ns, self.device_ns = 0, 0.0, 0.0
+        self.device: Times | None = None  # of any of its iterations
+        self.host_end_ns = 0  # of its latest iteration
+        self.times: Counter[Cause] = Counter()
+        self.wait_times: Counter[Cause] = Counter()  # the part of those before its first iteration
+        self.gaps = GapHistogram()
+        self.stalls: list[tuple[int, list[Span]]] = []  # its longest waits, and the spans that they were for
+
+    def arrive(self, engine: Engine, at_ns: int, is_hosted: bool, keeps_stalls: bool) -> None:
+        """Note an iteration of an engine, of whose series it is not a member."""
+        self.is_hosted &= is_hosted
+        if self.engine is None:
+            self.engine = engine
+            if keeps_stalls:
+                self.note_stall(self.cursor_ns, at_ns)
+            waited = self.advance(at_ns)
+            self.wait_times = Counter() if self._has_own_exec else waited
+        elif self.engine is not engine:
+            self.advance(at_ns)
+            self.engine = engine
+
+    def join(self, series: Series, start_ns: int, iteration: Span) -> None:
+        if len(self.runs) >= _MOST_RUNS:
+            self.advance(start_ns)
+            self.runs = [run for at, run in enumerate(self.runs) if run.end_ns is None or at >= _MOST_RUNS // 2]
+        self.runs.append(Run(series, start_ns, None, (series.count, series.busy_ns, series.device_ns)))
+        self.note_period(iteration, only_prefill=False)
+
+    def leave(self, series: Series) -> None:
+        """End its run, whose last iteration is the series' latest."""
+        run = next(run for run in reversed(self.runs) if run.series is series and run.end_ns is None)
+        run.end_ns = series.periods.ends[-1]
+        self.iterations += series.count - run.totals[0]
+        self.busy_ns += series.busy_ns - run.totals[1]
+        self.device_ns += series.device_ns - run.totals[2]
+        if (last := series.latest) is not None:
+            self.note_iteration(last)
+            at = next((at for at in reversed(range(len(self.periods))) if not self.periods[at].only_prefill), None)
+            if at is not None:
+                self.periods[at] = self.periods[at]._replace(
+                    last_ns=max(self.periods[at].last_ns, last.started_ns or 0)
+                )
+
+    def note_iteration(self, iteration: Span) -> None:
+        self.host_end_ns = max(self.host_end_ns, iteration.completed_ns or 0)
+        self.device = iteration.device or self.device
+
+    def note_period(self, iteration: Span, only_prefill: bool) -> None:
+        started_ns = iteration.started_ns or 0
+        if len(self.periods) < _MOST_PERIODS:
+            self.periods.append(Period(started_ns, started_ns, only_prefill))
+        else:
+            self.periods[-1] = Period(self.periods[-1].first_ns, started_ns, False)
+
+    def add_tokens(self, times_ns: list[int], keeps_stalls: bool) -> None:
+        """Account for the gaps between these times, which follow those given before."""
+        self.advance(times_ns[0])
+        is_next = self.cursor_ns == times_ns[0]
+        usual = self.advance(times_ns[-1]) if is_next else self.divide(times_ns[0], times_ns[-1])
+        for times in self.add_long_gaps(self.gaps.add_usual(times_ns), keeps_stalls):
+            usual.subtract(times)
+        self.gaps.usual_causes = _bounded(self.gaps.usual_causes + +usual)
+
+    def add_spilled(self, gaps: GapHistogram, longest: list[tuple[int, int]], keeps_stalls: bool) -> None:
+        """Add the gaps that the program summed up itself. Its usual ones are left without causes."""
+        self.gaps.merge(gaps)
+        self.add_long_gaps(longest, keeps_stalls)
+
+    def add_long_gaps(self, gaps: Iterable[tuple[int, int]], keeps_stalls: bool) -> list[Counter[Cause]]:
+        explained = []
+        for start_ns, end_ns in gaps:
+            explained.append(times := self.divide(start_ns, end_ns))
+            self.gaps.add_long(end_ns - start_ns, times)
+            if keeps_stalls:
+                self.note_stall(start_ns, end_ns)
+        return explained
+
+    def note_stall(self, start_ns: int, end_ns: int) -> None:
+        """Remember what ran in a wait, if it is among the longest, for `keep_slow`."""
+        length_ns = end_ns - start_ns
+        if self.engine is None or (len(self.stalls) == _MOST_STALLS and length_ns <= self.stalls[-1][0]):
+            return
+        prefills = sorted(self.engine.prefills_in(start_ns, end_ns, _MOST_PREFILLS), key=itemgetter(1), reverse=True)
+        spans = [span for prefill, _ in prefills[:8] if prefill.task_id != self._task_id for span in prefill.spans]
+        for series in self.engine.series.values():
+            first, stop = series.periods.overlapping(start_ns, end_ns)
+            dropped = len(series.periods.ends) - len(series.spans)
+            spans += [series.spans[at - dropped] for at in range(max(first, stop - 32, dropped), stop)]
+        self.stalls = sorted([*self.stalls, (length_ns, spans)], key=itemgetter(0), reverse=True)[:_MOST_STALLS]
+
+    def advance(self, until_ns: int) -> Counter[Cause]:
+        """Move the cursor, and return what the time up to there went to."""
+        if until_ns <= self.cursor_ns:
+            return Counter()
+        times, self.cursor_ns = self.divide(self.cursor_ns, until_ns), until_ns
+        self.times.update(times)
+        self.times = _bounded(self.times)
+        return times
+
+    def divide(self, start_ns: int, end_ns: int) -> Counter[Cause]:
+        """Divide a period of its life among causes, which add up to its length."""
+        times: Counter[Cause] = Counter()
+        interruptions, untraced = self._observed(start_ns, end_ns, self.engine)
+        for claim in interruptions:
+            self._divide_by_iterations(start_ns, claim.start_ns, untraced, times)
+            times[claim.cause] += claim.end_ns - claim.start_ns
+            start_ns = claim.end_ns
+        self._divide_by_iterations(start_ns, end_ns, untraced, times)
+        return +times
+
+    def _divide_by_iterations(self, start_ns: int, end_ns: int, untraced: list[Claim], times: Counter[Cause]) -> None:
+        left_ns = end_ns - start_ns
+        if left_ns <= 0:
+            return
+        parts: list[tuple[Cause, int]] = []
+        own: dict[Series, int] = {}
+        for run in self.runs:
+            if run.start_ns < end_ns and (run.end_ns or end_ns) > start_ns:
+                time_ns = run.series.periods.within_ns(max(start_ns, run.start_ns), min(end_ns, run.end_ns or end_ns))
+                own[run.series] = own.get(run.series, 0) + time_ns
+        parts.append((self._work, sum(own.values())))
+        if (engine := self.engine) is not None:
+            if unnamed_ns := engine.prefill_periods.within_ns(start_ns, end_ns):
+                for prefill, time_ns in engine.prefills_in(start_ns, end_ns, _MOST_PREFILLS):
+                    parts.append((self._work if prefill.task_id == self._task_id else prefill.cause, time_ns))
+                    unnamed_ns -= time_ns
+                parts.append((Cause("prefill"), unnamed_ns))
+            for series in engine.series.values():
+                if sat_out_ns := series.periods.within_ns(start_ns, end_ns) - own.get(series, 0):
+                    parts.append((Cause("queue", task_name(*series.label)), sat_out_ns))
+        parts += [(claim.cause, overlap_ns(claim.start_ns, claim.end_ns, start_ns, end_ns)) for claim in untraced]
+        for cause, time_ns in parts:
+            times[cause] += (taken_ns := min(time_ns, left_ns))
+            left_ns -= taken_ns
+        times[self._work if self.is_hosted else UNKNOWN] += left_ns
+
+
+def _bounded(times: Counter[Cause]) -> Counter[Cause]:
+    return times if len(times) <= 2 * _MOST_CAUSES else with_fewer_names(times, _MOST_CAUSES)
