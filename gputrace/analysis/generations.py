@@ -1,7 +1,6 @@
 """The figures of a group's generations: their tokens, the first of them, and the gaps between the rest."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +10,6 @@ from gputrace.analysis.intervals import ranges
 from gputrace.analysis.statistics import Figures, figures
 from gputrace.analysis.table.generation_columns import SHARE_UNIT
 from gputrace.analysis.table.table import KEPT, Floats, Ints, Table
-from gputrace.schema.causes import Cause
 
 _SLOW, _SLOW_NS = 3, 50_000_000  # times the median gap, and beyond it, at which the longest 1% are a stall
 _GLARING, _GLARING_NS = 10, 250_000_000  # the same for gaps that are fewer than that
@@ -114,5 +112,5 @@ def _causes(table: Table, mixes: Ints, time_ns: Floats) -> tuple[Share, ...]:
     numbers, at = np.unique(mixes[taken], return_inverse=True)
     mix, cause, share = own_entries(tables.mixes, numbers).T
     sums = np.bincount(cause, np.bincount(at, time_ns[taken])[np.searchsorted(numbers, mix)] * share / SHARE_UNIT)
-    times: dict[Cause, float] = defaultdict(float, {tables.causes[code]: sums[code] for code in np.flatnonzero(sums)})
-    return shares_of({cause: float(time) for cause, time in times.items()}, float(time_ns.sum()))
+    times = {tables.causes[code]: float(sums[code]) for code in np.flatnonzero(sums).tolist()}
+    return shares_of(times, float(time_ns.sum()))

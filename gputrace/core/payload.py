@@ -37,9 +37,8 @@ class KeptPayloads:
 
     def add(self, spans: Iterable[Any]) -> None:
         for span in spans:
-            if span.payload_size > _LARGE and (
-                span.kind != "iteration" or size_of(span) > _LARGE
-            ):  # its members are gone
+            # An iteration's members are gone by now.
+            if span.payload_size > _LARGE and (span.kind != "iteration" or size_of(span) > _LARGE):
                 self._spans.append(span)
                 self._size += span.payload_size
         while self._size > _MOST_KEPT:

@@ -133,7 +133,7 @@ class Generations:
 
     def _observed(self, start_ns: int, end_ns: int, engine: Engine | None) -> tuple[list[Claim], list[Claim]]:
         """What stopped the engine's thread in a period, and what it was seen to do outside its iterations."""
-        worker, dog = engine and engine.worker, self.watchdog
+        worker, dog = engine.worker if engine else None, self.watchdog
         stops = [
             Claim(pause.start_ns, pause.end_ns, Rank.PAUSE, pause.cause)
             for pause in pauses.since(start_ns)

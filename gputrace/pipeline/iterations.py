@@ -138,7 +138,7 @@ class Engines:
         if not found or not engine.has_tokens:
             return {}
         tasks, sizes = iteration.members, iteration.sizes
-        return {tasks[at]: sizes and sizes[at] for at in sorted(map(tasks.index, found))}
+        return {tasks[at]: sizes[at] if sizes else None for at in sorted(map(tasks.index, found))}
 
     def _change_members(self, series: Series, members: set[Span], newcomers: set[Span], at_ns: int, span: Span) -> None:
         if len(members) - len(newcomers) < len(series.members):

@@ -30,7 +30,8 @@ def task_name(model: str | None, action: str | None) -> str | None:
 
 def prefill_name(model: str | None, tokens: int | None) -> str | None:
     """The name of a `prefill` cause, such as `llm, 6,000 tokens`."""
-    return ", ".join(filter(None, (model, tokens and f"{tokens:,} token{'s' * (tokens != 1)}"))) or None
+    size = f"{tokens:,} token{'s' * (tokens != 1)}" if tokens else None
+    return ", ".join(filter(None, (model, size))) or None
 
 
 def prefill_parts(name: str | None) -> tuple[str | None, str | None]:
