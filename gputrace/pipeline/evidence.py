@@ -38,6 +38,7 @@ class Evidence:
         self._loop = unit.worker if unit and unit.asyncio_tasks else None
         stamps = [t for s in tasks for t in (s.enqueued_ns, s.dequeued_ns, s.started_ns, s.completed_ns, s.ended_ns)]
         stamps += [time for call in self._calls for time in (call.asked_ns, call.started_ns, call.ended_ns)]
+        stamps.append(unit.block_ended_ns if unit else None)
         self._stamps = sorted({*period, unit.begun_ns if unit else self.start_ns, *filter(None, stamps)})
         self._progress = sorted([*self._stamps, *[seen_ns for _, seen_ns in (unit.moves if unit else ())]])
 

@@ -74,4 +74,17 @@ ADDITIONS = [
         cause_ns=10_000,
         **_COMMON,
     ),
+    Record(
+        "fa" * 16,
+        "fb" * 8,
+        exec_ns=10_000,
+        iterations=3,
+        output_tokens=3,
+        first_token_ns=1_000,
+        token_gap_max_ns=8_000,
+        token_gaps='[[["prefill","llm, 900 tokens",null,false]],[],[[1,1000]],[[1,8000,[[0,7000]]]]]',
+        iteration_periods="[[0,0,true],[1000,9000,false]]",
+        **_COMMON,
+    ),
+    Record("fc" * 16, "fd" * 8, kind="iteration", exec_ns=10_000, prefill_tasks=1, prefill_ns=7_000, **_COMMON),
 ]

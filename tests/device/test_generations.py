@@ -1,0 +1,56 @@
+"""An iteration's device time goes to its tasks."""
+
+
+def test_device_time_is_shared_out_by_sizes(simulated):
+    simulated("""
+        from support.engines import complete, of_kind, request
+        stream = sim.stream()
+        with gputrace.testing.capture() as records:
+            a, b = request(), request()
+            for sizes in ([30, 10], [1, 3], None):
+                with gputrace.iteration([a, b], sizes=sizes, stream=stream):
+                    stream.launch(0.02)
+                a.token(), b.token()
+            complete(a, b)  # while the device is still at work
+        first, second, third = (each.gpu_ns for each in of_kind(records, "iteration"))
+        shares = {each.span_id: each.gpu_share_ns for each in of_kind(records, "task")}
+        a, b = (shares[link.span_id] for link in records[0].links)
+        assert min(first, second, third) > 0.019e9
+        assert abs(a - (first * 3 / 4 + second / 4 + third / 2)) < 1e5 and abs(a + b - first - second - third) < 1e5
+        assert {each.end_ns for each in of_kind(records, "task")} == {of_kind(records, "iteration")[-1].end_ns}
+    """)
+
+
+def test_an_iteration_that_overlaps_the_next_has_only_its_own_device_time(simulated):
+    simulated("""
+        from support.engines import of_kind, request
+        stream = sim.stream()
+        with gputrace.testing.capture() as records:
+            task = request()
+            blocks = [gputrace.iteration([task], stream=stream) for _ in range(2)]
+            for block, seconds in zip(blocks, (0.1, 0.4)):
+                block.__enter__()
+                stream.launch(seconds)
+            for block in blocks:
+                block.__exit__(None, None, None)
+            task.complete()
+        first, second = sorted(of_kind(records, "iteration"), key=lambda each: each.start_ns)
+        assert 0.099e9 < first.gpu_ns < 0.3e9 and second.gpu_ns > 0.399e9
+        assert abs(of_kind(records, "task")[0].gpu_share_ns - first.gpu_ns - second.gpu_ns) < 1e5
+    """)
+
+
+def test_a_fault_of_the_device_fails_the_iterations_tasks(simulated):
+    simulated(
+        """
+        from support.engines import of_kind, request
+        stream = sim.stream()
+        with gputrace.testing.capture() as records:
+            task = request()
+            with gputrace.iteration([task], stream=stream):
+                stream.launch(30)
+            sim.inject_error()
+        assert [(each.kind, each.result) for each in records] == [("iteration", "failed"), ("task", "failed")]
+        """,
+        warnings=1,
+    )

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+import gputrace
+from gputrace.cli.main import gputrace as cli
+
+
+@pytest.fixture
+def records():
+    with gputrace.testing.capture() as captured:
+        yield captured
+
+
+@pytest.fixture
+def warnings_logged(caplog):
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "gputrace"]
+
+
+@pytest.fixture
+def recording(tmp_path):
+    """Trace this process to a directory. Calling the result ends that, and gives the report's JSON and its text."""
+    gputrace.configure(export=f"file:{tmp_path / 'out'}")
+
+    def report(*flags):
+        gputrace.shutdown()
+        data, text = (
+            CliRunner().invoke(cli, ["report", str(tmp_path / "out"), *flags, *more]) for more in (["--json"], [])
+        )
+        assert data.exit_code == text.exit_code == 0, data.exception or text.exception
+        return json.loads(data.stdout) | {"text": " ".join(text.stdout.split())}
+
+    return report

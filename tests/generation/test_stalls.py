@@ -1,0 +1,200 @@
+"""The report gives a generation's figures, and names what stalled it."""
+
+import asyncio
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gputrace
+
+from support.engines import complete, decode, of_kind, request, step
+from support.recorded import spans_of_kind
+
+STALL_S = 0.4
+
+
+def running(count=3):
+    tasks = [request() for _ in range(count)]
+    step(tasks, 0.002, sizes=[8] * count)
+    decode(tasks, 20)
+    return tasks
+
+
+def first_cause(report):
+    [group] = [group for group in report["groups"] if group["action"] == "generate"]
+    assert sum(cause["share"] for cause in group["token_gap_causes"]) == pytest.approx(1)
+    cause = group["token_gap_causes"][0]
+    assert cause["share"] > 0.8
+    return cause["kind"], cause["name"]
+
+
+def test_the_figures_are_over_every_gap(recording):
+    task, times = request(), [time.monotonic_ns()]
+    for at in range(300):
+        step([task], 0.02 if at % 20 == 10 else 0.002)
+        times.append(time.monotonic_ns())
+    task.complete()
+    [group] = recording()["groups"]
+    gaps = np.diff(times[1:])
+    assert (group["count"], group["output_tokens"], group["iterations"]) == (1, 300, 300)
+    for name, true in {"p50": np.median(gaps), "mean": gaps.mean(), "max": gaps.max()}.items():
+        assert group["token_gap_ns"][name] == pytest.approx(true, rel=0.1)
+    assert np.quantile(gaps, 0.98) * 0.9 < group["token_gap_ns"]["p99"] <= group["token_gap_ns"]["max"]
+    assert group["tokens_per_second"] == pytest.approx(300e9 / (times[-1] - times[0]), rel=0.1)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_long_prefill_is_named(recording, is_shared):
+    tasks, long = running(), request(prompt=6000)
+    step([*tasks, long], STALL_S, [1, 1, 1, 6000]) if is_shared else step([long], STALL_S, [6000])
+    decode([*tasks, long], 20)
+    complete(*tasks, long)
+    report = recording()
+    assert first_cause(report) == ("prefill", "llm, 6,000 tokens")
+    assert "another request's prefill, of 6,000 tokens." in report["text"] and "Try: process long" in report["text"]
+
+
+def test_the_chunks_of_a_prompt_are_its_prefill_and_its_own_work(recording, tmp_path):
+    tasks, long = running(), request(prompt=6000, action_id="long")
+    for is_last in (False, False, True):
+        step([*tasks, long], STALL_S / 2, [1, 1, 1, 2000], [*tasks, long] if is_last else tasks)
+    complete(*tasks, long)
+    assert first_cause(recording()) == ("prefill", "llm, 6,000 tokens")
+    kinds = {each.action_id: each.cause_kind for each in of_kind(gputrace.load(tmp_path / "out"), "task")}
+    assert kinds == {None: "prefill", "long": "work"}
+
+
+def test_a_task_that_sat_out_was_queued(recording):
+    *tasks, preempted = running()
+    decode(tasks, 12, STALL_S / 12)
+    complete(*tasks)
+    decode([preempted], 1)
+    preempted.complete()
+    assert first_cause(recording()) == ("queue", "llm/step")
+
+
+@pytest.mark.parametrize("gives_token", [False, True])
+def test_recomputing_after_a_preemption_is_prefill(records, gives_token):
+    *tasks, preempted = running()
+    decode(tasks, 1)
+    step([*tasks, preempted], STALL_S, [1, 1, 500], [*tasks, preempted] if gives_token else tasks)
+    decode(tasks, 2)
+    complete(*tasks, preempted)
+    assert [each.cause_name for each in of_kind(records, "task")] == ["llm, 500 tokens"] * 2 + ["llm/generate"]
+
+
+def test_speculative_decoding_is_no_prefill(recording):
+    tasks = running()
+    for at in range(10):
+        step(tasks, STALL_S if at == 5 else 0.002, [5, 3, 1])
+    complete(*tasks)
+    report = recording()
+    assert first_cause(report) == ("work", "llm/generate") and "Try:" not in report["text"]
+
+
+def test_a_short_prompt_is_not_blamed_for_a_slow_iteration(recording):
+    tasks, short = running(), request(prompt=4)
+    step([*tasks, short], STALL_S, [1, 1, 1, 4])
+    complete(*tasks, short)
+    assert first_cause(recording()) == ("work", "llm/generate")
+
+
+def detokenise():
+    time.sleep(STALL_S)
+
+
+def test_the_engines_own_code_between_iterations_is_named(recording):
+    tasks = running()
+    detokenise()
+    decode(tasks, 5)
+    complete(*tasks)
+    report = recording()
+    assert first_cause(report) in (("code", "detokenise"), ("unknown", None))
+    assert "in detokenise" in report["text"] or "no watchdog" in report["text"]
+
+
+def test_a_collection_comes_before_the_iteration_that_it_stopped(recording):
+    class Slow:
+        def __del__(self):
+            time.sleep(STALL_S)
+
+    gputrace.configure(instrument="gc")
+    tasks = running()
+    with gputrace.iteration(tasks, model="llm", action="step"):
+        cycle = Slow()
+        cycle.itself = cycle
+        del cycle
+        gc.collect()
+    decode(tasks, 5)
+    complete(*tasks)
+    assert first_cause(recording())[0] == "gc"
+
+
+def test_an_engine_may_run_each_iteration_on_another_thread_of_a_pool(recording):
+    async def serve():
+        loop.set_default_executor(ThreadPoolExecutor(4))
+        await asyncio.gather(*[asyncio.to_thread(time.sleep, 0.01) for _ in range(4)])
+        tasks, long = await asyncio.to_thread(running), request(prompt=6000)
+        for members, seconds in [(tasks, 0.002)] * 5 + [([long], STALL_S)] + [(tasks, 0.002)] * 5:
+            await asyncio.to_thread(step, members, seconds)
+        complete(*tasks, long)
+
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        runner.run(serve())
+    assert first_cause(recording()) == ("prefill", "llm, 6,000 tokens")
+
+
+def test_a_stall_is_named_though_the_writer_is_far_behind(recording):
+    tasks, long = running(1), request(prompt=6000)
+    step([long], STALL_S)
+    decode(tasks, 2000, 0)
+    complete(*tasks, long)
+    assert recording()["groups"][0]["token_gap_causes"][0]["name"] == "llm, 6,000 tokens"
+
+
+def test_a_request_takes_the_causes_of_its_generation(recording):
+    with gputrace.group(action="chat"):
+        [task] = running(1)
+    long = request(prompt=6000)
+    step([long], STALL_S)
+    decode([task], 2)
+    complete(task, long)
+    assert recording()["units"][0]["causes"][0]["kind"] == "prefill"
+
+
+def test_a_kept_slow_generation_keeps_what_stalled_it(recording, tmp_path):
+    gputrace.configure(sample_rate=0, keep_slow=STALL_S + 0.3)
+    decode(tasks := running(1), 100, 0.003)
+    step([long := request(prompt=6000, action_id="long")], STALL_S, [6000])
+    long.complete()
+    decode(tasks, 100)
+    complete(*tasks)
+    assert first_cause(recording()) == ("prefill", "llm, 6,000 tokens")
+    kept = spans_of_kind(tmp_path / "out", "task", "iteration")
+    assert {each.kept for each in kept if each.action_id == "long"} <= {"blocker", "slow"}
+    assert sorted(each.kind for each in kept if each.size == 6000) == ["iteration", "task"] and len(kept) < 30
+
+
+def test_a_sampled_generation_has_all_its_iterations_and_the_counts_are_estimated(recording, tmp_path):
+    gputrace.configure(sample_rate=0.25)
+    for _ in range(1000):
+        decode(tasks := [request(), request()], 2, 0)
+        complete(*tasks)
+    report = recording()
+    assert report["groups"][0]["output_tokens"] == pytest.approx(4000, rel=0.25)
+    assert report["iterations"][0]["count"] == pytest.approx(2000, rel=0.25)
+    spans = spans_of_kind(tmp_path / "out", "task", "iteration")
+    linked = {link.span_id for each in spans for link in each.links}
+    assert {each.span_id for each in of_kind(spans, "task")} <= linked and len(of_kind(spans, "iteration")) < 1200
+
+
+def test_a_full_engine_is_told_so(recording):
+    for task in [request() for _ in range(12)]:
+        decode([task], 10)
+        task.complete()
+    report = recording()
+    assert "on average to begin" in report["text"] and "Add workers" not in report["text"]
