@@ -1,6 +1,7 @@
 """Fixtures for every test. Those of one area live in that area's own conftest.py."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,10 @@ import gputrace
 from support.paths import SHARED
 
 pytest_plugins = ["support.process_fixtures", "support.server_fixtures"]
+
+# A shell starts a background job with Ctrl-C ignored, and the programs under test would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)

@@ -184,6 +184,7 @@ def test_the_page_passes_promtool_and_is_what_the_sdk_would_serve(run):
 
     totals = Totals('an "odd"\\\nservice')
     totals.observe([(task, task.exec_ns) for task in every_task("unused", 0)])
+    totals.observe_units([(gputrace.Record("", "", 0, 10**7, kind="request", action="GET /"), {"lock": 10**7})])
     series = totals.snapshot({("embed", "infer"): 3}, {"file:traces": 5})
     assert {key[0] for key in series} == set(INSTRUMENTS)
     ours = prometheus.render(series).decode()

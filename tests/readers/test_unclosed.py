@@ -92,8 +92,8 @@ def test_every_view_says_it_once(cli, tmp_path):
     (tmp_path / "out" / f"{name(1)}.jsonl").write_text(written(name(1), closed=False))
     assert json.loads(cli("report", "out", "--json", "--html", "page.html").stdout)["notes"].count(ONE) == 1
     assert (tmp_path / "page.html").read_text().count(ONE) == 1
-    assert cli("diff", FIXTURES / "recording.jsonl", "out").stdout.count(f"out: {ONE}") == 1
-    assert cli("run", "--append", "-o", "out", "--", "true").stderr.count(ONE) == 1
+    assert " ".join(cli("diff", FIXTURES / "recording.jsonl", "out").stdout.split()).count(f"out: {ONE}") == 1
+    assert " ".join(cli("run", "--append", "-o", "out", "--", "true").stderr.split()).count(ONE) == 1
 
 
 @pytest.mark.full

@@ -40,7 +40,6 @@ def started(script, tmp_path):
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job has it ignored
         )
         processes.append(process)
         assert process.stdout.readline() == "ready\n"
