@@ -34,7 +34,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("gputrace.total_ns", "gputrace.format_version", "process.pid", "marks.offset_ns"), _LONG),
     **dict.fromkeys(("service.name", "host.name", "marks.name"), _KEYWORD),
     **dict.fromkeys(("links.trace_id", "links.span_id", "links.relation"), _KEYWORD),
-    "gputrace.causes": {"type": "text", "index": False},
+    **{f"gputrace.{name}": {"type": "text", "index": False} for name in ("causes", "token_gaps", "iteration_periods")},
     "error.message": {"type": "text"},
     "error.stack_trace": {"type": "text", "index": False},
     "resource": _STORED_ONLY,
