@@ -9,6 +9,7 @@ NAMES = (
     "device",
     "hooks",
     "http_requests",
+    "generation",
     "metrics",
     "flow",
     "load",
