@@ -11,13 +11,13 @@ import time
 import tracemalloc
 from pathlib import Path
 
-TASKS, TOKENS, ROUNDS = 256, 512, 5
+TASKS, TOKENS, ROUNDS = 256, 512, 3
 TARGET_US = 150
 
 
-def engine(gputrace, iterations, tasks_at_once=TASKS, tokens=TOKENS, has_prompts=False):
+def engine(gputrace, iterations, tasks_at_once=TASKS, step_s=0.01, has_prompts=False):
     """Keep the batch full. With prompts, a task joins whenever one leaves, as in a real engine."""
-    step = tokens // tasks_at_once
+    step = TOKENS // tasks_at_once
     tasks = [gputrace.enqueue(model="llm", action="generate", size=20) for _ in range(tasks_at_once)]
     for number in range(iterations):
         sizes = [1] * tasks_at_once
@@ -26,10 +26,9 @@ def engine(gputrace, iterations, tasks_at_once=TASKS, tokens=TOKENS, has_prompts
             tasks.append(gputrace.enqueue(model="llm", action="generate", size=20))
             sizes[-1] = 20
         with gputrace.iteration(tasks, sizes=sizes, model="llm", action="step"):
-            pass
+            time.sleep(step_s)
         for task in tasks:
             task.token()
-        time.sleep(0.002)  # so that the writer keeps up, as it does beside a device
     for task in tasks:
         task.complete()
 
@@ -51,7 +50,7 @@ class Untraced:
 def cpu_us(case, directory):
     import gputrace
 
-    iterations = 4 * TOKENS
+    iterations = TOKENS
     gputrace.configure(export=f"file:{directory}", phase_spans=False)
     traced = Untraced() if case == "untraced" else gputrace
     engine(traced, 100)
@@ -91,7 +90,7 @@ def recorded_bytes(tasks, directory):
     import gputrace
 
     gputrace.configure(export=f"file:{directory}", phase_spans=False)
-    engine(gputrace, 1000, int(tasks))
+    engine(gputrace, 1000, int(tasks), 0.001)
     gputrace.shutdown()
     return sum(path.stat().st_size for path in Path(directory).iterdir())
 

@@ -8,10 +8,10 @@ from time import monotonic_ns
 from typing import Any
 
 from gputrace.core.worker import Worker
-from gputrace.schema.token_gaps import GapHistogram
+from gputrace.schema.token_gaps import GapHistogram, LongGap
 
-CHUNK = 64  # token times that go to the writer together
-_MOST_CHUNKS = 4
+CHUNK = 128  # token times that go to the writer together
+_MOST_CHUNKS = 3
 _MOST_SPILLED_GAPS = 16
 _MOST_ENGINES = 256
 
@@ -39,8 +39,8 @@ class Generation:
         self.is_listed = False  # in `with_chunks`
         self.earlier_tokens = 0  # those that `times` does not count
         self.first_token_ns: int | None = None  # once `times` has lost it
-        self.spilled: GapHistogram | None = None  # the gaps that the writer was too late for, but for the longest
-        self.spilled_gaps: list[tuple[int, int]] = []  # the start and the end of those
+        self.spilled: GapHistogram | None = None  # the gaps that the writer was too late for
+        self.spilled_gaps: list[LongGap] = []  # the longest of those, which it may still explain
         self.failure: tuple[Any, Any] | None = None  # the result and the error of its last iteration, if that raised
         self.has_own_exec = True
         self.account: Any = None  # the writer's, while it is open
@@ -73,10 +73,8 @@ class Generation:
         except IndexError:  # the writer has taken them all meanwhile
             return
         spilled = self.spilled = self.spilled or GapHistogram()
-        longest = sorted(self.spilled_gaps + spilled.add_usual(chunk), key=lambda gap: gap[0] - gap[1])
-        self.spilled_gaps = longest[:_MOST_SPILLED_GAPS]
-        for start_ns, end_ns in longest[_MOST_SPILLED_GAPS:]:
-            spilled.add_long(end_ns - start_ns, {})
+        long_gaps = self.spilled_gaps + spilled.add(chunk)
+        self.spilled_gaps = sorted(long_gaps, key=lambda gap: gap.start_ns - gap.end_ns)[:_MOST_SPILLED_GAPS]
 
 
 def generation_of(span: Any) -> Generation:

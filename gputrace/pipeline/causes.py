@@ -193,7 +193,7 @@ def times_of_task(task: Record) -> dict[Cause, int]:
 
 def _times_of_generation(record: Record, summary: Summary) -> dict[Cause, int]:
     """Its engine explains all its time, but for the wait of a task that has an exec of its own."""
-    times = summary.wait_times + summary.run_times
+    times = Counter(summary.wait_times) + Counter(summary.run_times)
     if (left_ns := record.total_ns - times.total()) > 0:
         times[Cause("queue", task_name(record.blocker_model, record.blocker_action))] += min(
             record.blocker_ns or 0, left_ns

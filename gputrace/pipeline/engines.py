@@ -6,6 +6,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator
+from operator import sub
 from statistics import median_low
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from gputrace.schema.causes import Cause
 MOST_KEPT = 8192  # iterations of one label; half are dropped at a time
 
 _MOST_LABELS = 16
+_MOST_NAMED = 128
 _RECENT = 15
 _FEWEST_RATES = 4
 _SLOWEST_RATE = 4  # times the usual time for a token
@@ -112,9 +114,12 @@ class Engine:
         self.prefill_periods.add(start_ns, end_ns)
         self.prefills.append(prefill)
 
-    def prefills_in(self, start_ns: int, end_ns: int, most: int) -> Iterator[tuple[Prefill, int]]:
-        """Up to `most` of the latest prefills in a period, each with its time there."""
+    def prefills_in(self, start_ns: int, end_ns: int) -> Iterator[tuple[Prefill, int]]:
+        """The prefills in a period, each with its time there. Of very many, it gives the latest."""
         periods = self.prefill_periods
         first, stop = periods.overlapping(start_ns, end_ns)
-        for at in range(max(first, stop - most), stop):
-            yield self.prefills[at], min(periods.ends[at], end_ns) - max(periods.starts[at], start_ns)
+        first = max(first, stop - _MOST_NAMED)
+        starts, ends = periods.starts[first:stop], periods.ends[first:stop]
+        if starts:
+            starts[0], ends[-1] = max(starts[0], start_ns), min(ends[-1], end_ns)
+        return zip(self.prefills[first:stop], map(sub, ends, starts), strict=True)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
 
@@ -11,14 +10,13 @@ from gputrace.core.span import Span
 from gputrace.cuda.timeline import Times
 from gputrace.pipeline.claims import Claim, overlap_ns
 from gputrace.pipeline.engines import Engine, Series
-from gputrace.schema.causes import UNKNOWN, Cause, task_name
+from gputrace.schema.causes import UNKNOWN, Cause, add_times, prefill_parts, task_name
 from gputrace.schema.iteration_periods import Period
-from gputrace.schema.token_gaps import GapHistogram, with_fewer_names
+from gputrace.schema.token_gaps import GapHistogram, LongGap
 
 _MOST_RUNS = 128
 _MOST_PERIODS = 16
-_MOST_PREFILLS = 64  # that are named in one period
-_MOST_CAUSES = 32
+_MOST_PREFILLS = 4  # whose sizes are named in one period
 _MOST_STALLS = 4
 
 # Given a period and an engine's thread: what interrupted it, and what the thread did outside iterations.
@@ -54,8 +52,8 @@ class Account:
         self.iterations, self.busy_ns, self.device_ns = 0, 0.0, 0.0
         self.device: Times | None = None  # of any of its iterations
         self.host_end_ns = 0  # of its latest iteration
-        self.times: Counter[Cause] = Counter()
-        self.wait_times: Counter[Cause] = Counter()  # the part of those before its first iteration
+        self.wait_times: dict[Cause, int] = {}  # in its queue
+        self.times: dict[Cause, int] = {}  # from then up to the cursor
         self.gaps = GapHistogram()
         self.stalls: list[tuple[int, list[Span]]] = []  # its longest waits, and the spans that they were for
 
@@ -67,7 +65,8 @@ class Account:
             if keeps_stalls:
                 self.note_stall(self.cursor_ns, at_ns)
             waited = self.advance(at_ns)
-            self.wait_times = Counter() if self._has_own_exec else waited
+            if not self._has_own_exec:
+                self.wait_times, self.times = waited, {}
         elif self.engine is not engine:
             self.advance(at_ns)
             self.engine = engine
@@ -110,30 +109,28 @@ class Account:
         self.advance(times_ns[0])
         is_next = self.cursor_ns == times_ns[0]
         usual = self.advance(times_ns[-1]) if is_next else self.divide(times_ns[0], times_ns[-1])
-        for times in self.add_long_gaps(self.gaps.add_usual(times_ns), keeps_stalls):
-            usual.subtract(times)
-        self.gaps.usual_causes = _bounded(self.gaps.usual_causes + +usual)
+        for gap in self.gaps.add(times_ns):
+            times = self.divide(gap.start_ns, gap.end_ns)
+            usual = add_times(usual, times, -self._explain(gap, times, keeps_stalls))
+        self.gaps.usual_causes = add_times(self.gaps.usual_causes, usual)
 
-    def add_spilled(self, gaps: GapHistogram, longest: list[tuple[int, int]], keeps_stalls: bool) -> None:
-        """Add the gaps that the program summed up itself. Its usual ones are left without causes."""
+    def add_spilled(self, gaps: GapHistogram, longest: list[LongGap], keeps_stalls: bool) -> None:
+        """Add the gaps that the program summed up itself. Only the longest get causes."""
         self.gaps.merge(gaps)
-        self.add_long_gaps(longest, keeps_stalls)
+        for gap in longest:
+            self._explain(gap, self.divide(gap.start_ns, gap.end_ns), keeps_stalls)
 
-    def add_long_gaps(self, gaps: Iterable[tuple[int, int]], keeps_stalls: bool) -> list[Counter[Cause]]:
-        explained = []
-        for start_ns, end_ns in gaps:
-            explained.append(times := self.divide(start_ns, end_ns))
-            self.gaps.add_long(end_ns - start_ns, times)
-            if keeps_stalls:
-                self.note_stall(start_ns, end_ns)
-        return explained
+    def _explain(self, gap: LongGap, times: dict[Cause, int], keeps_stalls: bool) -> float:
+        if keeps_stalls:
+            self.note_stall(gap.start_ns, gap.end_ns)
+        return self.gaps.explain(gap, times)
 
     def note_stall(self, start_ns: int, end_ns: int) -> None:
         """Remember what ran in a wait, if it is among the longest, for `keep_slow`."""
         length_ns = end_ns - start_ns
         if self.engine is None or (len(self.stalls) == _MOST_STALLS and length_ns <= self.stalls[-1][0]):
             return
-        prefills = sorted(self.engine.prefills_in(start_ns, end_ns, _MOST_PREFILLS), key=itemgetter(1), reverse=True)
+        prefills = sorted(self.engine.prefills_in(start_ns, end_ns), key=itemgetter(1), reverse=True)
         spans = [span for prefill, _ in prefills[:8] if prefill.task_id != self._task_id for span in prefill.spans]
         for series in self.engine.series.values():
             first, stop = series.periods.overlapping(start_ns, end_ns)
@@ -141,27 +138,26 @@ class Account:
             spans += [series.spans[at - dropped] for at in range(max(first, stop - 32, dropped), stop)]
         self.stalls = sorted([*self.stalls, (length_ns, spans)], key=itemgetter(0), reverse=True)[:_MOST_STALLS]
 
-    def advance(self, until_ns: int) -> Counter[Cause]:
+    def advance(self, until_ns: int) -> dict[Cause, int]:
         """Move the cursor, and return what the time up to there went to."""
         if until_ns <= self.cursor_ns:
-            return Counter()
+            return {}
         times, self.cursor_ns = self.divide(self.cursor_ns, until_ns), until_ns
-        self.times.update(times)
-        self.times = _bounded(self.times)
+        self.times = add_times(self.times, times)
         return times
 
-    def divide(self, start_ns: int, end_ns: int) -> Counter[Cause]:
+    def divide(self, start_ns: int, end_ns: int) -> dict[Cause, int]:
         """Divide a period of its life among causes, which add up to its length."""
-        times: Counter[Cause] = Counter()
+        times: dict[Cause, int] = {}
         interruptions, untraced = self._observed(start_ns, end_ns, self.engine)
         for claim in interruptions:
             self._divide_by_iterations(start_ns, claim.start_ns, untraced, times)
-            times[claim.cause] += claim.end_ns - claim.start_ns
+            times[claim.cause] = times.get(claim.cause, 0) + claim.end_ns - claim.start_ns
             start_ns = claim.end_ns
         self._divide_by_iterations(start_ns, end_ns, untraced, times)
-        return +times
+        return times
 
-    def _divide_by_iterations(self, start_ns: int, end_ns: int, untraced: list[Claim], times: Counter[Cause]) -> None:
+    def _divide_by_iterations(self, start_ns: int, end_ns: int, untraced: list[Claim], times: dict[Cause, int]) -> None:
         left_ns = end_ns - start_ns
         if left_ns <= 0:
             return
@@ -173,20 +169,28 @@ class Account:
                 own[run.series] = own.get(run.series, 0) + time_ns
         parts.append((self._work, sum(own.values())))
         if (engine := self.engine) is not None:
-            if unnamed_ns := engine.prefill_periods.within_ns(start_ns, end_ns):
-                for prefill, time_ns in engine.prefills_in(start_ns, end_ns, _MOST_PREFILLS):
-                    parts.append((self._work if prefill.task_id == self._task_id else prefill.cause, time_ns))
-                    unnamed_ns -= time_ns
-                parts.append((Cause("prefill"), unnamed_ns))
+            if prefill_ns := engine.prefill_periods.within_ns(start_ns, end_ns):
+                parts += self._prefills(engine, start_ns, end_ns, prefill_ns)
             for series in engine.series.values():
                 if sat_out_ns := series.periods.within_ns(start_ns, end_ns) - own.get(series, 0):
                     parts.append((Cause("queue", task_name(*series.label)), sat_out_ns))
         parts += [(claim.cause, overlap_ns(claim.start_ns, claim.end_ns, start_ns, end_ns)) for claim in untraced]
+        parts.append((self._work if self.is_hosted else UNKNOWN, left_ns))
         for cause, time_ns in parts:
-            times[cause] += (taken_ns := min(time_ns, left_ns))
-            left_ns -= taken_ns
-        times[self._work if self.is_hosted else UNKNOWN] += left_ns
+            if (taken_ns := min(time_ns, left_ns)) > 0:
+                times[cause] = times.get(cause, 0) + taken_ns
+                left_ns -= taken_ns
 
-
-def _bounded(times: Counter[Cause]) -> Counter[Cause]:
-    return times if len(times) <= 2 * _MOST_CAUSES else with_fewer_names(times, _MOST_CAUSES)
+    def _prefills(self, engine: Engine, start_ns: int, end_ns: int, total_ns: int) -> list[tuple[Cause, int]]:
+        times: dict[Cause, int] = {}
+        own_ns, task_id = 0, self._task_id
+        for (cause, whose, _), time_ns in engine.prefills_in(start_ns, end_ns):
+            if whose == task_id:
+                own_ns += time_ns
+            else:
+                times[cause] = times.get(cause, 0) + time_ns
+        named = sorted(times.items(), key=itemgetter(1), reverse=True)[:_MOST_PREFILLS]
+        if left_ns := total_ns - own_ns - sum([time_ns for _, time_ns in named]):
+            models = {prefill_parts(cause.name)[0] for cause, _ in named}
+            named.append((Cause("prefill", models.pop() if len(models) == 1 else None), left_ns))
+        return [(self._work, own_ns), *named]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,8 +40,8 @@ class Summary(NamedTuple):
     periods: list[iteration_periods.Period]
     busy_ns: int
     device: Times | None  # with its share
-    wait_times: Counter[Cause]  # before its first iteration
-    run_times: Counter[Cause]  # from then, or from the start of its own exec
+    wait_times: dict[Cause, int]  # before its first iteration
+    run_times: dict[Cause, int]  # from then, or from the start of its own exec
     stalls: list[Span]  # what its longest waits were for; sampling empties it
 
 
@@ -125,7 +124,7 @@ class Generations:
             busy_ns=round(account.busy_ns),
             device=device and device._replace(share_ns=round(account.device_ns)),
             wait_times=account.wait_times,
-            run_times=account.times - account.wait_times,
+            run_times=account.times,
             stalls=[stalled_by for _, spans in account.stalls for stalled_by in spans],
         )
         generation.account, generation.times, generation.spilled = None, [], None

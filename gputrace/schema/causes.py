@@ -40,12 +40,24 @@ def prefill_parts(name: str | None) -> tuple[str | None, str | None]:
     return (match[1], match[2]) if match else (name, None)
 
 
+def add_times(total_ns: dict[Cause, int], times_ns: Mapping[Cause, int], factor: float = 1) -> dict[Cause, int]:
+    """Add to a running total, and return it. Beyond a limit, its shortest causes keep only their kind."""
+    for cause, time_ns in times_ns.items():
+        total_ns[cause] = total_ns.get(cause, 0) + round(time_ns * factor)
+    return total_ns if len(total_ns) <= 4 * _MOST_CAUSES else _with_fewer_names(total_ns, 2 * _MOST_CAUSES)
+
+
+def _with_fewer_names(times_ns: Mapping[Cause, int], most: int) -> dict[Cause, int]:
+    ordered = sorted(times_ns.items(), key=lambda item: -item[1])
+    kept = dict(ordered[:most])
+    for cause, time_ns in ordered[most:]:
+        kept[Cause(cause.kind)] = kept.get(Cause(cause.kind), 0) + time_ns
+    return kept
+
+
 def to_text(times_ns: Mapping[Cause, int]) -> str:
     """Return a JSON list of `[kind, name, where, inferred, ns]`, longest first. The shortest keep only their kind."""
-    ordered = sorted(times_ns.items(), key=lambda item: -item[1])
-    kept = dict(ordered[:_MOST_CAUSES])
-    for cause, time_ns in ordered[_MOST_CAUSES:]:
-        kept[Cause(cause.kind)] = kept.get(Cause(cause.kind), 0) + time_ns
+    kept = _with_fewer_names(times_ns, _MOST_CAUSES)
     return json.dumps([[*cause, time_ns] for cause, time_ns in kept.items() if time_ns > 0], separators=(",", ":"))
 
 

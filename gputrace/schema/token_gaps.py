@@ -2,12 +2,12 @@
 
 import json
 from bisect import bisect_left, bisect_right
-from collections import Counter
 from collections.abc import Mapping
-from operator import sub
+from itertools import groupby
+from operator import itemgetter, sub
 from typing import NamedTuple
 
-from gputrace.schema.causes import Cause
+from gputrace.schema.causes import Cause, add_times
 
 # Those of the metric. Each is also an edge here, so that the metric counts every gap in its true bucket.
 GAP_BOUNDS_NS = (
@@ -17,9 +17,12 @@ GAP_BOUNDS_NS = (
 )
 # 48 to a decade. A bucket is read as its mean, so a percentile is within 5%, and as a rule within 2%.
 _EDGES_NS = (*sorted({round(1000 * 10 ** (step / 48)) for step in range(480)} | {*GAP_BOUNDS_NS}), 1 << 63)
-_LONG = 1.5  # times the lower quartile of the gaps around it
-_MOST_LONG = 16  # in one call
+_BUCKETS_IN_A_CLASS = 8  # of long gaps, which share their causes
+_LONG, _LONG_NS = 1.5, 1_000_000  # times the lower quartile of the gaps around it, and beyond that
+_STALL_NS, _MOST_STALLS = 50_000_000, 16  # beyond that quartile, each gap is explained, up to so many at a time
 _MOST_CAUSES = 16
+
+Buckets = dict[int, list[int]]  # by number: the count and the sum
 
 
 class Bucket(NamedTuple):
@@ -30,99 +33,107 @@ class Bucket(NamedTuple):
     shares: Mapping[Cause, float]  # of their time; what is left is unknown
 
 
-class GapHistogram:
-    """Each long gap has causes of its own. The usual ones share theirs, as they are too many to explain one by one."""
+class LongGap(NamedTuple):
+    """A gap to explain. Its causes stand for those of `sum_ns` of gaps of about its length."""
 
-    __slots__ = ("long", "longest_ns", "usual", "usual_causes")
+    start_ns: int
+    end_ns: int
+    sum_ns: int
+
+
+class GapHistogram:
+    """Long gaps have causes by their length. The usual ones share theirs, as they are too many to explain."""
+
+    __slots__ = ("long", "long_causes", "longest_ns", "usual", "usual_causes")
 
     def __init__(self) -> None:
-        self.usual: dict[int, list[int]] = {}  # by bucket: the count and the sum
-        self.usual_causes: Counter[Cause] = Counter()
-        self.long: dict[int, tuple[int, int, Counter[Cause]]] = {}
+        self.usual: Buckets = {}
+        self.long: Buckets = {}
+        self.usual_causes: dict[Cause, int] = {}
+        self.long_causes: dict[int, dict[Cause, int]] = {}  # by class
         self.longest_ns = 0
 
-    def add_usual(self, times_ns: list[int]) -> list[tuple[int, int]]:
-        """Add the usual gaps between these times. Returns the start and end of the others, for `add_long`."""
+    def add(self, times_ns: list[int]) -> list[LongGap]:
+        """Count the gaps between these times, and return those to give to `explain`."""
         in_order = list(map(sub, times_ns[1:], times_ns))
         if not (gaps := sorted(in_order)):
             return []
-        limit_ns = max(_LONG * gaps[len(gaps) // 4], gaps[-_MOST_LONG - 1] if len(gaps) > _MOST_LONG else 0)
-        if gaps[-1] > self.longest_ns:  # the longest so far is explained too, even if it is usual
-            self.longest_ns, limit_ns = gaps[-1], min(limit_ns, gaps[-1] - 1)
-        first, usual = 0, bisect_right(gaps, limit_ns)
-        while first < usual:
-            bucket = bisect_left(_EDGES_NS, gaps[first])
-            stop = bisect_right(gaps, _EDGES_NS[bucket], first, usual)
-            totals = self.usual.setdefault(bucket, [0, 0])
-            totals[0] += stop - first
-            totals[1] += max(sum(gaps[first:stop]), 0)  # two threads may have noted their times out of order
+        quartile_ns = gaps[len(gaps) // 4]
+        limit_ns = max(_LONG * quartile_ns, quartile_ns + _LONG_NS)
+        if gaps[-1] > _LONG * self.longest_ns:  # so that the longest of a slow patch has causes of its own
+            limit_ns = min(limit_ns, gaps[-1] - 1)
+        self.longest_ns = max(self.longest_ns, gaps[-1])
+        first = bisect_right(gaps, limit_ns)
+        _count(self.usual, gaps, 0, first)
+        _count(self.long, gaps, first, len(gaps))
+        stalls = max(bisect_right(gaps, quartile_ns + _STALL_NS, first), len(gaps) - _MOST_STALLS)
+        found = []
+        while first < len(gaps):
+            last_bucket = min(_class_of(gaps[first]) * _BUCKETS_IN_A_CLASS + _BUCKETS_IN_A_CLASS, len(_EDGES_NS)) - 1
+            stop = first + 1 if first >= stalls else bisect_right(gaps, _EDGES_NS[last_bucket], first, stalls)
+            at = in_order.index(gaps[(first + stop) // 2])
+            found.append(LongGap(times_ns[at], times_ns[at + 1], sum(gaps[first:stop])))
             first = stop
-        places: list[int] = []
-        for at in range(usual, len(gaps)):
-            places.append(in_order.index(gaps[at], places[-1] + 1 if places and gaps[at] == gaps[at - 1] else 0))
-        return [(times_ns[at], times_ns[at + 1]) for at in places]
+        return found
 
-    def add_long(self, gap_ns: int, causes: Mapping[Cause, int], gaps: int = 1) -> None:
-        """Add a long gap, or the sum of several of one length."""
-        bucket = bisect_left(_EDGES_NS, gap_ns // gaps)
-        count, sum_ns, times = self.long.get(bucket) or (0, 0, Counter())
-        times.update(causes)
-        if len(times) > 2 * _MOST_CAUSES:
-            times = with_fewer_names(times, _MOST_CAUSES)
-        self.long[bucket] = count + gaps, sum_ns + max(gap_ns, 0), times
+    def explain(self, gap: LongGap, times_ns: Mapping[Cause, int]) -> float:
+        """Note the causes of a long gap. Returns how many gaps of its length it stands for."""
+        length_ns = gap.end_ns - gap.start_ns
+        gaps, number = gap.sum_ns / max(length_ns, 1), _class_of(length_ns)
+        self.long_causes[number] = add_times(self.long_causes.get(number, {}), times_ns, gaps)
+        return gaps
 
     def merge(self, other: "GapHistogram") -> None:
+        """Add the counts of a histogram that has no causes."""
         self.longest_ns = max(self.longest_ns, other.longest_ns)
-        for bucket, (count, sum_ns) in other.usual.items():
-            before = self.usual.get(bucket, (0, 0))
-            self.usual[bucket] = [before[0] + count, before[1] + sum_ns]
-        for count, sum_ns, times in other.long.values():
-            self.add_long(sum_ns, times, count)
+        for ours, theirs in ((self.usual, other.usual), (self.long, other.long)):
+            for bucket, (count, sum_ns) in theirs.items():
+                before = ours.get(bucket, (0, 0))
+                ours[bucket] = [before[0] + count, before[1] + sum_ns]
 
     def to_text(self) -> str | None:
-        """Return JSON: the causes, the usual gaps' time by cause, their buckets, and the buckets of the long gaps."""
-        if not self.usual and not self.long:
-            return None
-        every: Counter[Cause] = Counter()
-        for count, _, times in self.long.values():  # by the time in one gap, as the longest gaps matter most
-            every |= Counter({cause: time_ns // count for cause, time_ns in times.items()})
-        named = {cause for cause, _ in every.most_common(_MOST_CAUSES)}
-        named |= {cause for cause, _ in self.usual_causes.most_common(_MOST_CAUSES // 4)}
+        """Return JSON: the causes, and then for each class of gaps their time by cause and their buckets."""
+        classes = [(self.usual_causes, [totals for _, totals in sorted(self.usual.items())])] if self.usual else []
+        for number, buckets in groupby(sorted(self.long.items()), lambda item: item[0] // _BUCKETS_IN_A_CLASS):
+            classes.append((self.long_causes.get(number, {}), [totals for _, totals in buckets]))
         numbers: dict[Cause, int] = {}
-
-        def pairs(times: Mapping[Cause, int]) -> list[list[int]]:
-            merged: Counter[int] = Counter()
-            for cause, time_ns in times.items():
+        rows = []
+        for times_ns, totals in reversed(classes):  # the longest gaps have the first claim on a name
+            mix: dict[int, int] = {}
+            for cause, time_ns in sorted(times_ns.items(), key=itemgetter(1), reverse=True):
+                named = cause if cause in numbers or len(numbers) < _MOST_CAUSES else Cause(cause.kind)
                 if time_ns > 0:
-                    merged[numbers.setdefault(cause if cause in named else Cause(cause.kind), len(numbers))] += time_ns
-            return [[number, time_ns] for number, time_ns in merged.items()]
-
-        shared, usual = pairs(self.usual_causes), [totals for _, totals in sorted(self.usual.items())]
-        long = [[count, sum_ns, pairs(times)] for _, (count, sum_ns, times) in sorted(self.long.items())]
-        return json.dumps([list(numbers), shared, usual, long], separators=(",", ":"))
+                    number = numbers.setdefault(named, len(numbers))
+                    mix[number] = mix.get(number, 0) + time_ns
+            rows.append([list(mix.items()), totals])
+        return json.dumps([list(numbers), rows], separators=(",", ":")) if rows else None
 
 
-def with_fewer_names(times: Counter[Cause], most: int) -> Counter[Cause]:
-    """Keep the names of the largest causes, and only the kinds of the rest."""
-    kept: Counter[Cause] = Counter()
-    for at, (cause, time_ns) in enumerate(times.most_common()):
-        kept[cause if at < most else Cause(cause.kind)] += time_ns
-    return kept
+def _class_of(gap_ns: int) -> int:
+    return bisect_left(_EDGES_NS, gap_ns) // _BUCKETS_IN_A_CLASS
+
+
+def _count(buckets: Buckets, gaps: list[int], first: int, end: int) -> None:
+    while first < end:
+        bucket = bisect_left(_EDGES_NS, gaps[first])
+        stop = bisect_right(gaps, _EDGES_NS[bucket], first, end)
+        if (totals := buckets.get(bucket)) is None:
+            totals = buckets[bucket] = [0, 0]
+        totals[0] += stop - first
+        totals[1] += sum(gaps[first:stop]) if bucket else 0  # two threads may have noted their times out of order
+        first = stop
 
 
 def buckets_of(text: str) -> list[Bucket]:
-    """Parse the result of `to_text`. Any other text has no buckets."""
+    """Parse the result of `to_text`. The buckets of a class have one `shares` between them. Any other text has none."""
+    buckets = []
     try:
-        names, shared, usual, long = json.loads(text)
+        names, classes = json.loads(text)
         causes = [Cause(str(kind), name and str(name), at and str(at), bool(guess)) for kind, name, at, guess in names]
-
-        def shares(times: list[tuple[int, int]], whole_ns: int) -> dict[Cause, float]:
-            whole_ns = max(whole_ns, sum(max(time_ns, 0) for _, time_ns in times), 1)
-            return {causes[at]: time_ns / whole_ns for at, time_ns in times if 0 < time_ns <= whole_ns < 1 << 62}
-
-        mix = shares(shared, sum(sum_ns for _, sum_ns in usual))
-        buckets = [Bucket(int(count), int(sum_ns), mix) for count, sum_ns in usual]
-        buckets += [Bucket(int(count), int(sum_ns), shares(times, sum_ns)) for count, sum_ns, times in long]
+        for mix, totals in classes:
+            whole_ns = max(sum(sum_ns for _, sum_ns in totals), sum(max(time_ns, 0) for _, time_ns in mix), 1)
+            shares = {causes[at]: time_ns / whole_ns for at, time_ns in mix if 0 < time_ns <= whole_ns < 1 << 62}
+            buckets += [Bucket(int(count), int(sum_ns), shares) for count, sum_ns in totals]
     except (ValueError, TypeError, IndexError, OverflowError, RecursionError):
         return []
     return [bucket for bucket in buckets if 0 < bucket.gaps < 1 << 40 and 0 <= bucket.sum_ns < 1 << 62]

@@ -82,7 +82,7 @@ ADDITIONS = [
         output_tokens=3,
         first_token_ns=1_000,
         token_gap_max_ns=8_000,
-        token_gaps='[[["prefill","llm, 900 tokens",null,false]],[],[[1,1000]],[[1,8000,[[0,7000]]]]]',
+        token_gaps='[[["prefill","llm, 900 tokens",null,false]],[[[[0,7000]],[[1,8000]]],[[],[[1,1000]]]]]',
         iteration_periods="[[0,0,true],[1000,9000,false]]",
         **_COMMON,
     ),
