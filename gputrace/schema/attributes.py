@@ -6,6 +6,7 @@ SCOPE_NAME = "gputrace"
 FORMAT_KEY = "gputrace.format_version"  # an integer attribute of the scope
 # Attributes of the scope on a file's first and last lines, which hold no span: its name, and `opened` or `closed`.
 FILE_KEY, FILE_STATE_KEY = "gputrace.file", "gputrace.file_state"
+RANK_KEY = "gputrace.rank"  # an integer attribute of the resource
 RELATION_KEY = "gputrace.relation"  # an attribute of each link
 
 
@@ -31,7 +32,7 @@ ATTRIBUTES = (
     *_ours(str, "causes", "cause_kind", "cause_name", "cause_where"),
     *_ours(int, "cause_ns", "iterations", "output_tokens", "first_token_ns", "token_gap_max_ns"),
     *_ours(str, "token_gaps", "iteration_periods"),
-    *_ours(int, "prefill_tasks", "prefill_ns"),
+    *_ours(int, "prefill_tasks", "prefill_ns", "step_number"),
     Attribute("thread_id", "thread.id", int),
     Attribute("function", "code.function.name", str),
     Attribute("error_type", "error.type", str),

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 # Where several fit one moment, the first wins.
 CAUSE_KINDS = (
-    *("gc", "compile", "event_loop", "gil", "device", "lock", "prefill", "queue", "batching", "work", "code"),
-    "unknown",
+    *("gc", "compile", "event_loop", "gil", "collective", "device", "lock", "prefill", "queue", "batching"),
+    *("data", "forward", "backward", "optimizer", "checkpoint", "evaluation", "work", "code", "unknown"),
 )
+STEP_PARTS = ("data", "forward", "backward", "optimizer", "checkpoint", "evaluation", "collective")
 
 _MOST_CAUSES = 12
 

@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple, TypeAlias
 Scalar: TypeAlias = str | bool | int | float
 AttributeValue: TypeAlias = Scalar | tuple[Scalar, ...]
 Attributes: TypeAlias = Mapping[str, AttributeValue]
-Kind: TypeAlias = Literal["task", "batch", "group", "phase", "loss", "hidden", "request", "iteration"]
+Kind: TypeAlias = Literal[
+    "task", "batch", "group", "phase", "loss", "hidden", "request", "iteration", "step", "part", "remainder"
+]
 Result: TypeAlias = Literal["ok", "failed", "cancelled", "abandoned", "unknown"]
 
 HOST_PHASES = ("queue", "prepare", "exec", "async")
@@ -97,6 +99,7 @@ class Record:
     iteration_periods: str | None = None  # when it took part, in the text of `schema.iteration_periods`
     prefill_tasks: int | None = None  # of an iteration: how many of its tasks were prefilling
     prefill_ns: int | None = None  # and the part of its time that they took
+    step_number: int | None = None  # of a step in its loop, from 1
 
     @property
     def name(self) -> str:

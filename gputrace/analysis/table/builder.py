@@ -20,6 +20,7 @@ from gputrace.analysis.table.table import (
     PHASES,
     REQUEST,
     RESULTS,
+    STEP,
     TASK,
     Device,
     ExecutorId,
@@ -34,7 +35,7 @@ from gputrace.readers.recording import Recording
 from gputrace.schema.attributes import BY_FIELD, BY_KEY
 from gputrace.schema.record import AttributeValue, Record
 
-_INTEGERS = (*(f"{phase}_ns" for phase in PHASES), "gpu_share_ns", "size", "batch_size", "blocker_ns")
+_INTEGERS = (*(f"{phase}_ns" for phase in PHASES), "gpu_share_ns", "size", "batch_size", "blocker_ns", "step_number")
 _CODED = {"label": "label", "blocker": "label", "state": "state", "place": "place", "by": "by"}  # column: its codes
 _PLACE_COLUMNS = ("process", "executor", "pool", "thread", "stream", "device")
 _CHUNK_ROWS = 1024
@@ -258,7 +259,7 @@ class TableBuilder:
         for reason, count in self.losses.values():
             dropped[reason] += count
         integers["total_ns"] = integers.pop("end_ns") - integers["start_ns"]
-        counted = (states["kind"] == TASK) | (states["kind"] == REQUEST)
+        counted = np.isin(states["kind"], (TASK, REQUEST, STEP))
         return Table(
             phase_ns={phase: integers.pop(f"{phase}_ns") for phase in PHASES},
             **integers,

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from gputrace.analysis.intervals import split_by
-from gputrace.analysis.table.table import ABSENT, GROUP, REQUEST, TASK, Ints, Label, Table, shorten
+from gputrace.analysis.table.table import ABSENT, GROUP, REQUEST, STEP, TASK, Ints, Label, Table, shorten
 from gputrace.errors import InputError
 from gputrace.schema.record import AttributeValue
 
@@ -38,13 +38,13 @@ class Selection:
     until: Moment | None = None
 
     def period_ns(self, table: Table) -> tuple[int, int]:
-        """The reported period: that of the tasks and requests, narrowed by `since` and `until`."""
+        """The reported period: that of the tasks, requests and steps, narrowed by `since` and `until`."""
         start, end, since, until = self._bounds(table)
         since = min(max(start, since), end)
         return since, max(since, min(end, until))
 
     def _bounds(self, table: Table) -> tuple[int, int, int, int]:
-        counted = (table.kind == TASK) | (table.kind == REQUEST)
+        counted = (table.kind == TASK) | (table.kind >= REQUEST)
         rows = np.flatnonzero(counted if counted.any() else table.kind == GROUP)
         start, end = (int(table.start_ns[rows].min()), int(table.end_ns(rows).max())) if len(rows) else (0, 0)
         since = self.since.resolve(start, end) if self.since else np.iinfo(np.int64).min
@@ -64,7 +64,7 @@ class Selection:
             return
         if table.by is not None and not table.by_values:
             raise InputError(f"No task has the attribute {table.by}.")
-        if self == EVERYTHING or any(len(self.rows(table, kind)) for kind in (TASK, GROUP, REQUEST)):
+        if self == EVERYTHING or any(len(self.rows(table, kind)) for kind in (TASK, GROUP, REQUEST, STEP)):
             return
         for part, patterns in (("model", self.models), ("action", self.actions)):
             names = sorted({getattr(label, part) or "-" for label in table.labels})

@@ -1,4 +1,4 @@
-"""A recording as columns: a row for each task, batch, iteration, group and request."""
+"""A recording as columns: a row for each span that does work or contains it."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -19,8 +19,9 @@ Floats: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
 
 ABSENT = -1  # in every integer column
-KINDS = ("task", "batch", "iteration", "group", "request")
-TASK, BATCH, ITERATION, GROUP, REQUEST = range(5)  # those before GROUP do work, and the others contain it
+# Those before GROUP do work, and the others contain it. A remainder is what follows a loop's last step.
+KINDS = ("task", "batch", "iteration", "part", "group", "request", "step", "remainder")
+TASK, BATCH, ITERATION, PART, GROUP, REQUEST, STEP, REMAINDER = range(8)
 RESULTS: tuple[Result, ...] = ("ok", "failed", "cancelled", "abandoned", "unknown")
 KEPT = ("error", "slow", "blocker")
 PHASES = ("queue", "prepare", "exec", "async", "gpu_wait", "gpu")
@@ -102,6 +103,7 @@ class Table:
     gpu_share_ns: Ints
     size: Ints
     batch_size: Ints
+    step_number: Ints
     weight: Floats
     has_weight: Mask  # where it is false, `weight` is 1
     holds_executor: Mask
