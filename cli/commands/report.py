@@ -17,7 +17,7 @@ from gputrace.readers.recording import Recording
 
 from ..reading import filter_flags, open_recording, read_flags
 from ..views.json import print_json, report_json, requests_json
-from ..views.report import MOST_ROWS, as_argument, print_details, print_explanation, print_overview
+from ..views.report import MOST_ROWS, as_argument, print_details, print_explanation, print_overview, usual_rows
 from ..views.terminal import Terminal
 from ..views.waterfall import print_slowest, print_waterfall
 
@@ -80,10 +80,10 @@ def command(
             result["trace"] = requests_json(waterfall(report.causes, trace, rows or _MOST_SPANS_IN_JSON))
         print_json(result)
     else:
-        print_overview(terminal, report, rows or MOST_ROWS)
-        print_details(terminal, report, rows or MOST_ROWS)
+        print_overview(terminal, report, rows or usual_rows(report))
+        print_details(terminal, report, rows or usual_rows(report))
         print_slowest(terminal, requests)
-        print_explanation(terminal, report, rows or MOST_ROWS)
+        print_explanation(terminal, report, rows or usual_rows(report))
         if trace is not None:
             terminal.line()
             print_waterfall(terminal, waterfall(report.causes, trace, rows or _MOST_SPANS), len(trace))

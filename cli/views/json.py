@@ -8,10 +8,13 @@ import click
 
 from gputrace.analysis.causes import Share
 from gputrace.analysis.critical_path import CriticalPath
+from gputrace.analysis.devices import DeviceDetail
+from gputrace.analysis.findings import Finding
 from gputrace.analysis.generations import GenerationFigures
 from gputrace.analysis.groups import Group
 from gputrace.analysis.iterations import IterationRow
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
+from gputrace.analysis.ranks import RankRow
 from gputrace.analysis.report import Report
 from gputrace.analysis.requests import SpanDetail
 from gputrace.analysis.statistics import Figures
@@ -100,6 +103,32 @@ def _device(use: DeviceUse) -> dict[str, Any]:
     return {**use.device._asdict(), "busy_ns": use.busy_ns, "busy_share": use.busy_share, "models": models}
 
 
+def _device_detail(detail: DeviceDetail) -> dict[str, Any]:
+    streams = [
+        {"name": use.stream.name, "pid": use.stream.pid, "role": use.role, **use.work._asdict()}
+        | {"busy_ns": use.busy_ns, "busy_share": use.busy_share}
+        for use in detail.streams
+    ]
+    return {
+        **_device(detail.use),
+        **{name: getattr(detail, name) for name in ("ranks", "idle_ns", "idle_share")},
+        "idle_causes": _causes(detail.idle_causes),
+        "streams": streams,
+        "overlap": detail.overlap and detail.overlap._asdict(),
+        "operators": [each._asdict() for each in detail.operators],
+        "kernels": [each._asdict() for each in detail.kernels],
+    }
+
+
+def _rank(row: RankRow) -> dict[str, Any]:
+    plain = ("rank", "steps", "span_ns", "collective_ns", "device_busy_ns", "device_busy_share")
+    return {name: getattr(row, name) for name in plain} | {"step_ns": _figures(row.step), "causes": _causes(row.causes)}
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {"kind": finding.kind, **({} if finding.rank is None else {"rank": finding.rank}), "text": finding.text}
+
+
 def _critical_path(path: CriticalPath) -> dict[str, Any]:
     steps = [{**step.label._asdict(), "critical_ns": step.critical_ns} for step in path.steps]
     slowest = {"trace_id": path.trace_id, "total_ns": path.total_ns, "linked": path.linked, "steps": steps}
@@ -134,8 +163,9 @@ def report_json(report: Report) -> dict[str, Any]:
         "groups": [_group(group, report.by) for group in report.groups],
         "iterations": [_iterations(row) for row in report.iterations],
         "executors": [_executor(use) for use in report.executors],
-        "devices": [_device(use) for use in report.devices],
+        "devices": [_device_detail(detail) for detail in report.device_details],
+        "ranks": [_rank(row) for row in report.ranks],
         "critical_paths": [_critical_path(path) for path in report.critical_paths],
-        "findings": [{"kind": finding.kind, "text": finding.text} for finding in report.findings],
+        "findings": [_finding(finding) for finding in report.findings],
         "notes": [*report.warnings, *report.notes],
     }

@@ -17,12 +17,18 @@ from gputrace.analysis.wording import counted, duration, percent
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
 from ..reading import open_recording
+from .devices import MOST_RANKS, print_device_details, print_ranks
 from .terminal import Terminal, TextColumn
 
 MOST_ROWS = 20
 _MOST_FINDINGS = 5
 _MOST_PATHS, _MOST_STEPS = 3, 8
 _LONGEST_TITLE = 15
+
+
+def usual_rows(report: Report) -> int:
+    """The most rows in a table, unless `--rows` is given. A job or a profile has more tables, so each is shorter."""
+    return MOST_RANKS if report.is_job or report.is_profile else MOST_ROWS
 
 
 def _group_columns(report: Report, groups: Sequence[Group]) -> list[TextColumn]:
@@ -127,6 +133,7 @@ def print_summary(directory: str | os.PathLike[str], *, stderr: bool) -> None:
     report = analyse(table, skipped=recording.skipped, notes=recording.notes)
     terminal = Terminal(stderr=stderr)
     print_overview(terminal, report)
+    print_ranks(terminal, report)
     print_explanation(terminal, report)
     terminal.next_step("gputrace", "report", as_argument(directory), "--html", "report.html")
 
@@ -249,12 +256,17 @@ def _print_path(terminal: Terminal, path: CriticalPath) -> None:
 
 def print_details(terminal: Terminal, report: Report, most_rows: int) -> None:
     groups = heaviest(report.groups, most_rows)
-    _print_medians(terminal, report, groups)
+    if not (report.is_job or report.is_profile):
+        _print_medians(terminal, report, groups)
     _print_marks(terminal, report, groups, most_rows)
     _print_timings(terminal, report, groups, most_rows)
-    _print_executors(terminal, report, most_rows)
-    _print_devices(terminal, report, most_rows)
-    paths = [path for path in report.critical_paths if path.steps]
+    print_ranks(terminal, report, most_rows)
+    if not report.is_job:  # where the busiest is the one that waits longest
+        if not report.is_profile:  # whose executors are its streams
+            _print_executors(terminal, report, most_rows)
+        _print_devices(terminal, report, most_rows)
+    print_device_details(terminal, report, most_rows)
+    paths = [path for path in report.critical_paths if path.steps and not report.is_job]
     for path in paths[:_MOST_PATHS]:
         _print_path(terminal, path)
     if len(paths) > _MOST_PATHS:

@@ -9,6 +9,8 @@ from gputrace.analysis.statistics import Figures, figures
 from gputrace.analysis.table.table import BATCH, TASK, Ints, Label, Table
 from gputrace.analysis.tail import slowest_first
 
+_CLOCK_ERROR_NS = 50_000  # between two streams' events
+
 
 @dataclass(frozen=True, slots=True)
 class PathStep:
@@ -42,13 +44,18 @@ def steps_of(table: Table, group: int) -> tuple[tuple[PathStep, ...], bool]:
     for row, earlier in zip(table.after.rows[own].tolist(), table.after.values[own].tolist(), strict=True):
         if earlier in position:
             latest_link[position[row]] = max(position[earlier], latest_link.get(position[row], -1))
-    latest_before = np.minimum(np.searchsorted(ends, began, "right"), np.arange(len(ends))) - 1
+    # Work that is submitted early still waits on its stream for what it follows, so it begins when the stream does.
+    on_stream = table.interval_ns("gpu", children)[0] + _CLOCK_ERROR_NS
+    free = np.where(table.phase_ns["gpu_wait"][children] >= 0, on_stream, began)
+    latest_before = np.minimum(np.searchsorted(ends, free, "right"), np.arange(len(ends))) - 1
 
     path: dict[int, None] = {}
     at = len(children) - 1
     while at >= 0 and at not in path:
         path[at] = None
-        at = latest_link.get(at, -1) if latest_link else int(latest_before[at])
+        submitted, at = began[at], latest_link.get(at, -1) if latest_link else int(latest_before[at])
+        while not latest_link and at >= 0 and began[at] > submitted:  # it cannot follow what was submitted later
+            at -= 1
     steps, reached = [], int(table.start_ns[group])
     for at in reversed(path):
         row, end = int(children[at]), int(ends[at])

@@ -17,7 +17,7 @@ from gputrace.analysis.units import UnitRow
 from gputrace.analysis.wording import duration, percent
 from gputrace.schema.causes import task_name
 
-_CALM = "Nothing stands out: no tail is far above its median, and no wait takes most of the time."
+CALM = "Nothing stands out: no tail is far above its median, and no wait takes most of the time."
 _FEWEST = 10  # before a row has a say in whether the run is healthy
 _MOST_UNITS, _MOST_GROUPS = 3, 5
 _NOTICEABLE_NS = {"request": 20_000_000, "group": 5_000_000, "task": 1_000_000}
@@ -162,7 +162,7 @@ def explain(
             if has_a_tail(group) and _adds_to(group, unit, id(unit) in slow_units):
                 of_tasks.append(trouble)
     if healthy:
-        return Explanation((Sentence(_CALM),), None, ())
+        return Explanation((Sentence(CALM),), None, ())
 
     if any(each.causes[0].kind in _HOST_WAITS and each.causes[0].share >= 0.5 for each in (*of_units, *of_tasks)):
         findings = [finding for finding in findings if finding.kind not in _ABOUT_WORKERS]

@@ -14,6 +14,7 @@ from gputrace.analysis.wording import duration, percent
 
 _FEWEST = 10  # tasks or execs, before a pattern is more than chance
 _SATURATED = 0.9
+_BACKLOGGED, _BACKLOG = 0.7, 10  # less busy will do, where tasks queue for this many execs
 _IDLE_WITH_WORK = 0.25
 _OUTLIER = 5  # times the median
 _NOTICEABLE_NS = 1_000_000
@@ -25,6 +26,7 @@ _BLOCKING_NS = 50_000_000  # a shorter exec may only have lost the CPU
 class Finding:
     kind: str
     text: str
+    rank: int | None = None  # of a straggler
 
 
 def _saturated(blame: Blame, rows: Ints, period: tuple[int, int]) -> Iterator[Finding]:
@@ -39,7 +41,8 @@ def _saturated(blame: Blame, rows: Ints, period: tuple[int, int]) -> Iterator[Fi
         busy = int((end - start).sum()) / max(1, int((end - existed).sum()))
         queued = float(table.phase_ns["queue"][rows[at]].mean())
         # A busy worker is a problem only if tasks wait for it.
-        if busy >= _SATURATED and queued >= table.spent_ns("exec", rows[at]).mean() / 2:
+        exec_ns = table.spent_ns("exec", rows[at]).mean()
+        if (busy >= _SATURATED and queued >= exec_ns / 2) or (busy >= _BACKLOGGED and queued >= _BACKLOG * exec_ns):
             workers = int(open_at(existed, existed, end).max())
             who = f"its {workers:,} workers were" if workers > 1 else "it was"
             text = f"{who} busy {percent(busy)} of the time, and tasks queued {duration(queued)} on average"

@@ -6,7 +6,7 @@ import numpy as np
 
 from gputrace.analysis.blame import Blame
 from gputrace.analysis.intervals import NEVER, idle_since, run_starts, split_by, union_ns
-from gputrace.analysis.table.table import ABSENT, Device, ExecutorId, Ints, Table
+from gputrace.analysis.table.table import ABSENT, PART, Device, ExecutorId, Ints, Table
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,13 +80,14 @@ def _models(table: Table, rows: Ints) -> tuple[ModelUse, ...]:
 
 
 def device_use(blame: Blame, rows: Ints, period_rows: Ints, period: tuple[int, int]) -> tuple[DeviceUse, ...]:
-    """The devices that timed any of `rows`, with the time of every task of the period."""
+    """The devices that timed any of `rows` or a part of a step, with the time of every task of the period."""
     table, holds = blame.table, blame.on_streams
     busy = _busy(table, table.device[holds.cause], holds.start_ns, holds.end_ns, len(table.devices), period)
     used = set(_used(table.device[rows[(table.phase_ns["gpu"][rows] >= 0) | (table.gpu_share_ns[rows] >= 0)]]))
+    used.update(_used(table.device[(table.kind == PART) & (table.phase_ns["gpu"] >= 0)]))
+    models = {code: _models(table, period_rows[at]) for code, at in split_by(table.device[period_rows]) if code in used}
     uses = [
-        DeviceUse(code, table.devices[code], busy[code], _share(busy[code], period), _models(table, period_rows[at]))
-        for code, at in (split_by(table.device[period_rows]) if used else ())
-        if code in used
+        DeviceUse(code, table.devices[code], busy[code], _share(busy[code], period), models.get(code, ()))
+        for code in used
     ]
     return tuple(sorted(uses, key=lambda use: (str(use.device.host), str(use.device))))

@@ -8,14 +8,19 @@ import numpy as np
 from gputrace.analysis.blame import Blame
 from gputrace.analysis.causes import Causes
 from gputrace.analysis.critical_path import CriticalPath, critical_paths
-from gputrace.analysis.explanation import Sentence, explain
+from gputrace.analysis.device_findings import with_devices
+from gputrace.analysis.devices import DeviceDetail, device_details
+from gputrace.analysis.explanation import CALM, Explanation, Sentence, explain
 from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
 from gputrace.analysis.iterations import IterationRow, summarise_iterations
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
+from gputrace.analysis.ranks import RankRow, summarise_ranks
+from gputrace.analysis.starvation import starved_workers
+from gputrace.analysis.stragglers import Straggler, find_straggler
 from gputrace.analysis.table.builder import build_table
 from gputrace.analysis.table.selection import EVERYTHING, Selection
-from gputrace.analysis.table.table import GROUP, REQUEST, RESULTS, Ints, Table, shorten
+from gputrace.analysis.table.table import ABSENT, GROUP, REQUEST, RESULTS, Ints, Table, shorten
 from gputrace.analysis.units import UnitRow, summarise_units
 from gputrace.analysis.wording import counted
 from gputrace.schema.record import Record
@@ -39,6 +44,9 @@ class Report:
     iterations: tuple[IterationRow, ...]
     executors: tuple[ExecutorUse, ...]
     devices: tuple[DeviceUse, ...]
+    device_details: tuple[DeviceDetail, ...]  # one for each of `devices`
+    ranks: tuple[RankRow, ...]
+    straggler: Straggler | None
     critical_paths: tuple[CriticalPath, ...]
     warnings: tuple[str, ...]  # what is missing from the recording; shown first
     notes: tuple[str, ...]  # what was assumed
@@ -56,6 +64,25 @@ class Report:
             return self.rows
         rows = np.concatenate(requests)
         return np.concatenate((rows, self.rows[~np.isin(self.causes.members.unit_of(self.rows), rows)]))
+
+    @property
+    def is_job(self) -> bool:
+        """Whether several ranks ran steps or kernels, so that a row for each rank says most."""
+        return sum(bool(rank.steps or any(each.kernels for each in rank.devices)) for rank in self.ranks) > 1
+
+    @property
+    def is_profile(self) -> bool:
+        """Whether the tasks are all kernels and copies."""
+        return bool(len(self.rows) and (self.blame.table.kernel[self.rows] != ABSENT).all())
+
+    def telling_ranks(self, count: int) -> list[RankRow]:
+        """The late ranks, and others from the shortest time in collectives to the longest, in their given order."""
+        late = (self.straggler.rank, *self.straggler.also[: count // 2]) if self.straggler else ()
+        others = [rank for rank in self.ranks if rank.rank not in late]
+        others.sort(key=lambda rank: (rank.collective_ns or 0, rank.device_busy_ns or 0))
+        spread = np.linspace(0, len(others) - 1, max(0, min(count - len(late), len(others)))).round()
+        chosen = {*late, *(others[int(at)].rank for at in spread)}
+        return [rank for rank in self.ranks if rank.rank in chosen]
 
     @property
     def has_engine_generations(self) -> bool:
@@ -119,6 +146,23 @@ def _notes(table: Table, rows: Ints) -> Iterator[str]:
         )
 
 
+def _explain_tasks(
+    causes: Causes, units: Sequence[UnitRow], groups: Sequence[Group], rows: Ints, period: tuple[int, int]
+) -> Explanation:
+    """Explain all but a profiler's kernels, to which talk of tails, queues, workers and batches does not apply."""
+    table, blame = causes.table, causes.blame
+    if table.kernels:
+        profiled = table.process[table.kernel != ABSENT]
+        units = [unit for unit in units if table.process[unit.rows[0]] not in profiled]
+        groups = [group for group in groups if table.kernel[group.rows[0]] == ABSENT]
+        rows = rows[table.kernel[rows] == ABSENT]
+    explanation = explain(causes, units, groups, find_causes(blame, groups, rows, period))
+    if not (starved := tuple(starved_workers(blame, rows))):
+        return explanation
+    sentences = tuple(each for each in explanation.sentences if each.text != CALM)
+    return replace(explanation, sentences=sentences, findings=(*explanation.findings, *starved))
+
+
 def analyse(
     source: Table | Iterable[Record], selection: Selection = EVERYTHING, *, skipped: int = 0, notes: Iterable[str] = ()
 ) -> Report:
@@ -129,7 +173,11 @@ def analyse(
     blame = Blame(table)
     causes = Causes(blame)
     units, groups = summarise_units(causes, selection), summarise_groups(causes, rows)
-    explanation = explain(causes, units, groups, find_causes(blame, groups, rows, period))
+    devices = device_use(blame, rows, replace(selection, models=(), actions=()).rows(table), period)
+    details = device_details(causes, devices, period)
+    ranks = summarise_ranks(causes, details, period)
+    straggler = find_straggler(causes, ranks)
+    explanation = with_devices(_explain_tasks(causes, units, groups, rows, period), table, details, straggler)
     weights = table.weight[rows]
     return Report(
         tasks=round(float(weights.sum())),
@@ -145,7 +193,10 @@ def analyse(
         groups=groups,
         iterations=summarise_iterations(table, rows, period),
         executors=executor_use(blame, rows, period),
-        devices=device_use(blame, rows, replace(selection, models=(), actions=()).rows(table), period),
+        devices=devices,
+        device_details=details,
+        ranks=ranks,
+        straggler=straggler,
         critical_paths=critical_paths(table, selection.rows(table, GROUP)),
         warnings=tuple(loss_warnings(table, skipped)),
         notes=(*notes, *_notes(table, rows)),

@@ -25,6 +25,7 @@ from gputrace.analysis.table.table import (
     Device,
     ExecutorId,
     Ints,
+    Kernel,
     Label,
     Sparse,
     Stream,
@@ -32,11 +33,13 @@ from gputrace.analysis.table.table import (
 )
 from gputrace.errors import InputError
 from gputrace.readers.recording import Recording
-from gputrace.schema.attributes import BY_FIELD, BY_KEY
+from gputrace.schema.attributes import BY_FIELD, BY_KEY, RANK_KEY
+from gputrace.schema.kernels import NAME_KEY, OPERATOR_KEY, ROLE_KEY
 from gputrace.schema.record import AttributeValue, Record
 
 _INTEGERS = (*(f"{phase}_ns" for phase in PHASES), "gpu_share_ns", "size", "batch_size", "blocker_ns", "step_number")
-_CODED = {"label": "label", "blocker": "label", "state": "state", "place": "place", "by": "by"}  # column: its codes
+# Each column, with the name of its codes.
+_CODED = {"blocker": "label"} | {name: name for name in ("label", "state", "place", "kernel", "by")}
 _PLACE_COLUMNS = ("process", "executor", "pool", "thread", "stream", "device")
 _CHUNK_ROWS = 1024
 _MOST_BY_VALUES = 10_000
@@ -62,6 +65,15 @@ def _getter(attribute: str) -> Callable[[Record], AttributeValue | None]:
     return get
 
 
+def _rank(value: AttributeValue | None) -> int:
+    return value if type(value) is int and 0 <= value < 2**31 else ABSENT
+
+
+def _kernel(record: Record) -> Kernel:
+    name, operator = (record.attributes.get(key) for key in (NAME_KEY, OPERATOR_KEY))
+    return Kernel(str(record.attributes[ROLE_KEY]), str(name) if name else None, str(operator) if operator else None)
+
+
 def _words(hex_ids: Iterable[str]) -> NDArray[np.uint64]:
     return np.frombuffer(bytes.fromhex("".join(hex_ids)), ">u8")
 
@@ -82,7 +94,7 @@ class TableBuilder:
     def __init__(self, by: str | None) -> None:
         self.by = by
         self.rows = 0
-        self.integers = {name: Column(np.int64) for name in ("start_ns", "end_ns", *_INTEGERS)}
+        self.integers = {name: Column(np.int64) for name in ("start_ns", "end_ns", "rank", *_INTEGERS)}
         self.ids = {name: Column(np.uint64, 0) for name in ("trace", "span", "parent")}
         self.weight, self.has_weight = Column(np.float64, 1), Column(np.int8, 1)
         self.causes, self.generations = CauseColumns(), GenerationColumns()
@@ -140,8 +152,8 @@ class TableBuilder:
         return bool((keys[1:] == keys[:-1]).any())
 
     def _add(self, chunk: list[Record]) -> None:
-        for name, column in self.integers.items():
-            column.extend(list(map(attrgetter(name), chunk)))
+        for name in ("start_ns", "end_ns", *_INTEGERS):
+            self.integers[name].extend(list(map(attrgetter(name), chunk)))
         self.weight.extend([1.0 if r.weight is None else r.weight for r in chunk])
         self.has_weight.extend([r.weight is not None for r in chunk])
         self.ids["trace"].extend_array(_words([r.trace_id for r in chunk]))
@@ -162,6 +174,10 @@ class TableBuilder:
         self.no_watchdog.update(str(each[_WATCHDOG]) for each in resources.values() if each.get(_WATCHDOG))
         processes = {key: tuple(map(resource.get, _PROCESS)) for key, resource in resources.items()}
         self.coded["place"].extend([places[processes[id(r.resource)], _PLACE(r)] for r in chunk])
+        ranks = {key: _rank(resource.get(RANK_KEY)) for key, resource in resources.items()}
+        self.integers["rank"].extend([ranks[id(r.resource)] for r in chunk])
+        kernels = self.codes["kernel"]
+        self.coded["kernel"].extend([kernels[_kernel(r)] if ROLE_KEY in r.attributes else ABSENT for r in chunk])
         if self.by is not None:
             values = self.codes["by"]  # the type keeps True apart from 1
             self.coded["by"].extend([values.optional((v, type(v)), v) for v in map(_getter(self.by), chunk)])
@@ -273,6 +289,8 @@ class TableBuilder:
             no_watchdog=sorted(self.no_watchdog),
             label=self.coded["label"].finish(),
             labels=[Label(*key) for key in self.codes["label"]],
+            kernel=self.coded["kernel"].finish(),
+            kernels=list(self.codes["kernel"]),
             blocker=self.coded["blocker"].finish(),
             by=self.by,
             by_value=np.broadcast_to(np.int32(ABSENT), self.rows) if self.by is None else self.coded["by"].finish(),

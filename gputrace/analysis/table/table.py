@@ -74,6 +74,14 @@ class Stream(NamedTuple):
         return " ".join(filter(None, (self.device, self.name and f"stream {shorten(self.name)}")))
 
 
+class Kernel(NamedTuple):
+    """What a profiler says of a kernel or a copy."""
+
+    role: str
+    name: str | None
+    operator: str | None
+
+
 class Sparse(NamedTuple):
     """A column for a value that few rows have. `rows` ascends."""
 
@@ -111,11 +119,13 @@ class Table:
     gpu_overlapped: Mask
     label: Ints
     process: Ints  # equal for rows of one process
+    rank: Ints  # the number itself
     executor: Ints
     pool: Ints
     thread: Ints  # equal for rows of one thread
     stream: Ints
     device: Ints
+    kernel: Ints
     error_type: Ints
     by_value: Ints
     blocker: Ints  # a label: what the traced process itself saw the task wait behind longest
@@ -135,6 +145,7 @@ class Table:
     pools: Sequence[str]
     streams: Sequence[Stream]
     devices: Sequence[Device]
+    kernels: Sequence[Kernel]
     error_types: Sequence[str]
     by: str | None
     by_values: Sequence[AttributeValue]
