@@ -69,9 +69,9 @@ def test_two_ranks_with_equal_times_are_kept_apart(read, tmp_path):
     assert [task.resource["service.instance.id"] for task in read(tmp_path).tasks] == ["rank 0", "rank 1"]
 
 
-def test_a_name_that_was_not_escaped_costs_one_event(read):
+def test_a_name_that_was_not_escaped_is_read_as_it_stands(read):
     found = read(profile().replace("aten::addmm", 'say "hi"'))
-    assert (len(found.tasks), found.skipped, found.tasks[0].start_ns - BASE_NS) == (6, 1, 112_000)
+    assert (len(found.tasks), found.skipped, found.tasks[0].action) == (6, 0, 'say "hi"')
 
 
 def test_a_trace_that_is_cut_short_says_so(read):
@@ -82,7 +82,7 @@ def test_a_trace_that_is_cut_short_says_so(read):
 
 def test_a_cpu_only_trace_says_how_to_record_the_device(read):
     with pytest.raises(InputError, match=r"CPU-only.*ProfilerActivity\.CUDA"):
-        read(profile([event("cpu_op", "aten::add", 0, 5), launch(1, 2)]))
+        read(profile([event("cpu_op", "aten::add", 0, 5)]))
 
 
 def test_the_report_shows_busy_time_as_a_union_and_names_the_blocker(cli, tmp_path):

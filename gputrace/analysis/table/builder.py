@@ -212,7 +212,9 @@ class TableBuilder:
             found["pool"].append(pools.optional((pool,) if "@" in (pool or "") else (pool, process), pool))
             found["thread"].append(threads.optional(thread, thread))
             found["stream"].append(streams.optional(Stream(device, stream, *process), device or uuid or stream or None))
-            found["device"].append(code := devices.optional((host or instance, uuid or device), uuid or device or None))
+            # A profiler's trace has no UUIDs, and every rank of a host may call its own GPU `cuda:0`.
+            owner = instance if not uuid and str(instance).startswith("rank ") else host or instance
+            found["device"].append(code := devices.optional((owner, uuid or device), uuid or device or None))
             if code != ABSENT:
                 # Processes may number one device differently; the choice must not depend on the order of the files.
                 named = Device(device or uuid, uuid, host, None if host else instance)

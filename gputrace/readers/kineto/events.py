@@ -1,90 +1,94 @@
 """Stream the events of a PyTorch profiler trace into columns, keeping only what becomes a record."""
 
-import itertools
 import re
-from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from gputrace.readers.context import ReadContext
-from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner, valid_text
-
-Rows = NDArray[np.int64]
-
-ABSENT = -1
+from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner
+from gputrace.readers.kineto.broken_events import NEXT_EVENT, salvage
+from gputrace.readers.profiles.events import ABSENT, LONGEST_LABEL, Events
+from gputrace.readers.profiles.range_kinds import call_kind, known_kind
 
 # The capitalised categories are those of PyTorch before 1.13.
 _WORK = {"kernel": "kernel", "gpu_memcpy": "memcpy", "gpu_memset": "memset"}
 _WORK |= {"Kernel": "kernel", "Memcpy": "memcpy", "Memset": "memset"}
 _CALLS = ("cuda_runtime", "cuda_driver", "Runtime")
 _OPERATORS = ("cpu_op", "Operator")
+_USED = frozenset((*_WORK, *_CALLS, *_OPERATORS, "user_annotation", "python_function"))
 
-_ARRAY = re.compile(r'"traceEvents"\s*:\s*\[|"(baseTimeNanoseconds|host_name|rank)"\s*:\s*("[^"\\]*"|\d+(?=\D))')
+_ARRAY = re.compile(
+    r'"traceEvents"\s*:\s*\[|"(schemaVersion|baseTimeNanoseconds|host_name|rank)"\s*:\s*("[^"\\]*"|\d+(?=\D))'
+)
 _CONTENT = re.compile(r"[^\s,\ufeff]")
-_NEXT_EVENT = r'\{\s*"(?:ph|name|cat|args)"\s*:\s*(?:"[^"]*"\s*,\s*"(?:ph|cat|name|id|pid)"|\{)'
-_NEXT_EVENT_OR_END = re.compile(rf'{_NEXT_EVENT}|"(?:traceName|baseTimeNanoseconds)"')
+_NEXT_EVENT_OR_END = re.compile(rf'{NEXT_EVENT}|"(?:traceName|baseTimeNanoseconds)"')
+# What a tool that merges ranks adds to each pid, as in `[TP01-DP00] 4321` or `4321_rank1`.
+_RANK_TAG = re.compile(r"\[[^\]]*\d[^\]]*\]|[\W_]*rank[\W_]{0,2}\d+[\W_]*", re.IGNORECASE)
+_LAUNCH = re.compile(r"(?:cuda|cu|hip)\w*Launch(?!HostFunc)")
 _LONGEST_EVENT = 16 << 20
-_LONGEST_LABEL = 4096  # many tasks may share one, and an export repeats it in each
-
-
-def _numbering() -> defaultdict[Any, int]:
-    """A dict that gives each new key the next number, so that `list` of it turns numbers back into keys."""
-    return defaultdict(itertools.count().__next__)
-
-
-def _column() -> "array[int]":
-    return array("q")
-
-
-def rows(column: "array[int]", width: int) -> Rows:
-    return np.frombuffer(column, dtype=np.int64).reshape(-1, width)
+_MOST_RANKS = 16_384
 
 
 @dataclass
-class Events:
-    """A trace's events in columns, with times in nanoseconds from `base_ns`. The comments give each column's row."""
+class Document:
+    """One trace. Its events are kept apart by the tag on their pids, which is empty unless ranks were merged."""
 
-    base_ns: int = 0
-    host: str | None = None
-    rank: str | None = None
-    names: dict[str, int] = field(default_factory=_numbering)
-    threads: dict[tuple[str, str], int] = field(default_factory=_numbering)  # pid, tid
-    streams: dict[tuple[str, str], int] = field(default_factory=_numbering)  # device, stream
-    work: "array[int]" = field(default_factory=_column)  # start, length, stream, correlation, name, category, bytes
-    calls: "array[int]" = field(default_factory=_column)  # correlation, start, thread
-    # By thread: start, end, name.
-    operators: "dict[int, array[int]]" = field(default_factory=lambda: defaultdict(_column))
-    annotations: "dict[int, array[int]]" = field(default_factory=lambda: defaultdict(_column))
+    by_tag: dict[str, Events] = field(default_factory=lambda: defaultdict(Events))
+    about: dict[str, str] = field(default_factory=dict)
+    launch_count: int = 0
 
     def add(self, event: dict[str, Any]) -> None:
         """Add one event. Raises if it is of a kind that we use, and is not well formed."""
-        if event.get("ph") != "X":
+        if event.get("ph") != "X" or (category := event.get("cat")) not in _USED:
             return
-        category, arguments = event.get("cat"), event.get("args") or {}
+        name, arguments = str(event.get("name") or "")[:LONGEST_LABEL], event.get("args") or {}
+        if category == "python_function" and not _tells_of_host(name):
+            return
+        tag, pid = _split_pid(_label(event.get("pid")))
+        if len(self.by_tag) >= _MOST_RANKS and tag not in self.by_tag:
+            raise ValueError("too many ranks")
+        events, start_ns, tid = self.by_tag[tag], _nanoseconds(event["ts"]), event.get("tid")
         if category in _WORK:
-            device, stream = arguments.get("device", event.get("pid")), arguments.get("stream", event.get("tid"))
-            times = _nanoseconds(event["ts"]), _nanoseconds(event["dur"])
-            lane, correlation = self.streams[_label(device), _label(stream)], _count(arguments.get("correlation"))
-            names = self._name(event), self.names[_WORK[category]]
-            self.work.extend((*times, lane, correlation, *names, _count(arguments.get("bytes"))))
-        elif category in _CALLS:
-            self.calls.extend((_count(arguments.get("correlation")), _nanoseconds(event["ts"]), self._thread(event)))
-        elif category in _OPERATORS or category == "user_annotation":
-            start_ns = _nanoseconds(event["ts"])
-            row = start_ns, start_ns + _nanoseconds(event["dur"]), self._name(event)
-            (self.operators if category in _OPERATORS else self.annotations)[self._thread(event)].extend(row)
+            length_ns = _nanoseconds(event["dur"])
+            stream = events.streams[_label(arguments.get("device", pid)), _label(arguments.get("stream", tid))]
+            names = events.name(name), events.names[_WORK[category]]
+            details = count(arguments.get("bytes")), _process_group(events, arguments)
+            events.work.extend((start_ns, length_ns, stream, count(arguments.get("correlation")), *names, *details))
+            return
+        thread = events.threads[pid, _label(tid)]
+        if category in _CALLS:
+            events.calls.extend((count(arguments.get("correlation")), start_ns, thread))
+            self.launch_count += bool(_LAUNCH.match(name))
+            if "dur" not in event or not _tells_of_host(name):
+                return
+        row = start_ns, start_ns + _nanoseconds(event["dur"]), events.name(name)
+        if category == "user_annotation":
+            events.annotations[thread].extend(row)
+        else:
+            (events.operators if category in _OPERATORS else events.others)[thread].extend(row)
 
-    def _name(self, event: dict[str, Any]) -> int:
-        return self.names[valid_text(str(event.get("name") or "")[:_LONGEST_LABEL])]
 
-    def _thread(self, event: dict[str, Any]) -> int:
-        return self.threads[_label(event.get("pid")), _label(event.get("tid"))]
+@lru_cache(maxsize=1024)
+def _tells_of_host(name: str) -> bool:
+    return bool(call_kind(name) or known_kind(name))
+
+
+@lru_cache(maxsize=256)
+def _split_pid(pid: str) -> tuple[str, str]:
+    if match := _RANK_TAG.search(pid[:200]):
+        return match[0].strip("[] _-:/"), (pid[: match.start()] + pid[match.end() :]).strip()
+    return "", pid
+
+
+def _process_group(events: Events, arguments: dict[str, Any]) -> int:
+    """Groups that share no rank may share a name, so their ranks are part of it."""
+    if (name := arguments.get("Process Group Name")) in (None, ""):
+        return ABSENT
+    return events.name(f"{name} {arguments.get('Process Group Ranks') or ''}"[:200].strip())
 
 
 def _nanoseconds(microseconds: Any) -> int:
@@ -94,57 +98,65 @@ def _nanoseconds(microseconds: Any) -> int:
     return round(exact * 1000)
 
 
-def _count(value: object) -> int:
+def count(value: object) -> int:
+    """A whole number that is not negative, however it was saved, or `ABSENT`."""
     if not isinstance(value, int) and (text := _label(value)).isdecimal() and len(text) < 20:
         value = int(text)
     return value if isinstance(value, int) and 0 <= value < 2**63 else ABSENT
 
 
 def _label(value: object) -> str:
-    return str(value)[:_LONGEST_LABEL].removesuffix(".0")  # as some tools save a whole number
+    return str(value)[:LONGEST_LABEL].removesuffix(".0")  # as some tools save a whole number
 
 
-def read_events(text: Iterable[str], context: ReadContext) -> Events:
-    scanner, events = Scanner(text), Events()
+def read_documents(text: Iterable[str], context: ReadContext) -> Iterator[Document]:
+    """The traces in a file, which has several if files were joined end to end."""
+    scanner, document = Scanner(text), Document()
     if have_events := bool((first := scanner.find(_CONTENT)) and first[0] == "["):  # as trace viewers also take them
         scanner.at += 1
-        _read_array(scanner, events, context)
-    about: dict[str, str] = {}
+        _read_array(scanner, document, context)
     while match := scanner.find(_ARRAY):
         scanner.at = match.end()
+        # The profiler begins each trace with its version, so a key that comes again belongs to the next trace.
+        if have_events and (not match[1] or (match[1] != "rank" and match[1] in document.about)):
+            yield document
+            document, have_events = Document(), False
         if match[1]:
-            about.setdefault(match[1], match[2].strip('"'))
-        elif have_events:
-            context.note("A file holds several profiler traces, and only its first was read.")
-            break
+            document.about.setdefault(match[1], match[2].strip('"'))
         else:
-            _read_array(scanner, events, context)
+            _read_array(scanner, document, context)
             have_events = True
-    events.base_ns = max(0, _count(about.get("baseTimeNanoseconds")))
-    events.host, events.rank = about.get("host_name"), about.get("rank")
-    return events
+    yield document
 
 
-def _read_array(scanner: Scanner, events: Events, context: ReadContext) -> None:
+def _read_array(scanner: Scanner, document: Document, context: ReadContext) -> None:
     while content := scanner.find(_CONTENT):
         if content[0] == "]":
             return
         try:
-            if content[0] != "{":
-                raise Malformed
-            event, _ = scanner.value(_LONGEST_EVENT)
+            event = _event(scanner) if content[0] == "{" else None
         except OverLimit as error:
             context.skip(str(error))
             return
-        except Malformed:  # the profiler does not escape every name
+        if event is None:
             context.skip()
             scanner.at += 1
             if (following := scanner.find(_NEXT_EVENT_OR_END)) and following[0][0] != "{":
                 return
-        else:
-            try:
-                events.add(event)
-                context.events += 1
-            except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError):
-                context.skip()
+            continue
+        try:
+            document.add(event)
+            context.events += 1
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError):
+            context.skip()
     context.note("The profiler trace is cut short, so some of its work, and perhaps its date, are missing.")
+
+
+def _event(scanner: Scanner) -> dict[str, Any] | None:
+    try:
+        event: dict[str, Any] = scanner.value(_LONGEST_EVENT)[0]
+    except OverLimit:
+        raise
+    except Malformed:
+        return salvage(scanner)
+    return event
