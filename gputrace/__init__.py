@@ -8,6 +8,7 @@ from gputrace.capture.batches import batch
 from gputrace.capture.groups import group
 from gputrace.capture.iterations import iteration
 from gputrace.capture.phases import phases
+from gputrace.capture.steps import step
 from gputrace.capture.task import Task, current_task
 from gputrace.capture.trace import enqueue, trace
 from gputrace.control import configure, flush, shutdown, stats
@@ -47,6 +48,7 @@ __all__ = [
     "phases",
     "shutdown",
     "stats",
+    "step",
     "trace",
 ]
 

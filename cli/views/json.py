@@ -15,6 +15,7 @@ from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
 from gputrace.analysis.report import Report
 from gputrace.analysis.requests import SpanDetail
 from gputrace.analysis.statistics import Figures
+from gputrace.analysis.steps import LoopFigures
 from gputrace.analysis.table.table import PHASES
 from gputrace.analysis.units import UnitRow
 
@@ -47,7 +48,13 @@ def _unit(unit: UnitRow, by: str | None) -> dict[str, Any]:
         "causes": _causes(unit.causes),
         "tail": {"causes": _causes(unit.tail.causes)},
         "tail_complete": unit.tail.complete,
+        **({} if unit.loop is None else _loop(unit.loop)),
     }
+
+
+def _loop(loop: LoopFigures) -> dict[str, Any]:
+    device_ns = {part: _figures(figures) for part, figures in loop.device_ns.items()}
+    return {"first_ns": loop.first_ns, "after_last_ns": loop.after_last_ns, "device_ns": device_ns}
 
 
 def _group(group: Group, by: str | None) -> dict[str, Any]:

@@ -69,6 +69,19 @@ _WORDS = {
         "it waits for a batch[ of {}] to fill",
         "shorten the batch timeout, or lower the batch size to what the traffic can fill.",
     ),
+    "data": _Words(
+        "data",
+        "it waits for data",
+        "raise the loader's num_workers, with persistent_workers=True, or make each sample cheaper to read.",
+    ),
+    "forward": _Words("forward", "of its forward pass", None),
+    "backward": _Words("backward", "of its backward pass", None),
+    "optimizer": _Words("optimizer", "of its optimiser's step", None),
+    "checkpoint": _Words(
+        "checkpoint", "it saves checkpoints", "save less often, or in the background, and to a local disk."
+    ),
+    "evaluation": _Words("evaluation", "it evaluates", "evaluate less often, or on fewer or larger batches."),
+    "collective": _Words("waiting for other ranks", "it waits for other ranks", None),
     "work": _Words(
         "its own {}",
         "of its own {}",

@@ -12,6 +12,7 @@ from gputrace.analysis.findings import Finding
 from gputrace.analysis.generation_sentences import generation_complaints
 from gputrace.analysis.groups import Group
 from gputrace.analysis.sentences import FEWEST_FOR_A_TAIL, has_a_tail, tail_sentence
+from gputrace.analysis.step_sentences import explain_loops
 from gputrace.analysis.table.table import ABSENT, Table
 from gputrace.analysis.units import UnitRow
 from gputrace.analysis.wording import duration, percent
@@ -142,8 +143,11 @@ def explain(
     """Explain the slow units, and the slow tasks that no unit speaks for."""
     table = causes.table
     around = _units_around(causes, units, groups) if units else [None] * len(groups)
+    loops = [unit for unit in units if unit.kind == "step"]
     generations = {task_name(*group.label) for group in groups if group.generation}
-    of_units = [each for unit in units if unit.count >= _FEWEST and (each := _trouble(table, unit))]
+    of_units = [
+        each for unit in units if unit.count >= _FEWEST and unit.kind != "step" and (each := _trouble(table, unit))
+    ]
     of_units = [each for each in of_units if not each.is_long_output(generations)]
     complaints = sorted(
         (each for group in groups if group.generation for each in generation_complaints(causes, group)),
@@ -153,7 +157,8 @@ def explain(
     most = max([unit.count for unit in units] + [group.count for group in groups], default=0)
     of_tasks, healthy = [], not of_units and not complaints and most >= _FEWEST
     for group, unit in zip(groups, around, strict=True):
-        if group.count >= _FEWEST and (trouble := _trouble(table, group)):
+        is_in_loop = unit is not None and unit.kind == "step"
+        if group.count >= _FEWEST and not is_in_loop and (trouble := _trouble(table, group)):
             is_said = group.generation and (complaints or not table.holds_executor[group.rows].all())
             if (is_said and not trouble.in_tail) or trouble.is_long_output(generations):
                 continue
@@ -161,6 +166,10 @@ def explain(
             healthy &= spoken_for
             if has_a_tail(group) and _adds_to(group, unit, id(unit) in slow_units):
                 of_tasks.append(trouble)
+    if loops:
+        texts, advice = explain_loops(loops)
+        if advice or not (of_units or of_tasks or complaints):
+            return Explanation(tuple(map(Sentence, texts)), advice, tuple(findings))
     if healthy:
         return Explanation((Sentence(_CALM),), None, ())
 

@@ -13,6 +13,7 @@ from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
 from gputrace.analysis.iterations import IterationRow, summarise_iterations
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
+from gputrace.analysis.steps import outside_loops
 from gputrace.analysis.table.builder import build_table
 from gputrace.analysis.table.selection import EVERYTHING, Selection
 from gputrace.analysis.table.table import GROUP, REQUEST, RESULTS, Ints, Table, shorten
@@ -51,8 +52,8 @@ class Report:
 
     @property
     def leading_rows(self) -> Ints:
-        """What `--slowest` chooses among: the requests, and the tasks outside them."""
-        if not (requests := [unit.rows for unit in self.units if unit.kind == "request"]):
+        """What `--slowest` chooses among: the requests and steps, and the tasks outside them."""
+        if not (requests := [unit.rows for unit in self.units if unit.kind != "group"]):
             return self.rows
         rows = np.concatenate(requests)
         return np.concatenate((rows, self.rows[~np.isin(self.causes.members.unit_of(self.rows), rows)]))
@@ -71,9 +72,9 @@ class Report:
 
 
 def heaviest_units(units: Sequence[UnitRow], count: int) -> list[UnitRow]:
-    """The units that took most time, requests first, and the most frequent first among those."""
+    """The units that took most time, requests and steps first, and the most frequent first among those."""
     chosen = sorted(units, key=lambda unit: -(unit.total.sum if unit.total else 0))[:count]
-    return sorted(chosen, key=lambda unit: (unit.kind != "request", -unit.count))
+    return sorted(chosen, key=lambda unit: (unit.kind == "group", -unit.count))
 
 
 def heaviest(groups: Sequence[Group], count: int) -> list[Group]:
@@ -129,7 +130,7 @@ def analyse(
     blame = Blame(table)
     causes = Causes(blame)
     units, groups = summarise_units(causes, selection), summarise_groups(causes, rows)
-    explanation = explain(causes, units, groups, find_causes(blame, groups, rows, period))
+    explanation = explain(causes, units, groups, find_causes(blame, *outside_loops(causes, groups, rows), period))
     weights = table.weight[rows]
     return Report(
         tasks=round(float(weights.sum())),

@@ -1,14 +1,15 @@
-"""The figures and the causes of each sort of unit: a request, or an outermost group."""
+"""The figures and the causes of each sort of unit: a request, a step, or an outermost group."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from gputrace.analysis.causes import Causes, Share
 from gputrace.analysis.groups import group_name, value_order
 from gputrace.analysis.statistics import Figures, figures
+from gputrace.analysis.steps import LoopFigures, after_first, summarise_loop
 from gputrace.analysis.table.selection import Selection, split_groups
-from gputrace.analysis.table.table import GROUP, KINDS, REQUEST, RESULTS, Ints, Label
+from gputrace.analysis.table.table import GROUP, KINDS, REQUEST, RESULTS, STEP, Ints, Label
 from gputrace.analysis.tail import slowest_percent
 from gputrace.schema.record import AttributeValue
 
@@ -34,16 +35,17 @@ class UnitRow:
     causes: tuple[Share, ...]
     tail: UnitTail
     rows: Ints = field(repr=False, compare=False)
+    loop: LoopFigures | None = None  # of steps
 
 
 def summarise_units(causes: Causes, selection: Selection) -> tuple[UnitRow, ...]:
-    """The selected requests and then the groups, each in the order of their names."""
+    """The selected requests, steps and groups, each in the order of their names."""
     table, members, units = causes.table, causes.members, []
-    for kind in (REQUEST, GROUP):
+    for kind in (REQUEST, STEP, GROUP):
         selected = selection.rows(table, kind)
         parts = split_groups(table, selected[members.is_unit[selected]], members.by_value)
         for label, value, rows in sorted(parts, key=lambda part: (part[0].order, value_order(part[1]))):
-            slowest, tail_weights, complete = slowest_percent(table, rows, members.weight)
+            slowest, tail_weights, complete = slowest_percent(table, after_first(table, rows), members.weight)
             if not len(slowest):  # it was recorded only for a task that blocked others
                 continue
             weights, tail = members.weight[rows], causes.shares(slowest, tail_weights, complete)
@@ -59,5 +61,8 @@ def summarise_units(causes: Causes, selection: Selection) -> tuple[UnitRow, ...]
                 tail=UnitTail(tail, complete, slowest),
                 rows=rows,
             )
+            if kind == STEP and np.any(weights):
+                loop = summarise_loop(causes, rows, selection)
+                unit = replace(unit, loop=loop, causes=loop.causes)
             units.append(unit)
     return tuple(units)

@@ -89,3 +89,9 @@ def check_stream(span: Span, args: tuple[Any, ...], kwargs: Mapping[str, Any], s
             )
     except Exception:  # another thread changed a container, or ended the task
         return
+
+
+def stream_of_array(value: Any) -> object:
+    """The current stream of the device that holds an array, or False if the host does."""
+    ordinal = device_of(value)
+    return False if ordinal is None or ordinal == CPU else CurrentOn(ordinal)

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from gputrace.core import generations, units
+from gputrace.core import generations, loops, units
 from gputrace.core.sites import Label
-from gputrace.core.span import QUEUED, Span, idle, innermost, running
+from gputrace.core.span import QUEUED, STEP_KINDS, Span, idle, innermost, running
 from gputrace.core.worker import this_thread
 
 
@@ -28,8 +28,11 @@ def queue_depths() -> Counter[Label]:
 
 def abandon_all() -> None:
     """End every open span: iterations and batches first, as their members take their timings, and groups last."""
+    for end_loops in loops.on_abandon:
+        end_loops()
+    loops.loops.clear()
     spans = _open_spans()
-    for kind in ("iteration", "batch", "task", "group", "request"):
+    for kind in ("iteration", "batch", "task", "part", "group", "request", *STEP_KINDS):
         for span in spans:
             if span.kind == kind:
                 span.abandon()
@@ -43,5 +46,6 @@ def disown_all() -> None:
     idle.clear()
     units.forget_all()
     generations.forget_all()
+    loops.loops.clear()
     innermost.set(None)
     this_thread.__init__()  # type: ignore[misc]

@@ -34,7 +34,8 @@ RawLink = tuple[int, int, Literal["batch", "member", "after"]]
 # SENT was pickled, and is another process's to export. INHERITED came through a fork, and is still the parent's.
 QUEUED, RUNNING, WAITING, SENT, ENDED, INHERITED = range(6)
 HOLD = "hold"
-SCOPES = ("group", "request")  # the kinds that can be innermost and have no exec
+STEP_KINDS = ("step", "remainder")
+SCOPES = ("group", "request", *STEP_KINDS)  # the kinds that can be innermost and have no exec
 TRACE_BITS = (1 << 128) - 1
 
 id_generator = Random()  # our own, so that the program's seed neither repeats ids nor is advanced by them
@@ -81,11 +82,15 @@ class Span:
     automatic = False  # a pool's or Dask's, inside which the hooks go on recording
     cancelled_by: tuple[str, ...] = ()  # names of further exceptions that mean no failure
     iterating = False  # it is held open for further iterations, which need not tell it of themselves
+    step_number: int | None = None
+    in_loop: Any = None  # during its exec on a training loop's thread: that loop, and its depth there
+    children: Sequence[Span] = ()  # of a step
     is_copy = False  # unpickled in the process that pickled it
 
     # The pipeline's own notes.
     wanted = False  # a slow task waited behind it
     skipped_members: list[Span] | None = None  # of a batch
+    times_ns: Any = None  # of a step, by cause
     weight: float | None = None  # of an iteration, if any of its members is sampled
     prefill: tuple[int, int] | None = None  # how many of an iteration's tasks were prefilling, and the time that took
 
@@ -166,6 +171,21 @@ class Span:
         except BaseException as error:  # Ctrl-C, which must not leave it the parent of all that follows
             self.leave(error)
             raise
+
+    def enter_aside(self, stream: object) -> None:
+        """Begin an exec that neither holds its thread nor is the parent of what runs inside it."""
+        self.enter(stream, False, False)
+        innermost.reset(self.token)
+
+    def end_in_past(self, started_ns: int, completed_ns: int) -> None:
+        """Deliver a new span, whose exec was at these times."""
+        self.stage, self.started_ns, self.completed_ns = ENDED, started_ns, completed_ns
+        self.deliver()
+
+    def discard(self) -> None:
+        """End it without a record, as it has turned out to be nothing."""
+        self.stage = ENDED
+        running.pop(self, None)
 
     def begin_iterating(self, first: Span) -> bool:
         """Take a task from its queue for its first iteration, and hold it open. Returns whether it was in its queue."""

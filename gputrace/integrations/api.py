@@ -9,13 +9,14 @@ from time import monotonic_ns
 from types import CodeType, FunctionType
 from typing import Any
 
+from gputrace.capture import training
 from gputrace.capture.calls import begin_call
 from gputrace.capture.completion import complete_when
 from gputrace.capture.device_use import note_device_work, traced_call
 from gputrace.capture.idle_waits import is_wait
 from gputrace.capture.model_calls import ModelCall, hook_method, hub_name
 from gputrace.capture.pickling import clock_name
-from gputrace.capture.placement import stream_of_module
+from gputrace.capture.placement import stream_of_array, stream_of_module
 from gputrace.capture.remote_work import begin_arrived, start_arrived
 from gputrace.capture.requests import RequestSpan, arrival_on, begin_on_thread, current_request
 from gputrace.capture.start import add_details, start
@@ -82,11 +83,13 @@ __all__ = [
     "rows_of",
     "runtime",
     "start_arrived",
+    "stream_of_array",
     "stream_of_module",
     "subject_of",
     "surrounding_parent",
     "suspend",
     "traced_call",
+    "training",
     "values_of",
     "when_imported",
 ]
@@ -208,6 +211,12 @@ def note_compilation(start_ns: int, name: str, compiled: CodeType | None = None)
         place = frames.place(stacks.of_caller()) or (compiled and frames.place(((compiled, 0),)))
         cause = Cause("compile", name[:200], place[1] if place else None)
         pauses.recent.append(pauses.Pause(start_ns, end_ns, cause, this_thread.current[1]))
+
+
+def note_rank(rank: int) -> None:
+    """Give this process's spans a rank from now on."""
+    if (pipeline := runtime.pipeline) is not None:
+        pipeline.processor.set_rank(rank)
 
 
 def settings_in_force() -> Settings:

@@ -44,9 +44,16 @@ def _begin(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> api.Sp
     try:
         if not api.is_on() or (names := _names_of(module)) is None:
             return None
+        if (torch := modules["torch"])._C._current_graph_task_id() != -1:  # a checkpointed layer, in a backward pass
+            return None
         if (stream := api.stream_of_module(module, args, kwargs)) is not False:
             api.note_device_work(stream)
-        return api.begin_task(names, args, kwargs, api.rows_of(api.subject_of(args, kwargs, lists=False)), stream)
+        has_gradients = torch.is_grad_enabled()
+        api.training.before_model_call(id(module), has_gradients, module.training)
+        span = api.begin_task(names, args, kwargs, api.rows_of(api.subject_of(args, kwargs, lists=False)), stream)
+        if has_gradients:
+            api.training.note_forward(span)
+        return span
     except Exception:
         api.report_fault()
         return None

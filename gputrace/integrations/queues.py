@@ -67,8 +67,15 @@ def _timed_get(get: Method, stack: type) -> Method:
     @functools.wraps(get)
     def timed(self: Any, *args: Any, **kwargs: Any) -> Any:
         queue_waits.before_get(self)
-        item = get(self, *args, **kwargs)
-        queue_waits.after_get(self, item, isinstance(self, stack))
+        if (part := api.training.begin_wait_for_item()) is None:
+            item = get(self, *args, **kwargs)
+            queue_waits.after_get(self, item, isinstance(self, stack))
+            return item
+        try:
+            item = get(self, *args, **kwargs)
+        finally:
+            part.leave()
+        queue_waits.after_get(self, item, isinstance(self, stack), is_prefetched=True)
         return item
 
     return timed

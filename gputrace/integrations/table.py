@@ -14,6 +14,7 @@ from gputrace.process.import_hooks import when_imported
 _FILES = {
     "asgi": ("anyio", "asyncio", "opentelemetry", "routes", "uvicorn"),
     "compile": ("dynamo", "jax"),
+    "training": ("pytorch_training",),
     "wsgi": ("gunicorn", "opentelemetry", "routes"),
 }
 
@@ -62,6 +63,17 @@ INTEGRATIONS = (
     # Before the rest of PyTorch takes note of `Module.__call__`.
     Integration("torch.nn.modules.module", "pytorch:install", oldest=(2, 3)),
     Integration("torch._dynamo.convert_frame", "dynamo:install", oldest=(2, 3)),
+    Integration("torch.autograd", "pytorch_training:install_backward", oldest=(2, 3)),
+    Integration("torch.optim.optimizer", "pytorch_training:install_optimisers", oldest=(2, 3)),
+    Integration("torch.amp.grad_scaler", "pytorch_training:install_scalers", oldest=(2, 3)),
+    Integration("torch.utils.data.dataloader", "pytorch_training:install_loaders", oldest=(2, 3)),
+    Integration("torch.nn.parallel.distributed", "pytorch_training:install_ddp", oldest=(2, 3)),
+    Integration("torch.distributed.distributed_c10d", "pytorch_training:install_ranks", oldest=(2, 3)),
+    Integration("torch", "pytorch_training:install_saving", oldest=(2, 3)),
+    Integration("safetensors.torch", "pytorch_training:install_safetensors"),
+    Integration("transformers.trainer", "pytorch_training:install_hugging_face", oldest=(4, 40)),
+    Integration("lightning.pytorch.trainer.trainer", "pytorch_training:install_lightning", oldest=(2,)),
+    Integration("pytorch_lightning.trainer.trainer", "pytorch_training:install_lightning", oldest=(2,)),
     Integration("jax.monitoring", "jax:install", oldest=(0, 6)),
     Integration("gc", "gc:install"),
     Integration("onnxruntime", "onnxruntime:install", oldest=(1, 16)),

@@ -66,7 +66,9 @@ class CauseFinder:
         """Give a slow span's record its causes. `offset_ns` is from the monotonic clock to the record's."""
         period = record.start_ns - offset_ns, record.end_ns - offset_ns
         times: dict[Cause, int] | None
-        if span.kind == "task" and (summary := span.generation and span.generation.summary) and summary.iterations:
+        if times := span.times_ns:
+            record.causes = causes.to_text(times)
+        elif span.kind == "task" and (summary := span.generation and span.generation.summary) and summary.iterations:
             times = _times_of_generation(record, summary)
             record.causes = causes.to_text(times)
         elif span.kind == "task":

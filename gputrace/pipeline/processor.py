@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gputrace.core.buffer import Overflow, buffer
 from gputrace.core.generations import Usage, with_chunks
+from gputrace.core.loops import Loop
 from gputrace.core.payload import KeptPayloads
 from gputrace.core.span import SCOPES, Span, running
 from gputrace.delivery.backlog import REQUEST_BYTES
@@ -18,8 +19,10 @@ from gputrace.pipeline.generations import Generations
 from gputrace.pipeline.hidden import HIDDEN_WARNING
 from gputrace.pipeline.sampling import WEIGHED, Choice, Sampler
 from gputrace.pipeline.statistics import Statistics, busy_ns
+from gputrace.pipeline.steps import Steps
 from gputrace.pipeline.to_record import Recorder
 from gputrace.process import threads
+from gputrace.schema.attributes import RANK_KEY
 from gputrace.schema.record import RECORDINGS, Attributes, Record
 
 if TYPE_CHECKING:
@@ -53,7 +56,7 @@ class Processor:
         self.listeners: list[Callable[[list[Record]], object]] = []
         self.stop_at = float("inf")  # after which no round begins; any thread may set it
         self.causes = CauseFinder(self.sampler.window)
-        self.generations = Generations()
+        self.generations, self._steps = Generations(), Steps()
         self._recorder = Recorder(resource, self.causes)
         self._resource = resource
         self._finished, self._overflow = buffer.entries, buffer.overflow
@@ -69,6 +72,9 @@ class Processor:
                 # What was skipped before it came is not its to be given.
                 self.sampler.window = self.causes.window = Window()
         self.routes = routes
+
+    def set_rank(self, rank: int) -> None:
+        self._resource = self._recorder.resource = {**self._resource, RANK_KEY: rank}
 
     def drain(self, *, yield_s: float = 0, deadline: float = float("inf")) -> bool:
         """Process what is in the buffer now, and return whether that was done by the deadline.
@@ -128,6 +134,8 @@ class Processor:
             if Usage.any_generation:
                 self.generations.engines.keeps_stalls = self.sampler.keeps_slow
                 self.generations.add(some)
+            if Loop.has_been_made:
+                self._steps.add(some)
             self.statistics.count(some)
             choices = self.sampler.choose(some)
             records += self._records(some, choices)

@@ -7,8 +7,14 @@ from urllib.parse import unquote
 
 from gputrace.probes import stacks
 from gputrace.process.threads import warn
+from gputrace.schema.attributes import RANK_KEY
 from gputrace.schema.record import Attributes, AttributeValue
 from gputrace.version import VERSION
+
+_RANK_VARIABLES = (
+    *(("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")),
+    *(("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")),
+)
 
 
 def detect() -> Attributes:
@@ -28,9 +34,18 @@ def detect() -> Attributes:
         "telemetry.sdk.name": "gputrace",
         "telemetry.sdk.version": VERSION,
         **({"gputrace.watchdog": why} if (why := stacks.why_unavailable()) else {}),
+        **({} if (rank := _launchers_rank()) is None else {RANK_KEY: rank}),
         **{key: value for key, value in (found | from_variables()).items() if value != ""},
     }
     return {str(_valid(key)): _valid(value) for key, value in attributes.items()}
+
+
+def _launchers_rank() -> int | None:
+    """The rank in a job of several. A launcher's own comes before that of Slurm, which may have started it."""
+    for rank, size in _RANK_VARIABLES:
+        if (text := os.environ.get(rank, "")).isdecimal() and len(text) < 10 and os.environ.get(size, "1") != "1":
+            return int(text)
+    return None
 
 
 def from_variables() -> dict[str, str]:

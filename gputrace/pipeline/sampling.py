@@ -16,7 +16,7 @@ from gputrace.settings.table import Settings
 Kept = Literal["error", "slow", "blocker"] | None
 Choice = tuple[Span, float | None, str, Kept]  # with its weight, its trace state, and why it is kept if not sampled
 
-WEIGHED = ("task", "request", "iteration")  # the kinds that have a weight
+WEIGHED = ("task", "request", "iteration", "step")  # the kinds that have a weight
 
 _HISTORY = 4096
 _MOST_LABELS = 256
@@ -100,9 +100,14 @@ class Sampler:
                 threshold = thresholds.get(span.site.model, default) if per_model else default
                 sampled, state, shows_threshold = span.random_ids & RANDOM_BITS >= threshold, "", True
             if span.kind != "task":
-                if span.kind == "request":
+                if span.kind == "request" or span.kind == "step":
                     state = with_threshold(state, threshold if shows_threshold else None)
                     self._choose_request(span, weight_of(threshold) if sampled else None, state, chosen)
+                elif span.kind == "remainder":
+                    self._choose_container(span, chosen)
+                    span.children = ()
+                elif span.kind == "part" and not sampled:
+                    span.exported = False
                 elif span.kind == "iteration":
                     self._choose_iteration(span, chosen)
                 # A batch's own trace has nothing else in it unless it has a parent or a child, so its members decide.
@@ -136,7 +141,7 @@ class Sampler:
         return chosen
 
     def _choose_request(self, span: Span, weight: float | None, state: str, chosen: list[Choice]) -> None:
-        """Decide on a request, which has a `weight` if it is sampled. A slow one brings what it waited for."""
+        """Decide on a request or a step, with its `weight` if it is sampled. A slow one brings what it waited for."""
         slow = self._slowness is not None and self._slowness.is_slow(span.site.label, _total_ns(span))
         kept_error = self._keep_errors and span.result == "failed"
         span.exported = weight is not None
@@ -144,6 +149,10 @@ class Sampler:
             chosen.append((span, 1.0 if kept_error else weight, state, None))
         elif kept_error or slow:
             self._keep(span, "error" if kept_error else "slow", chosen)
+        for child in span.children if slow else ():
+            self._choose_container(child, chosen) if child.kind == "part" else self._rescue(child, chosen)
+        if span.children:
+            span.children = ()
         for task in span.unit.tasks if slow and span.unit is not None else ():
             self._rescue(task, chosen)
             for blocker in self._waited_for(task) if task.exported else ():

@@ -111,6 +111,8 @@ class Statistics:
             if span.kind != "task":
                 if span.kind == "iteration":
                     self._count_iteration(span)
+                elif span.kind == "part" and span.device is not None:
+                    self._count_device(span.device)
                 continue
             tasks += 1
             tally = models.get(span.site.model) or self._tally(span.site.model)

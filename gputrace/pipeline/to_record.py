@@ -20,7 +20,7 @@ class Recorder:
     def __init__(self, resource: Attributes, causes: CauseFinder) -> None:
         self._causes = causes
         self.blamed = False  # whether a task has waited since this was last cleared
-        self._resource = resource
+        self.resource = resource
         self._wall_offset_ns = _wall_offset_ns()
 
     def follow_wall_clock(self) -> None:
@@ -31,7 +31,7 @@ class Recorder:
 
     def records(self, choices: Iterable[Choice]) -> list[Record]:
         records = []
-        resource, offset_ns, slow_ns = self._resource, self._wall_offset_ns, self._causes.slow_ns
+        resource, offset_ns, slow_ns = self.resource, self._wall_offset_ns, self._causes.slow_ns
         for span, weight, trace_state, kept in choices:
             site, worker, executor = span.site, span.worker, span.executor
             enqueued, dequeued, started = span.enqueued_ns, span.dequeued_ns, span.started_ns
@@ -89,7 +89,7 @@ class Recorder:
                 self.blamed = True
                 if (blocker := self._causes.window.longest_blocker(span)) is not None:
                     (record.blocker_model, record.blocker_action), record.blocker_ns = blocker
-            if end - start >= slow_ns:
+            if end - start >= slow_ns or (span.detailed and span.times_ns):
                 guarded(self._causes.explain, span, record, offset_ns)
             records.append(record)
         return records
@@ -121,7 +121,7 @@ def _without_exec(span: Span) -> tuple[int, int, int | None, int | None, int | N
 def _add_details(record: Record, span: Span, offset_ns: int) -> None:
     record.action_id, record.size = span.action_id, span.size
     record.batch_size, record.queue_inferred = span.batch_size, span.queue_inferred
-    record.joined = span.joined
+    record.joined, record.step_number = span.joined, span.step_number
     if span.failure is not None:
         record.error_type, message, stack = span.failure
         record.error_message, record.error_stack = message or None, stack or None

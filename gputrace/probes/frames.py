@@ -28,6 +28,7 @@ _ACQUIRES = {
     "anyio.Semaphore.acquire": False,
     "anyio.CapacityLimiter.acquire_on_behalf_of": False,
 }
+_SYNCHRONISING = (".item", ".cpu", "synchronize", "block_until_ready", "device_get", "asnumpy")
 _GETS = {
     *("queue.Queue.get", "queue._PySimpleQueue.get", "asyncio.queues.Queue.get"),
     *("multiprocessing.queues.Queue.get", "multiprocessing.queues.SimpleQueue.get"),
@@ -251,6 +252,12 @@ def waits_for_item(stack: Stack) -> bool:
     operation = _operation(code, offset)
     has_key = operation.arguments and not operation.arguments[0].startswith(("block=", "timeout=", "True"))
     return operation.text.endswith(".get") and not operation.is_awaited and not has_key
+
+
+def waits_for_device(stack: Stack) -> bool:
+    """Whether the program has called something that takes time only while a device is busy."""
+    own = next((position for position in stack if origin_of(position[0].co_filename).owner == "program"), None)
+    return own is not None and _operation(*own).text.endswith(_SYNCHRONISING)
 
 
 def sleeps(stack: Stack) -> bool:

@@ -58,6 +58,11 @@ class Snapshot:
         span = self._tasks.get(ident)
         return cause._replace(name=task_name(*span.site.label) or cause.name) if span is not None else cause
 
+    def doing_alone(self, ident: int) -> Cause:
+        """What a thread does outside any task: its own code, or a wait for a lock."""
+        cause = self._thread(ident)[0]
+        return cause._replace(kind="code") if cause.kind == WAITING else cause
+
     def between_tasks(self) -> dict[int, Cause | None]:
         """What each thread that runs the program's code is doing, unless it is in a task or waits for an item."""
         self.take_all()

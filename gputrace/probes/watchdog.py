@@ -1,4 +1,4 @@
-"""The watchdog, which samples stacks while a unit has been open for long, or an event loop or an engine is busy."""
+"""The watchdog, which samples stacks while a unit has been open for long, or a loop or an engine is busy."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gputrace.core import pauses
 from gputrace.core.units import Unit, event_loops, on_first_unit, open_units
 from gputrace.core.worker import Worker
-from gputrace.probes import engines, frames, stacks
+from gputrace.probes import engines, frames, loops, stacks
 from gputrace.probes.gil import GilGauge, GilWait
 from gputrace.probes.snapshot import WAITING, Snapshot, threads_of
 from gputrace.process.service import Service
@@ -22,6 +22,7 @@ _RESOLUTION = 40  # a unit is looked at again after this share of its age
 _MOST_SIGHTINGS = 2048
 _MOST_PLACES = 1000
 _MOST_ENGINES = 64
+_FIRST_STEPS = 100
 
 
 class Sighted(NamedTuple):
@@ -91,10 +92,16 @@ class Watchdog(Service):
         for worker, since_ns in active.items():
             if now_ns - since_ns >= self.stall_ns // 2:
                 self._look_at_engine(worker, since_ns, snapshot, now_ns)
+        for loop in (training := loops.watched_loops(now_ns)):
+            loops.look_at_loop(loop, snapshot, now_ns)
         self._positions = {unit: seen for unit, seen in self._positions.items() if unit.ended_ns is None}
         wait_ns = self._next_look_ns(units, now_ns, is_blocked=any(blockers.values()))
         if active:
             self._active_ns, wait_ns = now_ns, min(wait_ns, max(self.stall_ns, _SAMPLE_NS))
+        elif training:  # its steps repeat, so after the first few a look now and then tells as much
+            period_ns = _IDLE_NS if min(loop.steps for loop in training) > _FIRST_STEPS else 0
+            self._active_ns = now_ns
+            wait_ns = min(wait_ns if units else math.inf, max(self.stall_ns, _SAMPLE_NS, period_ns))
         wait_ns = max(wait_ns, self._rest_ns(now_ns))
         self._due_ns = 0 if wait_ns == math.inf else time.monotonic_ns() + int(wait_ns)
         return wait_ns / 1e9

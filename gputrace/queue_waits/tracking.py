@@ -13,8 +13,10 @@ from weakref import ref
 
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import otel, parent_from, plain_parent, surrounding_parent, unit_of
+from gputrace.core.loops import loops
 from gputrace.core.span import Span, innermost, inside_explicit_task
 from gputrace.core.unit_context import current_asyncio_task, served_units
+from gputrace.core.worker import this_thread
 from gputrace.process.threads import on_own_thread, report_fault
 from gputrace.queue_waits.consumers import Arrival, Consumer, of_task, of_thread
 from gputrace.queue_waits.enqueue_times import UNSTAMPED, QueueState, Stamp, new_queue_state, queue_states
@@ -123,12 +125,16 @@ def after_receive(queue: object, item: object, sent: tuple[Any, ...] | None, poo
     if item is None or not buffer.on or type(item) is LogRecord:
         return
     state = queue_states.get(id(queue)) or _first_use(queue)
-    if state.ignored or inside_explicit_task():
+    if state.ignored or inside_explicit_task() or _is_training():
         return
     if state.pool is None:
         state.name = state.pool = pool(queue)
     stamp = UNSTAMPED if sent is None else Stamp(sent[0], parent_from(sent[1]), sent[2], sent[3])
     of_thread.consumer.take(item, state, stamp, monotonic_ns())
+
+
+def _is_training() -> bool:
+    return (loop := loops.get(this_thread.current[1])) is not None and loop.steps > 0
 
 
 def before_get(queue: object) -> None:
@@ -146,14 +152,21 @@ def before_asyncio_get() -> None:
         _asker.set(_consumer_of(task))
 
 
-def after_get(queue: object, item: object, last_in_first_out: bool, asyncio_get: CodeType | None = None) -> None:
+def after_get(
+    queue: object,
+    item: object,
+    last_in_first_out: bool,
+    asyncio_get: CodeType | None = None,
+    is_prefetched: bool = False,
+) -> None:
     """Give the item to its consumer: the thread, or the asyncio task if the code of the queue's `get` is given."""
     state = queue_states.get(id(queue))
     if state is None or state.ignored or item is None or type(item) is LogRecord:
         return
     try:
         stamp = state.unstamp(id(item), last_in_first_out)
-        if buffer.on and (innermost.get() is None or not inside_explicit_task()):
+        # Nobody waits for a batch that was loaded ahead of a training loop.
+        if buffer.on and not is_prefetched and (innermost.get() is None or not inside_explicit_task()):
             consumer = of_thread.consumer
             if asyncio_get is not None and (task := current_asyncio_task()) is not None:
                 is_on_behalf = getattr(task.get_coro(), "cr_code", None) is asyncio_get

@@ -1,0 +1,224 @@
+"""Find the steps of a loop that does not mark them, from its calls of data loaders, models and optimisers."""
+
+from __future__ import annotations
+
+from time import monotonic_ns
+
+from gputrace.capture.steps import MOST_CHILDREN, PartSpan, StepSpan, begin_loop, loop_here, open_step
+from gputrace.core.buffer import buffer
+from gputrace.core.loops import PARTS, Loop, loops, on_abandon
+from gputrace.core.sites import site_for
+from gputrace.core.span import Span
+from gputrace.core.unit_context import current_unit
+
+_SITE = site_for(None, "train", None, None, None, None)
+_MOST_MODELS = 256
+_RECENT_NS = 10_000_000_000  # within which a backward pass is taken to be that of the last forward call
+
+
+class _Process:
+    has_optimiser = False
+    last_forward: Span | None = None  # while there is no loop; a span holds nothing of the program's
+
+
+class Training:
+    """Where one loop's steps end. Models and optimisers are known by their addresses, so that none is kept alive."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.has_trained = False  # until its first backward pass or optimiser step, it may be any loop
+        self.has_backward = False  # in the open step
+        self.leader: int | None = None  # the optimiser that steps most often
+        self.others: set[int] = set()  # those that have stepped in the open step
+        self.trained_models: set[int] = set()
+        self.evaluating_since_ns = 0
+        self.ungraded_since_ns = 0  # the start of the calls without gradients that are the latest
+
+    def begin_step(self, start_ns: int | None = None) -> None:
+        if start_ns is None:
+            self.loop.cut()
+        open_step(self.loop, StepSpan(_SITE), start_ns or self.loop.since_ns)
+
+    def end_step(self) -> None:
+        self.has_backward, self.evaluating_since_ns, self.ungraded_since_ns = False, 0, 0
+        self.others.clear()
+        if not self.loop.is_manual and self.loop.step is not None:
+            self.loop.step.close(self.loop)
+            self.begin_step(self.loop.since_ns)
+
+    def end_loop(self) -> None:
+        """End the open step, which is what follows the last. It has no natural end, so its last part gives one."""
+        loop = self.loop
+        if loop.is_manual or (step := loop.step) is None:
+            return
+        loop.step, end_ns = None, monotonic_ns() if loop.open else loop.since_ns
+        if self.has_trained and (loop.segments or loop.open):
+            step.kind = "step" if self.has_backward and self.leader is None else "remainder"
+            step.close(loop, end_ns)
+        else:
+            step.discard()
+
+    def note_training(self) -> None:
+        self.has_trained = self.loop.is_watched = True
+        self.evaluating_since_ns = self.ungraded_since_ns = 0
+
+    def note_optimiser(self, address: int) -> None:
+        """An optimiser has stepped. Of several, the one that does so most often ends the steps."""
+        self.note_training()
+        if self.leader in (None, address) or address in self.others:
+            self.leader = address
+            self.end_step()
+        else:
+            self.others.add(address)
+
+    def kind_of_call(self, model: int, has_gradients: bool, is_training: bool) -> str:
+        """Tell evaluation from a forward pass, of which a frozen teacher's call is one."""
+        segments = self.loop.segments
+        if has_gradients:
+            self.evaluating_since_ns = self.ungraded_since_ns = 0
+            if len(self.trained_models) < _MOST_MODELS:
+                self.trained_models.add(model)
+            return "forward"
+        has_fetched = bool(segments) and segments[-1][2] is PARTS["data"]
+        is_next_batch = has_fetched and self.ungraded_since_ns
+        self.ungraded_since_ns = self.ungraded_since_ns or (segments[-1][0] if has_fetched else monotonic_ns())
+        if not self.evaluating_since_ns and (is_next_batch or (not is_training and model in self.trained_models)):
+            self.evaluating_since_ns = self.ungraded_since_ns
+        return "evaluation" if self.evaluating_since_ns else "forward"
+
+
+def _training_here(may_begin: bool, start_ns: int | None = None) -> Training | None:
+    if not buffer.on:
+        return None
+    if (loop := loop_here()) is None:
+        # A request may take gradients, as for a saliency map, and is no step of a loop.
+        is_serving = (unit := current_unit()) is not None and unit.span is not None and unit.span.kind == "request"
+        if not may_begin or is_serving or (loop := begin_loop()) is None:
+            return None
+    if loop.training is None:
+        loop.training = Training(loop)
+        if not loop.is_manual:
+            loop.is_watched = _Process.has_optimiser
+            loop.training.begin_step(start_ns)
+    training: Training = loop.training
+    return training
+
+
+def _restart(training: Training) -> None:
+    if not training.loop.is_manual and not training.loop.open:
+        training.end_loop()
+        loops.pop(training.loop.worker, None)
+
+
+def note_new_optimiser() -> None:
+    """An optimiser was made, so what follows is another run."""
+    _Process.has_optimiser = True
+    if (training := _training_here(False)) is not None and not training.has_backward:
+        _restart(training)
+
+
+def note_new_epoch() -> None:
+    """A data loader begins. Before any training, the first step begins with it."""
+    if (training := _training_here(False)) is not None and not training.has_trained:
+        _restart(training)
+    _training_here(True)
+
+
+def before_model_call(model: int, has_gradients: bool, is_training: bool) -> None:
+    """Say what the task that begins next is."""
+    if (loops or _Process.has_optimiser) and (training := _training_here(has_gradients and _Process.has_optimiser)):
+        kind = training.kind_of_call(model, has_gradients, is_training) if not training.loop.open else "forward"
+        training.loop.next_task = PARTS[kind]
+
+
+def note_forward(span: Span) -> None:
+    _Process.last_forward = span
+
+
+class OpenPart:
+    """A part of a step that has begun."""
+
+    __slots__ = ("_depth", "_span", "training")
+
+    def __init__(self, training: Training, kind: str, stream: object) -> None:
+        loop, self.training, self._span = training.loop, training, None
+        if kind == "checkpoint":
+            training.evaluating_since_ns = training.ungraded_since_ns = 0
+        self._depth = loop.enter(PARTS[kind])
+        step = loop.step
+        if stream is not _NO_SPAN and step is not None and len(step.children) < MOST_CHILDREN:
+            self._span = PartSpan(kind, step, None)
+            self._span.enter_aside(stream)
+
+    def wait_for_ranks(self) -> None:
+        """The rest of this part is a collective."""
+        self.training.loop.enter(PARTS["collective"])
+
+    def leave(self) -> None:
+        if self._span is not None:
+            self._span.leave(None)
+        self.training.loop.leave(self._depth)
+
+
+_NO_SPAN = object()  # that of a part with no device work is made when its step ends
+
+
+def begin_part(kind: str) -> OpenPart | None:
+    """Begin a part that only the host takes time for, if this thread has a loop."""
+    training = _training_here(False) if loops else None
+    return None if training is None else OpenPart(training, kind, _NO_SPAN)
+
+
+def begin_wait_for_item() -> OpenPart | None:
+    """A loop that trains takes its data from a queue."""
+    training = _training_here(False) if loops else None
+    is_loop = training is not None and (training.has_trained or training.loop.is_manual)
+    return OpenPart(training, "data", _NO_SPAN) if training is not None and is_loop else None
+
+
+def begin_backward(stream: object, fills_gradients: bool) -> OpenPart | None:
+    """Begin a backward pass. One that only returns its gradients does not show that a loop trains."""
+    forward, start_ns = _Process.last_forward, None
+    if forward is not None and loop_here() is None and monotonic_ns() - (forward.completed_ns or 0) < _RECENT_NS:
+        start_ns = forward.started_ns
+    if (training := _training_here(fills_gradients, start_ns)) is None:
+        return None
+    if start_ns is not None and forward is not None:
+        training.loop.segments.append((start_ns, forward.completed_ns or start_ns, PARTS["forward"]))
+    if fills_gradients:
+        training.note_training()
+    return OpenPart(training, "backward", stream if training.has_trained or training.loop.is_manual else _NO_SPAN)
+
+
+def end_backward(part: OpenPart, has_filled_gradients: bool) -> None:
+    part.leave()
+    part.training.has_backward |= has_filled_gradients
+    if has_filled_gradients and not _Process.has_optimiser and part.training.leader is None:
+        part.training.end_step()
+
+
+def begin_optimiser(stream: object) -> OpenPart | None:
+    training = _training_here(True)
+    return None if training is None else OpenPart(training, "optimizer", stream)
+
+
+def end_optimiser(part: OpenPart, address: int | None) -> None:
+    """End the step of the optimiser at that address, or with None one that raised."""
+    part.leave()
+    if address is not None:
+        part.training.note_optimiser(address)
+
+
+def note_zeroed_gradients() -> None:
+    """End a step whose optimiser is never seen, as when it is compiled."""
+    if (training := _training_here(False)) is not None and training.has_backward and training.leader is None:
+        training.end_step()
+
+
+def _end_loops() -> None:
+    for loop in list(loops.values()):
+        if loop.training is not None:
+            loop.training.end_loop()
+
+
+on_abandon.append(_end_loops)
