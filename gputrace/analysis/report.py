@@ -17,6 +17,7 @@ from gputrace.analysis.iterations import IterationRow, summarise_iterations
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
 from gputrace.analysis.ranks import RankRow, summarise_ranks
 from gputrace.analysis.starvation import starved_workers
+from gputrace.analysis.steps import outside_loops
 from gputrace.analysis.stragglers import Straggler, find_straggler
 from gputrace.analysis.table.builder import build_table
 from gputrace.analysis.table.selection import EVERYTHING, Selection
@@ -59,8 +60,8 @@ class Report:
 
     @property
     def leading_rows(self) -> Ints:
-        """What `--slowest` chooses among: the requests, and the tasks outside them."""
-        if not (requests := [unit.rows for unit in self.units if unit.kind == "request"]):
+        """What `--slowest` chooses among: the requests and steps, and the tasks outside them."""
+        if not (requests := [unit.rows for unit in self.units if unit.kind != "group"]):
             return self.rows
         rows = np.concatenate(requests)
         return np.concatenate((rows, self.rows[~np.isin(self.causes.members.unit_of(self.rows), rows)]))
@@ -98,9 +99,9 @@ class Report:
 
 
 def heaviest_units(units: Sequence[UnitRow], count: int) -> list[UnitRow]:
-    """The units that took most time, requests first, and the most frequent first among those."""
+    """The units that took most time, requests and steps first, and the most frequent first among those."""
     chosen = sorted(units, key=lambda unit: -(unit.total.sum if unit.total else 0))[:count]
-    return sorted(chosen, key=lambda unit: (unit.kind != "request", -unit.count))
+    return sorted(chosen, key=lambda unit: (unit.kind == "group", -unit.count))
 
 
 def heaviest(groups: Sequence[Group], count: int) -> list[Group]:
@@ -156,7 +157,7 @@ def _explain_tasks(
         units = [unit for unit in units if table.process[unit.rows[0]] not in profiled]
         groups = [group for group in groups if table.kernel[group.rows[0]] == ABSENT]
         rows = rows[table.kernel[rows] == ABSENT]
-    explanation = explain(causes, units, groups, find_causes(blame, groups, rows, period))
+    explanation = explain(causes, units, groups, find_causes(blame, *outside_loops(causes, groups, rows), period))
     if not (starved := tuple(starved_workers(blame, rows))):
         return explanation
     sentences = tuple(each for each in explanation.sentences if each.text != CALM)
