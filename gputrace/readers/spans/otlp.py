@@ -179,7 +179,7 @@ def _links(text: bytes) -> tuple[Link, ...]:
 def _plain_links(text: bytes, record: Record) -> tuple[Link, ...]:
     """Decode links that another writer left without attributes, inferring each relation from the record."""
     plain = [link for link in decode_links(text) or () if not link.attributes]
-    relations = ["member" if record.kind == "batch" else "after"] * len(plain)
+    relations = ["member" if record.kind in ("batch", "iteration") else "after"] * len(plain)
     if plain and record.kind == "task" and record.batch_size:  # a batch has a trace of its own
         relations[max(range(len(plain)), key=lambda at: plain[at].trace_id != record.trace_id)] = "batch"
     links = (validation.link(link.trace_id, link.span_id, how) for link, how in zip(plain, relations, strict=True))
