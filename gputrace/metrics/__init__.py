@@ -17,7 +17,7 @@ class Metrics(Service):
         super().__init__()
         self._totals, self._gauges = Totals(str(resource.get("service.name", "unknown_service"))), gauges
         self.observe, self.count = self._totals.observe, self._totals.count
-        self.observe_units = self._totals.observe_units
+        self.observe_units, self.observe_iterations = self._totals.observe_units, self._totals.observe_iterations
 
     def snapshot(self) -> Series:
         return self._totals.snapshot(*self._gauges())

@@ -26,7 +26,7 @@ from gputrace.process import threads
 from gputrace.process.descriptors import Descriptor, OwnedFile
 from gputrace.schema.metrics import INSTRUMENTS
 
-_LAYOUT = 2  # raise it with any change to these files
+_LAYOUT = 3  # raise it with any change to these files
 _ARCHIVE = "archive.json"
 _GENERATION = "generation"  # a file whose first bytes are new each time that the directory is emptied
 _SUFFIX = ".ledger"  # of a `SeriesFile`
@@ -148,10 +148,10 @@ class SharedFigures:
 
     def total(self) -> Series:
         """Return the sum over every process, living or dead. Only the holder of the port may ask."""
-        archive: dict[str, list[Any]] = {"pairs": [], "blockers": [], "absorbed": [], "series": []}
+        archive: dict[str, list[Any]] = {"labels": [], "absorbed": [], "series": []}
         with contextlib.suppress(FileNotFoundError):
             archive = json.loads(_read_file(os.path.join(self._path, _ARCHIVE)))
-        limit = LabelLimit(archive["pairs"], archive["blockers"])
+        limit = LabelLimit(*archive["labels"])
         past: Series = {tuple(key): figures for key, figures in archive["series"]}
         present: Series = {}
         dead = []
@@ -168,7 +168,7 @@ class SharedFigures:
                 add_to(past if is_dead else present, limit.fold(key), [0] if gone else figures)
                 if at % _ENTRIES_A_SLICE == 0:
                     threads.pause()
-        if dead or (len(limit.pairs), len(limit.blockers)) != (len(archive["pairs"]), len(archive["blockers"])):
+        if dead or sum(map(len, limit.admitted())) != sum(map(len, archive["labels"])):
             with contextlib.suppress(OSError):  # on a full disk the files stay, and the sum is still right
                 self._archive(past, limit, dead)
         for key, figures in past.items():
@@ -177,7 +177,7 @@ class SharedFigures:
 
     def _archive(self, past: Series, limit: LabelLimit, dead: list[str]) -> None:
         # The archive names the files that it holds, so that a kill before they are deleted counts none twice.
-        content = {"pairs": [*limit.pairs], "blockers": [*limit.blockers], "absorbed": dead, "series": [*past.items()]}
+        content = {"labels": limit.admitted(), "absorbed": dead, "series": [*past.items()]}
         path = os.path.join(self._path, _ARCHIVE)
         with _opened(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
             _write_all(file, json.dumps(content).encode())

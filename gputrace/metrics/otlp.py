@@ -127,8 +127,7 @@ def _open_sender(settings: Settings) -> Any:
 
 
 def _metric(instrument: Instrument, keys: Iterable[Key], series: Series, start_ns: int, now_ns: int) -> sdk.Metric:
-    names = [LABEL_KEYS[label] for label in instrument.labels]
-    rows = [(dict(zip(names, key[1:], strict=True)), series[key]) for key in keys]
+    rows = [({LABEL_KEYS[label]: value for label, value in instrument.labelled(key[1:])}, series[key]) for key in keys]
     data: sdk.Histogram | sdk.Gauge | sdk.Sum
     if instrument.kind == "histogram":
         bounds = [instrument.in_unit(bound) for bound in instrument.bounds]

@@ -164,8 +164,7 @@ def _resolve(text: str) -> tuple[int, Any]:
 def _samples(instrument: Instrument, key: Key, figures: list[int]) -> Iterator[str]:
     name = instrument.prometheus_name
     labels = ",".join(
-        f'{prometheus_label(label)}="{value.translate(_ESCAPES)}"'
-        for label, value in zip(instrument.labels, key[1:], strict=True)
+        f'{prometheus_label(label)}="{value.translate(_ESCAPES)}"' for label, value in instrument.labelled(key[1:])
     )
     if instrument.kind != "histogram":
         yield f"{name}{{{labels}}} {instrument.in_unit(figures[0])}\n"

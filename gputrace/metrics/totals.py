@@ -10,15 +10,19 @@ from operator import add, attrgetter
 from typing import TypeAlias
 
 from gputrace.schema import metrics
-from gputrace.schema.metrics import BATCH_BOUNDS, DURATION_BOUNDS_NS, NONE, OTHER, Instrument
+from gputrace.schema.metrics import BATCH_BOUNDS, DURATION_BOUNDS_NS, LABEL_KEYS, NONE, OTHER, Instrument
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Record
+from gputrace.schema.token_gaps import totals_of
 
 Key: TypeAlias = tuple[str, ...]  # an instrument's name, then the value of each of its labels
 Series: TypeAlias = dict[Key, list[int]]  # one figure; or a histogram's count for each bucket, and then its sum
+_Labels: TypeAlias = Iterable[Iterable[str]]
 _TaskFigures: TypeAlias = tuple[list[int], list[int], list[int], list[list[int]]]  # count, busy, batch, durations
 
 MOST_PAIRS = 200  # of a model and an action
 MOST_BLOCKERS = 2000  # combinations of such a pair with the pair that it waited behind
+MOST_GEN_AI = 400  # combinations of a model, an operation and a provider, alone or with a type of error
+_OTHER_ERROR = "_OTHER"  # OpenTelemetry's word
 _PHASES = (*HOST_PHASES, *STREAM_PHASES)
 _durations = attrgetter("total_ns", *(f"{phase}_ns" for phase in _PHASES))
 _LONGEST_LABEL = 200
@@ -32,12 +36,23 @@ def add_to(series: Series, key: Key, figures: list[int]) -> None:
 class LabelLimit:
     """A cap on labels. It keeps those that came first and folds the rest into one, always in the same way."""
 
-    def __init__(self, pairs: Iterable[Iterable[str]] = (), blockers: Iterable[Iterable[str]] = ()) -> None:
+    def __init__(self, pairs: _Labels = (), blockers: _Labels = (), gen_ai: _Labels = ()) -> None:
         self.pairs = set(map(tuple, pairs))
         self.blockers = set(map(tuple, blockers))
+        self.gen_ai = set(map(tuple, gen_ai))
+
+    def admitted(self) -> list[list[Key]]:
+        """Return the arguments that make this limit again."""
+        return [[*self.pairs], [*self.blockers], [*self.gen_ai]]
 
     def fold(self, key: Key) -> Key:
         if key[0] == metrics.DROPPED.name:
+            return key
+        if key[0].startswith("gen_ai."):
+            if not _admit(key[1:5], self.gen_ai, MOST_GEN_AI):
+                key = (*key[:2], OTHER, OTHER, OTHER, *key[5:])
+            if any(key[5:]) and not _admit(key[1:], self.gen_ai, MOST_GEN_AI):
+                key = (*key[:5], _OTHER_ERROR)
             return key
         if not _admit(key[1:4], self.pairs, MOST_PAIRS):
             key = (*key[:2], OTHER, OTHER, *key[4:])
@@ -54,6 +69,21 @@ def _admit(labels: Key, admitted: set[Key], most: int) -> bool:
 
 def _label(text: str | None) -> str:
     return text[:_LONGEST_LABEL].encode(errors="replace").decode() if text else NONE
+
+
+def _gen_ai_labels(task: Record) -> list[str]:
+    defaults = {
+        "request_model": task.model,
+        "operation": metrics.DEFAULT_OPERATION,
+        "provider": metrics.DEFAULT_PROVIDER,
+    }
+    return [str(task.attributes.get(LABEL_KEYS[label]) or default or "") for label, default in defaults.items()]
+
+
+def _error_type(task: Record) -> str:
+    if task.result == "failed":
+        return task.error_type or _OTHER_ERROR
+    return "" if task.result == "ok" else task.result
 
 
 class Totals:
@@ -89,6 +119,28 @@ class Totals:
                 if task.blocker_ns is not None:
                     blame = self._figures(metrics.BLOCKED_TIME, model, action, task.blocker_model, task.blocker_action)
                     blame[0] += task.blocker_ns
+                if task.output_tokens is not None:
+                    self._observe_generation(task, task.output_tokens)
+
+    def _observe_generation(self, task: Record, tokens: int) -> None:
+        self._figures(metrics.OUTPUT_TOKENS, task.model, task.action)[0] += tokens
+        buckets = totals_of(task.token_gaps) if task.token_gaps else []
+        histogram = self._figures(metrics.TOKEN_GAP, task.model, task.action)
+        for gaps, sum_ns in buckets:  # none lies across a bound, so its mean places all its gaps
+            histogram[bisect_left(metrics.TOKEN_GAP.bounds, sum_ns // gaps)] += gaps
+            histogram[-1] += sum_ns
+        labels = _gen_ai_labels(task)
+        self._add(metrics.GENERATION_DURATION, task.total_ns, *labels, _error_type(task))
+        if task.result == "ok" and task.first_token_ns is not None:
+            self._add(metrics.FIRST_TOKEN, task.first_token_ns, *labels)
+            if buckets and tokens > 1:
+                self._add(metrics.TIME_PER_TOKEN, sum(sum_ns for _, sum_ns in buckets) // (tokens - 1), *labels)
+
+    def observe_iterations(self, iterations: Sequence[Record]) -> None:
+        """Count the sizes of finished iterations. Their time is counted with their tasks, each of which has a share."""
+        with self._lock:
+            for iteration in iterations:
+                self._add(metrics.ITERATION_SIZE, iteration.batch_size or 0, iteration.model, iteration.action)
 
     def observe_units(self, units: Sequence[tuple[Record, Mapping[str, int]]]) -> None:
         """Count finished requests and groups, each with its nanoseconds by kind of cause."""
@@ -99,9 +151,7 @@ class Totals:
                 if unit.kind == "request":
                     self._figures(metrics.REQUESTS, unit.model, unit.action, "failed")  # so that its rise shows
                     self._figures(metrics.REQUESTS, unit.model, unit.action, unit.result)[0] += 1
-                    histogram = self._figures(metrics.REQUEST_DURATION, unit.model, unit.action)
-                    histogram[bisect_left(DURATION_BOUNDS_NS, unit.total_ns)] += 1
-                    histogram[-1] += unit.total_ns
+                    self._add(metrics.REQUEST_DURATION, unit.total_ns, unit.model, unit.action)
 
     def count(self, model: str | None, action: str | None, result: str, tasks: int) -> None:
         """Count tasks whose timings were lost."""
@@ -136,6 +186,11 @@ class Totals:
         self._by_task[model, action, result] = found
         return found
 
+    def _add(self, instrument: Instrument, value: int, *labels: str | None) -> None:
+        histogram = self._figures(instrument, *labels)
+        histogram[bisect_left(instrument.bounds, value)] += 1
+        histogram[-1] += value
+
     def _figures(self, instrument: Instrument, *labels: str | None) -> list[int]:
         shortcut = (instrument.name, *labels)
         if (figures := self._by_labels.get(shortcut)) is None:
@@ -146,4 +201,7 @@ class Totals:
         return figures
 
     def _key(self, instrument: Instrument, *labels: str | None) -> Key:
-        return self._limit.fold((instrument.name, self._service, *map(_label, labels)))
+        # OpenTelemetry's own metrics leave out a label that has no value.
+        may_lack = instrument.name.startswith("gen_ai.")
+        values = ["" if may_lack and not label else _label(label) for label in labels]
+        return self._limit.fold((instrument.name, self._service, *values))

@@ -162,6 +162,8 @@ class Processor:
             self.metrics.observe([(by_span[span], busy_ns(span)) for span in spans if span.kind == "task"])
             units = [(span, by_span[span]) for span in spans if span.kind in SCOPES and span.unit is not None]
             self.metrics.observe_units([(record, times_by_kind(span, record)) for span, record in units])
+            if Usage.any_generation:
+                self.metrics.observe_iterations([by_span[span] for span in spans if span.kind == "iteration"])
 
     def _offer(self, records: list[Record], payload_size: int) -> None:
         if records:

@@ -126,3 +126,9 @@ def buckets_of(text: str) -> list[Bucket]:
     except (ValueError, TypeError, IndexError, OverflowError, RecursionError):
         return []
     return [bucket for bucket in buckets if 0 < bucket.gaps < 1 << 40 and 0 <= bucket.sum_ns < 1 << 62]
+
+
+def totals_of(text: str) -> list[tuple[int, int]]:
+    """The count and the sum of each bucket in the result of `to_text`, without the cost of dividing its causes."""
+    _, _, usual, long = json.loads(text)
+    return [(bucket[0], bucket[1]) for bucket in usual + long]

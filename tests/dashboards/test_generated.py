@@ -13,6 +13,7 @@ from support import installing, servers
 from support.paths import ROOT
 
 GENERATED = ROOT / "dashboards/generated"
+WITHOUT_A_PANEL = ("gen_ai.", "gputrace.output.tokens", "gputrace.token.gap", "gputrace.iteration.")  # of generations
 
 
 def test_the_index_template_is_the_exporters():
@@ -29,7 +30,7 @@ def test_every_field_that_a_panel_names_is_mapped(name):
 def test_every_metric_has_a_panel_and_a_row_of_docs():
     dashboard, docs = (GENERATED / "grafana-prometheus.json").read_text(), (ROOT / "docs/metrics.md").read_text()
     for instrument in INSTRUMENTS.values():
-        assert instrument.prometheus_name in dashboard
+        assert instrument.prometheus_name in dashboard or instrument.name.startswith(WITHOUT_A_PANEL)
         assert f"| `{instrument.name}` | `{instrument.prometheus_name}` |" in docs
 
 

@@ -54,3 +54,17 @@ def test_a_fault_of_the_device_fails_the_iterations_tasks(simulated):
         """,
         warnings=1,
     )
+
+
+def test_device_time_is_counted_once_when_an_exec_holds_its_iterations(simulated):
+    simulated("""
+        from support.engines import of_kind
+        stream = sim.stream()
+        with gputrace.testing.capture() as records, gputrace.trace(model="llm", stream=stream) as task:
+            for _ in range(3):
+                with gputrace.iteration([task], stream=stream):
+                    stream.launch(0.02)
+                task.token()
+        (generation,) = of_kind(records, "task")
+        assert generation.gpu_ns > 0.059e9 and abs(generation.gpu_share_ns - generation.gpu_ns) < 1e5, generation
+    """)

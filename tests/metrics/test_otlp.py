@@ -8,6 +8,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 import gputrace
 
 from support import servers
+from support.engines import decode, request
 from support.receivers import HANG, OtlpStub, Reply
 from support.waiting import wait_until
 
@@ -28,8 +29,8 @@ def labels(holder):
 def latest(stub, name, **wanted):
     """For each process, the last point of a metric with these labels."""
     found = {}
-    for request in [request for request in stub.requests if request.path.endswith("/v1/metrics")]:
-        for process in ExportMetricsServiceRequest.FromString(request.body).resource_metrics:
+    for push in [each for each in stub.requests if each.path.endswith("/v1/metrics")]:
+        for process in ExportMetricsServiceRequest.FromString(push.body).resource_metrics:
             for metric in [m for scope in process.scope_metrics for m in scope.metrics if m.name == name]:
                 for point in getattr(metric, metric.WhichOneof("data")).data_points:
                     if all(labels(point)[f"gputrace.{key}"] == value for key, value in wanted.items()):
@@ -152,3 +153,25 @@ def test_a_real_receiver_accepts_them(monkeypatch, protocol):
         for number in range(10):
             [point] = wait_until(lambda: latest(sink, "gputrace.task.duration", model=f"net-{number}"))  # noqa: B023
             assert point.count == 4
+
+
+def test_a_generation_has_opentelemetrys_histograms_with_their_bounds_and_labels(collector):
+    gputrace.configure(metrics="otlp", sample_rate=0)
+    decode([task := request()], 3, 0)
+    task.complete()
+    gputrace.flush(30)
+    required = {"gen_ai.operation.name": "text_completion", "gen_ai.provider.name": "self_hosted"}
+    for name, bounds in {
+        "request.duration": (14, 0.01, 81.92),
+        "time_to_first_token": (16, 0.001, 10),
+        "time_per_output_token": (13, 0.01, 2.5),
+    }.items():
+        [point] = latest(collector, f"gen_ai.server.{name}")
+        assert (len(point.explicit_bounds), point.explicit_bounds[0], point.explicit_bounds[-1]) == bounds
+        assert point.count == 1
+        assert labels(point) == required | {
+            "gen_ai.request.model": "llm",
+            "service.name": labels(point)["service.name"],
+        }
+    assert [point.count for point in latest(collector, "gputrace.token.gap", model="llm")] == [2]
+    assert [point.as_int for point in latest(collector, "gputrace.output.tokens", model="llm")] == [3]

@@ -180,11 +180,15 @@ def test_the_page_passes_promtool_and_is_what_the_sdk_would_serve(run):
     from gputrace.metrics.totals import Totals
     from gputrace.schema.metrics import INSTRUMENTS
 
+    from support.engine_scenes import stalled
     from support.known_workload import every_task
 
     totals = Totals('an "odd"\\\nservice')
     totals.observe([(task, task.exec_ns) for task in every_task("unused", 0)])
     totals.observe_units([(gputrace.Record("", "", 0, 10**7, kind="request", action="GET /"), {"lock": 10**7})])
+    records = stalled()[0]
+    totals.observe([(record, 0) for record in records if record.kind == "task"])
+    totals.observe_iterations([record for record in records if record.kind == "iteration"])
     series = totals.snapshot({("embed", "infer"): 3}, {"file:traces": 5})
     assert {key[0] for key in series} == set(INSTRUMENTS)
     ours = prometheus.render(series).decode()
