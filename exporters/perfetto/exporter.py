@@ -113,9 +113,10 @@ class TimelineWriter:
             " order by track_rank(track), start, end desc",
             origin,
         )
+        drawers = {"span": self._spans, "batch size": self._batch_sizes, "loss": self._instants}
         for number, rows in itertools.groupby(slices, operator.itemgetter(0)):
             track = tracks[number]
-            draw = {"span": self._spans, "loss": self._instants}.get(track.role, self._threads)
+            draw = drawers.get(track.role, self._threads)
             yield from draw(track, pids[track.process], map(Slice._make, rows))
         steps = self._database.execute(
             "select track, time - :origin, sum(change) from step group by track, time order by track, time", origin
@@ -163,6 +164,22 @@ class TimelineWriter:
                 if duration_ns is not None:
                     yield f'"ph":"e",{part},"ts":{_micros(min(at_ns + max(0, duration_ns), end_ns))}'
             yield f'"ph":"e",{place},{category},"name":{quoted(track.name)},"ts":{_micros(end_ns)}'
+
+    def _batch_sizes(self, track: Track, pid: int, iterations: Iterator[Slice]) -> Iterator[str]:
+        """A counter of the tasks in the latest iteration. It falls to 0 only in a pause that is longer than that."""
+
+        def event(time_ns: int, size: str) -> str:
+            return f'{head},"ts":{_micros(time_ns)},"args":{{"batch size":{size}}}'
+
+        head = f'"ph":"C","pid":{pid},"name":{quoted(track.name)}'
+        shown, reach_ns, length_ns = None, 0, 0
+        for _, start_ns, end_ns, _, _, size, _ in iterations:
+            if shown is not None and start_ns > reach_ns + length_ns:
+                yield event(reach_ns, shown := "0")
+            if size != shown:
+                yield event(start_ns, shown := size)
+            reach_ns, length_ns = max(reach_ns, end_ns), end_ns - start_ns
+        yield event(reach_ns, "0")
 
     def _instants(self, track: Track, pid: int, slices: Iterator[Slice]) -> Iterator[str]:
         return (f'"ph":"i","s":"p","pid":{pid},"ts":{_micros(piece.start_ns)},{piece.fields}' for piece in slices)

@@ -14,7 +14,8 @@ _AWKWARD = re.compile(r"[\x00-\x1f]|\\\Z")
 _CONTROL_PICTURES = 0x2400
 _FIELDS = ("trace_id", "span_id", "parent_span_id", *(attribute.field for attribute in ATTRIBUTES), "error_message")
 _SHOWN_ELSEWHERE = ("kind", "holds_executor", "thread_id")
-_ARGUMENTS = tuple(field for field in _FIELDS if field not in _SHOWN_ELSEWHERE)
+_FOR_PROGRAMS = ("token_gaps", "iteration_periods")
+_ARGUMENTS = tuple(field for field in _FIELDS if field not in _SHOWN_ELSEWHERE + _FOR_PROGRAMS)
 
 _PROCESS_KEYS = ("service.name", "host.name", "process.pid", "service.instance.id")
 
@@ -22,7 +23,7 @@ SHARED_QUEUES = ("Shared queues", None, None, None)
 
 Process: TypeAlias = tuple[object, ...]  # the values of _PROCESS_KEYS
 # In the order in which they are listed.
-Role: TypeAlias = Literal["span", "executor", "stream", "queue", "loss"]
+Role: TypeAlias = Literal["span", "executor", "stream", "batch size", "queue", "loss"]
 
 
 class Track(NamedTuple):
@@ -39,7 +40,7 @@ class Slice(NamedTuple):
     end_ns: int
     family: str | None
     batch: str | None  # the members of a batch all draw it, and one copy is kept
-    fields: str  # the JSON members that do not depend on where it is placed
+    fields: str  # the JSON members that do not depend on where it is placed; on a counter, its value
     parts: str | None = None  # on a span, a JSON list of [name, offset, duration], with no duration for a mark
 
 
@@ -83,6 +84,14 @@ def _fields(category: str, name: str, flow: int = 0, *, arrives: bool = False, l
     return text
 
 
+def _generation_parts(record: Record, offset_ns: int, exec_ns: int) -> list[tuple[str, int, int]]:
+    if record.first_token_ns is None:
+        return [("iterations" if record.output_tokens is None else "prefill", offset_ns, exec_ns)]
+    prefill_ns = max(0, min(record.first_token_ns - offset_ns, exec_ns))
+    parts = ("prefill", offset_ns, prefill_ns), ("decode", offset_ns + prefill_ns, exec_ns - prefill_ns)
+    return [part for part in parts if part[2] > 0]
+
+
 def _parts(record: Record) -> str:
     """The phases that no other track shows, and the marks."""
     parts: list[tuple[str, int, int | None]] = []
@@ -90,8 +99,12 @@ def _parts(record: Record) -> str:
         parts.append(("queue", 0, record.queue_ns))
     if record.prepare_ns:
         parts.append(("prepare", record.queue_ns or 0, record.prepare_ns))
+    if record.iterations and record.exec_ns:
+        parts += _generation_parts(record, record.exec_start_ns - record.start_ns, record.exec_ns)
     if record.async_ns:
         parts.append(("async", record.total_ns - record.async_ns, record.async_ns))
+    if record.first_token_ns is not None:
+        parts.append(("first token", record.first_token_ns, None))
     parts += [(mark.name, mark.time_ns - record.start_ns, None) for mark in record.marks]
     return msgspec.json.encode(parts).decode()
 
@@ -119,6 +132,11 @@ class Slicer:
             name = f"{record.name} ({record.kind})"
             fields = _fields(record.kind, name) + _arguments(record)
             drawing.slices.append(self._span(Track(process, "span", name), record, fields))
+        elif record.iterations and not record.holds_executor and record.gpu_ns is None:
+            # Only its iterations ran on the executor, each for many generations at once.
+            fields = _fields("task", record.name) + _arguments(record)
+            drawing.slices.append(self._span(Track(process, "span", record.name), record, fields))
+            self._draw_depth(record, process, drawing)
         elif record.kind != "phase":
             self._draw_work(record, process, drawing)
             self._draw_depth(record, process, drawing)
@@ -137,7 +155,8 @@ class Slicer:
         ran, member = record.exec_ns is not None, batch is not None and record.kind == "task"
         arguments = _arguments(record)
         only_exec = ran and record.exec_ns == record.total_ns and record.queue_ns is None and not record.marks
-        has_span = record.kind == "task" and (member or not only_exec)
+        is_generation = bool(record.iterations or record.output_tokens)
+        has_span = record.kind == "task" and (member or not only_exec or is_generation)
         # With no wait there is no arrow to draw, and Perfetto would meet the flow's end before its start.
         waited = ran and has_span and record.exec_start_ns > record.start_ns
         if has_span:
@@ -154,10 +173,17 @@ class Slicer:
         start_ns = record.exec_start_ns
         # Only calls on one thread nest. Coroutines, or a server's instances, can contain each other by chance.
         family = str(record.thread_id) if record.holds_executor and record.thread_id is not None else None
-        track = self._number(Track(process, "executor", record.executor or "unnamed executor"))
+        end_ns, executor = start_ns + max(0, record.exec_ns), record.executor or "unnamed executor"
+        category = "iteration" if record.kind == "iteration" else "exec"
+        if record.kind == "iteration":
+            name = f"{name} ×{record.batch_size or '?'}{' (prefill)' * bool(record.prefill_tasks)}"
+            counter = self._number(Track(process, "batch size", executor))
+            size = str(record.batch_size or 0)
+            drawing.slices.append(Slice(counter, start_ns, max(end_ns, record.end_ns), None, None, size))
+        track = self._number(Track(process, "executor", executor))
         submitted = record.gpu_ns is not None and record.gpu_wait_ns is not None
-        fields = _fields("exec", name, flow, arrives=waited and not member, leaves=submitted) + arguments
-        drawing.slices.append(Slice(track, start_ns, start_ns + max(0, record.exec_ns), family, batch, fields))
+        fields = _fields(category, name, flow, arrives=waited and not member, leaves=submitted) + arguments
+        drawing.slices.append(Slice(track, start_ns, end_ns, family, batch, fields))
         if record.gpu_ns is not None:
             stream = f"{record.device or 'device'} stream {record.stream or '?'}"
             track = self._number(Track(process, "stream", stream))

@@ -15,6 +15,7 @@ from gputrace.exporters.perfetto.exporter import PerfettoExporter
 from gputrace.schema.record import Mark
 from gputrace.settings import Settings
 
+from support.engine_scenes import Engine, stalled
 from support.saving import save
 from support.scenes import EPOCH_NS, MS, batch, gpu_server, on_stream, process, span
 
@@ -188,3 +189,50 @@ def test_a_request_is_a_span_and_no_work(tmp_path):
     )
     assert ("request", "GET /a (request)") in [(event["cat"], event["name"]) for event in events(path, "b")]
     assert (events(path, "X"), events(path, "C")) == ([], [])
+
+
+def overlapping_engine():
+    """A stalled engine whose every iteration is entered 1 ms before the last is left."""
+    records, victim, _ = stalled(on_device=True)
+    for record in records:
+        if record.kind == "iteration":
+            record.exec_ns += MS
+            record.end_ns += MS
+    return records, victim
+
+
+def test_an_engines_track_has_its_iterations_and_a_generation_is_a_span(tmp_path):
+    records, victim = overlapping_engine()
+    path = export(records, tmp_path / "t.json")
+    slices = on_threads(path)
+    assert Counter(track for track, *_ in slices) == {"engine": 34, "engine (2)": 33, "cuda:0 stream 7": 67}
+    assert ("engine (2)", "step llm ×1 (prefill)", 380 * MS, 601 * MS) in slices
+    (lane,) = (event["id2"] for event in events(path, "b") if event.get("args", {}).get("span_id") == victim.span_id)
+    parts = [(e["name"], e["ts"] / 1000) for phase in "bn" for e in events(path, phase) if e["id2"] == lane]
+    assert parts == [("generate llm", 0), ("queue", 0), ("prefill", 10), ("decode", 30), ("first token", 30)]
+    sizes = [(e["ts"] / 1000, e["args"]["batch size"]) for e in events(path, "C") if "batch size" in e["args"]]
+    assert sizes == [(0, 1), (30, 2), (230, 1), (280, 2), (380, 1), (980, 3), (1070, 1), (1271, 0)]
+
+
+@pytest.mark.full
+def test_perfetto_loads_iterations_generations_and_the_batch_size(engine, tmp_path):
+    hosting = Engine(on_device=True)
+    hosting.now = 2000 * MS
+    hosting.prefill(task := hosting.arrive(hosted=True))
+    hosting.decode([task], 9)
+    hosting.complete(task)
+    with engine(export(overlapping_engine()[0] + hosting.records, tmp_path / "t.json")) as trace:
+        assert trace.problems() == {}
+        counts = trace.query("select category, depth, count(*) as n from slice where dur > 0 group by 1, 2")
+        marks = trace.query(
+            "select mark.ts - task.ts as after from slice mark, ancestor_slice(mark.id) task"
+            " where mark.name = 'first token' and task.depth = 0 order by mark.ts"
+        )
+        (sizes,) = trace.query(
+            "select max(value) as high, count(*) as n from counter join counter_track track on track_id = track.id"
+            " where name = 'engine batch size'"
+        )
+    counts = {(row["category"], row["depth"]): row["n"] for row in counts}
+    assert [counts[key] for key in (("iteration", 0), ("iteration", 1), ("exec", 0), ("gpu", 0))] == [67, 10, 1, 77]
+    assert [row["after"] / MS for row in marks] == [10, 30, 600, 10]
+    assert (sizes["high"], sizes["n"]) == (3, 10)
