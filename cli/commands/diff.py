@@ -68,7 +68,7 @@ def command(
     rows: int,
     read_options: ReadOptions,
 ) -> int:
-    """Compare two recordings by request, model, action and phase.
+    """Compare two recordings by request, model, action and phase, and generations by first_token and token_gap.
 
     The status is 1 if a gated metric grew by more than both --fail-over and the noise.
     """

@@ -76,7 +76,8 @@ def _tasks(profile: Profile) -> str:
 def _print_group(terminal: Terminal, group: Comparison, name: str) -> None:
     changes = group.changes
     verdicts = ["REGRESSION" if c.regression else _VERDICTS.get(c.verdict, c.verdict) for c in changes]
-    verdicts = [verdict.format(group.after.kind) for verdict in verdicts]
+    measured = ["iteration" if c.metric.phase == "token_gap" else group.after.kind for c in changes]
+    verdicts = list(map(str.format, verdicts, measured))
     terminal.heading(f"{name}: {_tasks(group.before)} {group.before.kind}s before, {_tasks(group.after)} after")
     terminal.table(
         [TextColumn("metric", [f"{change.metric}{' *' * change.gated}" for change in changes], left=True)],

@@ -12,11 +12,13 @@ from gputrace.analysis.causes import Causes, Share
 from gputrace.analysis.sentences import FEWEST_FOR_A_TAIL
 from gputrace.analysis.statistics import Estimate, estimate, log_ns
 from gputrace.analysis.table.selection import EVERYTHING, Selection, split_groups
-from gputrace.analysis.table.table import GROUP, PHASES, RESULTS, Label, Table
+from gputrace.analysis.table.table import GROUP, PHASES, RESULTS, Ints, Label, Table
+from gputrace.analysis.token_noise import estimate_first_token, estimate_gap
 from gputrace.analysis.units import summarise_units
 from gputrace.schema.record import AttributeValue
 
-TIMES = ("total", *PHASES)
+_OF_TOKENS = {"first_token": estimate_first_token, "token_gap": estimate_gap}
+TIMES = ("total", *PHASES, *_OF_TOKENS)
 
 Verdict = Literal["slower", "faster", "same", "too_few", "unmeasured"]
 
@@ -33,7 +35,11 @@ class Metric(NamedTuple):
 DEFAULT_GATES = (Metric("exec", "p50"), Metric("gpu", "p50"))
 UNIT_GATES = (Metric("total", "p50"),)  # a unit has no phases, and its p99 follows the load
 _OF_UNITS = (Metric("total", "p50"), Metric("total", "p99"))
-_ALWAYS = (*_OF_UNITS, *(Metric(phase, "p50") for phase in PHASES))
+_ALWAYS = (
+    *_OF_UNITS,
+    *(Metric(phase, "p50") for phase in PHASES),
+    *(Metric(time, statistic) for time in _OF_TOKENS for statistic in ("p50", "p99")),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +123,16 @@ def _unit_profiles(table: Table, gates: Collection[Metric], selection: Selection
     return profiles
 
 
+def _estimate(table: Table, rows: Ints, metric: Metric) -> Estimate | None:
+    """Estimate a metric of tasks that are in order of time, or return `None` if none has it."""
+    if metric.phase in _OF_TOKENS:
+        return _OF_TOKENS[metric.phase](table, rows, metric.statistic) if len(table.generations.figures) else None
+    column = table.total_ns if metric.phase == "total" else table.phase_ns[metric.phase]
+    if not len(rows := rows[column[rows] >= 0]):
+        return None
+    return estimate(column[rows], table.weight[rows], table.batch_size[rows], metric.statistic)
+
+
 def profile(
     table: Table,
     gates: Collection[Metric] = DEFAULT_GATES,
@@ -129,12 +145,7 @@ def profile(
     rows = rows[table.weight[rows] > 0]
     profiles = _unit_profiles(table, unit_gates, selection) if (table.kind >= GROUP).any() else []
     for label, value, own in split_groups(table, rows[np.argsort(table.start_ns[rows], kind="stable")]):
-        estimates = {}
-        for metric in metrics:
-            column = table.total_ns if metric.phase == "total" else table.phase_ns[metric.phase]
-            if len(having := own[column[own] >= 0]):
-                sample = column[having], table.weight[having], table.batch_size[having]
-                estimates[metric] = estimate(*sample, metric.statistic)
+        estimates = {metric: found for metric in metrics if (found := _estimate(table, own, metric))}
         failed = own[table.result[own] == RESULTS.index("failed")]
         counts = round(float(table.weight[own].sum())), round(float(table.weight[failed].sum()))
         profiles.append(Profile(label, value, *counts, estimates))

@@ -85,11 +85,11 @@ def _sampling_bounds(values: Ints, weights: Floats, share: float | None, indepen
     return quantiles(values, weights, [max(0, share - margin), share, min(1, share + margin)])
 
 
-def _drift(values: Ints, weights: Floats, share: float | None, slices: int, sampling: float) -> float:
+def _drift(values: Ints, weights: Floats, share: float | None, cuts: int | list[int], sampling: float) -> float:
     """How much consecutive slices of the run differ, beyond what sampling explains, as a standard deviation."""
-    if slices < _FEWEST_SLICES:
+    if (slices := cuts if isinstance(cuts, int) else len(cuts) + 1) < _FEWEST_SLICES:
         return 0
-    parts = zip(np.array_split(values, slices), np.array_split(weights, slices), strict=True)
+    parts = zip(np.array_split(values, cuts), np.array_split(weights, cuts), strict=True)
     # Quartiles, so that a warm-up in the first slice does not hide a regression.
     low, high = np.quantile([log_ns(_statistic(*part, share)) for part in parts], [0.25, 0.75])
     return math.sqrt(max(0, ((high - low) / _IQR_IN_DEVIATIONS) ** 2 - slices * sampling**2))
@@ -97,17 +97,35 @@ def _drift(values: Ints, weights: Floats, share: float | None, slices: int, samp
 
 def estimate(values: Ints, weights: Floats, batch_sizes: Ints, statistic: str) -> Estimate:
     """Estimate a statistic and its noise from `values`, which are in order of time."""
-    share = STATISTICS[statistic]
     # The members of a batch repeat one measurement.
     repeats = 1 + (np.maximum(batch_sizes, 1) - 1) / np.maximum(weights, 1)
-    independent = round(float(weights.sum() ** 2 / (weights**2 * repeats).sum()), 6)
+    return estimate_among(values, weights, float(weights.sum() ** 2 / (weights**2 * repeats).sum()), statistic)
+
+
+def estimate_among(
+    values: Ints,
+    weights: Floats,
+    independent: float,
+    statistic: str,
+    *,
+    firsts: Ints | None = None,
+    least_share: float = _LEAST_SHARE,
+) -> Estimate:
+    """Estimate a statistic of values that are worth `independent` measurements.
+
+    `firsts` is where each task's values begin, if a task has several. Those are in no order, so they stay together.
+    """
+    share, independent = STATISTICS[statistic], round(independent, 6)
     fewest = round(_FEWEST_BEYOND / (0.5 if share is None else min(share, 1 - share)))
     if independent < fewest:
         return Estimate(_statistic(values, weights, share))
     low, value, high = _sampling_bounds(values, weights, share, independent)
     below, above = log_ns(value) - log_ns(low), log_ns(high) - log_ns(value)
     slices = min(_MOST_SLICES, int(independent // (2 * fewest)))
+    cuts: int | list[int] = slices
+    if firsts is not None and slices:
+        cuts = [int(part[0]) for part in np.array_split(firsts, min(slices, len(firsts)))[1:]]
     # The drift is not averaged over the slices: the next run may spend all its time where this one spent a slice.
-    drift = 2 * _drift(values, weights, share, slices, (below + above) / (2 * _Z))
-    least = math.log1p(max(_LEAST_SHARE, _LEAST_NS / max(value, 1)))
+    drift = 2 * _drift(values, weights, share, cuts, (below + above) / (2 * _Z))
+    least = math.log1p(max(least_share, _LEAST_NS / max(value, 1)))
     return Estimate(value, math.hypot(below, drift, least), math.hypot(above, drift, least))
