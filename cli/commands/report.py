@@ -16,8 +16,9 @@ from gputrace.readers.context import ReadOptions
 from gputrace.readers.recording import Recording
 
 from ..reading import filter_flags, open_recording, read_flags
+from ..views.details import print_details
 from ..views.json import print_json, report_json, requests_json
-from ..views.report import MOST_ROWS, as_argument, print_details, print_explanation, print_overview
+from ..views.report import MOST_ROWS, as_argument, print_explanation, print_overview
 from ..views.terminal import Terminal
 from ..views.waterfall import print_slowest, print_waterfall
 
@@ -63,7 +64,7 @@ def command(
     terminal = Terminal()
     trace = None if trace_id is None else find_trace(table, trace_id)
     if trace is not None and not (as_json or html or slowest):
-        print_waterfall(terminal, waterfall(Causes(Blame(table)), trace, rows or _MOST_SPANS), len(trace))
+        print_waterfall(terminal, waterfall(Causes(Blame(table)), trace, rows or _MOST_SPANS))
         return
 
     report = analyse(table, selection, skipped=recording.skipped, notes=recording.notes)
@@ -77,7 +78,7 @@ def command(
         if slowest:
             result["slowest"] = requests_json(requests)
         if trace is not None:
-            result["trace"] = requests_json(waterfall(report.causes, trace, rows or _MOST_SPANS_IN_JSON))
+            result["trace"] = requests_json(waterfall(report.causes, trace, rows or _MOST_SPANS_IN_JSON).spans)
         print_json(result)
     else:
         print_overview(terminal, report, rows or MOST_ROWS)
@@ -86,7 +87,7 @@ def command(
         print_explanation(terminal, report, rows or MOST_ROWS)
         if trace is not None:
             terminal.line()
-            print_waterfall(terminal, waterfall(report.causes, trace, rows or _MOST_SPANS), len(trace))
+            print_waterfall(terminal, waterfall(report.causes, trace, rows or _MOST_SPANS))
         elif requests and not html and "-" not in paths:
             terminal.next_step("gputrace", "report", *map(as_argument, paths), "--trace-id", requests[0].trace_id)
         elif len(report.leading_rows) and not html and not {"-", "--"} & set(sys.argv):

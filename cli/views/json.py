@@ -8,14 +8,15 @@ import click
 
 from gputrace.analysis.causes import Share
 from gputrace.analysis.critical_path import CriticalPath
+from gputrace.analysis.generation_course import Course
 from gputrace.analysis.generations import GenerationFigures
 from gputrace.analysis.groups import Group
 from gputrace.analysis.iterations import IterationRow
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
 from gputrace.analysis.report import Report
-from gputrace.analysis.requests import SpanDetail
+from gputrace.analysis.requests import Nested, SpanDetail, TokenDetail
 from gputrace.analysis.statistics import Figures
-from gputrace.analysis.table.table import PHASES
+from gputrace.analysis.table.table import PHASES, Ints, Label
 from gputrace.analysis.units import UnitRow
 
 VERSION = 1
@@ -106,6 +107,25 @@ def _critical_path(path: CriticalPath) -> dict[str, Any]:
     return {**path.label._asdict(), "count": path.count, "total_ns": _figures(path.total), "slowest": slowest}
 
 
+def _tokens(tokens: TokenDetail) -> dict[str, Any]:
+    plain = ("iterations", "output_tokens", "first_token_ns", "token_gap_max_ns")
+    return {**{name: getattr(tokens, name) for name in plain}, "token_gap_causes": _causes(tokens.token_gap_causes)}
+
+
+def _course(course: Course, nested: Sequence[Nested]) -> dict[str, Any]:
+    def stretch(role: str, label: Label, starts: Ints, ends: Ints) -> dict[str, Any]:
+        times = {"time_ns": int((ends - starts).sum()), "start_ns": int(starts.min()), "end_ns": int(ends.max())}
+        return {"role": role, **label._asdict(), "count": len(starts), **times}
+
+    stretches = [stretch(each.role, each.label, *each.intervals_ns) for each in course.stretches]
+    prompt = course.stalled_by
+    return {
+        "recorded_iterations": len(course.own),
+        "course": stretches + [stretch("nested", each.label, *each.intervals_ns) for each in nested],
+        "stalled_by": prompt and {**prompt.label._asdict(), "size": prompt.size, "trace_id": prompt.trace_id},
+    }
+
+
 def requests_json(requests: Sequence[SpanDetail]) -> list[dict[str, Any]]:
     plain = ("kind", "trace_id", "span_id", "action_id", "result", "error_type", "executor", "size", "batch_size")
     return [
@@ -120,6 +140,9 @@ def requests_json(requests: Sequence[SpanDetail]) -> list[dict[str, Any]]:
                 {**a.label._asdict(), "phase": a.phase, "blocked_ns": a.blocked_ns, "trace_id": a.trace_id}
                 for a in request.ahead
             ],
+            **(_tokens(request.tokens) if request.tokens else {}),
+            **(_course(request.course, request.nested) if request.course else {}),
+            **dict(zip(("prefill_tasks", "prefill_ns"), request.prefill or (), strict=False)),
         }
         for request in requests
     ]

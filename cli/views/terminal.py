@@ -85,6 +85,9 @@ class Terminal:
         text = printable(text if encoding.startswith("utf") else text.replace("µs", "us"))
         return text.encode(encoding, "backslashreplace").decode(encoding)
 
+    def can_print(self, text: str) -> bool:
+        return self.safe(text) == text
+
     def line(self, text: str = "", style: str = "") -> None:
         self._console.print(Text(self.safe(text).rstrip(), "" if self._plain else style))
 

@@ -2,18 +2,38 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from gputrace.analysis.blame import Blame
-from gputrace.analysis.causes import Causes, Share
+from gputrace.analysis.causes import Causes, Share, shares_of
 from gputrace.analysis.critical_path import steps_of
-from gputrace.analysis.table.table import ABSENT, GROUP, KEPT, KINDS, PHASES, RESULTS, TASK, Ints, Label, Sparse, Table
+from gputrace.analysis.generation_course import Course, course_of
+from gputrace.analysis.generations import own_entries
+from gputrace.analysis.intervals import split_by
+from gputrace.analysis.iterations import prefill_of
+from gputrace.analysis.table.generation_columns import SHARE_UNIT
+from gputrace.analysis.table.table import (
+    ABSENT,
+    GROUP,
+    ITERATION,
+    KEPT,
+    KINDS,
+    PHASES,
+    RESULTS,
+    TASK,
+    Ints,
+    Label,
+    Sparse,
+    Table,
+)
 from gputrace.analysis.tail import TAIL_PHASES, exclusive_ns, slowest_first
 from gputrace.errors import InputError
 
-_MOST_BLOCKERS = 3
+_MOST_BLOCKERS, _MOST_NESTED = 3, 3
+_DEEPEST = 64  # also ends a cycle of parents in a corrupt file
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +46,29 @@ class Ahead:
     blocked_ns: int
     intervals_ns: tuple[Ints, Ints]
     trace_id: str  # of the one that it waited behind longest
+
+
+@dataclass(frozen=True, slots=True)
+class TokenDetail:
+    """The output of a generation, or of all those in a request."""
+
+    iterations: int | None
+    output_tokens: int | None
+    first_token_ns: int | None  # from the start of the generation, or of the request
+    token_gap_max_ns: int | None
+    token_gap_causes: tuple[Share, ...]  # of the longest gap, and of those within a few percent of it
+
+
+class Nested(NamedTuple):
+    """The spans of one label inside the iterations that are a generation's children."""
+
+    label: Label
+    spans: int
+    intervals_ns: tuple[Ints, Ints]
+
+    @property
+    def time_ns(self) -> int:
+        return int((self.intervals_ns[1] - self.intervals_ns[0]).sum())
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +92,15 @@ class SpanDetail:
     causes: tuple[Share, ...]
     depth: int = 0
     critical: bool = False  # on the critical path of its group
+    tokens: TokenDetail | None = None
+    prefill: tuple[int, int] | None = None  # of an iteration: its tasks that were prefilling, and their time
+    course: Course | None = None  # this and the next are a generation's, in a waterfall
+    nested: tuple[Nested, ...] = ()
+
+
+class Waterfall(NamedTuple):
+    spans: list[SpanDetail]
+    left_out: int
 
 
 def _ahead(blame: Blame, row: int) -> Iterator[Ahead]:
@@ -73,7 +125,39 @@ def _values_of(columns: Mapping[str, Sparse], row: int) -> dict[str, int]:
     return dict(sorted(found.items(), key=lambda item: item[1]))
 
 
-def _request(causes: Causes, row: int, depth: int = 0, critical: bool = False) -> SpanDetail:
+def _tokens(causes: Causes, row: int) -> TokenDetail | None:
+    table, tables = causes.table, causes.table.generations
+    if not len(tables.figures):
+        return None
+    rows, iterations, tokens, first_ns, longest_ns = own_entries(
+        tables.figures, causes.members.tasks_of(np.array([row]))[1]
+    ).T
+    if not len(rows):
+        return None
+    first_ns = (table.start_ns[rows] - table.start_ns[row] + first_ns)[first_ns >= 0]
+    shares: tuple[Share, ...] = ()
+    if len(buckets := own_entries(tables.buckets, rows[[longest_ns.argmax()]])):
+        # On a tie the last is taken, as the long gaps, which have causes of their own, follow the usual ones.
+        longest = buckets[np.argsort(buckets[:, 2] // buckets[:, 1], kind="stable")[-1:]]
+        mix = own_entries(tables.mixes, longest[:, 3]).tolist()
+        shares = shares_of({tables.causes[cause]: share / SHARE_UNIT for _, cause, share in mix}, 1)
+    return TokenDetail(
+        iterations=int(iterations.clip(0).sum()) or None,
+        output_tokens=int(tokens.clip(0).sum()) if tokens.max() >= 0 else None,
+        first_token_ns=max(0, int(first_ns.min())) if len(first_ns) else None,
+        token_gap_max_ns=int(longest_ns.max()) if longest_ns.max() >= 0 else None,
+        token_gap_causes=shares,
+    )
+
+
+def _prefill(table: Table, row: int) -> tuple[int, int] | None:
+    if table.kind[row] != ITERATION:
+        return None
+    tasks, time_ns = (int(column[0]) for column in prefill_of(table, np.array([row])))
+    return (tasks, time_ns) if min(tasks, time_ns) >= 0 else None
+
+
+def describe_span(causes: Causes, row: int, depth: int = 0, critical: bool = False) -> SpanDetail:
     table, rows = causes.table, np.array([row])
     spent = exclusive_ns(table, rows)
     measured = {phase: table.interval_ns(phase, rows) for phase in PHASES if table.phase_ns[phase][row] >= 0}
@@ -100,11 +184,13 @@ def _request(causes: Causes, row: int, depth: int = 0, critical: bool = False) -
         causes=causes.shares(rows, np.ones(1), complete) if explained else (),
         depth=depth,
         critical=critical,
+        tokens=_tokens(causes, row),
+        prefill=_prefill(table, row),
     )
 
 
 def slowest_requests(causes: Causes, rows: Ints, count: int) -> list[SpanDetail]:
-    return [_request(causes, row) for row in slowest_first(causes.table, rows, count).tolist()]
+    return [describe_span(causes, row) for row in slowest_first(causes.table, rows, count).tolist()]
 
 
 def find_trace(table: Table, typed: str) -> Ints:
@@ -123,9 +209,36 @@ def find_trace(table: Table, typed: str) -> Ints:
     return rows
 
 
-def waterfall(causes: Causes, rows: Ints, most: int) -> list[SpanDetail]:
-    """The first `most` spans of a trace: by start, each followed by its children."""
+def _hosts(table: Table, rows: Ints) -> Ints:
+    """For each row that is a generation's own iteration, or lies inside one, that generation. Otherwise ABSENT."""
+    hosts, above, figures = np.full(len(rows), ABSENT), rows, table.generations.figures
+    generations = figures[figures[:, 1] > 0, 0]
+    at: Ints = np.arange(len(rows) if len(generations) else 0)
+    for _ in range(_DEEPEST):
+        if not len(at):
+            break
+        parents = table.parent[above]
+        found = (table.kind[above] == ITERATION) & np.isin(parents, generations)
+        hosts[at[found]] = parents[found]  # so the outermost is left
+        at, above = at[parents != ABSENT], parents[parents != ABSENT]
+    return hosts
+
+
+def _nested(table: Table, rows: Ints) -> tuple[Nested, ...]:
+    found = [
+        Nested(table.labels[code], len(at), (table.start_ns[rows[at]], table.end_ns(rows[at])))
+        for code, at in split_by(table.label[rows])
+    ]
+    return tuple(sorted(found, key=lambda each: -each.time_ns)[:_MOST_NESTED])
+
+
+def waterfall(causes: Causes, rows: Ints, most: int) -> Waterfall:
+    """The first `most` spans of a trace: by start, each followed by its children. A generation holds its iterations."""
     table = causes.table
+    hosts = _hosts(table, rows)
+    inner = (hosts != ABSENT) & ((table.parent[rows] != hosts) | (table.kind[rows] != ITERATION))
+    nested = {host: _nested(table, rows[inner][at]) for host, at in split_by(hosts[inner])}
+    rows = rows[hosts == ABSENT] if (hosts == ABSENT).any() else rows
     rows = rows[np.lexsort((table.span_ids[rows], -table.total_ns[rows], table.start_ns[rows]))]
     children: dict[int, list[int]] = {}
     for row, parent in zip(rows.tolist(), causes.members.parent[rows].tolist(), strict=True):
@@ -137,8 +250,10 @@ def waterfall(causes: Causes, rows: Ints, most: int) -> list[SpanDetail]:
     while pending and len(shown) < most:
         row, depth = pending.pop()
         if row not in shown:
-            shown[row] = _request(causes, row, depth, row in critical)
+            span = shown[row] = describe_span(causes, row, depth, row in critical)
+            if span.kind == "task" and span.tokens and span.tokens.iterations:
+                shown[row] = replace(span, course=course_of(table, row), nested=nested.get(row, ()))
             if table.kind[row] == GROUP:
                 critical.update(step.row for step in steps_of(table, row)[0])
             pending += [(child, depth + 1) for child in reversed(children.get(row, ()))]
-    return list(shown.values())
+    return Waterfall(list(shown.values()), len(rows) - len(shown))

@@ -1,0 +1,25 @@
+"""What the report's tables share: the columns that name a group, and the line for rows that are left out."""
+
+from collections.abc import Sequence
+
+from gputrace.analysis.groups import Group
+from gputrace.analysis.report import Report
+from gputrace.analysis.table.table import shorten
+
+from .terminal import Terminal, TextColumn
+
+
+def group_columns(report: Report, groups: Sequence[Group]) -> list[TextColumn]:
+    columns = [
+        TextColumn("model", [shorten(group.label.model or "-") for group in groups], left=True),
+        TextColumn("action", [shorten(group.label.action or "-") for group in groups], left=True),
+    ]
+    if report.by is not None:
+        values = ["-" if group.by_value is None else shorten(str(group.by_value)) for group in groups]
+        columns.append(TextColumn(report.by, values, left=True))
+    return columns
+
+
+def say_hidden(terminal: Terminal, count: int, shown: int) -> None:
+    if count > shown:
+        terminal.line(f"... and {count - shown:,} more", "dim")
