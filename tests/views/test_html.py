@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 
 import pytest
 
+from support.engine_scenes import stalled
 from support.saving import save
 from support.scenes import MARKUP, MS, US, batch, gpu_server, markup_everywhere, span, stuck_behind
 from support.unit_scenes import LOOP, service
@@ -111,3 +112,16 @@ def test_requests_come_first_with_their_causes(html_of):
     page = Page(html_of(service({LOOP: 500})))
     assert re.search(r"blocks the event loop.*Try:.*Requests.*100% event loop.*app.py:41.*Time by phase", page.text)
     assert [label for label, _ in page.data["timeline"]["labels"].values()] == ["embed/infer"]
+
+
+def test_generations_have_their_figures_and_only_their_iterations_are_bars(html_of):
+    page = Page(html_of(stalled(on_device=True)[0]))
+    assert "llm/generate 115 90.6 11.0 s 30.0 ms 589 ms 10.0 ms" in page.text
+    assert max(page.data["batch_size"]["engines"][0]["sizes"]) == 3
+    timeline = page.data["timeline"]
+    assert [(track["name"], len(track["execs"]), max(track["levels"])) for track in timeline["tracks"]] == [
+        ("engine", 67, 0),
+        ("cuda:0 stream 7", 67, 0),
+    ]
+    slowest = timeline["generations"][str(timeline["slowest"][0])]
+    assert slowest["own"] == [[1, 21], [27, 36], [38, 66]] and slowest["waited_for"] == [[0, 0], [22, 26], [37, 37]]

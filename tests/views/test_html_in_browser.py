@@ -3,6 +3,7 @@
 import pytest
 
 from support.browser import chromium, offline_page, settle
+from support.engine_scenes import stalled
 from support.scenes import MARKUP, MS, gpu_server, markup_everywhere, process, span, stuck_behind
 
 # The first test may have to install the browser.
@@ -137,3 +138,16 @@ def test_imported_traces_work(browser, cli, shared, tmp_path, name):
     with offline_page(browser, tmp_path / "report.html") as page:
         explore(page)
         assert page.locator("#slowest button").count() >= 10
+
+
+def test_a_generation_lights_up_its_iterations_and_says_what_stalled_it(browser, html_of):
+    records = [*stalled(model=MARKUP)[0], span(1400 * MS, run=100 * MS, executor="engine")]
+    with offline_page(browser, html_of(records)) as page:
+        page.click("#slowest button")
+        panel = " ".join(page.inner_text("#request").split())
+        assert "Tokens: 60." in panel and "of 610 ms another request's prefill, of 6,000 tokens 98%" in panel
+        assert opacity(page, 1205 * MS) == opacity(page, 700 * MS) == 1
+        assert opacity(page, 1430 * MS) < 0.5
+        page.click("#lanes canvas", position=point(page, 700 * MS))
+        assert "An iteration of 1 task: 1 in prefill, which took 600 ms." in page.inner_text("#request")
+        assert page.locator("#batch-size canvas").count() == 1

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gputrace.analysis.report import Report
-from gputrace.analysis.table.table import ABSENT, Label, Table, shorten
+from gputrace.analysis.table.table import ABSENT, ITERATION, TASK, Label, Table, shorten
 
 COLOURS = tuple(f"series-{number}" for number in range(8))  # CSS variables
 _GREY = "series-other"
@@ -28,7 +28,7 @@ class Names:
         self.executors = _told_apart([(shorten(each.name), each.host, each.pid) for each in table.executors])
         self.streams = _told_apart([(str(each), each.host, each.pid) for each in table.streams])
         self.devices = _told_apart([(shorten(each.name), each.host, each.uuid) for each in table.devices])
-        tasks = table.tasks
+        tasks = np.flatnonzero((table.kind == TASK) | (table.kind == ITERATION))
         weights = np.maximum(table.weight[tasks], 1)  # a blocker that only `keep_slow` kept needs a colour too
         time = np.bincount(table.label[tasks], table.total_ns[tasks] * weights, len(table.labels))
         self.leading = [table.labels[code] for code in np.argsort(-time, kind="stable")[: len(COLOURS)] if time[code]]

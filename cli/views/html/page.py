@@ -15,7 +15,9 @@ from gputrace.analysis.wording import counted, duration, percent
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 from gputrace.version import VERSION
 
+from ..generations import busiest_iterations, rate
 from .charts import batch_sizes, latency, phase_shares, queue_depth
+from .generations import batch_size_over_time
 from .names import Names
 from .timeline import timeline
 
@@ -36,7 +38,7 @@ def _template() -> jinja2.Template:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters.update(
-        duration=duration, percent=percent, counted=counted, shorten=shorten, number="{:,.0f}".format
+        duration=duration, percent=percent, counted=counted, shorten=shorten, rate=rate, number="{:,.0f}".format
     )
     environment.globals.update(
         cause_cell=cause_cell,
@@ -52,6 +54,7 @@ def _template() -> jinja2.Template:
 def write_html(path: str | os.PathLike[str], report: Report, table: Table) -> None:
     names, template = Names(report, table), _template()
     charts = {"latency": latency(report, table), "depth": queue_depth(report, table, names)}
+    charts["batch_size"] = batch_size_over_time(report, names)
     sentences = report.sentences[::-1]  # the most telling, which a terminal ends on, is first
     subjects = [sentence.task for sentence in sentences if sentence.task is not None]
     subjects += [int(group.tail.rows[0]) for group in heaviest(report.groups, _MOST_SUBJECTS)]
@@ -61,6 +64,8 @@ def write_html(path: str | os.PathLike[str], report: Report, table: Table) -> No
         "names": names,
         "units": heaviest_units(report.units, _MOST_GROUPS),
         "groups": groups,
+        "generations": [each for each in groups if each.generation and each.generation.output_tokens is not None],
+        "iterations": busiest_iterations(report, _MOST_GROUPS),
         "shares": [phase_shares(table, group) for group in groups],
         "sentences": sentences,
         "batches": batch_sizes(report, table),

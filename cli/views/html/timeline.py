@@ -11,12 +11,14 @@ import numpy as np
 
 from gputrace.analysis.blame import Charges
 from gputrace.analysis.intervals import run_starts, split_by
+from gputrace.analysis.iterations import iteration_intervals, prefill_of
 from gputrace.analysis.report import Report, heaviest
-from gputrace.analysis.table.table import ABSENT, BATCH, GROUP, PHASES, RESULTS, TASK, Ints, Mask, Table
+from gputrace.analysis.table.table import ABSENT, BATCH, GROUP, ITERATION, PHASES, RESULTS, TASK, Ints, Mask, Table
 from gputrace.analysis.tail import slowest_first
 from gputrace.readers.files import natural_order
 from gputrace.timeline_lanes import Lanes
 
+from .generations import GenerationStory, runs_only_in_iterations, stories
 from .names import Names
 
 _SLOWEST = 60
@@ -27,6 +29,7 @@ _MOST_EXPLAINED = 1000
 _MOST_EXAMINED = 5_000_000  # blockers: in a long backlog each task has as many as there were tasks
 _MOST_LEVELS = 32
 _MOST_CAUSES = 5
+_MOST_STALLS = 8  # iterations that are kept for one generation before the work around it
 _LIT_PER_ROW = 4  # of the budget, over all the waits
 
 
@@ -37,6 +40,7 @@ class Choice(NamedTuple):
     kept: Mask
     waits: dict[int, list[Charges]]  # for the slowest, and for the kept tasks that waited longest
     whole: list[tuple[int, int]] | None  # the periods in which all work is kept; None if it is throughout
+    generations: dict[int, GenerationStory]  # among the slowest
 
 
 def _slowest(report: Report, table: Table, wanted: Sequence[int]) -> list[int]:
@@ -87,25 +91,28 @@ def _keep_context(table: Table, kept: Mask, work: Ints, slowest: Sequence[int], 
     return sorted(periods)
 
 
-def _choose(report: Report, table: Table, wanted: Sequence[int], budget: int) -> Choice:
+def _choose(report: Report, table: Table, is_work: Mask, wanted: Sequence[int], budget: int) -> Choice:
     """Keep about `budget` rows, among them `wanted`. Work that the report's filters leave out is still context."""
-    work = np.flatnonzero((table.kind < GROUP) & (table.start_ns <= report.end_ns))
+    work = np.flatnonzero(is_work & (table.start_ns <= report.end_ns))
     work = work[table.end_ns(work) >= report.start_ns]
     slowest = _slowest(report, table, wanted)
     waits: dict[int, list[Charges]] = {}
     _explain(report, slowest, waits)
+    generations = stories(report, table, slowest)
     kept = np.zeros(len(table), bool)
     kept[slowest] = True
     whole = None
     if len(work) <= budget:
         kept[work] = True
+    for story in generations.values():
+        kept[story.waited_for[: min(_MOST_STALLS, budget // len(slowest))]] = True
     _keep_blockers(kept, waits, budget * 2 // 3)
     if len(work) > budget:
         whole = _keep_context(table, kept, work, slowest, budget - int(kept.sum()))
     others = report.rows[kept[report.rows]]
     waited = table.spent_ns("queue", others) + table.spent_ns("gpu_wait", others)
     _explain(report, others[np.argsort(-waited, kind="stable")[: np.count_nonzero(waited)]].tolist(), waits)
-    return Choice(slowest_first(table, np.array(slowest), len(slowest)).tolist(), kept, waits, whole)
+    return Choice(slowest_first(table, np.array(slowest), len(slowest)).tolist(), kept, waits, whole, generations)
 
 
 def _first_of_each_exec(rows: Ints, exec_of: Ints, preference: Ints) -> Ints:
@@ -169,7 +176,9 @@ def timeline(report: Report, table: Table, names: Names, wanted: Sequence[int], 
     """The timeline's data. The page knows a task by its row, and an exec by its position in `execs`."""
     if not len(report.rows):
         return None
-    choice, exec_of = _choose(report, table, wanted, budget), report.blame.on_executors.exec_of
+    is_work = (table.kind < GROUP) & ~runs_only_in_iterations(table)
+    choice = _choose(report, table, is_work, wanted, budget)
+    exec_of = np.where(is_work, report.blame.on_executors.exec_of, ABSENT)
     ran = np.flatnonzero(choice.kept & (exec_of != ABSENT))
     # A batch's bar stands for its slowest member, and has the batch's own name if there is one.
     execs = _first_of_each_exec(ran, exec_of, np.where(table.kind[ran] == TASK, -table.total_ns[ran], 1))
@@ -189,12 +198,20 @@ def timeline(report: Report, table: Table, names: Names, wanted: Sequence[int], 
     taken = {track["name"] for track in tracks}
     streams = [t for t in _tracks(table, execs, "gpu", names.streams, report.start_ns) if t["name"] not in taken]
 
+    iterations = rows[table.kind[rows] == ITERATION]
+    iterations = iterations[np.argsort(table.start_ns[iterations], kind="stable")]
+    overlap_ns = iteration_intervals(table, iterations)[0] - table.start_ns[iterations]
+    prefills = np.stack((*prefill_of(table, iterations), overlap_ns), axis=1).clip(0)
+    key = [(str(label), names.colour(label)) for label in names.leading if label in drawn]
+
     def blocked_share(row: int) -> float:
+        if row in choice.generations:
+            return choice.generations[row].waited_share
         return float(waits[row]["explained_ns"] / max(1, table.total_ns[row])) if row in waits else 0.0
 
     return {
         "labels": {code: (str(table.labels[code]), names.colour(table.labels[code])) for code in sorted(labels)},
-        "key": [(str(label), names.colour(label)) for label in names.leading if label in drawn],
+        "key": [*key, ("prefill", "prefill")] if prefills[:, 1].any() else key,
         "results": RESULTS,
         "tasks": {
             "row": rows.tolist(),
@@ -212,7 +229,9 @@ def timeline(report: Report, table: Table, names: Names, wanted: Sequence[int], 
         "slowest": choice.slowest,
         "opening": max(filter(blocked_share, wanted), key=blocked_share, default=None),
         "waits": waits,
+        "generations": {row: story.data(bar_of) for row, story in choice.generations.items()},
+        "prefills": dict(zip(iterations.tolist(), prefills.tolist(), strict=True)),
         "whole": choice.whole and [(a - report.start_ns, b - report.start_ns) for a, b in choice.whole],
-        "execs_in_all": int(exec_of.max()) + 1,
+        "execs_in_all": int(np.count_nonzero(np.bincount(exec_of + 1)[1:])),
         "sampled": report.estimated,
     }

@@ -1,4 +1,4 @@
-// Latency and queue depth, drawn by uPlot.
+// Latency, queue depth and batch size, drawn by uPlot.
 
 const CHART_HEIGHT = 210;
 const WHOLE_STEPS = [...Array(19).keys()].flatMap((power) => [1, 2, 5].map((step) => step * 10 ** power));
@@ -89,18 +89,27 @@ function latencyCharts({ bin_ns, middles, choices }) {
   });
 }
 
-function depthChart({ bin_ns, queues }) {
-  const times = queues[0].peaks.map((_, bin) => bin * bin_ns);
+// Each of `series` has a name and a colour, and a column with a value for each step of time.
+function stepChart(id, bin_ns, series, columns) {
+  const closed = columns.map((column) => [...column, column.at(-1)]); // or the last step would have no width
+  const times = closed[0].map((_, bin) => bin * bin_ns);
   const area = ({ name, colour }) => {
     const fill = () => theme.colour(colour, 0.14);
-    return line(name, colour, amount, { fill, width: 1.25, paths: uPlot.paths.stepped({ align: 1 }) });
+    return line(name, colour, amount, { fill, width: 1.25, paths: uPlot.paths.stepped({ align: 1, alignGaps: 1 }) });
   };
   chart(
-    "depth",
-    { scales: { x: { time: false }, y: fromZero }, axes: [timeAxis(), countAxis()], series: [timeSeries(bin_ns), ...queues.map(area)] },
-    [times, ...queues.map(({ peaks }) => peaks)],
+    id,
+    { scales: { x: { time: false }, y: fromZero }, axes: [timeAxis(), countAxis()], series: [timeSeries(bin_ns), ...series.map(area)] },
+    [times, ...closed],
   );
 }
 
 if (data.latency) latencyCharts(data.latency);
-if (data.depth) depthChart(data.depth);
+if (data.depth) {
+  const { bin_ns, queues } = data.depth;
+  stepChart("depth", bin_ns, queues, queues.map(({ peaks }) => peaks));
+}
+if (data.batch_size) {
+  const { bin_ns, engines } = data.batch_size;
+  stepChart("batch-size", bin_ns, engines, engines.map(({ sizes }) => sizes));
+}

@@ -22,7 +22,7 @@ function select(task) {
 function visit(task) {
   select(task);
   view.show(task.start - task.total * 0.25, task.start + task.total * 1.15);
-  const track = tracks.find(({ bars }) => bars.some(({ id }) => id === task.bar));
+  const track = tracks.find(({ bars }) => bars.some(({ id }) => id === task.bar || view.own.has(id)));
   const y = (track?.top ?? HEAD) - frame.scrollTop;
   if (y < HEAD || y > frame.clientHeight - 30) frame.scrollTop += y - HEAD;
   const [list, button] = [byId("slowest"), slowButtons.get(task)];

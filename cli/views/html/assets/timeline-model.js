@@ -6,13 +6,15 @@ Object.assign(BEFORE, { gpu_wait: BEFORE.exec, gpu: [...BEFORE.exec, "gpu_wait"]
 const WAIT_ON = { exec: "queue", gpu: "gpu_wait" }; // by a track's phase
 const SHORTEST_VIEW_NS = 100;
 
-const { labels, waits, whole } = data.timeline;
+const { labels, waits, whole, generations, prefills } = data.timeline;
 
 // In the columns, -1 is what was not measured.
 const tasks = new Map(
   data.timeline.tasks.row.map((row, at) => {
     const task = Object.fromEntries(Object.entries(data.timeline.tasks).map(([name, column]) => [name, column[at]]));
     [task.name, task.colour] = labels[task.label];
+    task.generation = generations[row];
+    task.prefill = prefills[row]; // of an iteration: its prefilling tasks, their time, and its overlap with the last
     return [row, task];
   }),
 );
@@ -31,7 +33,10 @@ const tracks = data.timeline.tracks.map(({ name, phase, execs, levels }) => ({
     const task = tasks.get(data.timeline.execs.row[id]);
     const [label, colour] = labels[data.timeline.execs.label[id]];
     const [start, end] = interval(task, phase);
-    return { id, task, start, end, colour, level: levels[at], text: task.batch > 1 ? `${label} ×${task.batch}` : label };
+    // The recording has how long the prefills took, and not when, so they come first once the last iteration is over.
+    const [, prefillNs, overlap] = task.prefill ?? [0, 0, 0];
+    const prefill = [Math.max(start, task.start + overlap), Math.min(end, task.start + overlap + prefillNs)];
+    return { id, task, start, end, prefill, colour, level: levels[at], text: task.batch > 1 ? `${label} ×${task.batch}` : label };
   }),
 }));
 
@@ -46,6 +51,8 @@ const view = {
   to: extent[1],
   selected: null,
   lit: {}, // by the phase of the wait, the ids of the bars that the selected task waited behind
+  own: new Set(), // the ids of the selected generation's iterations
+  heldUp: new Set(), // and of those that held it up
 
   get length() {
     return this.to - this.from;
@@ -70,5 +77,7 @@ const view = {
   select(task) {
     this.selected = task;
     this.lit = Object.fromEntries(Object.entries(waits[task?.row]?.lit ?? {}).map(([wait, ids]) => [wait, new Set(ids)]));
+    const inRuns = (runs = []) => new Set(runs.flatMap(([first, last]) => Array.from({ length: last - first + 1 }, (_, at) => first + at)));
+    [this.own, this.heldUp] = [inRuns(task?.generation?.own), inRuns(task?.generation?.waited_for)];
   },
 };

@@ -77,12 +77,19 @@ function paintIncomplete(project, height) {
   pen.restore();
 }
 
-function paintBar(bar, track, [x, width], y) {
+function paintBar(bar, track, [x, width], y, project) {
   const height = track.step - 2;
   const own = view.selected?.bar === bar.id;
-  const lit = view.lit[WAIT_ON[track.phase]]?.has(bar.id);
-  const faded = view.selected && !own && !lit;
-  fill(theme.colour(bar.colour, faded ? 0.22 : 1), x, y, width > 3 ? width - 0.75 : width, height);
+  const lit = view.lit[WAIT_ON[track.phase]]?.has(bar.id) || view.heldUp.has(bar.id);
+  const faded = view.selected && !own && !lit && !view.own.has(bar.id);
+  const inside = width > 3 ? width - 0.75 : width;
+  fill(theme.colour(bar.colour, faded ? 0.22 : 1), x, y, inside, height);
+  const prefill = bar.prefill[1] > bar.prefill[0] && project(...bar.prefill);
+  if (prefill) {
+    const part = [prefill[0], y, Math.min(prefill[1], x + inside - prefill[0]), height];
+    pen.clearRect(...part); // or a faded bar would show through
+    fill(theme.colour("prefill", faded ? 0.22 : 1), ...part);
+  }
   if (own || (lit && width > 4)) {
     pen.strokeStyle = theme.colour(own ? "text" : WAIT_ON[track.phase]);
     pen.lineWidth = 2;
@@ -110,7 +117,7 @@ function paintTrack(track, project) {
   for (const bar of track.bars) {
     const place = project(bar.start, bar.end);
     if (!place) continue;
-    const paint = () => paintBar(bar, track, place, top + PADDING + 1 + bar.level * track.step);
+    const paint = () => paintBar(bar, track, place, top + PADDING + 1 + bar.level * track.step, project);
     if (bar.id === view.selected?.bar) last = paint;
     else paint();
   }
@@ -141,6 +148,11 @@ function paintRequest(task, project) {
     write(text, theme.colour({ exec: "card", async: "text" }[phase] ?? "ink"), x + 5, y + 9, width - 8);
     targets.push({ x, y, width, height: 18, task, text: () => text });
   }
+  const firstToken = task?.generation?.first_token;
+  const mark = firstToken != null && project(task.start + firstToken, task.start + firstToken);
+  if (!mark) return;
+  fill(theme.colour("danger"), mark[0] - 1, top + 14, 3, 9); // under the text of the phases
+  targets.push({ x: mark[0] - 3, y: top - 3, width: 6, height: 24, task, text: () => `first token after ${duration(firstToken)}` });
 }
 
 function paint() {

@@ -54,6 +54,32 @@ function explainWait(task) {
   ];
 }
 
+function explainGeneration({ total, generation }) {
+  const { iterations, tokens, first_token, longest_gap, gap_causes, causes } = generation;
+  const divided = (title, shares, ns) => [
+    element("h3", {}, title),
+    element("ul", { className: "meters" }, ...shares.map(([text, own, share]) => meter(text, own ? "exec" : "queue", share * ns, ns))),
+  ];
+  const facts = [
+    `Iterations: ${amount(iterations)}.`,
+    tokens !== null && `Tokens: ${amount(tokens)}.`,
+    first_token !== null && `The first came after ${duration(first_token)}.`,
+  ];
+  return [
+    note(facts.filter(Boolean).join(" ")),
+    ...divided("Where its time went", causes, total),
+    ...(longest_gap ? divided(`Its longest gap between tokens, of ${duration(longest_gap)}`, gap_causes, longest_gap) : []),
+  ];
+}
+
+function explain(task) {
+  if (task.generation) return explainGeneration(task);
+  if (!task.prefill) return explainWait(task);
+  const [prefilling, ns] = task.prefill;
+  const prefill = prefilling ? `${amount(prefilling)} in prefill, which took ${duration(ns)}` : "none in prefill";
+  return [note(`An iteration of ${amount(task.batch)} ${task.batch === 1 ? "task" : "tasks"}: ${prefill}.`)];
+}
+
 function describe(task) {
   // Of the list's buttons only one is a tab stop; the arrow keys reach the rest.
   const stop = slowButtons.has(task) ? task : slowest[0];
@@ -63,12 +89,12 @@ function describe(task) {
   }
   if (!task) return byId("request").replaceChildren(note("Select a task to see what it waited behind."));
   const result = data.timeline.results[task.result];
-  const facts = [task.batch > 1 && `in a batch of ${task.batch}`, !["ok", "unknown"].includes(result) && result];
+  const facts = [task.batch > 1 && !task.prefill && `in a batch of ${task.batch}`, !["ok", "unknown"].includes(result) && result];
   const phases = PHASES.filter((phase) => task[phase] >= 0);
   byId("request").replaceChildren(
     element("h3", {}, swatch(task.colour), [`${task.name} took ${duration(task.total)}`, ...facts.filter(Boolean)].join(", ")),
     element("ul", { className: "key" }, ...phases.map((phase) => element("li", {}, swatch(phase), `${phase} ${duration(task[phase])}`))),
-    ...explainWait(task),
+    ...explain(task),
     note(element("code", {}, `gputrace report PATH --trace-id ${task.trace}`)),
   );
 }
