@@ -77,12 +77,15 @@ def shares_of(times: Mapping[Cause, float], total_ns: float) -> tuple[Share, ...
     times = {cause: time for cause, time in times.items() if time > total_ns * _ROUNDING}
     for cause in sorted(times, key=lambda cause: (-times[cause], cause.where or "")):
         alike[_subject(cause.kind, cause.name)].append(cause)
-    whole, shares = sum(times.values()), []
-    for causes in alike.values():
+    whole, shares, merged = sum(times.values()), [], list(alike.values())
+    for causes in alike.values():  # one size of prompt that has most of the time must not take that of the others
+        if causes[0].kind == "prefill" and causes[1:] and 2 * times[causes[0]] >= sum(map(times.__getitem__, causes)):
+            merged.append([causes.pop(0)])
+    for causes in merged:
         time, guessed = sum(times[each] for each in causes), sum(times[each] for each in causes if each.inferred)
         where = next((each.where for each in causes if each.where), None)
         kind, name, _, _ = causes[0]
-        if kind == "prefill" and 2 * times[causes[0]] < time:  # no one size stands for them
+        if kind == "prefill" and len(causes) > 1:
             name = prefill_parts(name)[0]
         shares.append(Share(kind, name, where, round(time / whole, 12), guessed >= time / 2))
     shares.sort(key=lambda each: (-each.share, each.kind, each.name or ""))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from gputrace.analysis.cause_words import because
+from gputrace.analysis.cause_words import because, cause_name
 from gputrace.analysis.groups import Group
 from gputrace.analysis.table.table import ABSENT, Table
 from gputrace.analysis.tail import Blocker, Tail
@@ -59,7 +59,9 @@ def _unexplained(table: Table, tail: Tail) -> str:
 
 def tail_sentence(table: Table, group: Group) -> str:
     tail, cause = group.tail, group.tail.causes[0]
-    if cause.kind in ("gc", "compile", "prefill"):
+    if cause.kind == "prefill":
+        return f"The slowest 1% of {group.name} lost {percent(cause.share)} of their time to {cause_name(cause)}."
+    if cause.kind in ("gc", "compile"):
         return f"The slowest 1% of {group.name} lost {percent(cause.share)} of their time because {because(cause)}."
     sentence = f"The slowest 1% of {group.name} spent {percent(tail.share)} of their time {_PHASE_WORDS[tail.phase]}"
     if cause.kind == "batching" and tail.phase == "queue":

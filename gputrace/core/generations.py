@@ -12,7 +12,7 @@ from gputrace.schema.token_gaps import GapHistogram, LongGap
 
 CHUNK = 128  # token times that go to the writer together
 _MOST_CHUNKS = 3
-_MOST_SPILLED_GAPS = 16
+_MOST_SPILLED_GAPS = 128
 _MOST_ENGINES = 256
 
 pending_iterations: dict[Any, None] = {}  # the spans of those that are open on the host or on the device

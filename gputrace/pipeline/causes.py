@@ -21,7 +21,7 @@ from gputrace.schema.causes import UNKNOWN, Cause, task_name
 from gputrace.schema.record import Record
 
 if TYPE_CHECKING:
-    from gputrace.pipeline.generations import Summary
+    from gputrace.pipeline.generations import GenerationSummary
     from gputrace.probes.watchdog import Watchdog
 
 SLOW_NS = 20_000_000
@@ -191,7 +191,7 @@ def times_of_task(task: Record) -> dict[Cause, int]:
     }
 
 
-def _times_of_generation(record: Record, summary: Summary) -> dict[Cause, int]:
+def _times_of_generation(record: Record, summary: GenerationSummary) -> dict[Cause, int]:
     """Its engine explains all its time, but for the wait of a task that has an exec of its own."""
     times = Counter(summary.wait_times) + Counter(summary.run_times)
     if (left_ns := record.total_ns - times.total()) > 0:

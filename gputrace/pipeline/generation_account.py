@@ -24,7 +24,7 @@ Observed = Callable[[int, int, Engine | None], tuple[list[Claim], list[Claim]]]
 
 
 @dataclass(slots=True)
-class Run:
+class MemberRun:
     """The iterations in a row of which a generation was a member."""
 
     series: Series
@@ -47,7 +47,7 @@ class Account:
         self.is_hosted = self._has_own_exec  # until an iteration runs outside its exec
         self.is_sampled = self.is_recomputing = False
         self.engine: Engine | None = None
-        self.runs: list[Run] = []
+        self.runs: list[MemberRun] = []
         self.periods: list[Period] = []  # on the monotonic clock
         self.iterations, self.busy_ns, self.device_ns = 0, 0.0, 0.0
         self.device: Times | None = None  # of any of its iterations
@@ -75,7 +75,7 @@ class Account:
         if len(self.runs) >= _MOST_RUNS:
             self.advance(start_ns)
             self.runs = [run for at, run in enumerate(self.runs) if run.end_ns is None or at >= _MOST_RUNS // 2]
-        self.runs.append(Run(series, start_ns, None, (series.count, series.busy_ns, series.device_ns)))
+        self.runs.append(MemberRun(series, start_ns, None, (series.count, series.busy_ns, series.device_ns)))
         self.note_period(iteration, only_prefill=False)
 
     def leave(self, series: Series) -> None:
@@ -106,7 +106,7 @@ class Account:
 
     def add_tokens(self, times_ns: list[int], keeps_stalls: bool) -> None:
         """Account for the gaps between these times, which follow those given before."""
-        self.advance(times_ns[0])
+        self.gaps.usual_causes = add_times(self.gaps.usual_causes, self.advance(times_ns[0]))  # of spilled gaps
         is_next = self.cursor_ns == times_ns[0]
         usual = self.advance(times_ns[-1]) if is_next else self.divide(times_ns[0], times_ns[-1])
         for gap in self.gaps.add(times_ns):
@@ -115,10 +115,11 @@ class Account:
         self.gaps.usual_causes = add_times(self.gaps.usual_causes, usual)
 
     def add_spilled(self, gaps: GapHistogram, longest: list[LongGap], keeps_stalls: bool) -> None:
-        """Add the gaps that the program summed up itself. Only the longest get causes."""
+        """Add the gaps that the program summed up itself. Of the long ones, only the longest get causes."""
         self.gaps.merge(gaps)
         for gap in longest:
-            self._explain(gap, self.divide(gap.start_ns, gap.end_ns), keeps_stalls)
+            times = self.divide(gap.start_ns, gap.end_ns)
+            self.gaps.usual_causes = add_times(self.gaps.usual_causes, times, -self._explain(gap, times, keeps_stalls))
 
     def _explain(self, gap: LongGap, times: dict[Cause, int], keeps_stalls: bool) -> float:
         if keeps_stalls:

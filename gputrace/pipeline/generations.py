@@ -29,7 +29,7 @@ _TOKENS_FOLLOW_NS = 1_000_000  # an engine notes the tokens of one iteration wit
 _NOTHING: tuple[list[Claim], list[Claim]] = [], []
 
 
-class Summary(NamedTuple):
+class GenerationSummary(NamedTuple):
     """What a generation's record needs. `keep_slow` may ask for that long after its end."""
 
     iterations: int
@@ -89,6 +89,7 @@ class Generations:
         account, chunks = self._account_of(span), generation_of(span).chunks
         if account.engine is not None:
             self.engines.decide(account.engine, until_ns + _TOKENS_FOLLOW_NS)
+        account.advance(generation_of(span).first_token() or 0)
         while True:
             try:
                 if chunks[0][-1] > until_ns:
@@ -114,7 +115,7 @@ class Generations:
             span.completed_ns = min(account.host_end_ns or end_ns, end_ns)
         gaps, device = account.gaps.to_text(), account.device
         has_tokens = generation.tokens or (account.engine is not None and account.engine.has_tokens)
-        generation.summary = Summary(
+        generation.summary = GenerationSummary(
             iterations=account.iterations,
             tokens=generation.tokens if has_tokens else None,
             first_token_ns=generation.first_token(),
@@ -160,7 +161,7 @@ def _settled(claims: list[Claim], start_ns: int, end_ns: int) -> list[Claim]:
     return [claim for claim in settle(claims, start_ns, end_ns) if claim.rank != Rank.SERVER] if claims else []
 
 
-def add_to_record(record: Record, span: Span, summary: Summary, start_ns: int) -> None:
+def add_to_record(record: Record, span: Span, summary: GenerationSummary, start_ns: int) -> None:
     """Give a generation's record its figures. `start_ns` is the record's start on the monotonic clock."""
     record.iterations, record.output_tokens = summary.iterations or None, summary.tokens
     record.token_gap_max_ns, record.token_gaps = summary.longest_gap_ns, summary.gaps
