@@ -141,5 +141,4 @@ def buckets_of(text: str) -> list[Bucket]:
 
 def totals_of(text: str) -> list[tuple[int, int]]:
     """The count and the sum of each bucket in the result of `to_text`, without the cost of dividing its causes."""
-    _, _, usual, long = json.loads(text)
-    return [(bucket[0], bucket[1]) for bucket in usual + long]
+    return [(count, sum_ns) for _, totals in json.loads(text)[1] for count, sum_ns in totals]
