@@ -17,6 +17,7 @@ NAMES = (
     "kill_lag",
     "watchdog",
     "report",
+    "ranks",
     "triton_read",
     "views",
     "diff_noise",

@@ -10,16 +10,12 @@ from gputrace.analysis.report import Report
 from gputrace.analysis.table.table import shorten
 from gputrace.analysis.wording import counted, duration, percent
 
+from .rows import say_hidden
 from .terminal import Terminal, TextColumn
 
 MOST_RANKS = 8
 _MOST_CAUSES = 4
 _WORTH_A_ROW = 0.02
-
-
-def _more(terminal: Terminal, count: int, shown: int) -> None:
-    if count > shown:
-        terminal.line(f"... and {count - shown:,} more", "dim")
 
 
 def _leading(causes: Sequence[Share]) -> str:
@@ -28,6 +24,16 @@ def _leading(causes: Sequence[Share]) -> str:
 
 def _measured(*columns: TextColumn) -> list[TextColumn]:
     return [column for column in columns if not column.is_empty]
+
+
+def print_job_profile(terminal: Terminal, report: Report) -> None:
+    """The opening of a report on the kernels of several ranks, whose tables by label would mix the ranks together."""
+    counts = f"{counted(report.tasks, 'task')} on {counted(len(report.ranks), 'rank')}"
+    terminal.sentence(f"gputrace: {counts}, over {duration(report.end_ns - report.start_ns)}", "bold")
+    for warning in report.warnings:
+        terminal.sentence(f"Warning: {warning}", "yellow")
+    for note in (*report.notes, "`gputrace report --rows N` lists the tasks by label."):
+        terminal.sentence(note, "dim")
 
 
 def print_ranks(terminal: Terminal, report: Report, most: int = MOST_RANKS) -> None:
@@ -53,7 +59,7 @@ def print_ranks(terminal: Terminal, report: Report, most: int = MOST_RANKS) -> N
     of_idle = [_leading(device.idle_causes if device else ()) for device in devices]
     causes = _measured(of_steps, TextColumn("most of the idle time", of_idle, left=True))
     names = TextColumn("rank", [f"{rank.rank}{' (late)' * (rank.rank == late)}" for rank in ranks], left=True)
-    terminal.heading("Ranks (one that waits for another counts that as time in collectives, or on its GPU)")
+    terminal.heading("Ranks (time in collectives, and a busy GPU, include waiting for other ranks)")
     terminal.table([names], figures, causes)
     if more := len(report.ranks) - len(ranks):
         terminal.sentence(f"... and {counted(more, 'more rank')}; `gputrace report --rows N` shows more.", "dim")
@@ -88,7 +94,7 @@ def _print_idle(terminal: Terminal, devices: Sequence[DeviceDetail], most: int) 
     ]
     names = _names([device for device, _ in rows], devices)
     terminal.table([names], [*figures, TextColumn("cause", causes, left=True)])
-    _more(terminal, len(idle), most)
+    say_hidden(terminal, len(idle), most)
 
 
 def _print_streams(terminal: Terminal, devices: Sequence[DeviceDetail], most: int) -> None:
@@ -104,7 +110,7 @@ def _print_streams(terminal: Terminal, devices: Sequence[DeviceDetail], most: in
         TextColumn("mostly", [use.role if device.kernels else str(use.work) for device, use in shown], left=True),
     ]
     terminal.table([names, streams], figures)
-    _more(terminal, len(rows), most)
+    say_hidden(terminal, len(rows), most)
 
 
 def _print_overlap(terminal: Terminal, devices: Sequence[DeviceDetail]) -> None:
@@ -129,7 +135,7 @@ def _print_named(terminal: Terminal, title: str, times: Sequence[NamedTime], mos
         TextColumn("share", [percent(each.share) for each in shown]),
     ]
     terminal.table([TextColumn(title, [shorten(each.name or "-") for each in shown], left=True)], figures)
-    _more(terminal, len(times), most)
+    say_hidden(terminal, len(times), most)
 
 
 def print_device_details(terminal: Terminal, report: Report, most: int) -> None:

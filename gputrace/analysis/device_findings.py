@@ -17,7 +17,7 @@ _IDLE = 0.3
 _RESTING = 0.1  # of the time: a host that was in nothing traced for longer may have had nothing to do
 _LOADED, _WORTH_HIDING, _HIDDEN = 0.75, 0.2, 0.1
 _MOST_NAMED = 4
-_CALM_KERNELS = "Nothing stands out: idle time, copies and collectives each leave most of the time to compute."
+_CALM_KERNELS = "Nothing stands out: no device was idle for long, or held up by copies or collectives."
 
 
 class _Verdict(NamedTuple):
@@ -56,7 +56,7 @@ def _idle(device: DeviceDetail) -> Iterator[_Verdict]:
 
 def _exposed(device: DeviceDetail) -> Iterator[_Verdict]:
     """Copies and collectives that kept compute waiting."""
-    if not (overlap := device.overlap) or not overlap.compute_ns or not device.span_ns:
+    if not (overlap := device.overlap) or (overlap.inferred and not overlap.compute_ns) or not device.span_ns:
         return
     copy, hidden, compute = (
         time_ns / device.span_ns for time_ns in (overlap.copy_ns, overlap.copy_hidden_ns, overlap.compute_ns)
@@ -100,13 +100,13 @@ def _verdicts(devices: Sequence[DeviceDetail]) -> list[_Verdict]:
     return sorted(found, key=lambda verdict: verdict.lost)
 
 
-def _about_straggler(late: Straggler) -> tuple[str, str | None]:
+def _about_straggler(late: Straggler, is_sample: bool) -> tuple[str, str | None]:
     """The finding's text, and the advice."""
     steps, cause, advice = late.steps or 1, late.cause, None
     where = "on their streams (inferred from their longer device times)" if late.inferred else "in collectives"
-    each = f" in each of {counted(steps, 'step')}" if late.steps else ""
+    each = f" in each of {counted(steps, 'sampled step' if is_sample else 'step')}" if late.steps else ""
     text = (
-        f"Rank {late.rank} is the straggler: the others wait for it {where}, typically "
+        f"Rank {late.rank} is the straggler: the others wait for it {where}, about "
         f"{duration(late.late_ns / steps)}{each}, or {percent(late.share)} of the time."
     )
     more = f"{duration(late.cause_ns / steps)} more{' of each step' * bool(late.steps)} than they do"
@@ -141,7 +141,7 @@ def with_devices(
     """Add the findings on devices and ranks to an explanation."""
     if straggler:
         # All else that could be said mixes the late rank's figures with those of its victims.
-        text, advice = _about_straggler(straggler)
+        text, advice = _about_straggler(straggler, table.weighted)
         return Explanation((), advice, (Finding("straggler", text, straggler.rank),))
     if table.dropped:  # work that was lost would look like idle time
         return explanation

@@ -1,6 +1,6 @@
 """The words for what a host did while its device was idle, or while other ranks waited for it."""
 
-from gputrace.analysis.cause_words import at_place, cause_name
+from gputrace.analysis.cause_words import advice, at_place, cause_name
 from gputrace.analysis.causes import Share
 from gputrace.analysis.table.table import shorten
 from gputrace.analysis.wording import percent
@@ -22,12 +22,9 @@ _DOING = {
 }
 _LAUNCHES = "use larger batches, torch.compile or CUDA graphs, as the host launches work more slowly than it runs."
 _ADVICE = {
-    "data": "give the DataLoader more workers (num_workers) and pin_memory=True, or prepare the samples beforehand.",
     "forward": _LAUNCHES,
     "backward": _LAUNCHES,
     "optimizer": "use a fused optimizer (fused=True), or accumulate gradients over more batches.",
-    "checkpoint": "save less often, or in the background (torch.distributed.checkpoint.async_save).",
-    "evaluation": "evaluate less often, or on less data.",
     "gc": "call gc.freeze() before the loop, and collect at the same step on every rank.",
     "compile": "pad the inputs to a few fixed shapes, or make the shape dynamic.",
     "work": "do that on another thread or process, a batch ahead of the device.",
@@ -39,7 +36,7 @@ def idle_name(cause: Share) -> str:
     """A cause in a few words, such as `in decode`."""
     if cause.kind in _CELLS and cause.name:
         return f"{_CELLS[cause.kind]} {shorten(cause.name)}"
-    return cause_name(cause)
+    return "collectives" if cause.kind == "collective" else cause_name(cause)
 
 
 def idle_cell(cause: Share) -> str:
@@ -58,4 +55,4 @@ def doing(cause: Share) -> str:
 
 
 def idle_advice(cause: Share) -> str | None:
-    return _ADVICE.get(cause.kind)
+    return advice(cause) if cause.kind in ("data", "checkpoint", "evaluation") else _ADVICE.get(cause.kind)

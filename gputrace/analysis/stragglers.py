@@ -18,6 +18,7 @@ from gputrace.analysis.table.table import ABSENT, TASK, Floats, Ints, Table
 from gputrace.schema.causes import STEP_PARTS
 
 _FEWEST_STEPS = 4  # after the first, which each rank begins when it is ready
+_FEWEST_SAMPLED = 10
 _COSTLY = 0.1  # of the time
 _NOTICEABLE_NS = 500_000  # for each step
 _ONE_SIDED = 0.7  # the net lateness, as a part of all the differences either way
@@ -92,6 +93,9 @@ def _common_steps(table: Table, ranks: Sequence[RankRow]) -> Ints:
         own = own[np.lexsort((table.start_ns[own], table.step_number[own], table.label[own]))]
         rows.append(own)
         keys.append(table.label[own].astype(np.int64) << 40 | table.step_number[own])
+    if table.weighted:  # each rank has sampled other steps, so as many of each one's are compared, from all of its run
+        fewest = min(map(len, rows))
+        return np.array([own[np.arange(fewest) * len(own) // max(1, fewest)] for own in rows])
     wanted, counts = np.unique(keys[0], return_counts=True)
     for each in keys[1:]:  # a number repeats where a job was restarted
         same = np.searchsorted(each, wanted, "right") - np.searchsorted(each, wanted) == counts
@@ -117,7 +121,7 @@ def _device_times(causes: Causes, steps: Ints) -> tuple[Floats, Floats]:
 def _among_steps(causes: Causes, ranks: Sequence[RankRow]) -> Straggler | None:
     table, stored = causes.table, causes.table.stored
     steps = _common_steps(table, ranks)
-    if (count := steps.shape[1]) < _FEWEST_STEPS:
+    if (count := steps.shape[1]) < (_FEWEST_SAMPLED if table.weighted else _FEWEST_STEPS):
         return None
     lengths = table.total_ns[steps].sum(axis=1)
     total_ns = float(np.median(lengths))
