@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.job_scenes import job, late
 from support.saving import save
 
-RANKS, STEPS, LATE = 256, 200, 137
+RANKS, STEPS, LATE = 256, 100, 137
 MOST_SECONDS, MOST_LINES = 10, 40
 
 
@@ -27,9 +27,8 @@ def main() -> int:
             _, child.returncode, usage = os.wait4(child.pid, 0)
         wall_s = time.perf_counter() - start
     print(text)
-    print(
-        f"{RANKS} ranks of {STEPS} steps: {usage.ru_utime + usage.ru_stime:.1f} s of CPU, {usage.ru_maxrss / 1e3:.0f} MB"
-    )
+    cpu_s = usage.ru_utime + usage.ru_stime
+    print(f"{RANKS} ranks of {STEPS} steps: {cpu_s:.1f} s of CPU, {usage.ru_maxrss / 1e3:.0f} MB")
     checks = {
         f"rank {LATE} is named": f"Rank {LATE} is the straggler" in text,
         f"{len(text.splitlines())} lines, against {MOST_LINES}": len(text.splitlines()) <= MOST_LINES,

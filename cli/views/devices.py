@@ -22,6 +22,10 @@ def _leading(causes: Sequence[Share]) -> str:
     return idle_cell(causes[0]) if causes else "-"
 
 
+def _is_idle(device: DeviceDetail) -> bool:
+    return (device.idle_share or 0) >= _WORTH_A_ROW
+
+
 def _measured(*columns: TextColumn) -> list[TextColumn]:
     return [column for column in columns if not column.is_empty]
 
@@ -56,7 +60,7 @@ def print_ranks(terminal: Terminal, report: Report, most: int = MOST_RANKS) -> N
         TextColumn("GPU idle", [percent(device.idle_share if device else None) for device in devices]),
     )
     of_steps = TextColumn("most of its steps", [_leading(rank.causes) for rank in ranks], left=True)
-    of_idle = [_leading(device.idle_causes if device else ()) for device in devices]
+    of_idle = [_leading(device.idle_causes if device and _is_idle(device) else ()) for device in devices]
     causes = _measured(of_steps, TextColumn("most of the idle time", of_idle, left=True))
     names = TextColumn("rank", [f"{rank.rank}{' (late)' * (rank.rank == late)}" for rank in ranks], left=True)
     terminal.heading("Ranks (time in collectives, and a busy GPU, include waiting for other ranks)")
@@ -76,7 +80,7 @@ def _names(devices: Sequence[DeviceDetail], among: Sequence[DeviceDetail]) -> Te
 
 
 def _print_idle(terminal: Terminal, devices: Sequence[DeviceDetail], most: int) -> None:
-    idle = [device for device in devices if (device.idle_share or 0) >= _WORTH_A_ROW]
+    idle = [device for device in devices if _is_idle(device)]
     each = max(1, min(_MOST_CAUSES, most // max(1, len(idle))))
     rows = [
         (device, cause)

@@ -85,7 +85,7 @@ def overlap_of(table: Table, timed: Ints, roles: Ints, period: tuple[int, int]) 
 
 
 def host_paced_share(table: Table, timed: Ints) -> float:
-    """The part of the stream time in calls whose work ended as they returned, so that the host may have set its pace."""
+    """The part of the stream time in calls whose work ended as they returned: the host may have set its pace."""
     timed = timed[table.kernel[timed] == ABSENT]
     spent = table.phase_ns["gpu"][timed]
     paced: Mask = table.spent_ns("gpu_wait", timed) + spent - table.spent_ns("exec", timed) <= _PACED * spent

@@ -5,7 +5,7 @@ from gputrace.analysis.causes import Share
 from gputrace.analysis.table.table import shorten
 from gputrace.analysis.wording import percent
 
-_CELLS = {"work": "in", "code": "code", "device": "waiting for"}
+_CELLS = {"work": "in", "device": "waiting for"}
 _DOING = {
     "data": "waiting for data",
     "forward": "in forward",
