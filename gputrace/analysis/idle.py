@@ -148,7 +148,7 @@ def explain_idleness(causes: Causes, timed: Ints, host_rows: Ints, period: tuple
     del start, end
     times: defaultdict[Cause, float] = defaultdict(float)
     times[_UNTRACED_WORK] = active.total_ns - (period[1] - period[0] - idle_ns)
-    times[UNKNOWN] = 0
+    times[UNKNOWN] = idle_ns  # `shares_of` works out the real length; this keeps one unit's line off all of it
     spans = _host_spans(causes, host_rows, active)
     _add_named(times, table, spans)
     _add_units(times, table, spans)

@@ -145,6 +145,9 @@ def _among_steps(causes: Causes, ranks: Sequence[RankRow]) -> Straggler | None:
     cause, cause_ns = _excess(times, found)
     if cause is None:
         cause, cause_ns = _excess([{_named(COMPUTING): float(own.sum())} for own in forward], found)
+    # A rank with less to do also has short device times, and then waits in a collective outside its passes.
+    if waits is not blocked and (cause is None or cause.kind == "unknown"):
+        return None
     also = tuple(ranks[at].rank for at in found.also)
     share = min(1.0, found.late_ns / total_ns)
     return Straggler(ranks[found.at].rank, also, found.late_ns, share, count, waits is not blocked, cause, cause_ns)

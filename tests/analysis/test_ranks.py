@@ -34,6 +34,13 @@ def independent():
     return [record for rank, each in enumerate(work) for record in loop(*each, rank=rank)]
 
 
+def waiting_after_backward():
+    """The rank with less to do waits on its stream, in a collective that is not traced."""
+    host = {"forward": 1, "backward": 1, "device": 38}
+    device = [{"forward": (0, 5), "backward": (5, n)} for n in (10, 35)]
+    return [record for rank in (0, 1) for record in loop(host, device[rank], rank=rank)]
+
+
 BALANCED = {
     "equal ranks": lambda: job(4, late(None)),
     "noise": lambda: job(2, late(None, jitter=40)),
@@ -42,12 +49,13 @@ BALANCED = {
     "a late start": lambda: job(2, lambda rank, number: 5000 * (rank == number == 1)),
     "one hiccup": lambda: job(2, lambda rank, number: 500 * (rank == 1 and number == 9)),
     "one early rank": lambda: job(4, lambda rank, number: 20 * (rank > 0)),
+    "a victim with short passes": waiting_after_backward,
     "ranks that never meet": independent,
 }
 
 
 @pytest.mark.parametrize("case", BALANCED)
-def test_a_balanced_job_has_no_straggler(report, case):
+def test_no_rank_is_blamed_without_proof(report, case):
     assert stragglers(report(list(BALANCED[case]()), "--json")) == []
 
 

@@ -1,0 +1,34 @@
+"""Idle devices and late ranks, in real GPU traces and in programs that run."""
+
+import json
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.full
+
+
+@pytest.mark.parametrize(("job", "late"), [("dlrm", [7]), ("two", [])])
+def test_real_ranks_have_their_true_figures(gputrace_command, shared, job, late):
+    folder = shared / "data" / "ranks"
+    truth = [each for each in json.loads((folder / "truth.json").read_text())[job].values() if "rank" in each]
+    found = gputrace_command("report", folder / job, "--json")
+    assert [finding["rank"] for finding in found["findings"] if finding["kind"] == "straggler"] == late
+    assert found["tasks"] == sum(each["work"] for each in truth)
+    assert [(rank["rank"], rank["collective_ns"], rank["device_busy_ns"]) for rank in found["ranks"]] == [
+        (each["rank"], each["collective_ns"], sum(each["busy_ns"].values())) for each in truth
+    ]
+    for device in found["devices"]:
+        own = truth[device["ranks"][0]]
+        assert device["busy_ns"] == sum(own["busy_ns"].values())
+        assert sum(kernel["gpu_ns"] for kernel in device["kernels"]) == own["work_ns"]
+        assert sum(cause["share"] for cause in device["idle_causes"]) == pytest.approx(1)
+    assert "workers" not in gputrace_command("report", folder / job)
+
+
+def test_a_slow_copy_on_a_simulated_driver_is_named(cli, shared, tmp_path):
+    cli("run", "-o", tmp_path / "out", "--", sys.executable, shared / "workloads/training/sim_pipeline.py", "copy")
+    found = json.loads(cli("report", tmp_path / "out", "--json").stdout)
+    assert "copy_bound" in [finding["kind"] for finding in found["findings"]]
+    steps = found["critical_paths"][0]["slowest"]["steps"]
+    assert max(steps, key=lambda step: step["critical_ns"])["action"] == "copy_in"
