@@ -70,7 +70,10 @@ class Engine:
         if task.last_token is None:
             record.queue_ns, record.first_token_ns = offset_ns, offset_ns + time_ns
         else:
-            task.gaps.add_long(self.now + time_ns - task.last_token, +task.gap_times)
+            gap = GapHistogram()  # alone in one, it is long, and so has causes of its own
+            [long] = gap.add([task.last_token, self.now + time_ns])
+            task.gaps.merge(gap)
+            task.gaps.explain(long, +task.gap_times)
             record.token_gap_max_ns = max(record.token_gap_max_ns or 0, self.now + time_ns - task.last_token)
         task.last_token, task.gap_times = self.now + time_ns, Counter()
         record.iterations += 1
