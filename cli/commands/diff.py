@@ -19,7 +19,7 @@ from ..views.json import print_json
 from ..views.report import MOST_ROWS
 from ..views.terminal import Terminal
 
-_UNIT = "unit"  # the total of a request or an outermost group
+_UNIT = "unit"  # the total of a request, a step or an outermost group
 
 
 def _threshold(text: str) -> float:

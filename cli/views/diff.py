@@ -100,7 +100,9 @@ def print_diff(terminal: Terminal, diff: Diff, by: str | None, warnings: Sequenc
     def name(profile: Profile) -> str:
         return group_name(profile.label, by, profile.by_value)
 
-    gates = " or ".join([*map(str, diff.gates), *(f"a request's or group's {gate}" for gate in diff.unit_gates)])
+    kinds = sorted({group.after.kind for group in diff.groups} - {"task"}) or ["request", "step", "group"]
+    whose = " or ".join(f"{kind}'s" for kind in kinds)
+    gates = " or ".join([*map(str, diff.gates), *(f"a {whose} {gate}" for gate in diff.unit_gates)])
     limit = f"{diff.fail_over * 100:g}%"
     terminal.sentence(f"gputrace diff: fails if {gates} (*) grows by more than {limit} and the noise", "bold")
     for warning in warnings:

@@ -128,7 +128,7 @@ class Slicer:
         if record.kind == "loss":
             fields = _fields("loss", f"{record.dropped} tasks lost") + _arguments(record)
             drawing.slices.append(self._span(Track(process, "loss", ""), record, fields))
-        elif record.kind in ("group", "request"):
+        elif record.kind in ("group", "request", "step", "remainder"):
             name = f"{record.name} ({record.kind})"
             fields = _fields(record.kind, name) + _arguments(record)
             drawing.slices.append(self._span(Track(process, "span", name), record, fields))

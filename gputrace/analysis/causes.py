@@ -67,8 +67,8 @@ def _joined(*parts: _Pieces) -> _Pieces:
     return _Pieces(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def shares_of(times: Mapping[Cause, float], total_ns: float) -> tuple[Share, ...]:
-    """Merge causes by kind and name, and call the rest of `total_ns` unknown."""
+def shares_of(times: Mapping[Cause, float], total_ns: float, by_line: bool = False) -> tuple[Share, ...]:
+    """Merge causes by kind and name, or the program's code by line, and call the rest of `total_ns` unknown."""
     alike: dict[tuple[str, str | None], list[Cause]] = defaultdict(list)
     unseen = {cause: time for cause, time in times.items() if cause.kind == UNKNOWN.kind}
     times = {cause: time for cause, time in times.items() if cause not in unseen}
@@ -76,7 +76,7 @@ def shares_of(times: Mapping[Cause, float], total_ns: float) -> tuple[Share, ...
     times[UNKNOWN._replace(where=waiting_at)] = total_ns - sum(times.values())
     times = {cause: time for cause, time in times.items() if time > total_ns * _ROUNDING}
     for cause in sorted(times, key=lambda cause: (-times[cause], cause.where or "")):
-        alike[_subject(cause.kind, cause.name)].append(cause)
+        alike[_subject(cause.kind, cause.where if by_line and cause.kind == "code" else cause.name)].append(cause)
     whole, shares, merged = sum(times.values()), [], list(alike.values())
     for causes in alike.values():  # one size of prompt that has most of the time must not take that of the others
         if causes[0].kind == "prefill" and causes[1:] and 2 * times[causes[0]] >= sum(map(times.__getitem__, causes)):
@@ -107,12 +107,12 @@ class Causes:
     def _main(self) -> Ints:
         return main_parts(self.table)
 
-    def shares(self, rows: Ints, weights: Floats, complete: bool) -> tuple[Share, ...]:
+    def shares(self, rows: Ints, weights: Floats, complete: bool, by_line: bool = False) -> tuple[Share, ...]:
         """The causes of these rows' time, largest first. `complete` says that sampling kept what they waited behind."""
         times: _Times = defaultdict(float)
         for at in range(0, len(rows), _CHUNK_ROWS):
             self._add(times, rows[at : at + _CHUNK_ROWS], weights[at : at + _CHUNK_ROWS], complete)
-        return shares_of(times, float((self.table.total_ns[rows] * weights).sum()))
+        return shares_of(times, float((self.table.total_ns[rows] * weights).sum()), by_line)
 
     def _add(self, times: _Times, rows: Ints, weights: Floats, complete: bool) -> None:
         table = self.table

@@ -11,6 +11,7 @@ from gputrace.analysis.blame import Blame
 from gputrace.analysis.causes import Causes, Share
 from gputrace.analysis.sentences import FEWEST_FOR_A_TAIL
 from gputrace.analysis.statistics import Estimate, estimate, log_ns
+from gputrace.analysis.steps import after_first
 from gputrace.analysis.table.selection import EVERYTHING, Selection, split_groups
 from gputrace.analysis.table.table import GROUP, PHASES, RESULTS, Ints, Label, Table
 from gputrace.analysis.token_noise import estimate_first_token, estimate_gap
@@ -114,8 +115,14 @@ def _unit_profiles(table: Table, gates: Collection[Metric], selection: Selection
         rows = rows[np.argsort(table.start_ns[rows], kind="stable")]
         sample = table.total_ns[rows], causes.members.weight[rows], table.batch_size[rows]
         tail_ns = float(table.total_ns[unit.tail.rows].mean())
+        shares, mean_ns = unit.causes, unit.total.mean
+        if unit.loop is not None:  # neither its start nor its end moves a step's median
+            later = after_first(table, rows)
+            weights = table.weight[later]
+            shares = causes.shares(later, weights, not table.estimated)
+            mean_ns = float(np.average(table.total_ns[later], weights=weights))
         causes_ns = {
-            "all": {cause: cause.share * unit.total.mean for cause in unit.causes},
+            "all": {cause: cause.share * mean_ns for cause in shares},
             "tail": {cause: cause.share * tail_ns for cause in unit.tail.causes},
         }
         estimates = {metric: estimate(*sample, metric.statistic) for metric in {*_OF_UNITS, *gates}}

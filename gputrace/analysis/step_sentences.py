@@ -25,7 +25,9 @@ def explain_loops(loops: Sequence[UnitRow]) -> tuple[list[str], str | None]:
 
 
 def _part(cause: Share) -> str:
-    return cause_words.cause_cell(cause) + (f" ({cause.where})" if cause.where else "")
+    if cause.kind == "code":
+        return f"{percent(cause.share)} its own code{f' at {cause.where}' if cause.where else ' in short stretches'}"
+    return cause_words.cause_cell(cause._replace(name=cause.subject[1])) + (f" ({cause.where})" if cause.where else "")
 
 
 def _sentences(unit: UnitRow) -> list[str]:

@@ -37,7 +37,8 @@ def summarise_loop(causes: Causes, steps: Ints, selection: Selection) -> LoopFig
 
     def shares(rows: Ints) -> tuple[Share, ...]:
         rows = np.concatenate((rows, rest))
-        return causes.shares(rows, np.where(table.kind[rows] == STEP, table.weight[rows], 1.0), not table.estimated)
+        weights = np.where(table.kind[rows] == STEP, table.weight[rows], 1.0)
+        return causes.shares(rows, weights, not table.estimated, by_line=True)
 
     firsts = table.total_ns[steps[table.step_number[steps] == 1]]
     return LoopFigures(

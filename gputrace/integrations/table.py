@@ -14,7 +14,7 @@ from gputrace.process.import_hooks import when_imported
 _FILES = {
     "asgi": ("anyio", "asyncio", "opentelemetry", "routes", "uvicorn"),
     "compile": ("dynamo", "jax"),
-    "training": ("pytorch_training",),
+    "pytorch": ("pytorch", "pytorch_training"),
     "wsgi": ("gunicorn", "opentelemetry", "routes"),
 }
 

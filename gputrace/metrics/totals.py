@@ -143,7 +143,7 @@ class Totals:
                 self._add(metrics.ITERATION_SIZE, iteration.batch_size or 0, iteration.model, iteration.action)
 
     def observe_units(self, units: Sequence[tuple[Record, Mapping[str, int]]]) -> None:
-        """Count finished requests and groups, each with its nanoseconds by kind of cause."""
+        """Count finished requests, steps and groups, each with its nanoseconds by kind of cause."""
         with self._lock:
             for unit, times_ns in units:
                 for kind, time_ns in times_ns.items():
@@ -152,6 +152,14 @@ class Totals:
                     self._figures(metrics.REQUESTS, unit.model, unit.action, "failed")  # so that its rise shows
                     self._figures(metrics.REQUESTS, unit.model, unit.action, unit.result)[0] += 1
                     self._add(metrics.REQUEST_DURATION, unit.total_ns, unit.model, unit.action)
+                elif unit.kind == "step":
+                    self._add(metrics.STEP_DURATION, unit.total_ns, unit.model, unit.action)
+
+    def observe_parts(self, parts: Sequence[tuple[Record, int]]) -> None:
+        """Count the device time of the parts of steps, each with its share of the stream."""
+        with self._lock:
+            for part, share_ns in parts:
+                self._figures(metrics.DEVICE_TIME, part.model, part.action, part.device)[0] += share_ns
 
     def count(self, model: str | None, action: str | None, result: str, tasks: int) -> None:
         """Count tasks whose timings were lost."""

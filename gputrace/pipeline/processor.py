@@ -168,8 +168,11 @@ class Processor:
             listener([by_span[span] for span in spans])
         if self.metrics is not None:
             self.metrics.observe([(by_span[span], busy_ns(span)) for span in spans if span.kind == "task"])
-            units = [(span, by_span[span]) for span in spans if span.kind in SCOPES and span.unit is not None]
+            units = [(span, by_span[span]) for span in spans if span.kind in SCOPES and (span.unit or span.times_ns)]
             self.metrics.observe_units([(record, times_by_kind(span, record)) for span, record in units])
+            if Loop.has_been_made:
+                timed = [(span, span.device) for span in spans if span.kind == "part" and span.device]
+                self.metrics.observe_parts([(by_span[span], device.share_ns) for span, device in timed])
             if Usage.any_generation:
                 self.metrics.observe_iterations([by_span[span] for span in spans if span.kind == "iteration"])
 

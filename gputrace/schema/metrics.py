@@ -100,8 +100,15 @@ REQUESTS = Instrument("gputrace.requests", "counter", "{request}", (*_WHO, "resu
 REQUEST_DURATION = Instrument(
     "gputrace.request.duration", "histogram", "s", _WHO, "Time from arrival to the last byte", DURATION_BOUNDS_NS
 )
+STEP_DURATION = Instrument(
+    "gputrace.step.duration", "histogram", "s", _WHO, "Time of a training step", DURATION_BOUNDS_NS
+)
 CAUSE_TIME = Instrument(
-    "gputrace.cause.time", "counter", "s", (*_WHO, "cause_kind"), "Time of requests and groups, by what it went to"
+    "gputrace.cause.time",
+    "counter",
+    "s",
+    (*_WHO, "cause_kind"),
+    "Time of requests, steps and groups, by what it went to",
 )
 OUTPUT_TOKENS = Instrument("gputrace.output.tokens", "counter", "{token}", _WHO, "Tokens of the generations that ended")
 TOKEN_GAP = Instrument(

@@ -13,7 +13,7 @@ from support import installing, servers
 from support.paths import ROOT
 
 GENERATED = ROOT / "dashboards/generated"
-WITHOUT_A_PANEL = ("gen_ai.", "gputrace.output.tokens", "gputrace.token.gap", "gputrace.iteration.")  # of generations
+WITHOUT_A_PANEL = ("gen_ai.", "gputrace.output.tokens", "gputrace.token.gap", "gputrace.iteration.", "gputrace.step.")
 
 
 def test_the_index_template_is_the_exporters():

@@ -188,6 +188,7 @@ def test_the_page_passes_promtool_and_is_what_the_sdk_would_serve(run):
     totals.observe_units([(gputrace.Record("", "", 0, 10**7, kind="request", action="GET /"), {"lock": 10**7})])
     records = stalled()[0]
     totals.observe([(record, 0) for record in records if record.kind == "task"])
+    totals.observe_units([(gputrace.Record("", "", 0, 10**7, kind="step", action="train"), {"data": 10**7})])
     totals.observe_iterations([record for record in records if record.kind == "iteration"])
     series = totals.snapshot({("embed", "infer"): 3}, {"file:traces": 5})
     assert {key[0] for key in series} == set(INSTRUMENTS)

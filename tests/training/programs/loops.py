@@ -1,0 +1,231 @@
+"""Training loops of many shapes. Each runs on a thread of its name, and the true counts of steps are printed."""
+
+import functools
+import json
+import queue
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+torch.set_num_threads(1)
+PAUSE_S = 0.05
+LOOPS = {}
+
+
+def loop(function):
+    LOOPS[function.__name__] = function
+    return function
+
+
+class SlowRows(torch.utils.data.Dataset):
+    def __init__(self, count, seconds=0.0):
+        self.count, self.seconds = count, seconds
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, at):
+        time.sleep(self.seconds)
+        return torch.ones(4)
+
+
+class Sleeper(nn.Linear):
+    def __init__(self, seconds=0.0):
+        super().__init__(4, 4)
+        self.seconds = seconds
+
+    def forward(self, x):
+        time.sleep(self.seconds)
+        return super().forward(x)
+
+
+def parts(seconds=0.0):
+    net = Sleeper(seconds)
+    return net, torch.optim.SGD(net.parameters(), lr=0.01)
+
+
+def batches(count, seconds=0.0):
+    return torch.utils.data.DataLoader(SlowRows(count, seconds))
+
+
+def train(net, optimizer, x=None):
+    net(torch.ones(4) if x is None else x).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@loop
+def data():
+    net, optimizer = parts()
+    for _ in range(2):
+        for x in batches(3, PAUSE_S):
+            train(net, optimizer, x)
+    return 6
+
+
+@loop
+def accumulation():
+    net, optimizer = parts(PAUSE_S / 2)
+    for at, x in enumerate(batches(12), 1):
+        net(x).sum().backward()
+        if at % 4 == 0:
+            optimizer.step()
+    return 3
+
+
+@loop
+def overflow():
+    (net, optimizer), scaler = parts(PAUSE_S), torch.amp.GradScaler("cpu")
+    for at in range(5):
+        with torch.autocast("cpu"):
+            loss = net(torch.full((4,), float("inf") if at % 2 else 1)).sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        net.zero_grad()
+    return 5
+
+
+@loop
+def two_optimisers():
+    (rare, rare_optimizer), (net, optimizer) = parts(), parts(PAUSE_S / 2)
+    for _ in range(2):
+        train(rare, rare_optimizer)
+        for _ in range(5):
+            train(net, optimizer)
+    return 10
+
+
+@loop
+def subclass():
+    class Slow(torch.optim.SGD):
+        def step(self):
+            time.sleep(PAUSE_S)
+            super().step()
+
+    net = Sleeper()
+    optimizer = Slow(net.parameters(), lr=0.01)
+    for _ in range(4):
+        train(net, optimizer)
+    return 4
+
+
+@loop
+def closure():
+    net, optimizer = parts()
+
+    def loss():
+        time.sleep(PAUSE_S)
+        (value := net(torch.ones(4)).sum()).backward()
+        return value
+
+    for _ in range(4):
+        optimizer.step(loss)
+    return 4
+
+
+@loop
+def raising_step():
+    net, optimizer = parts(PAUSE_S)
+    train(net, optimizer)
+    try:
+        optimizer.step(lambda: 1 / 0)
+    except ZeroDivisionError:
+        for _ in range(3):
+            train(net, optimizer)
+    return 4
+
+
+def recomputing(use_reentrant):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[0], x, use_reentrant=use_reentrant).square()
+
+    net = Net(Sleeper())
+    net[0].register_forward_pre_hook(lambda *_: time.sleep(PAUSE_S * (torch._C._current_graph_task_id() != -1)))
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for _ in range(4):
+        train(net, optimizer, torch.ones(4, requires_grad=True))
+    return 4
+
+
+LOOPS |= {"recomputed": functools.partial(recomputing, False), "reentrant": functools.partial(recomputing, True)}
+
+
+@loop
+def teacher():
+    frozen, (net, optimizer) = Sleeper(PAUSE_S).eval(), parts()
+    for x in batches(4):
+        with torch.no_grad():
+            target = frozen(x)
+        train(net, optimizer, target)
+    return 4
+
+
+@loop
+def evaluation():
+    net, optimizer = parts()
+    for _ in range(2):
+        for x in batches(2):
+            train(net.train(), optimizer, x)
+        with torch.no_grad():
+            for x in batches(3, PAUSE_S):
+                net.eval()(x)
+    return 4
+
+
+@loop
+def saving():
+    class Slow:
+        def __reduce__(self):
+            time.sleep(6 * PAUSE_S)
+            return int, ()
+
+    net, optimizer = parts()
+    for _ in range(3):
+        train(net, optimizer)
+    with tempfile.TemporaryDirectory() as directory:
+        torch.save(Slow(), Path(directory) / "last")
+    return 3
+
+
+@loop
+def own_code():
+    net, optimizer = parts()
+    for _ in range(4):
+        train(net, optimizer)
+        time.sleep(2 * PAUSE_S)  # the slow line
+    return 4
+
+
+@loop
+def prefetch():
+    (net, optimizer), inbox = parts(), queue.Queue()
+    threading.Thread(target=lambda: [inbox.put(x) for x in batches(6, PAUSE_S)]).start()
+    for _ in range(6):
+        train(net, optimizer, inbox.get())
+    return 6
+
+
+@loop
+def compiled():
+    net, optimizer = parts()
+    whole = torch.compile(lambda x: train(net_only, optimizer, x), backend="eager")
+    net_only = nn.Linear(4, 4)
+    net_only.weight, net_only.bias = net.weight, net.bias
+    for _ in range(5):
+        whole(torch.ones(4))
+    return 5
+
+
+counts = {}
+for name, function in LOOPS.items():
+    thread = threading.Thread(target=lambda name=name, run=function: counts.update({name: run()}), name=name)
+    thread.start()
+    thread.join()
+print(json.dumps(counts))

@@ -1,0 +1,92 @@
+"""`gputrace run` finds the steps of unchanged PyTorch programs."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from gputrace.schema.causes import from_text
+
+from support.hooked_cases import GPUTRACE
+from support.recorded import spans_of_kind
+
+pytestmark = [pytest.mark.full, pytest.mark.xdist_group("found steps")]
+
+PROGRAMS = Path(__file__).with_name("programs")
+LEADING = {
+    "data": "data",
+    "accumulation": "forward",
+    "overflow": "forward",
+    "two_optimisers": "forward",
+    "subclass": "optimizer",
+    "closure": "forward",
+    "raising_step": "forward",
+    "recomputed": "backward",
+    "reentrant": "backward",
+    "teacher": "forward",
+    "evaluation": "evaluation",
+    "saving": "checkpoint",
+    "own_code": "code",
+    "prefetch": "data",
+    "compiled": "compile",
+}
+
+
+def traced(program, directory):
+    command = [GPUTRACE, "run", "-o", "out", "--", sys.executable, PROGRAMS / program]
+    done = subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0 and not any(
+        text in done.stderr for text in ("internal error", "not traced", "Traceback")
+    )
+    return done.stdout, spans_of_kind(directory / "out", "step", "remainder", "part", "task")
+
+
+def times_of(spans, name):
+    """The steps of one thread's loop, and the time of its whole run by cause."""
+    own = [span for span in spans if span.executor == name and span.kind in ("step", "remainder")]
+    return [span for span in own if span.kind == "step"], sum((Counter(from_text(s.causes)) for s in own), Counter())
+
+
+@pytest.fixture(scope="module")
+def loops(tmp_path_factory):
+    printed, spans = traced("loops.py", tmp_path_factory.mktemp("loops"))
+    return json.loads(printed), spans
+
+
+@pytest.mark.parametrize("name", LEADING)
+def test_the_count_is_exact_and_the_planted_part_leads(loops, name):
+    counts, spans = loops
+    steps, times = times_of(spans, name)
+    assert [step.step_number for step in steps] == list(range(1, counts[name] + 1))
+    assert all(sum(from_text(step.causes).values()) == step.total_ns for step in steps)
+    by_kind = Counter()
+    for cause, time_ns in times.items():
+        by_kind[cause.kind] += time_ns * (cause.kind != "gc")  # the imports leave much to collect
+    assert by_kind.most_common(1)[0][0] == LEADING[name]
+
+
+def test_own_code_has_its_line(loops):
+    [(cause, _)] = times_of(loops[1], "own_code")[1].most_common(1)
+    number = int(cause.where.removeprefix("loops.py:").split()[0])
+    assert (PROGRAMS / "loops.py").read_text().splitlines()[number - 1].endswith("# the slow line")
+
+
+def test_forward_calls_stay_tasks_inside_their_steps_and_none_fails(loops):
+    spans = {span.span_id: span for span in loops[1]}
+    tasks = [span for span in spans.values() if span.kind == "task"]
+    assert {task.result for task in tasks} == {"ok"}
+    assert [task.model for task in tasks if task.executor == "recomputed"] == ["Net"] * 4
+    assert [spans[task.parent_span_id].step_number for task in tasks if task.executor == "data"] == [1, 2, 3, 4, 5, 6]
+    assert sum(task.queue_ns is not None for task in tasks if task.executor == "prefetch") <= 1
+
+
+@pytest.mark.timeout(300)
+def test_the_hugging_face_trainer_and_lightning(tmp_path):
+    _, spans = traced("trainers.py", tmp_path)
+    for name in ("hugging_face", "lightning_fit"):
+        steps, times = times_of(spans, name)
+        by_kind = Counter({cause.kind: time_ns for cause, time_ns in times.items()})
+        assert len(steps) == 6 and by_kind["data"] > 0.24e9 and by_kind["evaluation"] > 0.16e9 and by_kind["checkpoint"]
