@@ -10,6 +10,7 @@ NAMES = (
     "hooks",
     "http_requests",
     "generation",
+    "training",
     "metrics",
     "flow",
     "load",

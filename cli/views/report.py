@@ -34,10 +34,10 @@ def _latency_columns(rows: Sequence[Group] | Sequence[UnitRow], failed: Sequence
 def _print_units(terminal: Terminal, report: Report, most: int) -> None:
     units = heaviest_units(report.units, most)
     names = TextColumn(" or ".join(dict.fromkeys(unit.kind for unit in units)), [u.name for u in units], left=True)
-    leading = [unit.tail.causes[0] for unit in units]
-    causes = TextColumn(
-        "most of its slowest 1%", [cause_cell(each._replace(name=each.subject[1])) for each in leading], left=True
-    )
+    is_training = all(unit.kind == "step" for unit in units)  # a loop is judged by its whole run
+    leading = [unit.causes[0] if is_training else unit.tail.causes[0] for unit in units]
+    title = "most of its time" if is_training else "most of its slowest 1%"
+    causes = TextColumn(title, [cause_cell(each._replace(name=each.subject[1])) for each in leading], left=True)
     terminal.line()
     terminal.table([names], _latency_columns(units, [unit.failed for unit in units]), [causes])
     say_hidden(terminal, len(report.units), most)

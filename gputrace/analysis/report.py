@@ -98,14 +98,14 @@ def loss_warnings(table: Table, skipped: int) -> Iterator[str]:
         yield f"{counted(skipped, 'torn or corrupt record')} skipped."
 
 
-def _notes(table: Table, rows: Ints) -> Iterator[str]:
+def _notes(table: Table, rows: Ints, serving_rows: Ints) -> Iterator[str]:
     if table.weighted:
         requests = int((table.kind == REQUEST).sum())
         also = f" and {counted(requests, 'request')}" if requests else ""
         yield f"Sampled: counts and figures are estimated from {counted(len(rows), 'recorded task')}{also}."
     for reason in table.no_watchdog[:1]:
         yield f"There was no watchdog, so more of the time is unknown: {shorten(reason, 200).rstrip('.')}."
-    if inferred := int(table.queue_inferred[rows].sum()):
+    if inferred := int(table.queue_inferred[serving_rows].sum()):
         yield (
             f"The queue time of {counted(inferred, 'task')} is inferred: the items that a consumer took from a queue "
             "were assigned to the next traced work it did."
@@ -130,7 +130,8 @@ def analyse(
     blame = Blame(table)
     causes = Causes(blame)
     units, groups = summarise_units(causes, selection), summarise_groups(causes, rows)
-    explanation = explain(causes, units, groups, find_causes(blame, *outside_loops(causes, groups, rows), period))
+    serving_groups, serving_rows = outside_loops(causes, groups, rows)
+    explanation = explain(causes, units, groups, find_causes(blame, serving_groups, serving_rows, period))
     weights = table.weight[rows]
     return Report(
         tasks=round(float(weights.sum())),
@@ -149,7 +150,7 @@ def analyse(
         devices=device_use(blame, rows, replace(selection, models=(), actions=()).rows(table), period),
         critical_paths=critical_paths(table, selection.rows(table, GROUP)),
         warnings=tuple(loss_warnings(table, skipped)),
-        notes=(*notes, *_notes(table, rows)),
+        notes=(*notes, *_notes(table, rows, serving_rows)),
         sentences=explanation.sentences,
         advice=explanation.advice,
         findings=explanation.findings,

@@ -115,7 +115,7 @@ def _join_unit(span: Span, unit: Unit) -> None:
 
 def _join_group(span: Span, parent: Span) -> None:
     group = parent if parent.kind == "group" else parent.group
-    if group is not None and group.stage < SENT:
+    if group is not None and group.stage < SENT and group.kind == "group":
         group.keep_open(span.random_ids)
         span.group = group
         if group.action_id is not None:

@@ -46,6 +46,10 @@ class StepSpan(Span):
             if child.parent is None and child.identity is None:
                 child.parent = identity_of(self)
 
+    def release(self, reason: object, at_ns: int | None, leaves_group: bool = True) -> bool:
+        """A task's work on the device does not make its step any longer."""
+        return super().release(reason, None if type(reason) is int else at_ns, leaves_group)
+
     def close(self, loop: Loop, end_ns: int | None = None) -> None:
         """End it now, or at an earlier time after which the loop has done nothing."""
         self.loop, self.timeline = loop, loop.cut()
@@ -121,6 +125,9 @@ class _LoopObserver(observers.Observer):
         if span.in_loop is not None:
             (loop, depth), span.in_loop = span.in_loop, None
             loop.leave(depth)
+            if span.timings and span.group is None and loop.step is not None and loop.is_watched:
+                loop.step.keep_open(span.random_ids)
+                span.group = loop.step  # which it then releases, once its device time is known
             if loop.training is not None and loop.training.evaluating_since_ns and not depth:
                 loop.cover(loop.training.evaluating_since_ns, PARTS["evaluation"])
 

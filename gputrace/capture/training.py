@@ -31,7 +31,7 @@ class Training:
         self.leader: int | None = None  # the optimiser that steps most often
         self.others: set[int] = set()  # those that have stepped in the open step
         self.trained_models: set[int] = set()
-        self.evaluating_since_ns = 0
+        self.optimiser_since_ns = self.evaluating_since_ns = 0
         self.ungraded_since_ns = 0  # the start of the calls without gradients that are the latest
 
     def begin_step(self, start_ns: int | None = None) -> None:
@@ -61,6 +61,14 @@ class Training:
     def note_training(self) -> None:
         self.has_trained = self.loop.is_watched = True
         self.evaluating_since_ns = self.ungraded_since_ns = 0
+
+    def note_closure(self) -> None:
+        """Before its first backward pass, an optimiser's step was running its closure, which is the forward pass."""
+        loop, since_ns = self.loop, self.optimiser_since_ns
+        if since_ns and loop.open and loop.open[-1] is PARTS["optimizer"]:
+            loop.leave(loop.enter(PARTS["forward"]))
+            loop.cover(since_ns, PARTS["forward"])
+        self.optimiser_since_ns = 0
 
     def note_optimiser(self, address: int) -> None:
         """An optimiser has stepped. Of several, the one that does so most often ends the steps."""
@@ -186,6 +194,7 @@ def begin_backward(stream: object, fills_gradients: bool) -> OpenPart | None:
     if start_ns is not None and forward is not None:
         training.loop.segments.append((start_ns, forward.completed_ns or start_ns, PARTS["forward"]))
     if fills_gradients:
+        training.note_closure()
         training.note_training()
     return OpenPart(training, "backward", stream if training.has_trained or training.loop.is_manual else _NO_SPAN)
 
@@ -199,7 +208,11 @@ def end_backward(part: OpenPart, has_filled_gradients: bool) -> None:
 
 def begin_optimiser(stream: object) -> OpenPart | None:
     training = _training_here(True)
-    return None if training is None else OpenPart(training, "optimizer", stream)
+    if training is None:
+        return None
+    part = OpenPart(training, "optimizer", stream)
+    training.optimiser_since_ns = training.loop.since_ns
+    return part
 
 
 def end_optimiser(part: OpenPart, address: int | None) -> None:

@@ -87,4 +87,5 @@ ADDITIONS = [
         **_COMMON,
     ),
     Record("fc" * 16, "fd" * 8, kind="iteration", exec_ns=10_000, prefill_tasks=1, prefill_ns=7_000, **_COMMON),
+    Record("fe" * 16, "ff" * 8, kind="step", action="train", step_number=7, **_COMMON),
 ]
