@@ -83,7 +83,7 @@ def overflow():
     (net, optimizer), scaler = parts(PAUSE_S), torch.amp.GradScaler("cpu")
     for at in range(5):
         with torch.autocast("cpu"):
-            loss = net(torch.full((4,), float("inf") if at % 2 else 1)).sum()
+            loss = net(torch.full((4,), float("inf") if at % 2 else 1.0)).sum()
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
