@@ -10,13 +10,13 @@ from gputrace.analysis.causes import Causes
 from gputrace.analysis.critical_path import CriticalPath, critical_paths
 from gputrace.analysis.device_findings import with_devices
 from gputrace.analysis.devices import DeviceDetail, device_details
-from gputrace.analysis.explanation import CALM, Explanation, Sentence, explain
+from gputrace.analysis.explanation import Explanation, Sentence, explain
 from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
 from gputrace.analysis.iterations import IterationRow, summarise_iterations
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
 from gputrace.analysis.ranks import RankRow, summarise_ranks
-from gputrace.analysis.starvation import starved_workers
+from gputrace.analysis.starvation import with_starvation
 from gputrace.analysis.steps import outside_loops
 from gputrace.analysis.stragglers import Straggler, find_straggler
 from gputrace.analysis.table.builder import build_table
@@ -125,14 +125,14 @@ def loss_warnings(table: Table, skipped: int) -> Iterator[str]:
         yield f"{counted(skipped, 'torn or corrupt record')} skipped."
 
 
-def _notes(table: Table, rows: Ints) -> Iterator[str]:
+def _notes(table: Table, rows: Ints, serving_rows: Ints) -> Iterator[str]:
     if table.weighted:
         requests = int((table.kind == REQUEST).sum())
         also = f" and {counted(requests, 'request')}" if requests else ""
         yield f"Sampled: counts and figures are estimated from {counted(len(rows), 'recorded task')}{also}."
     for reason in table.no_watchdog[:1]:
         yield f"There was no watchdog, so more of the time is unknown: {shorten(reason, 200).rstrip('.')}."
-    if inferred := int(table.queue_inferred[rows].sum()):
+    if inferred := int(table.queue_inferred[serving_rows].sum()):
         yield (
             f"The queue time of {counted(inferred, 'task')} is inferred: the items that a consumer took from a queue "
             "were assigned to the next traced work it did."
@@ -148,20 +148,18 @@ def _notes(table: Table, rows: Ints) -> Iterator[str]:
 
 
 def _explain_tasks(
-    causes: Causes, units: Sequence[UnitRow], groups: Sequence[Group], rows: Ints, period: tuple[int, int]
+    causes: Causes, units: Sequence[UnitRow], groups: Sequence[Group], findings: Sequence[Finding]
 ) -> Explanation:
-    """Explain all but a profiler's kernels, to which talk of tails, queues, workers and batches does not apply."""
-    table, blame = causes.table, causes.blame
+    """Explain all but a profiler's kernels, to which talk of tails and queues does not apply."""
+    table = causes.table
     if table.kernels:
-        profiled = table.process[table.kernel != ABSENT]
+        profiled = np.unique(table.process[table.kernel != ABSENT])
         units = [unit for unit in units if table.process[unit.rows[0]] not in profiled]
-        groups = [group for group in groups if table.kernel[group.rows[0]] == ABSENT]
-        rows = rows[table.kernel[rows] == ABSENT]
-    explanation = explain(causes, units, groups, find_causes(blame, *outside_loops(causes, groups, rows), period))
-    if not (starved := tuple(starved_workers(blame, rows))):
-        return explanation
-    sentences = tuple(each for each in explanation.sentences if each.text != CALM)
-    return replace(explanation, sentences=sentences, findings=(*explanation.findings, *starved))
+    return explain(causes, units, _without_kernels(table, groups), findings)
+
+
+def _without_kernels(table: Table, groups: Sequence[Group]) -> list[Group]:
+    return [group for group in groups if table.kernel[group.rows[0]] == ABSENT]
 
 
 def analyse(
@@ -178,7 +176,11 @@ def analyse(
     details = device_details(causes, devices, period)
     ranks = summarise_ranks(causes, details, period)
     straggler = find_straggler(causes, ranks)
-    explanation = with_devices(_explain_tasks(causes, units, groups, rows, period), table, details, straggler)
+    serving_groups, serving_rows = outside_loops(causes, groups, rows)
+    serving_rows = serving_rows[table.kernel[serving_rows] == ABSENT]
+    findings = find_causes(blame, _without_kernels(table, serving_groups), serving_rows, period)
+    explanation = with_starvation(_explain_tasks(causes, units, groups, findings), blame, serving_rows)
+    explanation = with_devices(explanation, table, details, straggler)
     weights = table.weight[rows]
     return Report(
         tasks=round(float(weights.sum())),
@@ -200,7 +202,7 @@ def analyse(
         straggler=straggler,
         critical_paths=critical_paths(table, selection.rows(table, GROUP)),
         warnings=tuple(loss_warnings(table, skipped)),
-        notes=(*notes, *_notes(table, rows)),
+        notes=(*notes, *_notes(table, rows, serving_rows)),
         sentences=explanation.sentences,
         advice=explanation.advice,
         findings=explanation.findings,

@@ -1,10 +1,12 @@
 """Tell a worker that a slow producer starves from one that serves a light load."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from gputrace.analysis.blame import Blame
+from gputrace.analysis.explanation import CALM, Explanation
 from gputrace.analysis.findings import Finding
 from gputrace.analysis.holds import EXECUTORS
 from gputrace.analysis.intervals import split_by, union_ns
@@ -18,7 +20,7 @@ _LEAST_BUSY, _MOST_BUSY = 0.1, 0.6
 _BETWEEN_PROCESSES = ("Queue-", "JoinableQueue-", "SimpleQueue-")
 
 
-def starved_workers(blame: Blame, rows: Ints) -> Iterator[Finding]:
+def _starved_workers(blame: Blame, rows: Ints) -> Iterator[Finding]:
     """The consumers of a multiprocessing queue that another loop feeds, without a pause, more slowly than they work."""
     table = blame.table
     if table.estimated or table.dropped or (table.kind > GROUP).any():  # requests and steps have their own causes
@@ -46,3 +48,11 @@ def starved_workers(blame: Blame, rows: Ints) -> Iterator[Finding]:
                 f"{shorten(table.pools[code])} empty. An item comes every {duration(float(usual))} and takes "
                 f"{duration(held_ns / len(own))}, so whatever fills the queue sets the pace.",
             )
+
+
+def with_starvation(explanation: Explanation, blame: Blame, rows: Ints) -> Explanation:
+    """Add a finding for each starved queue. No task of such a run is slow, so it would otherwise read as healthy."""
+    if not (starved := tuple(_starved_workers(blame, rows))):
+        return explanation
+    sentences = tuple(each for each in explanation.sentences if each.text != CALM)
+    return replace(explanation, sentences=sentences, findings=(*explanation.findings, *starved))
