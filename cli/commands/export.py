@@ -53,7 +53,7 @@ def command(
     """Send a recording to DESTINATION: otlp, otlp:URL, otlp-grpc:URL, elasticsearch:URL, file:DIR, ndjson:DIR or
     perfetto:FILE.
 
-    PATH is a file or directory of gputrace's own spans, of Triton's traces or of the PyTorch profiler's. The status is
+    PATH is a file or directory of gputrace's own spans, or of traces by Triton, PyTorch or Nsight. The status is
     0 only if every record was accepted.
     """
     targets = [str(target) for target in parse({"export": to})["export"]]

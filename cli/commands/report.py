@@ -54,7 +54,7 @@ def command(
 ) -> None:
     """Explain a recording: where the time went, and what the slow requests waited behind.
 
-    PATH is a file or a directory of gputrace, Triton or PyTorch profiler traces. With none, it is the latest run.
+    PATH is a file or a directory of traces by gputrace, Triton, PyTorch or Nsight. With none, it is the latest run.
     """
     if html and _is_recording(html):
         raise click.UsageError(f"--html {html} would overwrite the recording in that file. Name another one.")

@@ -23,9 +23,10 @@ _GZIP = b"\x1f\x8b"
 class NotARecording(InputError):
     """A file holds none of the formats that we read."""
 
-    def __init__(self, path: object, cause: str, *, may_grow: bool = False) -> None:
+    def __init__(self, path: object, cause: str, *, may_grow: bool = False, known: bool = False) -> None:
         super().__init__(f"{path}: {cause}.")
         self.may_grow = may_grow  # its writer may only just have opened it
+        self.known = known  # it is another tool's profile, and the message says what to do
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from gputrace.readers.context import ReadContext
 from gputrace.readers.files import File, NotARecording
 from gputrace.readers.follow_state import FollowState, FormatFollower
-from gputrace.readers.kineto import records
+from gputrace.readers.kineto import records as kineto
+from gputrace.readers.nsight import records as nsight
+from gputrace.readers.other_formats import lookalike, other_format
 from gputrace.readers.spans import lines
 from gputrace.readers.triton import run
 from gputrace.schema.record import Record
@@ -31,7 +33,8 @@ class Format(NamedTuple):
 FORMATS = {
     "spans": Format("gputrace's OTLP/JSON or ndjson", lines.detect, lines.read, lines.SpanFollower, divisible=True),
     "triton": Format("a Triton trace", run.detect, run.read, run.TritonFollower),
-    "kineto": Format("a PyTorch profiler trace", records.detect, records.read),
+    "kineto": Format("a PyTorch profiler trace", kineto.detect, kineto.read),
+    "nsight": Format("an SQLite export of Nsight Systems", nsight.detect, nsight.read),
 }
 
 
@@ -43,11 +46,15 @@ def detect(file: File) -> str:
         if '"gputrace_timeline"' in head[:100]:
             raise NotARecording(file.path, "it is a timeline for Perfetto, which gputrace writes but does not read")
         if markers := [(marker.start(), key) for key, row in FORMATS.items() if (marker := row.detect(head))]:
+            if cause := lookalike(head):
+                raise NotARecording(file.path, cause, known=True)
             return min(markers)[1]
         if len(head) >= _HEAD:
             break
     if not head.strip("[] \t\r\n\0") and len(head) < 100:
         raise NotARecording(file.path, "it is empty", may_grow=True)
+    if cause := other_format(file.path, head):
+        raise NotARecording(file.path, cause, known=True)
     raise NotARecording(file.path, _what_else(file, head), may_grow=len(head) < 100 and head.startswith(("{", "[")))
 
 

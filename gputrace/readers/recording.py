@@ -152,7 +152,7 @@ class Recording:
         except NotARecording as problem:
             if named and not problem.may_grow:
                 raise
-            self._passed_over.append(str(problem))
+            self._passed_over.insert(0 if problem.known else len(self._passed_over), str(problem))
         except OSError as error:
             if named:
                 raise InputError(f"{file.path}: {error.strerror}.") from None

@@ -20,6 +20,7 @@ from gputrace.readers.recording import Recording
 from gputrace.settings import Settings
 
 from support import kineto_traces as kineto
+from support import query_replies
 from support import triton_traces as triton
 from support.paths import ROOT
 
@@ -29,6 +30,8 @@ SAMPLES = {
     "triton": triton.trace(triton.request(1, request_id="größe", payload="1,2"), triton.pipeline(2)),
     "triton-otel": "".join(triton.otel_line([span]) for span in triton.otel_spans(1, 10**18)),
     "kineto": json.dumps(json.loads(kineto.profile())),
+    "jaeger": json.dumps(query_replies.jaeger(query_replies.REQUEST)),
+    "tempo": json.dumps(query_replies.tempo(query_replies.REQUEST)),
 }
 
 

@@ -102,3 +102,77 @@ def test_a_trace_from_the_installed_pytorch_is_recognised(python, cli):
         profiler.export_chrome_trace("profile.json.gz")
     """)
     assert "CPU-only" in cli("report", "profile.json.gz", status=2).stderr
+
+
+def test_a_task_names_its_kernel_operator_annotation_and_role(by_launch):
+    assert {key: value for key, value in by_launch[1].attributes.items() if key.startswith("kernel.")} == {
+        "kernel.name": "gemm",
+        "kernel.role": "compute",
+        "kernel.operator": "aten::addmm",
+        "kernel.annotation": "forward",
+    }
+    assert [by_launch[n].attributes["kernel.role"] for n in (3, 5)] == ["copy", "copy"]
+
+
+def test_a_collective_with_an_empty_value_is_kept_even_as_the_last_event(read):
+    about = {"Process Group Name": "3", "Process Group Description": "EMPTY", "Process Group Ranks": "[0, 4]"}
+    found = read(
+        profile([work(n, 10.5 * n, 7, "ncclDevKernel_AllReduce", **about) for n in (1, 2)]).replace('"EMPTY"', "")
+    )
+    assert [
+        (t.start_ns - BASE_NS, t.attributes["kernel.role"], t.attributes["kernel.process_group"]) for t in found.tasks
+    ] == [
+        (10_500, "collective", "3 [0, 4]"),
+        (21_000, "collective", "3 [0, 4]"),
+    ]
+    assert (found.skipped, "cut short" in found.notes) == (0, False)
+
+
+@pytest.mark.parametrize(("ts", "dur"), [(0, 0), (0, 5), (0, 10**15), (7, 5), (10**15, 10**12), (3 * 10**15, 5)])
+def test_work_whose_time_was_lost_does_not_stretch_the_period(read, ts, dur):
+    at = 10**15
+    events = [launch(1, 0), work(1, at, 5), launch(2, at), work(2, at + 9, 5), launch(3, at + 10), work(3, ts, dur)]
+    found = read(json.dumps({"traceEvents": [event("user_annotation", "lost", 0, at + 50), *events]}))
+    assert [(task.start_ns, task.total_ns) for task in found] == [(at * 1000, 5000), (at * 1000, 14_000)]
+    assert (found.skipped, "lost the times" in found.notes) == (1, True)
+
+
+def test_launches_with_no_kernel_records_are_not_called_cpu_only(read):
+    with pytest.raises(InputError, match="has 2 kernel launches but no kernel records"):
+        read(profile([event("cpu_op", "aten::add", 0, 5), launch(1, 2), launch(2, 3)]))
+
+
+def test_the_hosts_time_is_one_line_of_parts(read):
+    backward = "autograd::engine::evaluate_function: MmBackward0"
+    events = [
+        event("user_annotation", "ProfilerStep#1", 0, 1000),
+        event("user_annotation", "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 10, 90),
+        event("cpu_op", "aten::stack", 20, 30),
+        event("cpu_op", "aten::linear", 110, 40),
+        event("cpu_op", "aten::addmm", 115, 20),
+        *(launch(1, 120), work(1, 130, 10)),
+        event("user_annotation", "## backward ##", 200, 300),
+        *(event("cpu_op", backward, at, 50, tid=42) for at in (220, 290)),
+        *(launch(2, 230, tid=42), work(2, 240, 10)),
+        event("user_annotation", "nccl:all_reduce", 300, 10, tid=42),
+        event("user_annotation", "logging", 600, 100),
+        event("cpu_op", "aten::item", 610, 80),
+        event("cuda_runtime", "cudaStreamSynchronize", 620, 60, correlation=3),
+        event("user_annotation", "load_batch", 0, 1000, tid=43),
+        *(launch(4, 5, tid=43), work(4, 20, 5, "Memcpy HtoD", "gpu_memcpy")),
+    ]
+    parts = read(profile(events)).of_kind("part")
+    assert [((p.start_ns - BASE_NS) // 1000, p.exec_ns // 1000, p.action, p.model[:21]) for p in parts] == [
+        (10, 90, "data", "enumerate(DataLoader)"),
+        (110, 40, "work", "aten::linear"),
+        (200, 20, "backward", "## backward ##"),
+        (220, 50, "backward", "autograd"),
+        (270, 20, "backward", "## backward ##"),
+        (290, 10, "backward", "autograd"),
+        (300, 10, "collective", "nccl:all_reduce"),
+        (310, 30, "backward", "autograd"),
+        (340, 160, "backward", "## backward ##"),
+        (600, 20, "work", "logging"),
+        (620, 60, "device", "cudaStreamSynchronize"),
+        (680, 20, "work", "logging"),
+    ]

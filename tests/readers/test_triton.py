@@ -3,9 +3,11 @@
 import itertools
 import json
 import os
+import re
 
 import pytest
 
+import gputrace
 from gputrace.errors import InputError
 from gputrace.schema.record import Mark
 
@@ -207,3 +209,12 @@ def test_families_and_batches_stay_whole_in_a_long_file(read):
     groups = {group.span_id for group in found.of_kind("group")}
     assert (len(groups), len(found.tasks), found.skipped) == (2 * len(pairs), 4 * len(pairs), 0)
     assert all(task.parent_span_id in groups and task.batch_size == 2 for task in found.tasks)
+
+
+@pytest.mark.parametrize("form", [r"\1.0", r'"\1.0"', r"\1e0"])
+def test_stamps_saved_as_floats_are_dated_by_their_file(tmp_path, form):
+    text = numbered(1, 2)
+    for name, content in ("whole", text), ("floats", re.sub(r'(?<="ns":)(\d+)', form, text)):
+        (tmp_path / name).write_text(content)
+        os.utime(tmp_path / name, (1_700_000_000, 1_700_000_000))
+    assert gputrace.load(tmp_path / "floats") == gputrace.load(tmp_path / "whole")

@@ -42,3 +42,12 @@ EVENTS = [
 
 def profile(events=EVENTS, **more):
     return json.dumps({"schemaVersion": 1, **more, "traceEvents": events, "baseTimeNanoseconds": BASE_NS}, indent=1)
+
+
+def totals(tasks):
+    """The counts and summed times of all work, of kernels and of collectives."""
+    kernels = [task for task in tasks if task.attributes["kineto.category"] == "kernel"]
+    collectives = [task for task in tasks if task.attributes["kernel.role"] == "collective"]
+    sets = {"work": tasks, "kernels": kernels, "collectives": collectives}
+    counts = {name: len(some) for name, some in sets.items()}
+    return counts | {f"{name.removesuffix('s')}_ns": sum(task.gpu_ns for task in some) for name, some in sets.items()}

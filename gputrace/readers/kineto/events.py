@@ -12,7 +12,7 @@ from gputrace.readers.context import ReadContext
 from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner
 from gputrace.readers.kineto.broken_events import NEXT_EVENT, salvage
 from gputrace.readers.profiles.events import ABSENT, LONGEST_LABEL, Events
-from gputrace.readers.profiles.range_kinds import call_kind, known_kind
+from gputrace.readers.profiles.range_kinds import call_kind, is_launch, known_kind
 
 # The capitalised categories are those of PyTorch before 1.13.
 _WORK = {"kernel": "kernel", "gpu_memcpy": "memcpy", "gpu_memset": "memset"}
@@ -28,7 +28,6 @@ _CONTENT = re.compile(r"[^\s,\ufeff]")
 _NEXT_EVENT_OR_END = re.compile(rf'{NEXT_EVENT}|"(?:traceName|baseTimeNanoseconds)"')
 # What a tool that merges ranks adds to each pid, as in `[TP01-DP00] 4321` or `4321_rank1`.
 _RANK_TAG = re.compile(r"\[[^\]]*\d[^\]]*\]|[\W_]*rank[\W_]{0,2}\d+[\W_]*", re.IGNORECASE)
-_LAUNCH = re.compile(r"(?:cuda|cu|hip)\w*Launch(?!HostFunc)")
 _LONGEST_EVENT = 16 << 20
 _MOST_RANKS = 16_384
 
@@ -54,7 +53,7 @@ class Document:
         events, start_ns, tid = self.by_tag[tag], _nanoseconds(event["ts"]), event.get("tid")
         if category in _WORK:
             length_ns = _nanoseconds(event["dur"])
-            stream = events.streams[_label(arguments.get("device", pid)), _label(arguments.get("stream", tid))]
+            stream = events.streams[_label(arguments.get("device", pid)), _label(arguments.get("stream", tid)), pid]
             names = events.name(name), events.names[_WORK[category]]
             details = count(arguments.get("bytes")), _process_group(events, arguments)
             events.work.extend((start_ns, length_ns, stream, count(arguments.get("correlation")), *names, *details))
@@ -62,7 +61,7 @@ class Document:
         thread = events.threads[pid, _label(tid)]
         if category in _CALLS:
             events.calls.extend((count(arguments.get("correlation")), start_ns, thread))
-            self.launch_count += bool(_LAUNCH.match(name))
+            self.launch_count += is_launch(name)
             if "dur" not in event or not _tells_of_host(name):
                 return
         row = start_ns, start_ns + _nanoseconds(event["dur"]), events.name(name)

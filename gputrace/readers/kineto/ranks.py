@@ -49,12 +49,12 @@ def _ranks(found: list[tuple[str, Events]], context: ReadContext) -> list[int]:
 def _by_pid(events: Events, context: ReadContext) -> list[Events]:
     """Work names its device and not its process, so each device goes to the process whose launches fit it best."""
     work, calls = rows(events.work, WORK_WIDTH), rows(events.calls, CALL_WIDTH)
-    pids, pid_of_thread = np.unique([pid for pid, _ in events.threads], return_inverse=True)
+    pids, pid_of_thread = _numbered([pid for pid, _ in events.threads])
     callers = np.unique(pid_of_call := pid_of_thread[calls[:, 2]]).tolist()
     if len(callers) < 2:
         return [events]
     calls_of = {caller: calls[pid_of_call == caller] for caller in callers[:_MOST_PIDS]}
-    device_of_work = np.unique([device for device, _ in events.streams], return_inverse=True)[1][work[:, 2]]
+    device_of_work = _numbered([f"{device} {pid}" for device, _, pid in events.streams])[1][work[:, 2]]
     owned: dict[int, list[Rows]] = defaultdict(list)
     for device in np.unique(device_of_work)[:_MOST_PIDS]:
         mine = work[device_of_work == device]
@@ -66,12 +66,18 @@ def _by_pid(events: Events, context: ReadContext) -> list[Events]:
     return [
         dataclasses.replace(
             events,
-            pid=None if (pid := count(str(pids[caller]))) == ABSENT else pid,
+            pid=None if (pid := count(pids[caller])) == ABSENT else pid,
             work=column(np.concatenate(tables)),
             calls=column(calls_of[caller]),
         )
         for caller, tables in owned.items()
     ]
+
+
+def _numbered(texts: list[str]) -> tuple[list[str], Rows]:
+    """The distinct texts, and the place of each text among them."""
+    places = {text: at for at, text in enumerate(sorted(set(texts)))}
+    return list(places), np.array([places[text] for text in texts], np.int64)
 
 
 def _fit(work: Rows, calls: Rows) -> tuple[int, int]:

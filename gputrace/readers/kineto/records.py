@@ -9,7 +9,7 @@ from gputrace.readers.kineto.events import Document, read_documents
 from gputrace.readers.kineto.ranks import fingerprints, processes
 from gputrace.readers.profiles.events import Events
 from gputrace.readers.profiles.lost_times import drop_lost_times
-from gputrace.readers.profiles.records import records
+from gputrace.readers.profiles.records import no_kernel_records, records
 from gputrace.schema.record import Record
 
 _MARKER = re.compile(
@@ -52,12 +52,8 @@ def _processes(document: Document, context: ReadContext) -> list[Events]:
             drop_lost_times(events, context)
         if any(events.calls and not events.work for events in every):
             context.note("Some ranks of a merged profiler trace have no kernel records, and are left out.")
-    elif launch_count := document.launch_count:
-        context.problem = (
-            f"this profiler trace has {launch_count:,} kernel launch{'es' * (launch_count != 1)} but no kernel records: "
-            "the profiler dropped them. Look for CUPTI's warnings in the program's output, stop any other profiler, "
-            "and synchronise the device before the profile ends"
-        )
+    elif document.launch_count:
+        context.problem = no_kernel_records("this profiler trace", document.launch_count)
     elif any(events.calls for events in every):
         context.problem = "this profiler trace has CUDA calls, but no kernel or copy was recorded while it ran"
     elif any(events.operators or events.annotations for events in every):

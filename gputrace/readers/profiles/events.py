@@ -43,7 +43,7 @@ class Events:
     instance: str | None = None  # tells it from other processes where it has no rank
     names: dict[str, int] = field(default_factory=_numbering)
     threads: dict[tuple[str, str], int] = field(default_factory=_numbering)  # pid, tid
-    streams: dict[tuple[str, str], int] = field(default_factory=_numbering)  # device, stream
+    streams: dict[tuple[str, str, str], int] = field(default_factory=_numbering)  # device, stream, its pid in a viewer
     # Start, length, stream, correlation, name, category, bytes, process group.
     work: "array[int]" = field(default_factory=column)
     calls: "array[int]" = field(default_factory=column)  # correlation, start, thread

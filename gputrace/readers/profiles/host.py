@@ -126,5 +126,5 @@ def _draw(table: Rows) -> Rows:
     between = (shown[1:-1] == ABSENT) & (shown[:-2] == 0) & (shown[2:] == 0)
     shown[1:-1][between & (np.diff(edges_ns)[1:-1] < _BRIDGED_NS)] = 0
     changes = np.flatnonzero(np.diff(shown, prepend=ABSENT - 1))
-    stretches = np.column_stack([edges_ns[changes], edges_ns[np.append(changes[1:], len(shown))], shown[changes]])
+    stretches: Rows = np.column_stack([edges_ns[changes], edges_ns[np.append(changes[1:], len(shown))], shown[changes]])
     return stretches[stretches[:, 2] != ABSENT]

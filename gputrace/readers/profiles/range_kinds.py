@@ -5,6 +5,7 @@ import re
 AUTOGRAD = "autograd"
 
 _AUTOGRAD = re.compile(r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward\d*$")
+_LAUNCH = re.compile(r"(?:cuda|cu|hip)\w*Launch(?!HostFunc)")
 _WAITS = re.compile(r"(?:cuda|cu|hip)(?:(?:Device|Stream|Event|Ctx|Thread)Synchronize|Memcpy(?!.*Async))")
 _ALLOCATES = re.compile(
     r"(?:cuda|hip)(?:Malloc|Free|Host(?:Alloc|Malloc|Free|Register))|cuMem(?:Alloc|Free|Create|Map)"
@@ -34,6 +35,10 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 def call_kind(name: str) -> str | None:
     """The kind of a call to CUDA or HIP that can hold the host up, or None for any other."""
     return "device" if _WAITS.match(name) else "work" if _ALLOCATES.match(name) else None
+
+
+def is_launch(name: str) -> bool:
+    return bool(_LAUNCH.match(name))
 
 
 def known_kind(name: str) -> str | None:

@@ -37,6 +37,19 @@ def role(category: str, name: str) -> str:
     return kernels.COLLECTIVE if _COLLECTIVE.search(name) else kernels.COMPUTE
 
 
+def short_name(name: str) -> str:
+    """A kernel's name without its template and function arguments."""
+    return (re.split(r"<|(?<! )\(", _DECORATION.sub("", name), maxsplit=1)[0] or name)[:_LONGEST_NAME]
+
+
+def no_kernel_records(subject: str, launch_count: int) -> str:
+    return (
+        f"{subject} has {launch_count:,} kernel launch{'es' * (launch_count != 1)} but no kernel records: the profiler "
+        "dropped them. Look for CUPTI's warnings in the program's output, stop any other profiler, and synchronise "
+        "the device before the profile ends"
+    )
+
+
 def records(events: Events, context: ReadContext) -> Iterator[list[Record]]:
     """The records of a process that has work."""
     context.note(
@@ -125,7 +138,7 @@ class _Trace:
         if base_ns + began + length > LATEST_NS or length + (began - launched if queued else 0) > LONGEST_NS:
             self._context.skip()
             return None
-        device, stream = (intern(valid_text(label)) for label in self._streams[lane])
+        device, stream = (intern(valid_text(label)) for label in self._streams[lane][:2])
         device = intern(f"cuda:{device}")  # PyTorch's name on ROCm too
         attributes: dict[str, AttributeValue] = {
             "kineto.name": intern(self._names[name][:_LONGEST_NAME]),
@@ -200,9 +213,6 @@ class _Trace:
         return self._groups.get(innermost)
 
     def _short_name(self, name: int) -> str:
-        """A kernel's name without its template and function arguments."""
         if name not in self._short_names:
-            full = self._names[name]
-            short = re.split(r"<|(?<! )\(", _DECORATION.sub("", full), maxsplit=1)[0]
-            self._short_names[name] = (short or full)[:_LONGEST_NAME]
+            self._short_names[name] = short_name(self._names[name])
         return self._short_names[name]

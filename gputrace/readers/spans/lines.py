@@ -18,15 +18,22 @@ from gputrace.readers.files import File
 from gputrace.readers.follow_state import QUIET_S, FileChange, FollowState, FollowStep
 from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner, TooLarge
 from gputrace.readers.limits import LONGEST_VALUE, excess
-from gputrace.readers.spans import otlp, otlp_schema
+from gputrace.readers.spans import otlp, otlp_schema, query_replies
 from gputrace.readers.spans.ndjson import DocumentReader, decode_documents, loosely_decoded
 from gputrace.readers.spans.otlp_schema import Described, ExportRequest, OtlpSpan, attributes_of, decode_request
 from gputrace.readers.triton import otel
 from gputrace.schema.attributes import FILE_KEY, FILE_STATE_KEY, FORMAT_KEY
 from gputrace.schema.record import Record
 
-_MARKER = re.compile(r'"(?:resourceSpans|resource_spans|resourceMetrics|resourceLogs|gputrace)"\s*:\s*[\[{]')
-_AFTER_TORN_LINES = re.compile(rf'(?:.*\n){{1,5}}?\{{(?:"@timestamp".*?)?{_MARKER.pattern}')
+_MARKER = re.compile(
+    r'"(?:resourceSpans|resource_spans|resourceMetrics|resourceLogs|gputrace)"\s*:\s*[\[{]'
+    r'|"batches"\s*:\s*\[\s*\{\s*"(?:resource|scopeSpans|instrumentationLibrarySpans)"'  # from Tempo
+    r'|"operationName"\s*:\s*"[^"]{0,999}"\s*,\s*"(?:references|startTime|process|processID)"'  # from Jaeger
+)
+# Jaeger's reply can be longer than one value may be, so its traces are taken one by one from between these two.
+_JAEGER_OPENING = re.compile(r'\{\s*"data"\s*:\s*\[')
+_JAEGER_CLOSING = re.compile(r'(?:"(?:total|limit|offset|errors)"\s*:\s*(?:[\d.]+|null|\[\s*\])[\s,]*)*\}')
+_AFTER_TORN_LINES = re.compile(rf'(?:.*\n){{1,5}}?\{{(?:"@timestamp".*?)?(?:{_MARKER.pattern})')
 # Between two objects there may be the punctuation of an array, or the byte-order mark of a file that was appended.
 _CONTENT = re.compile(r"[^\s,\[\]\ufeff]")
 _OUR_START = re.compile(r'\{\s*"(?:resourceSpans|@timestamp)"')
@@ -74,7 +81,12 @@ class SpanReader:
     def read(self, text: Iterable[str]) -> Iterator[list[Record]]:
         scanner, over_limit, too_large = Scanner(text), 0, 0
         lines_tried_to = line_tried_to = 0  # no text is tried twice in the same way
+        in_reply = False
         while over_limit < _MOST_OVER_LIMIT and too_large < _MOST_TOO_LARGE and scanner.find(_CONTENT):
+            scanner.fill(256)
+            if edge := (_JAEGER_CLOSING if in_reply else _JAEGER_OPENING).match(scanner.text, scanner.at):
+                scanner.at, in_reply = edge.end(), not in_reply
+                continue
             records = None
             if scanner.position >= line_tried_to:
                 end = scanner.line_end()
@@ -141,6 +153,9 @@ class SpanReader:
         if isinstance(value.get("gputrace"), dict):
             value.clear()
             return self._documents.records([loosely_decoded(json.loads(source))])
+        if reply := query_replies.as_request(value, self._context):
+            value.clear()
+            return self._from_spans_one_by_one(_encoded(reply))
         if value and not value.keys() & {"resourceMetrics", "resourceLogs"}:
             self._context.skip("it holds no gputrace spans")
         return []

@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
 
 from gputrace.pipeline.resource import from_variables
@@ -27,7 +28,7 @@ _MARKER = re.compile(
     r'"timestamps"\s*:\s*\[\s*\{\s*"n(?:ame|s)"|"id"\s*:\s*\d+\s*,\s*"model_name"|"activity"\s*:\s*"TENSOR_'
 )
 _ROLLED = re.compile(r"(\.[0-9]+)?(\.gz)?$")
-_STAMP = re.compile(r'"ns"\s*:\s*"?(\d{1,18})"?\s*[,}]', re.ASCII)
+_STAMP = re.compile(r'"ns"\s*:\s*"?(\d{1,18}(?:\.\d{1,30})?(?:[eE]\+?\d{1,2})?)"?\s*[,}]', re.ASCII)
 _STEP_REQUESTS = 10_000
 _PREVIEW_REQUESTS = 2_000
 _SECOND = 10**9
@@ -86,7 +87,7 @@ def _offset_by_file_time(file: File) -> int | None:
     except FileNotFoundError:
         return None
     stamps = _STAMP.findall("".join(last))
-    return max(0, file.modified_ns - max(map(int, stamps))) if stamps else None
+    return max(0, file.modified_ns - int(max(map(Decimal, stamps)))) if stamps else None
 
 
 def _first_arrival(file: File) -> int | None:

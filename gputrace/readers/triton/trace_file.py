@@ -133,7 +133,7 @@ def _checked(value: dict[str, Any]) -> Fragment | Sign:
 
 def _number(value: Any) -> int:
     if isinstance(value, str):
-        value = int(value)
+        value = int(value.removesuffix(".0"))
     if not 0 <= value < 2**62:
         raise Malformed
     return int(value)
