@@ -28,14 +28,16 @@ def test_replies_that_keep_otlp_lose_nothing(read, reply):
 
 def test_jaeger_loses_only_what_it_does_not_keep(read):
     def kept(record):
-        attributes = {key: value for key, value in record.attributes.items() if key not in lists}
+        attributes = {key: value for key, value in (record.resource | record.attributes).items() if key not in lists}
         length_ns = record.total_ns if record.kind == "task" else record.total_ns // 1000
         marks = [(name, time_ns // 1000) for name, time_ns in record.marks]
         start_us = record.start_ns // 1000
-        return dataclasses.replace(record, start_ns=start_us, end_ns=length_ns, marks=marks, attributes=attributes)
+        return dataclasses.replace(
+            record, start_ns=start_us, end_ns=length_ns, marks=marks, attributes=attributes, resource={}
+        )
 
     sent, found = read(RECORDING), read(json.dumps(jaeger(REQUEST)))
-    lists = {key for record in sent for key, value in record.attributes.items() if isinstance(value, tuple)}
+    lists = {"shape", "zones"}
     assert {record.span_id: kept(record) for record in found} == {record.span_id: kept(record) for record in sent}
     assert found.skipped == 0
 

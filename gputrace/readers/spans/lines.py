@@ -28,11 +28,11 @@ from gputrace.schema.record import Record
 _MARKER = re.compile(
     r'"(?:resourceSpans|resource_spans|resourceMetrics|resourceLogs|gputrace)"\s*:\s*[\[{]'
     r'|"batches"\s*:\s*\[\s*\{\s*"(?:resource|scopeSpans|instrumentationLibrarySpans)"'  # from Tempo
-    r'|"operationName"\s*:\s*"[^"]{0,999}"\s*,\s*"(?:references|startTime|process|processID)"'  # from Jaeger
+    r'|"processID"\s*:\s*"'  # from Jaeger
 )
 # Jaeger's reply can be longer than one value may be, so its traces are taken one by one from between these two.
 _JAEGER_OPENING = re.compile(r'\{\s*"data"\s*:\s*\[')
-_JAEGER_CLOSING = re.compile(r'(?:"(?:total|limit|offset|errors)"\s*:\s*(?:[\d.]+|null|\[\s*\])[\s,]*)*\}')
+_JAEGER_CLOSING = re.compile(r'(?:"(?:total|limit|offset|errors)"\s*:\s*(?:"?[\d.]+"?|null|\[\s*\])[\s,]*)*\}')
 _AFTER_TORN_LINES = re.compile(rf'(?:.*\n){{1,5}}?\{{(?:"@timestamp".*?)?(?:{_MARKER.pattern})')
 # Between two objects there may be the punctuation of an array, or the byte-order mark of a file that was appended.
 _CONTENT = re.compile(r"[^\s,\[\]\ufeff]")
