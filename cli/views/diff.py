@@ -76,7 +76,8 @@ def _tasks(profile: Profile) -> str:
 def _print_group(terminal: Terminal, group: Comparison, name: str) -> None:
     changes = group.changes
     verdicts = ["REGRESSION" if c.regression else _VERDICTS.get(c.verdict, c.verdict) for c in changes]
-    verdicts = [verdict.format(group.after.kind) for verdict in verdicts]
+    measured = ["iteration" if c.metric.phase == "token_gap" else group.after.kind for c in changes]
+    verdicts = list(map(str.format, verdicts, measured))
     terminal.heading(f"{name}: {_tasks(group.before)} {group.before.kind}s before, {_tasks(group.after)} after")
     terminal.table(
         [TextColumn("metric", [f"{change.metric}{' *' * change.gated}" for change in changes], left=True)],
@@ -99,7 +100,9 @@ def print_diff(terminal: Terminal, diff: Diff, by: str | None, warnings: Sequenc
     def name(profile: Profile) -> str:
         return group_name(profile.label, by, profile.by_value)
 
-    gates = " or ".join([*map(str, diff.gates), *(f"a request's or group's {gate}" for gate in diff.unit_gates)])
+    kinds = sorted({group.after.kind for group in diff.groups} - {"task"}) or ["request", "step", "group"]
+    whose = " or ".join(f"{kind}'s" for kind in kinds)
+    gates = " or ".join([*map(str, diff.gates), *(f"a {whose} {gate}" for gate in diff.unit_gates)])
     limit = f"{diff.fail_over * 100:g}%"
     terminal.sentence(f"gputrace diff: fails if {gates} (*) grows by more than {limit} and the noise", "bold")
     for warning in warnings:

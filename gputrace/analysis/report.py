@@ -13,6 +13,7 @@ from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
 from gputrace.analysis.iterations import IterationRow, summarise_iterations
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
+from gputrace.analysis.steps import outside_loops
 from gputrace.analysis.table.builder import build_table
 from gputrace.analysis.table.selection import EVERYTHING, Selection
 from gputrace.analysis.table.table import GROUP, REQUEST, RESULTS, Ints, Table, shorten
@@ -51,8 +52,8 @@ class Report:
 
     @property
     def leading_rows(self) -> Ints:
-        """What `--slowest` chooses among: the requests, and the tasks outside them."""
-        if not (requests := [unit.rows for unit in self.units if unit.kind == "request"]):
+        """What `--slowest` chooses among: the requests and steps, and the tasks outside them."""
+        if not (requests := [unit.rows for unit in self.units if unit.kind != "group"]):
             return self.rows
         rows = np.concatenate(requests)
         return np.concatenate((rows, self.rows[~np.isin(self.causes.members.unit_of(self.rows), rows)]))
@@ -71,9 +72,9 @@ class Report:
 
 
 def heaviest_units(units: Sequence[UnitRow], count: int) -> list[UnitRow]:
-    """The units that took most time, requests first, and the most frequent first among those."""
+    """The units that took most time, requests and steps first, and the most frequent first among those."""
     chosen = sorted(units, key=lambda unit: -(unit.total.sum if unit.total else 0))[:count]
-    return sorted(chosen, key=lambda unit: (unit.kind != "request", -unit.count))
+    return sorted(chosen, key=lambda unit: (unit.kind == "group", -unit.count))
 
 
 def heaviest(groups: Sequence[Group], count: int) -> list[Group]:
@@ -97,14 +98,14 @@ def loss_warnings(table: Table, skipped: int) -> Iterator[str]:
         yield f"{counted(skipped, 'torn or corrupt record')} skipped."
 
 
-def _notes(table: Table, rows: Ints) -> Iterator[str]:
+def _notes(table: Table, rows: Ints, serving_rows: Ints) -> Iterator[str]:
     if table.weighted:
         requests = int((table.kind == REQUEST).sum())
         also = f" and {counted(requests, 'request')}" if requests else ""
         yield f"Sampled: counts and figures are estimated from {counted(len(rows), 'recorded task')}{also}."
     for reason in table.no_watchdog[:1]:
         yield f"There was no watchdog, so more of the time is unknown: {shorten(reason, 200).rstrip('.')}."
-    if inferred := int(table.queue_inferred[rows].sum()):
+    if inferred := int(table.queue_inferred[serving_rows].sum()):
         yield (
             f"The queue time of {counted(inferred, 'task')} is inferred: the items that a consumer took from a queue "
             "were assigned to the next traced work it did."
@@ -129,7 +130,8 @@ def analyse(
     blame = Blame(table)
     causes = Causes(blame)
     units, groups = summarise_units(causes, selection), summarise_groups(causes, rows)
-    explanation = explain(causes, units, groups, find_causes(blame, groups, rows, period))
+    serving_groups, serving_rows = outside_loops(causes, groups, rows)
+    explanation = explain(causes, units, groups, find_causes(blame, serving_groups, serving_rows, period))
     weights = table.weight[rows]
     return Report(
         tasks=round(float(weights.sum())),
@@ -148,7 +150,7 @@ def analyse(
         devices=device_use(blame, rows, replace(selection, models=(), actions=()).rows(table), period),
         critical_paths=critical_paths(table, selection.rows(table, GROUP)),
         warnings=tuple(loss_warnings(table, skipped)),
-        notes=(*notes, *_notes(table, rows)),
+        notes=(*notes, *_notes(table, rows, serving_rows)),
         sentences=explanation.sentences,
         advice=explanation.advice,
         findings=explanation.findings,
