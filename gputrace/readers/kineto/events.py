@@ -33,7 +33,7 @@ _MOST_RANKS = 16_384
 
 
 @dataclass
-class Document:
+class ProfilerTrace:
     """One trace. Its events are kept apart by the tag on their pids, which is empty unless ranks were merged."""
 
     by_tag: dict[str, Events] = field(default_factory=lambda: defaultdict(Events))
@@ -108,9 +108,9 @@ def _label(value: object) -> str:
     return str(value)[:LONGEST_LABEL].removesuffix(".0")  # as some tools save a whole number
 
 
-def read_documents(text: Iterable[str], context: ReadContext) -> Iterator[Document]:
+def read_documents(text: Iterable[str], context: ReadContext) -> Iterator[ProfilerTrace]:
     """The traces in a file, which has several if files were joined end to end."""
-    scanner, document = Scanner(text), Document()
+    scanner, document = Scanner(text), ProfilerTrace()
     if have_events := bool((first := scanner.find(_CONTENT)) and first[0] == "["):  # as trace viewers also take them
         scanner.at += 1
         _read_array(scanner, document, context)
@@ -119,7 +119,7 @@ def read_documents(text: Iterable[str], context: ReadContext) -> Iterator[Docume
         # The profiler begins each trace with its version, so a key that comes again belongs to the next trace.
         if have_events and (not match[1] or (match[1] != "rank" and match[1] in document.about)):
             yield document
-            document, have_events = Document(), False
+            document, have_events = ProfilerTrace(), False
         if match[1]:
             document.about.setdefault(match[1], match[2].strip('"'))
         else:
@@ -128,7 +128,7 @@ def read_documents(text: Iterable[str], context: ReadContext) -> Iterator[Docume
     yield document
 
 
-def _read_array(scanner: Scanner, document: Document, context: ReadContext) -> None:
+def _read_array(scanner: Scanner, document: ProfilerTrace, context: ReadContext) -> None:
     while content := scanner.find(_CONTENT):
         if content[0] == "]":
             return

@@ -8,14 +8,14 @@ from collections import defaultdict
 import numpy as np
 
 from gputrace.readers.context import ReadContext
-from gputrace.readers.kineto.events import Document, count
+from gputrace.readers.kineto.events import ProfilerTrace, count
 from gputrace.readers.profiles.events import ABSENT, CALL_WIDTH, WORK_WIDTH, Events, Rows, column, launches, rows
 
 _NUMBER = re.compile(r"([A-Za-z]*)[\W_]{0,2}([0-9]{1,9})")
 _MOST_PIDS = 256
 
 
-def processes(document: Document, context: ReadContext) -> list[Events]:
+def processes(document: ProfilerTrace, context: ReadContext) -> list[Events]:
     """The processes that have work, each with what is known of its rank."""
     tagged = {tag: events for tag, events in document.by_tag.items() if events.work}
     found = [(tag, process) for tag, events in tagged.items() for process in _by_pid(events, context)]

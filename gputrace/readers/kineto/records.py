@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from gputrace.readers.context import ReadContext
 from gputrace.readers.files import File
-from gputrace.readers.kineto.events import Document, read_documents
+from gputrace.readers.kineto.events import ProfilerTrace, read_documents
 from gputrace.readers.kineto.ranks import fingerprints, processes
 from gputrace.readers.profiles.events import Events
 from gputrace.readers.profiles.lost_times import drop_lost_times
@@ -45,7 +45,7 @@ def read(files: list[File], context: ReadContext) -> Iterator[list[Record]]:
             yield from records(events, context)
 
 
-def _processes(document: Document, context: ReadContext) -> list[Events]:
+def _processes(document: ProfilerTrace, context: ReadContext) -> list[Events]:
     every = document.by_tag.values()
     if any(events.work for events in every):
         for events in every:
