@@ -173,7 +173,8 @@ class Slicer:
         start_ns = record.exec_start_ns
         # Only calls on one thread nest. Coroutines, or a server's instances, can contain each other by chance.
         family = str(record.thread_id) if record.holds_executor and record.thread_id is not None else None
-        end_ns, executor = start_ns + max(0, record.exec_ns), record.executor or "unnamed executor"
+        unnamed = "host" if record.kind == "part" else "unnamed executor"
+        end_ns, executor = start_ns + max(0, record.exec_ns), record.executor or unnamed
         category = "iteration" if record.kind == "iteration" else "exec"
         if record.kind == "iteration":
             name = f"{name} ×{record.batch_size or '?'}{' (prefill)' * bool(record.prefill_tasks)}"

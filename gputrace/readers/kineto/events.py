@@ -38,7 +38,7 @@ class ProfilerTrace:
 
     by_tag: dict[str, Events] = field(default_factory=lambda: defaultdict(Events))
     about: dict[str, str] = field(default_factory=dict)
-    launch_count: int = 0
+    launch_count: int = 0  # whole only if there is no work
 
     def add(self, event: dict[str, Any]) -> None:
         """Add one event. Raises if it is of a kind that we use, and is not well formed."""
@@ -61,7 +61,7 @@ class ProfilerTrace:
         thread = events.threads[pid, _label(tid)]
         if category in _CALLS:
             events.calls.extend((count(arguments.get("correlation")), start_ns, thread))
-            self.launch_count += is_launch(name)
+            self.launch_count += not events.work and is_launch(name)
             if "dur" not in event or not _tells_of_host(name):
                 return
         row = start_ns, start_ns + _nanoseconds(event["dur"]), events.name(name)

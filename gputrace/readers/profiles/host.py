@@ -76,7 +76,7 @@ def host_stretches(events: Events, launching_threads: Rows) -> Iterator[tuple[in
     if not any(map(len, ordered)):
         return
     labels = [(meaning.kind, meaning.name) for meaning in meanings]
-    stretches = _draw(np.concatenate(ordered))
+    stretches = _draw(np.concatenate(ordered), [at for at, (kind, _) in enumerate(labels) if kind == "backward"])
     for at in range(0, len(stretches), _CHUNK):
         for start_ns, end_ns, meaning in stretches[at : at + _CHUNK].tolist():
             yield start_ns, end_ns, *labels[meaning]
@@ -113,7 +113,7 @@ def _drawing_order(table: Rows, levels: Rows) -> Rows:
     return np.lexsort((np.where(levels == _Level.OPERATOR, lengths_ns, -lengths_ns), levels))
 
 
-def _draw(table: Rows) -> Rows:
+def _draw(table: Rows, backward: list[int]) -> Rows:
     """Draw each range over those before it, and return the stretches that show."""
     edges_ns = np.unique(table[:, :2])
     shown = np.full(len(edges_ns) - 1, ABSENT, np.int32)
@@ -123,7 +123,8 @@ def _draw(table: Rows) -> Rows:
             edges_ns.searchsorted(part[:, :2]).tolist(), part[:, 2].tolist(), strict=True
         ):
             shown[first:last] = meaning
-    between = (shown[1:-1] == ABSENT) & (shown[:-2] == 0) & (shown[2:] == 0)
+    # Short gaps between two of autograd's ranges are its own, or a backward pass would be thousands of stretches.
+    between = np.isin(shown[1:-1], [ABSENT, *backward]) & (shown[:-2] == 0) & (shown[2:] == 0)
     shown[1:-1][between & (np.diff(edges_ns)[1:-1] < _BRIDGED_NS)] = 0
     changes = np.flatnonzero(np.diff(shown, prepend=ABSENT - 1))
     stretches: Rows = np.column_stack([edges_ns[changes], edges_ns[np.append(changes[1:], len(shown))], shown[changes]])
