@@ -12,7 +12,7 @@ from gputrace.readers.context import ReadContext
 from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner
 from gputrace.readers.kineto.broken_events import NEXT_EVENT, salvage
 from gputrace.readers.profiles.events import ABSENT, LONGEST_LABEL, Events
-from gputrace.readers.profiles.range_kinds import call_kind, known_kind
+from gputrace.readers.profiles.range_kinds import call_kind, is_launch, known_kind
 
 # The capitalised categories are those of PyTorch before 1.13.
 _WORK = {"kernel": "kernel", "gpu_memcpy": "memcpy", "gpu_memset": "memset"}
@@ -28,18 +28,17 @@ _CONTENT = re.compile(r"[^\s,\ufeff]")
 _NEXT_EVENT_OR_END = re.compile(rf'{NEXT_EVENT}|"(?:traceName|baseTimeNanoseconds)"')
 # What a tool that merges ranks adds to each pid, as in `[TP01-DP00] 4321` or `4321_rank1`.
 _RANK_TAG = re.compile(r"\[[^\]]*\d[^\]]*\]|[\W_]*rank[\W_]{0,2}\d+[\W_]*", re.IGNORECASE)
-_LAUNCH = re.compile(r"(?:cuda|cu|hip)\w*Launch(?!HostFunc)")
 _LONGEST_EVENT = 16 << 20
 _MOST_RANKS = 16_384
 
 
 @dataclass
-class Document:
+class ProfilerTrace:
     """One trace. Its events are kept apart by the tag on their pids, which is empty unless ranks were merged."""
 
     by_tag: dict[str, Events] = field(default_factory=lambda: defaultdict(Events))
     about: dict[str, str] = field(default_factory=dict)
-    launch_count: int = 0
+    launch_count: int = 0  # whole only if there is no work
 
     def add(self, event: dict[str, Any]) -> None:
         """Add one event. Raises if it is of a kind that we use, and is not well formed."""
@@ -54,7 +53,7 @@ class Document:
         events, start_ns, tid = self.by_tag[tag], _nanoseconds(event["ts"]), event.get("tid")
         if category in _WORK:
             length_ns = _nanoseconds(event["dur"])
-            stream = events.streams[_label(arguments.get("device", pid)), _label(arguments.get("stream", tid))]
+            stream = events.streams[_label(arguments.get("device", pid)), _label(arguments.get("stream", tid)), pid]
             names = events.name(name), events.names[_WORK[category]]
             details = count(arguments.get("bytes")), _process_group(events, arguments)
             events.work.extend((start_ns, length_ns, stream, count(arguments.get("correlation")), *names, *details))
@@ -62,7 +61,7 @@ class Document:
         thread = events.threads[pid, _label(tid)]
         if category in _CALLS:
             events.calls.extend((count(arguments.get("correlation")), start_ns, thread))
-            self.launch_count += bool(_LAUNCH.match(name))
+            self.launch_count += not events.work and is_launch(name)
             if "dur" not in event or not _tells_of_host(name):
                 return
         row = start_ns, start_ns + _nanoseconds(event["dur"]), events.name(name)
@@ -109,9 +108,9 @@ def _label(value: object) -> str:
     return str(value)[:LONGEST_LABEL].removesuffix(".0")  # as some tools save a whole number
 
 
-def read_documents(text: Iterable[str], context: ReadContext) -> Iterator[Document]:
+def read_documents(text: Iterable[str], context: ReadContext) -> Iterator[ProfilerTrace]:
     """The traces in a file, which has several if files were joined end to end."""
-    scanner, document = Scanner(text), Document()
+    scanner, document = Scanner(text), ProfilerTrace()
     if have_events := bool((first := scanner.find(_CONTENT)) and first[0] == "["):  # as trace viewers also take them
         scanner.at += 1
         _read_array(scanner, document, context)
@@ -120,7 +119,7 @@ def read_documents(text: Iterable[str], context: ReadContext) -> Iterator[Docume
         # The profiler begins each trace with its version, so a key that comes again belongs to the next trace.
         if have_events and (not match[1] or (match[1] != "rank" and match[1] in document.about)):
             yield document
-            document, have_events = Document(), False
+            document, have_events = ProfilerTrace(), False
         if match[1]:
             document.about.setdefault(match[1], match[2].strip('"'))
         else:
@@ -129,7 +128,7 @@ def read_documents(text: Iterable[str], context: ReadContext) -> Iterator[Docume
     yield document
 
 
-def _read_array(scanner: Scanner, document: Document, context: ReadContext) -> None:
+def _read_array(scanner: Scanner, document: ProfilerTrace, context: ReadContext) -> None:
     while content := scanner.find(_CONTENT):
         if content[0] == "]":
             return
