@@ -138,7 +138,7 @@ def _print_named(terminal: Terminal, title: str, times: Sequence[NamedTime], mos
         TextColumn("time", [duration(each.gpu_ns) for each in shown]),
         TextColumn("share", [percent(each.share) for each in shown]),
     ]
-    terminal.table([TextColumn(title, [shorten(each.name or "-") for each in shown], left=True)], figures)
+    terminal.table([TextColumn(title, [shorten(each.name or "(none)") for each in shown], left=True)], figures)
     say_hidden(terminal, len(times), most)
 
 

@@ -57,10 +57,10 @@ def _host_spans(causes: Causes, rows: Ints, active: Coverage) -> _HostSpans:
     execs = rows[(table.kind[rows] < GROUP) & (table.kernel[rows] == ABSENT)]
     execs = execs[table.holds_executor[execs] | (table.kind[execs] == PART)]  # a coroutine may only be waiting
     found = []
-    for layer, own, phase in ((_UNIT, units, None), (_PREPARE, execs, "prepare"), (_EXEC, execs, "exec")):
+    for level, own, phase in ((_UNIT, units, None), (_PREPARE, execs, "prepare"), (_EXEC, execs, "exec")):
         start, end = table.interval_ns(phase, own) if phase else (table.start_ns[own], table.end_ns(own))
         since, until = active.uncovered_before(start), active.uncovered_before(end)
-        found.append([column[until > since] for column in (own, np.full(len(own), layer), start, end, since, until)])
+        found.append([column[until > since] for column in (own, np.full(len(own), level), start, end, since, until)])
     row, layer, start, end, since, until = map(np.concatenate, zip(*found, strict=True))
 
     step = np.where(table.kind[row] >= STEP, row, np.where(layer == _UNIT, ABSENT, steps_around(causes, row)))

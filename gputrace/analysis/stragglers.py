@@ -77,8 +77,8 @@ def _excess(times: Sequence[dict[Share, float]], found: _Lateness) -> tuple[Shar
         for cause in times[found.at]
         if cause.kind not in _WAITING
     }
-    cause = max(more, key=more.__getitem__, default=None)
-    return (cause, more[cause]) if cause and more[cause] >= found.late_ns / 2 else (None, 0)
+    most = max(more, key=more.__getitem__, default=None)
+    return (most, more[most]) if most and more[most] >= found.late_ns / 2 else (None, 0)
 
 
 def _named(kind: str) -> Share:
