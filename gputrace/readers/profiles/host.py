@@ -128,4 +128,4 @@ def _draw(table: Rows, backward: list[int]) -> Rows:
     shown[1:-1][between & (np.diff(edges_ns)[1:-1] < _BRIDGED_NS)] = 0
     changes = np.flatnonzero(np.diff(shown, prepend=ABSENT - 1))
     stretches: Rows = np.column_stack([edges_ns[changes], edges_ns[np.append(changes[1:], len(shown))], shown[changes]])
-    return stretches[stretches[:, 2] != ABSENT]
+    return stretches.compress(stretches[:, 2] != ABSENT, axis=0)
