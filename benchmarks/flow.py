@@ -47,18 +47,14 @@ def main():
     cases = {"flow submit": lambda: submit_all(Executor), "flow push_next": chain, "flow after": graph}
     print(f"{'':24}{'off':>10}{'on, to a file':>16}")
     print(f"{'ThreadPoolExecutor':24}{cost_us(lambda: submit_all(ThreadPoolExecutor)):7.1f} µs")
-    if has_dask := importlib.util.find_spec("dask") is not None:
+    if importlib.util.find_spec("dask") is not None:
         import dask.local
-
-        from gputrace.integrations.dask import attach_local
 
         tasks = {f"task-{number}": (int,) for number in range(CALLS)}
         cases["Dask, synchronous"] = lambda: dask.local.get_sync(tasks, list(tasks))
     off = {name: cost_us(work) for name, work in cases.items()}
-    if has_dask:
-        attach_local(dask.local)
     with tempfile.TemporaryDirectory() as directory:
-        gputrace.configure(export=f"file:{directory}")
+        gputrace.configure(export=f"file:{directory}", instrument="dask")
         for name, work in cases.items():
             print(f"{name:24}{off[name]:7.1f} µs{cost_us(work):13.1f} µs")
         exported = gputrace.stats()["exported"]
