@@ -14,6 +14,7 @@ _AWAITING = ("LOAD_CONST", "SEND", "YIELD_VALUE", "RESUME", "JUMP_BACKWARD_NO_IN
 _AFTER_AWAIT = ("CLEANUP_THROW", "END_SEND")
 _WITHOUT_RESULT = ("POP_", "STORE_", "JUMP", "NOP", "EXTENDED_ARG", "PRECALL", "KW_NAMES", "RESUME")
 _DEAD_ENDS = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_", "RAISE_", "RERAISE")
+_PUTS = ("put", "put_nowait")
 _LONGEST_TEXT = 200
 
 
@@ -35,6 +36,13 @@ class Listing:
         self._offsets = [each.offset for each in instructions]
         self._handlers = [(entry.start, entry.end, entry.target) for entry in bytecode.exception_entries]
         self._operations = dict(_operations(code, instructions))
+        puts = {each.text.rpartition(".")[0]: at for at, each in self._operations.items() if _method(each) in _PUTS}
+        self._borrowings = {
+            at
+            for at, each in self._operations.items()
+            if _method(each) == "get" and puts.get(each.text.rpartition(".")[0], 0) > at
+            if all(argument.startswith(("block=", "timeout=")) for argument in each.arguments)
+        }
         self._blocks: dict[int | None, str] = {}  # by the handler that leaves each
         for at, each in enumerate(instructions):
             if each.opname in ("BEFORE_WITH", "BEFORE_ASYNC_WITH"):
@@ -53,6 +61,10 @@ class Listing:
         # An offset may be that of an instruction's cache.
         return self._operations.get(self._offsets[max(0, bisect.bisect_right(self._offsets, offset) - 1)])
 
+    def borrows_at(self, offset: int) -> bool:
+        """Whether it gets an item from a queue in which it later puts one, as it would from a pool of models."""
+        return self._offsets[max(0, bisect.bisect_right(self._offsets, offset) - 1)] in self._borrowings
+
     def entered_at(self, offset: int) -> set[str]:
         """The context managers whose blocks enclose an offset, and what has been acquired and not yet released."""
         texts, current = set(), self.operation_at(offset)
@@ -60,9 +72,9 @@ class Listing:
             if at > offset:
                 break
             owner, _, method = operation.text.rpartition(".")
-            if method == "release" or (current is not None and current.text == operation.text):
+            if method in ("release", *_PUTS) or (current is not None and current.text == operation.text):
                 texts.discard(owner)
-            elif method == "acquire" and not operation.arguments:  # with any, it may have failed
+            elif (method == "acquire" and not operation.arguments) or at in self._borrowings:  # arguments may fail it
                 texts.add(owner)
         handler = self._handler(offset)
         for _ in self._handlers:  # each handler is itself covered by the next one out
@@ -77,6 +89,10 @@ class Listing:
 
     def _handler(self, offset: int) -> int | None:
         return next((target for start, end, target in self._handlers if start <= offset < end), None)
+
+
+def _method(operation: Operation) -> str:
+    return operation.text.rpartition(".")[2]
 
 
 def _operations(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[tuple[int, Operation]]:

@@ -37,8 +37,10 @@ _WAITS = {
     *("multiprocessing.synchronize.Condition.wait", "multiprocessing.process.BaseProcess.join"),
     *("asyncio.locks.Event.wait", "asyncio.locks.Condition.wait", "asyncio.tasks._wait"),
 }
+_THREAD_CALL = "anyio.AsyncIOBackend.run_sync_in_worker_thread"
 _SERVING_LOOPS = {"BaseEventLoop._run_once", "Runner.run", "Worker.init_process"}  # the last is gunicorn's
 _ENTERING = ("__enter__", "__aenter__", "enter_context", "enter_async_context", "acquire", "acquire_on_behalf_of")
+_COMPREHENSIONS = re.compile(r"((\.<locals>)?\.<(genexpr|listcomp|setcomp|dictcomp)>)+$")
 _LOCK_NAME = re.compile(r"(?<![bBcC])lock|Lock|(?<![BC])LOCK|(?i:mutex|semaphore|(?<![a-z])sema?(?![a-z]))")
 _LOCK_MADE = re.compile(r"\b(\w+)(?:: *[\w.]+)? *[=:] *(?:[\w.]+\()?[\w.]*?\b(R?Lock|Condition|\w*Semaphore)\b")
 
@@ -77,9 +79,11 @@ def _frame(code: CodeType, offset: int) -> _Frame:
     if code.co_filename == "<string>" and _is_in_command(code):
         owner = "program"
     line = next((line for start, end, line in code.co_lines() if start <= offset < end), None) or code.co_firstlineno
-    where = f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}"
+    name = _COMPREHENSIONS.sub("", code.co_qualname)  # or one loop's time would be split between two names
+    short_name = code.co_name if name == code.co_qualname else name.rpartition(".")[2]
+    where = f"{os.path.basename(code.co_filename)}:{line} in {short_name}"
     module = "anyio" if module.startswith("anyio.") else module  # it moves its classes between private modules
-    return _Frame(owner, f"{module}.{code.co_qualname}", (code.co_qualname, where))
+    return _Frame(owner, f"{module}.{name}", (name, where))
 
 
 def _is_in_command(code: CodeType) -> bool:
@@ -107,6 +111,12 @@ def _entered(code: CodeType, offset: int) -> set[str]:
     if _frame(code, offset).owner in ("standard", "gputrace") or (listing := _listing(code, 0)) is None:
         return set()
     return listing.entered_at(offset)
+
+
+@_cached
+def _borrows(code: CodeType, offset: int) -> bool:
+    listing = _listing(code, 0) if _frame(code, offset).owner == "program" else None
+    return listing is not None and listing.borrows_at(offset)
 
 
 def _is_served(position: tuple[CodeType, int]) -> bool:
@@ -148,10 +158,12 @@ def awaited_lock(stack: Stack) -> Lock | None:
     names = _machinery(stack)
     if "asyncio.tasks.sleep" in names:  # anyio yields to the loop even for a lock that is free
         return None
+    if not _GETS.isdisjoint(names) and len(stack) > len(names) and _borrows(*stack[len(names)]):
+        return _named(stack[len(names) :], False)
     if (at := next((at for at, name in enumerate(names) if name in _ACQUIRES), None)) is None:
         return _lock_in_c(stack) if stack and not names else None
     for name in names[at + 1 :]:
-        if name == "anyio.AsyncIOBackend.run_sync_in_worker_thread":
+        if name == _THREAD_CALL:
             return Lock((), False)
         if name.rpartition(".")[2] not in (*_ENTERING, "wait_for"):
             return None
@@ -189,7 +201,7 @@ def _taken(code: CodeType, offset: int) -> str | None:
         operation.text
         if operation.kind == "with"
         else owner
-        if method in ("acquire", "__enter__", "__aenter__")
+        if method in ("acquire", "__enter__", "__aenter__") or _borrows(code, offset)
         else None
     )
 
@@ -251,6 +263,10 @@ def waits_for_item(stack: Stack) -> bool:
     operation = _operation(code, offset)
     has_key = operation.arguments and not operation.arguments[0].startswith(("block=", "timeout=", "True"))
     return operation.text.endswith(".get") and not operation.is_awaited and not has_key
+
+
+def awaits_thread(stack: Stack) -> bool:
+    return _THREAD_CALL in _machinery(stack)
 
 
 def sleeps(stack: Stack) -> bool:
