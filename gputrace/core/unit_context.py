@@ -41,9 +41,9 @@ def current_unit() -> Unit | None:
     return unit if unit is not None and unit.ended_ns is None else None
 
 
-def ask_thread(limiter: Hashable, function: str) -> ThreadCall:
+def ask_thread(limiter: Hashable, tokens: float, function: str) -> ThreadCall:
     """Note that the caller asks for a thread to run a function."""
-    call = ThreadCall(limiter, function)
+    call = ThreadCall(limiter, tokens, function)
     recent_thread_calls.append(call)
     for unit in served_units.get() or (current_unit(),):
         if unit is not None and unit.ended_ns is None and len(unit.thread_calls) < MOST_PARTS:

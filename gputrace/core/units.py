@@ -21,15 +21,17 @@ open_units: dict[Unit, None] = {}  # oldest first
 event_loops: dict[Worker, ref[Any]] = {}  # those that serve requests, by the thread that runs each
 recent_thread_calls: deque[ThreadCall] = deque(maxlen=4096)  # of any unit or of none, in the order they were asked
 on_first_unit: list[Callable[[], object]] = []  # each is called once, when the next unit opens
+first_served_ns: list[int] = []  # when this process began its first request, once it has
 
 
 class ThreadCall:
     """A call that a unit makes on another thread and that is not a task, as FastAPI does for a plain `def` route."""
 
-    __slots__ = ("asked_ns", "ended_ns", "function", "limiter", "started_ns", "worker")
+    __slots__ = ("asked_ns", "ended_ns", "function", "limiter", "started_ns", "tokens", "worker")
 
-    def __init__(self, limiter: Hashable, function: str) -> None:
+    def __init__(self, limiter: Hashable, tokens: float, function: str) -> None:
         self.limiter, self.function = limiter, function  # the first names what it waits for, with no reference to it
+        self.tokens = tokens  # how many calls the limiter lets run at once
         self.asked_ns = monotonic_ns()
         self.started_ns: int | None = None
         self.ended_ns: int | None = None
@@ -67,6 +69,8 @@ class Unit:
         self.span: Any = None  # its own, while it is open
         self.block_ended_ns: int | None = None  # a group's, after which its thread does other things
         open_units[self] = None
+        if arrived_ns and not first_served_ns:
+            first_served_ns.append(self.begun_ns)
         if on_first_unit:
             _announce_first_unit()
 
@@ -98,3 +102,4 @@ def forget_all() -> None:
     open_units.clear()
     event_loops.clear()
     recent_thread_calls.clear()
+    first_served_ns.clear()

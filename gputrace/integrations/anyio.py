@@ -19,7 +19,8 @@ def install(backend: Any, hooks: api.Hooks) -> None:
             if api.is_on():
                 try:
                     limiter = more[1] if len(more) > 1 else options.get("limiter")
-                    call = api.ask_thread(id(limiter or cls.current_default_thread_limiter()), _name_of(func, args))
+                    limiter = limiter or cls.current_default_thread_limiter()
+                    call = api.ask_thread(id(limiter), float(limiter.total_tokens), _name_of(func, args))
                 except Exception as error:
                     hooks.stand_down_for(error)
             if call is None:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from gputrace.core import pauses, units
+from gputrace.core import pauses
 from gputrace.core.sites import Label
 from gputrace.core.span import SCOPES, Span
 from gputrace.core.units import ThreadCall, Unit
 from gputrace.pipeline.blame import Window
-from gputrace.pipeline.claims import Claim, overlap_ns, settle
+from gputrace.pipeline.claims import Claim, Rank, overlap_ns, settle
 from gputrace.pipeline.evidence import Evidence
 from gputrace.probes.snapshot import SLEEPING, WAITING
 from gputrace.schema import causes
@@ -27,7 +28,7 @@ SLOW_NS = 20_000_000
 
 _RECENT = 4096
 _CPU_SHARE, _MOST_CREDIT_NS = 0.1, 200_000_000  # beyond this budget, the report derives causes from the tasks alone
-_HANDOVER_NS = 2_000_000
+_SHORTEST_WAIT_NS, _HANDOVER_NS = 1_000_000, 2_000_000
 _REPLY_NS = 10_000_000
 _LATE_DELIVERY_NS = 100_000_000
 
@@ -122,6 +123,8 @@ class CauseFinder:
             yield from self._behind_requests(claim, evidence)
         elif cause.kind == WAITING:
             yield from _behind_a_batcher(claim, evidence)
+        elif claim.rank == Rank.ON_THREAD:
+            yield cause._replace(where=evidence.own_place(start_ns, end_ns)), end_ns - start_ns
         elif cause.kind == "work":
             where = evidence.own_place(start_ns, end_ns) or evidence.place_of(cause.name)
             yield cause._replace(where=where), end_ns - start_ns
@@ -218,9 +221,16 @@ def _inner_name(execs: list[Span], label: Label, start_ns: int, end_ns: int) -> 
 def _behind_thread_calls(claim: Claim, evidence: Evidence) -> Shares:
     """Name what filled a limiter. Where nothing did, the wait was for a thread to start, and is unknown."""
     start_ns, end_ns, _, _, waiter = claim
+    if end_ns - start_ns < _SHORTEST_WAIT_NS:
+        return
+    ahead = [
+        call
+        for call in evidence.thread_calls
+        if call.asked_ns <= waiter.asked_ns < (call.ended_ns or math.inf) and call.limiter == waiter.limiter
+    ]
     times: Counter[str | None] = Counter()
-    for call in list(units.recent_thread_calls):
-        if call.limiter == waiter.limiter and call.started_ns and call.asked_ns <= waiter.asked_ns:
+    for call in ahead if len(ahead) > waiter.tokens else ():  # it is among them itself
+        if call.started_ns:
             since_ns, until_ns = max(call.started_ns, start_ns), min(call.ended_ns or end_ns, end_ns)
             if since_ns < until_ns and call.ended_ns and call.ended_ns <= (waiter.started_ns or end_ns):
                 held = _held_by(evidence.execs, call.worker, since_ns, until_ns)

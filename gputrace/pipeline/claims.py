@@ -28,6 +28,7 @@ class Rank(IntEnum):
     AWAITED_WORK = auto()
     AWAITING = auto()
     CONTENDED = auto()
+    START_UP = auto()
     SERVER = auto()  # before the server began it
 
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from gputrace.core import pauses
 from gputrace.core.span import Span
-from gputrace.core.units import Unit
+from gputrace.core.units import ThreadCall, Unit, first_served_ns, recent_thread_calls
 from gputrace.core.worker import Worker
 from gputrace.pipeline.claims import Claim, Rank, overlap_ns
 from gputrace.probes.snapshot import AWAITING, AWAITING_LOCK, WAITING
-from gputrace.schema.causes import UNKNOWN, Cause, task_name
+from gputrace.schema.causes import START_UP, UNKNOWN, Cause, task_name
 
 if TYPE_CHECKING:
     from gputrace.probes.watchdog import GilHold, Watchdog
@@ -47,10 +48,20 @@ class Evidence:
         if (unit := self.unit) is None:
             return found
         found += [*self._of_thread_calls(), *self._of_sightings(unit), *self._of_loop(unit)]
+        if first_served_ns and first_served_ns[0] - unit.arrived_ns > _SLACK_NS:  # its socket listened before that
+            found.append(Claim(unit.arrived_ns, first_served_ns[0], Rank.START_UP, START_UP))
         for_loop = [claim for claim in found if claim.cause.kind == "event_loop"]
         for hold in _recent_gil_holds(self._watchdog, self.start_ns, self.end_ns):
             found += self._of_one_call(unit, hold) if hold.wait.is_one_call else self._of_contention(hold, for_loop)
         return found
+
+    @cached_property
+    def thread_calls(self) -> list[ThreadCall]:
+        """Those of any unit that overlap the period."""
+        calls = list(recent_thread_calls)
+        return [
+            each for each in calls if (each.ended_ns or self.end_ns) > self.start_ns and each.asked_ns < self.end_ns
+        ]
 
     def place_of(self, name: str | None) -> str | None:
         return self._watchdog.places.get(name) if self._watchdog else None

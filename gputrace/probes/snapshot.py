@@ -115,6 +115,8 @@ class Snapshot:
             return (blocker[0], None) if blocker is not None else None
         if (lock := frames.awaited_lock(stack)) is not None:
             return self._held_by(AWAITING_LOCK, lock, stack), ref(future)
+        if frames.awaits_thread(stack) and frames.place(stack) is None:  # only that thread can say what it is doing
+            return None
         return _code(WAITING if _waits_for_answer(stack, has_children) else AWAITING, stack), ref(future)
 
     def _held_by(self, kind: str, lock: Any, waiter: Stack) -> Cause:

@@ -160,6 +160,8 @@ class Watchdog(Service):
         if sighting is None or unit.ended_ns is not None:
             return
         (cause, position), seen = sighting, unit.sightings
+        if cause.kind == "code" and cause.where and (calls := unit.thread_calls) and calls[-1].ended_ns is None:
+            self.places[calls[-1].function] = cause.where
         before_ns, before = self._positions.get(unit, (0, position))
         self._positions[unit] = now_ns, position
         if position != before and len(unit.moves) < _MOST_SIGHTINGS:

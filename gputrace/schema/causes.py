@@ -18,6 +18,7 @@ class Cause(NamedTuple):
 
 
 UNKNOWN = Cause("unknown")
+START_UP = Cause("queue", "the server's start-up", inferred=True)  # before its process began any request
 
 
 def task_name(model: str | None, action: str | None) -> str | None:

@@ -37,6 +37,9 @@ def explained(cli):
         ("gil", "gil", "match_slowly", "match_slowly"),
         ("gc", "gc", "generation 2", "collect"),
         ("lock", "lock", "tokenise", "tokenise"),
+        ("model_pool", "lock", "large/run", "large"),
+        ("limiter_code", "lock", "tokenise", "tokenise"),
+        ("generator", "event_loop", "sum_on_loop", "sum_on_loop"),
         ("async_lock --middleware", "lock", "large/run", "large"),
         ("limiter", "lock", "large/run", "large"),
         ("pool", "queue", "large/run", "large"),
@@ -62,6 +65,12 @@ def test_a_request_that_awaits_through_a_blocked_loop_does_not_blame_it(explaine
     first = min(spans, key=lambda span: int(span["startTimeUnixNano"]))
     assert (first["cause_kind"], first["cause_name"]) == ("code", "wait_for_a_timer")
     assert "large" not in first["causes"]
+
+
+def test_a_wait_for_the_server_to_start_is_not_blamed_on_the_loop(explained, tmp_path):
+    explained("late")
+    first = min(raw_spans(tmp_path / "out", "request"), key=lambda span: int(span["startTimeUnixNano"]))
+    assert (first["cause_kind"], first["cause_name"]) == ("queue", "the server's start-up")
 
 
 def test_causes_survive_sampling_with_keep_slow(explained):

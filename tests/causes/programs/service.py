@@ -4,6 +4,7 @@ import asyncio
 import gc
 import queue
 import re
+import select
 import socket
 import subprocess
 import sys
@@ -23,6 +24,8 @@ CASE, HEAVY_S = sys.argv[1], 0.6
 app = FastAPI()
 lock, async_lock, limiter = threading.Lock(), asyncio.Lock(), anyio.CapacityLimiter(1)
 pool, inbox, pending = ThreadPoolExecutor(1), queue.Queue(), []
+spare_models = queue.Queue()
+spare_models.put(object())
 
 if "--middleware" in sys.argv:
 
@@ -59,7 +62,7 @@ def cases(*names):
     return add
 
 
-@cases("healthy", "loop_task", "loop_code", "loop_gil", "gil", "gc", "callback")
+@cases("healthy", "loop_task", "loop_code", "loop_gil", "gil", "gc", "callback", "generator", "late")
 async def light():
     small()
 
@@ -72,6 +75,11 @@ async def run_on_loop():
 @cases("loop_code/heavy", "stream/heavy")
 async def tokenise_on_loop():
     tokenise()
+
+
+@cases("generator/heavy")
+async def sum_on_loop():
+    sum(time.sleep(HEAVY_S / 6) or 0 for _ in range(6))
 
 
 @cases("loop_gil/heavy")
@@ -138,6 +146,27 @@ def hold_lock():
         tokenise()
 
 
+@contextmanager
+def borrowed_model():
+    model = spare_models.get()
+    try:
+        yield model
+    finally:
+        spare_models.put(model)
+
+
+@cases("model_pool")
+def with_model():
+    with borrowed_model():
+        small()
+
+
+@cases("model_pool/heavy")
+def hold_model():
+    with borrowed_model():
+        large()
+
+
 @cases("async_lock")
 async def with_async_lock():
     async with async_lock:
@@ -158,6 +187,16 @@ async def with_limiter():
 @cases("limiter/heavy")
 async def fill_limiter():
     await anyio.to_thread.run_sync(large, limiter=limiter)
+
+
+@cases("limiter_code")
+async def with_limiter_too():
+    await anyio.to_thread.run_sync(small, limiter=limiter)
+
+
+@cases("limiter_code/heavy")
+async def fill_limiter_untraced():
+    await anyio.to_thread.run_sync(tokenise, limiter=limiter)
 
 
 @cases("pool")
@@ -222,7 +261,7 @@ async def call(path, at):
     writer.write(f"GET /{path} HTTP/1.0\\r\\n\\r\\n".encode())
     await reader.read()
 async def main():
-    await call("unknown", 0)
+    await call("early", 0)
     calls = [call(sys.argv[2], at / 25) for at in range(30)]
     await asyncio.gather(call(sys.argv[2] + "/heavy", 0.3), *calls)
 asyncio.run(main())
@@ -241,4 +280,7 @@ def drive():
 
 
 threading.Thread(target=drive).start()
+if CASE == "late":
+    select.select([listener], [], [])
+    time.sleep(HEAVY_S)
 server.run([listener])
