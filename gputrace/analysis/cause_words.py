@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gputrace.analysis.causes import Share
 from gputrace.analysis.table.table import shorten
 from gputrace.analysis.wording import percent
+from gputrace.schema.causes import START_UP
 
 _LONGEST_NAME = 120  # a compilation's includes its reason
 
@@ -105,10 +106,19 @@ def cause_cell(cause: Share) -> str:
 
 def because(cause: Share) -> str:
     """The clause that follows `because`."""
+    if cause.kind == "code" and (cause.where or "").endswith(f" in {cause.name}"):  # the place names it
+        cause = cause._replace(name=None)
     if pattern := _WORDS.get(cause.kind, _OTHER).because:
         return _filled(pattern, cause, _LONGEST_NAME) + _inferred(cause) + at_place(cause)
     return f"of {cause_name(cause)}{at_place(cause)}"
 
 
 def advice(cause: Share) -> str | None:
+    if cause.name == START_UP.name:
+        return "send no traffic until the server is ready, and restart its workers less often."
+    if cause.kind == "event_loop" and not cause.name:  # there is no call to move
+        return None
+    if cause.kind in ("event_loop", "code") and (cause.name or "").startswith("fastapi.encoders."):
+        # FastAPI encodes on the loop even for a plain def.
+        return "encode large results yourself and return a Response, so that FastAPI does not walk through them."
     return _WORDS.get(cause.kind, _OTHER).advice

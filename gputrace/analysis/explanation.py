@@ -13,13 +13,15 @@ from gputrace.analysis.groups import Group
 from gputrace.analysis.sentences import FEWEST_FOR_A_TAIL, has_a_tail, tail_sentence
 from gputrace.analysis.table.table import ABSENT, Table
 from gputrace.analysis.units import UnitRow
-from gputrace.analysis.wording import duration, percent
+from gputrace.analysis.wording import counted, duration, percent
+from gputrace.schema.causes import START_UP
 
 _CALM = "Nothing stands out: no tail is far above its median, and no wait takes most of the time."
 _FEWEST = 10  # before a row has a say in whether the run is healthy
 _MOST_UNITS, _MOST_GROUPS = 3, 5
 _NOTICEABLE_NS = {"request": 20_000_000, "group": 5_000_000, "task": 1_000_000}
 _WORTH_ADVICE_NS = 20_000_000
+_UNSEEN_NS = 100_000_000
 _SLOW = 3  # times the median
 _GLARING, _GLARING_NS = 10, 250_000_000  # at which a few outliers make a tail slow
 _HOST_WAITS = ("gc", "compile", "event_loop", "gil", "lock")  # for which a worker looks busy, or a stream idle
@@ -49,12 +51,12 @@ class _Trouble(NamedTuple):
 
     @property
     def knock_on(self) -> Share | None:
-        """The wait of the row's other units behind its slowest ones' own work, if that is most of all its time."""
-        if isinstance(self.row, Group):
+        """The wait of the row's other units behind its slowest ones' own work, if it adds up to more than that work."""
+        own = self.causes[0]
+        if isinstance(self.row, Group) or own.kind not in ("work", "code"):
             return None
-        own, wait = self.causes[0], self.row.causes[0]
-        is_behind = own.kind in ("work", "code") and wait.kind in _WAITS and wait.name == own.name
-        return wait if is_behind and wait.share >= 0.5 else None
+        largest = next((cause for cause in self.row.causes if cause.name == own.name), own)
+        return largest if largest.kind in _WAITS else None
 
     @property
     def advice(self) -> str | None:
@@ -81,6 +83,10 @@ def _trouble(table: Table, row: UnitRow | Group) -> _Trouble | None:
         return _Trouble(row, True, row.tail.causes, mean_ns - usual_ns)
     if isinstance(row, UnitRow):
         causes, waited = row.causes, sum(cause.share for cause in row.causes if cause.kind in _WAITS)
+        if len(row.tail.early):  # one long wait for the server to start says nothing of the rest
+            waited -= sum(cause.share for cause in causes if cause.name == START_UP.name)
+        if row.kind == "request" and causes[0].kind == "unknown" and causes[0].share * usual_ns >= _UNSEEN_NS:
+            waited += causes[0].share  # which may all be a wait, so the run cannot be called healthy
     else:
         causes, waited = row.tail.causes, (row.share("queue") or 0) + (row.share("gpu_wait") or 0)
     if waited >= 0.5 and waited * row.total.mean >= least_ns:
@@ -106,6 +112,14 @@ def _unit_sentence(trouble: _Trouble) -> Sentence:
     return Sentence(text)
 
 
+def _start_up_sentences(table: Table, units: Sequence[UnitRow]) -> list[Sentence]:
+    waits_ns = [int(total_ns) for unit in units for total_ns in table.total_ns[unit.tail.early]]
+    if not waits_ns:
+        return []
+    text = f"The tails leave out {counted(len(waits_ns), 'request')} that came while the server was starting (inferred)"
+    return [Sentence(f"{text}, and took {'up to ' * (len(waits_ns) > 1)}{duration(max(waits_ns))}.")]
+
+
 def _mean_ns(row: UnitRow | Group) -> float:
     return row.total.mean if row.total else 0
 
@@ -129,6 +143,14 @@ def _adds_to(group: Group, unit: UnitRow | None, unit_is_slow: bool) -> bool:
     return theirs.kind not in (*_HOST_WAITS, "batching") or theirs.kind == ours.kind
 
 
+def _says_little(trouble: _Trouble, findings: Sequence[Finding]) -> bool:
+    """Whether it is only that a few execs were slow: by little, or as a finding already explains."""
+    if not isinstance(group := trouble.row, Group) or (group.tail.phase, trouble.causes[0].kind) != ("exec", "work"):
+        return False
+    is_explained = any(each.kind in ("head_of_line", "large_size") and group.name in each.text for each in findings)
+    return is_explained or trouble.lost_ns < _WORTH_ADVICE_NS
+
+
 def explain(
     causes: Causes, units: Sequence[UnitRow], groups: Sequence[Group], findings: Sequence[Finding]
 ) -> Explanation:
@@ -146,14 +168,16 @@ def explain(
             if has_a_tail(group) and _adds_to(group, unit, id(unit) in slow_units):
                 of_tasks.append(trouble)
     if healthy:
-        return Explanation((Sentence(_CALM),), None, ())
+        return Explanation((*_start_up_sentences(table, units), Sentence(_CALM)), None, ())
 
     if any(each.causes[0].kind in _HOST_WAITS and each.causes[0].share >= 0.5 for each in (*of_units, *of_tasks)):
         findings = [finding for finding in findings if finding.kind not in _ABOUT_WORKERS]
+    if len(of_tasks) + len(of_units) + len(findings) > 1:
+        of_tasks = [each for each in of_tasks if not _says_little(each, findings)]
     of_tasks = sorted(of_tasks, key=lambda each: each.importance)[-_MOST_GROUPS:]
     of_units = sorted((each for each in of_units if has_a_tail(each.row)), key=lambda each: each.importance)
     said = [*of_tasks, *of_units[-_MOST_UNITS:]]
-    sentences = [
+    sentences = _start_up_sentences(table, units) + [
         Sentence(tail_sentence(table, each.row), int(each.row.tail.rows[0]))
         if isinstance(each.row, Group)
         else _unit_sentence(each)

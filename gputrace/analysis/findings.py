@@ -9,7 +9,7 @@ from gputrace.analysis.blame import Blame
 from gputrace.analysis.groups import Group
 from gputrace.analysis.holds import EXECUTORS
 from gputrace.analysis.intervals import open_at, run_starts, split_by, union_ns
-from gputrace.analysis.table.table import ABSENT, BATCH, TASK, Ints, Table
+from gputrace.analysis.table.table import ABSENT, BATCH, REQUEST, TASK, Ints, Table
 from gputrace.analysis.wording import duration, percent
 
 _FEWEST = 10  # tasks or execs, before a pattern is more than chance
@@ -17,6 +17,7 @@ _SATURATED = 0.9
 _IDLE_WITH_WORK = 0.25
 _OUTLIER = 5  # times the median
 _NOTICEABLE_NS = 1_000_000
+_WORTH_WARMING_NS = 20_000_000
 _CORRELATED = 0.8
 _BLOCKING_NS = 50_000_000  # a shorter exec may only have lost the CPU
 
@@ -94,7 +95,10 @@ def _slow_first_call(table: Table, group: Group, rows: Ints, work: Ints, sizes: 
     first = int(starts.argmin())
     others = np.delete(work, first)
     usual = float(np.median(others))
-    slow = work[first] >= max(_OUTLIER * usual, usual + _NOTICEABLE_NS, 2 * np.quantile(others, 0.99))
+    slow = work[first] >= max(_OUTLIER * usual, usual + _WORTH_WARMING_NS, 2 * np.quantile(others, 0.99))
+    requests = table.start_ns[table.kind == REQUEST]
+    if len(requests) and table.end_ns(rows[[first]])[0] <= requests.min():  # that was the warm-up
+        return
     if slow and sizes[first] <= 2 * np.median(sizes):
         text = f"The first call of {group.name} took {duration(int(work[first]))}, against {duration(usual)} later."
         yield Finding("slow_first_call", f"{text} Warm it up before it takes traffic.")

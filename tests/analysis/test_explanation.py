@@ -2,7 +2,7 @@
 
 import pytest
 
-from gputrace.schema.causes import UNKNOWN, Cause, to_text
+from gputrace.schema.causes import START_UP, UNKNOWN, Cause, to_text
 
 from support.saving import save
 from support.scenes import MS, process
@@ -24,6 +24,7 @@ def test_the_report_leads_with_requests_and_ends_with_the_cause_and_one_fix(says
     [
         ({UNKNOWN: 400, WORK: 100}, "cannot tell where 80% of the time of the slowest 1% of GET /embed went"),
         ({LOOP: 200, LOCK: 200, WORK: 100}, "No one cause has half of the time"),
+        ({Cause("event_loop"): 500}, "other code blocks the event loop."),
         ({Cause("novel", "{x}"): 500}, "is slow because of novel {x}."),
     ],
 )
@@ -109,3 +110,42 @@ def test_heavy_requests_that_hold_up_the_rest_of_their_route_get_the_advice_for_
     text = says(waiting + service({Cause("work", "rerank"): 500}, count=180))
     assert "because of its own rerank. The others wait for that" in text
     assert "Try: give that work its own worker" in text
+
+
+def test_those_held_up_are_named_even_if_their_wait_is_not_most_of_the_routes_time(says):
+    waiting = [request(at * 1000, 200, {Cause("queue", "rerank"): 200}) for at in range(7)]
+    assert "The others wait for that, so 44%" in says(waiting + service({Cause("work", "rerank"): 500}, count=193))
+
+
+def test_one_request_that_came_before_the_server_was_up_does_not_hide_the_tail(report, says):
+    early = request(-20_000, 15_000, {START_UP: 15_000})
+    records = [early, *service({LOOP: 500}, count=199)]
+    (unit,) = report(records, "--json")["units"]
+    assert (unit["count"], unit["total_ns"]["max"]) == (200, 15_000 * MS)
+    assert (unit["causes"][0]["name"], unit["tail"]["causes"][0]["name"]) == (START_UP.name, LOOP.name)
+    assert "leave out 1 request that came while the server was starting (inferred), and took 15.0 s" in says(records)
+    assert "Nothing stands out" in says([early, *service()])
+
+
+def test_many_requests_that_waited_for_a_start_are_the_tail(says):
+    text = says([request(at, 900, {START_UP: 900}) for at in range(5)] + service())
+    assert "queues behind the server's start-up (inferred). Try: send no traffic" in text
+
+
+def test_requests_that_are_all_slow_for_no_known_reason_are_not_called_healthy(says):
+    text = says([request(at * 100, 3000) for at in range(100)])
+    assert "cannot tell where 100% of the time of GET /embed went" in text and "Nothing stands out" not in text
+
+
+def test_a_thread_is_not_advised_for_fastapis_own_encoding(says):
+    text = says(service({Cause("event_loop", "fastapi.encoders.jsonable_encoder"): 500}))
+    assert "Try: encode large results yourself" in text
+
+
+def test_a_program_that_warmed_up_is_not_told_to(says):
+    assert "Warm it up" not in says([task(-2000, run=400), *service({LOOP: 500})])
+
+
+def test_a_tail_of_a_few_milliseconds_in_exec_does_not_crowd_the_real_cause(says):
+    others = [task(at * 10, run=10 if at > 197 else 2, model="other") for at in range(200)]
+    assert "in exec" not in says(others + service({LOOP: 500}))
