@@ -34,7 +34,6 @@ _WORDS = {
         "event loop[, held by {}]",
         "{} blocks the event loop",
         "run that call in a thread (asyncio.to_thread), or make the route a plain def.",
-        "other code",
     ),
     "gil": _Words(
         "GIL[, held by {}]",
@@ -108,6 +107,8 @@ def because(cause: Share) -> str:
     """The clause that follows `because`."""
     if cause.kind == "code" and (cause.where or "").endswith(f" in {cause.name}"):  # the place names it
         cause = cause._replace(name=None)
+    if cause.kind == "event_loop" and not cause.name:  # nothing was seen to block it
+        return "it waits for the event loop, which is busy, or short of the GIL or a CPU"
     if pattern := _WORDS.get(cause.kind, _OTHER).because:
         return _filled(pattern, cause, _LONGEST_NAME) + _inferred(cause) + at_place(cause)
     return f"of {cause_name(cause)}{at_place(cause)}"

@@ -24,7 +24,7 @@ def test_the_report_leads_with_requests_and_ends_with_the_cause_and_one_fix(says
     [
         ({UNKNOWN: 400, WORK: 100}, "cannot tell where 80% of the time of the slowest 1% of GET /embed went"),
         ({LOOP: 200, LOCK: 200, WORK: 100}, "No one cause has half of the time"),
-        ({Cause("event_loop"): 500}, "other code blocks the event loop."),
+        ({Cause("event_loop"): 500}, "it waits for the event loop, which is busy, or short of the GIL or a CPU."),
         ({Cause("novel", "{x}"): 500}, "is slow because of novel {x}."),
     ],
 )
