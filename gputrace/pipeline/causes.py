@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -223,13 +222,8 @@ def _behind_thread_calls(claim: Claim, evidence: Evidence) -> Shares:
     start_ns, end_ns, _, _, waiter = claim
     if end_ns - start_ns < _SHORTEST_WAIT_NS:
         return
-    ahead = [
-        call
-        for call in evidence.thread_calls
-        if call.asked_ns <= waiter.asked_ns < (call.ended_ns or math.inf) and call.limiter == waiter.limiter
-    ]
     times: Counter[str | None] = Counter()
-    for call in ahead if len(ahead) > waiter.tokens else ():  # it is among them itself
+    for call in evidence.calls_ahead_of(waiter):
         if call.started_ns:
             since_ns, until_ns = max(call.started_ns, start_ns), min(call.ended_ns or end_ns, end_ns)
             if since_ns < until_ns and call.ended_ns and call.ended_ns <= (waiter.started_ns or end_ns):

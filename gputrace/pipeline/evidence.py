@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from gputrace.core.span import Span
 from gputrace.core.units import ThreadCall, Unit, first_served_ns, recent_thread_calls
 from gputrace.core.worker import Worker
 from gputrace.pipeline.claims import Claim, Rank, overlap_ns
+from gputrace.probes.gil import GilWait
 from gputrace.probes.snapshot import AWAITING, AWAITING_LOCK, WAITING
 from gputrace.schema.causes import START_UP, UNKNOWN, Cause, task_name
 
@@ -55,9 +57,24 @@ class Evidence:
             found += self._of_one_call(unit, hold) if hold.wait.is_one_call else self._of_contention(hold, for_loop)
         return found
 
+    def calls_ahead_of(self, waiter: ThreadCall) -> list[ThreadCall]:
+        """The calls that filled its limiter when it asked for a thread, or none if there was room."""
+        ahead = [
+            call
+            for call in self._all_calls
+            if call.asked_ns <= waiter.asked_ns < (call.ended_ns or math.inf) and call.limiter == waiter.limiter
+        ]
+        return ahead if len(ahead) > waiter.tokens else []  # it is among them itself
+
     @cached_property
-    def thread_calls(self) -> list[ThreadCall]:
-        """Those of any unit that overlap the period."""
+    def _thread_starts(self) -> list[tuple[int, int]]:
+        """The periods in which it waited only for a thread to get going."""
+        late = [call for call in self._calls if (call.started_ns or 0) - call.asked_ns >= _SHORTEST_BLOCK_NS]
+        return [(call.asked_ns, call.started_ns or 0) for call in late if not self.calls_ahead_of(call)]
+
+    @cached_property
+    def _all_calls(self) -> list[ThreadCall]:
+        """The thread calls, of any unit, that overlap the period."""
         calls = list(recent_thread_calls)
         return [
             each for each in calls if (each.ended_ns or self.end_ns) > self.start_ns and each.asked_ns < self.end_ns
@@ -232,6 +249,7 @@ class Evidence:
             yield Claim(start_ns, end_ns, Rank.CONTENDED_THREAD, cause)
         if self._loop is not None and self._loop.ident in starved and own <= starved:
             waits = [(claim.start_ns, claim.end_ns, Rank.CONTENDED_LOOP) for claim in for_loop]
+            waits += [(*period, Rank.CONTENDED_THREAD) for period in self._thread_starts]
             for since_ns, until_ns, rank in (*waits, (start_ns, end_ns, Rank.CONTENDED)):
                 if since_ns < end_ns and until_ns > start_ns:
                     yield Claim(max(start_ns, since_ns), min(end_ns, until_ns), rank, cause)
@@ -258,7 +276,15 @@ def _rank_of(sighting: Cause) -> Rank:
 def _recent_gil_holds(watchdog: Watchdog | None, start_ns: int, end_ns: int) -> list[GilHold]:
     holds = list(watchdog.gil_holds) if watchdog else []
     first = bisect_left(holds, start_ns, key=lambda hold: hold.wait.end_ns)
-    return holds[first : bisect_left(holds, end_ns, key=lambda hold: hold.wait.start_ns)]
+    holds = holds[max(first - 1, 0) : bisect_left(holds, end_ns, key=lambda hold: hold.wait.start_ns) + 1]
+    # One contention is seen in pieces, as some of the watchdog's wake-ups are on time by luck.
+    between = [
+        after._replace(wait=GilWait(one.end_ns, other.start_ns, other.busy, one.starved & other.starved, False))
+        for before, after in pairwise(holds)
+        if not (one := before.wait).is_one_call and not (other := after.wait).is_one_call
+        if before.cause.name == after.cause.name and 0 < other.start_ns - one.end_ns < _LONGEST_GUESS_NS
+    ]
+    return [hold for hold in holds + between if hold.wait.end_ns >= start_ns and hold.wait.start_ns < end_ns]
 
 
 def _shares_queue(task: Span, other: Span) -> bool:

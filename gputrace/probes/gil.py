@@ -42,13 +42,15 @@ class GilGauge:
             self._clocks, self._read_ns = _cpu_clocks(), now_ns
         if self._late_wake_ups or now_ns - self._queue_read_ns > _CLOCKS_EVERY_NS:
             self._queued_ns, self._queue_read_ns = _run_queue_ns(), now_ns
-        if (
-            not is_waiting or self._queued_ns - queued_ns > max(late_ns, _CONTENDED_NS) / 2
-        ):  # what it waited for was a CPU
+        if not is_waiting:
             return None
+        if (for_cpu_ns := self._queued_ns - queued_ns) > max(late_ns, _CONTENDED_NS) / 2:
+            if late_ns - for_cpu_ns < _CONTENDED_NS or self._late_wake_ups < _CONTENDED_WAKE_UPS:
+                return None  # what it waited for was a CPU
+            is_one_call = False
         used = {ident: ns - before.get(ident, 0) for ident, ns in self._clocks.items()}
-        least_ns = _LEAST_SHARE * (late_ns if is_one_call else now_ns - since_ns)
-        busy = sorted((ident for ident in used if used[ident] >= least_ns), key=used.__getitem__, reverse=True)
+        least_ns = _LEAST_SHARE * (late_ns if is_one_call else now_ns - since_ns - for_cpu_ns)
+        busy = sorted((ident for ident in used if used[ident] >= max(least_ns, 1)), key=used.__getitem__, reverse=True)
         if not busy:
             return None
         # Beside many threads that run Python, every wake-up is that late.

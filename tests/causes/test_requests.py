@@ -85,3 +85,9 @@ def test_with_the_watchdog_off_what_it_would_have_seen_is_unknown(explained):
 
 def test_a_healthy_service_gets_no_advice(explained):
     assert "Try:" not in explained("healthy")[1]
+
+
+def test_a_thread_that_runs_python_is_inferred_to_hold_the_gil(explained):
+    unit, _ = explained("contention")
+    held = next(cause for cause in unit["causes"] if cause["kind"] == "gil" and cause["name"])
+    assert (held["name"], held["inferred"]) == ("spin", True)
