@@ -37,6 +37,9 @@ def explained(cli):
         ("gil", "gil", "match_slowly", "match_slowly"),
         ("gc", "gc", "generation 2", "collect"),
         ("lock", "lock", "tokenise", "tokenise"),
+        ("model_pool", "lock", "large/run", "large"),
+        ("limiter_code", "lock", "tokenise", "tokenise"),
+        ("generator", "event_loop", "sum_on_loop", "sum_on_loop"),
         ("async_lock --middleware", "lock", "large/run", "large"),
         ("limiter", "lock", "large/run", "large"),
         ("pool", "queue", "large/run", "large"),
@@ -64,6 +67,12 @@ def test_a_request_that_awaits_through_a_blocked_loop_does_not_blame_it(explaine
     assert "large" not in first["causes"]
 
 
+def test_a_wait_for_the_server_to_start_is_not_blamed_on_the_loop(explained, tmp_path):
+    explained("late")
+    first = min(raw_spans(tmp_path / "out", "request"), key=lambda span: int(span["startTimeUnixNano"]))
+    assert (first["cause_kind"], first["cause_name"]) == ("queue", "the server's start-up")
+
+
 def test_causes_survive_sampling_with_keep_slow(explained):
     unit, _ = explained("lock", settings=("--sample-rate", "1/2", "--keep-slow", "100ms"))
     assert unit["tail"]["causes"][0]["kind"] == "lock"
@@ -76,3 +85,9 @@ def test_with_the_watchdog_off_what_it_would_have_seen_is_unknown(explained):
 
 def test_a_healthy_service_gets_no_advice(explained):
     assert "Try:" not in explained("healthy")[1]
+
+
+def test_a_thread_that_runs_python_is_inferred_to_hold_the_gil(explained):
+    unit, _ = explained("contention")
+    held = next(cause for cause in unit["causes"] if cause["kind"] == "gil" and cause["name"])
+    assert (held["name"], held["inferred"]) == ("spin", True)
