@@ -16,6 +16,7 @@ from gputrace.probes.stacks import Stack
 _Result = TypeVar("_Result")
 
 _MOST_CACHED = 4096
+_AWAITS = 0x80 | 0x200  # the flags of a coroutine's code, and an async generator's
 
 # The functions in which a lock is waited for, and whether that lock has one holder at a time.
 _ACQUIRES = {
@@ -86,6 +87,18 @@ def _is_in_command(code: CodeType) -> bool:
     """Whether it is `-c` code, and not generated, as a dataclass's methods are under the same file name."""
     text = command_text()
     return text is not None and all(part in text for part in re.findall(r"(?<![<\w])\w+", code.co_qualname))
+
+
+@_cached
+def _names(code: CodeType, _: int) -> frozenset[str]:
+    """All that a function names. A model's stack has many long ones, and this rules most out without a listing."""
+    return frozenset((*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars))
+
+
+@_cached
+def _may_name_lock(code: CodeType, _: int) -> bool:
+    names = _names(code, 0)
+    return any(map(_LOCK_NAME.search, names)) or not names.isdisjoint(_locks_made_in(code.co_filename))
 
 
 @_cached
@@ -163,7 +176,7 @@ def awaited_lock(stack: Stack) -> Lock | None:
 def _lock_in_c(stack: Stack) -> Lock | None:
     """Any context manager in C looks the same from here, so its name, or how that was assigned, must say `lock`."""
     code, offset = stack[0]
-    if (text := _taken(code, offset)) is None:
+    if not _may_name_lock(code, 0) or (text := _taken(code, offset)) is None:
         return None
     name = re.sub(r"\(.*\)|\[.*\]", "", text).rpartition(".")[2]
     made_as = _locks_made_in(code.co_filename).get(name)
@@ -220,8 +233,9 @@ def _named(stack: Stack, is_exclusive: bool | None) -> Lock:
 
 def holds(stack: Stack, lock: Lock) -> bool:
     """Whether a stack is in the body of a `with` of the lock's text, or between its `acquire()` and `release()`."""
+    heads = {re.split(r"\W", text, maxsplit=2)[text.startswith("self.")] for text in lock.texts}
     for code, offset in stack if lock.texts else ():
-        if entered := _entered(code, offset):
+        if not heads.isdisjoint(_names(code, 0)) and (entered := _entered(code, offset)):
             for at, text in enumerate(lock.texts):
                 is_elsewhere = text.startswith("self.") and lock.files and lock.files[at] != code.co_filename
                 if text in entered and not is_elsewhere:
@@ -248,6 +262,8 @@ def waits_for_item(stack: Stack) -> bool:
     code, offset = stack[0]
     if _frame(code, offset).owner == "gputrace":
         return code.co_qualname.startswith("_timed_get.")
+    if "get" not in _names(code, 0):
+        return False
     operation = _operation(code, offset)
     has_key = operation.arguments and not operation.arguments[0].startswith(("block=", "timeout=", "True"))
     return operation.text.endswith(".get") and not operation.is_awaited and not has_key
@@ -264,4 +280,5 @@ def waits_for_other(stack: Stack) -> bool:
     if waits_for_item(stack) or not _WAITS.isdisjoint(names := _machinery(stack)):
         return True
     # An await with no frame inside it is of a future or a task. Those of a sleep or a socket are in asyncio's frames.
-    return names in ([], ["asyncio.tasks.wait_for"]) and _operation(*stack[0]).is_awaited
+    may_await = names in ([], ["asyncio.tasks.wait_for"]) and bool(stack[0][0].co_flags & _AWAITS)
+    return may_await and _operation(*stack[0]).is_awaited

@@ -103,7 +103,9 @@ class Watchdog(Service):
         """Return how long to sleep so as to keep within the share of a core. Waking up counts too."""
         before_ns, self._cpu_ns = self._cpu_ns, time.thread_time_ns()
         self._credit_ns = min(self._credit_ns + _CPU_SHARE * (now_ns - self._credited_ns), _MOST_CREDIT_NS)
-        self._credit_ns -= self._cpu_ns - before_ns
+        # A collection that falls on this thread is the program's, and would otherwise blind it for many seconds.
+        collecting_ns = sum(each.end_ns - each.start_ns for each in pauses.since(now_ns) if each.cause.kind == "gc")
+        self._credit_ns -= max(self._cpu_ns - before_ns - collecting_ns, 0)
         self._credited_ns = now_ns
         return min(-self._credit_ns / _CPU_SHARE, _QUIET_NS)
 
