@@ -39,7 +39,12 @@ def _saturated(blame: Blame, rows: Ints, period: tuple[int, int]) -> Iterator[Fi
         busy = int((end - start).sum()) / max(1, int((end - existed).sum()))
         queued = float(table.phase_ns["queue"][rows[at]].mean())
         # A busy worker is a problem only if tasks wait for it.
-        if busy >= _SATURATED and queued >= table.spent_ns("exec", rows[at]).mean() / 2:
+        execs_ns = table.spent_ns("exec", rows[at])
+        if busy >= _SATURATED and queued >= execs_ns.mean() / 2:
+            # An engine's loop fills the time between its requests with work of its own, and takes each one in a step.
+            is_filled = execs_ns.sum() < _SATURATED * int((end - start).sum())
+            if is_filled and np.median(table.phase_ns["queue"][rows[at]]) < execs_ns.mean():
+                continue
             workers = int(open_at(existed, existed, end).max())
             who = f"its {workers:,} workers were" if workers > 1 else "it was"
             text = f"{who} busy {percent(busy)} of the time, and tasks queued {duration(queued)} on average"

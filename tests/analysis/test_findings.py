@@ -17,6 +17,12 @@ def starved(gpu):
     return [span(0, n * 10 * MS, 5 * MS, **on_stream(0, gpu, 5 * MS)) for n in range(20)]
 
 
+def engine_loop():
+    """Steps of 10 ms without a pause. Every third is a request's first, and ten of those wait behind a slow one."""
+    waits = [None if n % 3 else 300 * MS if 90 <= n < 120 else 5 * MS for n in range(300)]
+    return [span(n * 10 * MS - (wait or 0), wait, 10 * MS) for n, wait in enumerate(waits, 1)]
+
+
 def batches(size, queued):
     starts = [n * 10 * MS for n in range(1, 30)]
     return [record for at in starts for record in batch([0 if queued else at - US] * size, at, MS)]
@@ -25,6 +31,7 @@ def batches(size, queued):
 CASES = {
     "a backlog on a busy worker": (backlog, {"saturated_executor"}),
     "a busy worker that nobody waits for": (lambda: [span(n * MS, US, MS - US) for n in range(50)], set()),
+    "an engine that is always busy, and takes a request within a step": (engine_loop, set()),
     "a backlog in a pool whose other worker has gone": (
         lambda: [span(0, 0, MS, executor="gone", pool="p"), *backlog(pool="p")],
         {"saturated_executor"},
