@@ -9,7 +9,7 @@ import numpy as np
 from gputrace.analysis import cause_words
 from gputrace.analysis.causes import Causes, Share
 from gputrace.analysis.findings import Finding
-from gputrace.analysis.generation_sentences import generation_complaints
+from gputrace.analysis.generation_sentences import Complaint, generation_complaints
 from gputrace.analysis.groups import Group
 from gputrace.analysis.sentences import FEWEST_FOR_A_TAIL, has_a_tail, tail_sentence
 from gputrace.analysis.table.table import ABSENT, Table
@@ -19,6 +19,7 @@ from gputrace.schema.causes import task_name
 
 _CALM = "Nothing stands out: no tail is far above its median, and no wait takes most of the time."
 _FEWEST = 10  # before a row has a say in whether the run is healthy
+_FEWEST_HELD_UP = 2
 _MOST_UNITS, _MOST_GROUPS = 3, 5
 _NOTICEABLE_NS = {"request": 20_000_000, "group": 5_000_000, "task": 1_000_000}
 _WORTH_ADVICE_NS = 20_000_000
@@ -62,6 +63,11 @@ class _Trouble(NamedTuple):
         """Whether the slowest are only those that generate most, and hold up no others."""
         cause = self.causes[0]
         return self.in_tail and cause.kind == "work" and cause.name in generations and self.knock_on is None
+
+    def waits_for(self, generations: Container[str | None]) -> bool:
+        """Whether it is mostly a wait for a generation. Those are few and long, so a handful of units shows that."""
+        cause = self.causes[0]
+        return cause.kind in _WAITS and cause.name in generations and cause.share >= 0.5
 
     @property
     def advice(self) -> str | None:
@@ -113,6 +119,25 @@ def _unit_sentence(trouble: _Trouble) -> Sentence:
     return Sentence(text)
 
 
+def _held_up(causes: Causes, unit: UnitRow) -> Complaint | None:
+    """The slowest only generate most, but the other slow ones spend most of their time waiting for a generation."""
+    table, usual_ns = causes.table, unit.total.p50 if unit.total else 0
+    slow = unit.rows[table.total_ns[unit.rows] >= max(_SLOW * usual_ns, usual_ns + _WORTH_ADVICE_NS)]
+    others = np.setdiff1d(slow, unit.tail.rows)
+    if table.estimated or len(others) < _FEWEST_HELD_UP:
+        return None
+    cause = causes.shares(others, table.weight[others], True)[0]
+    if cause.kind not in _WAITS or cause.share < 0.5:
+        return None
+    totals = table.total_ns[others]
+    text = (
+        f"The slowest of {unit.name} generate most. Another {len(others):,} took up to {duration(int(totals.max()))}, "
+        f"against {duration(usual_ns)} as a rule, and their time was {cause_words.cause_cell(cause)}"
+        f"{cause_words.at_place(cause)}."
+    )
+    return Complaint(text, cause_words.advice(cause), None, cause.share * float(totals.sum()))
+
+
 def _mean_ns(row: UnitRow | Group) -> float:
     return row.total.mean if row.total else 0
 
@@ -144,9 +169,11 @@ def explain(
     around = _units_around(causes, units, groups) if units else [None] * len(groups)
     generations = {task_name(*group.label) for group in groups if group.generation}
     of_units = [each for unit in units if unit.count >= _FEWEST and (each := _trouble(table, unit))]
+    long = [each.row for each in of_units if each.is_long_output(generations) and isinstance(each.row, UnitRow)]
     of_units = [each for each in of_units if not each.is_long_output(generations)]
     complaints = sorted(
-        (each for group in groups if group.generation for each in generation_complaints(causes, group)),
+        [each for group in groups if group.generation for each in generation_complaints(causes, group)]
+        + [held_up for unit in long if (held_up := _held_up(causes, unit))],
         key=lambda each: (each.advice is not None, each.lost_ns),
     )[-_MOST_GROUPS:]
     slow_units = {id(each.row) for each in of_units}
@@ -167,7 +194,8 @@ def explain(
     if any(each.causes[0].kind in _HOST_WAITS and each.causes[0].share >= 0.5 for each in (*of_units, *of_tasks)):
         findings = [finding for finding in findings if finding.kind not in _ABOUT_WORKERS]
     of_tasks = sorted(of_tasks, key=lambda each: each.importance)[-_MOST_GROUPS:]
-    of_units = sorted((each for each in of_units if has_a_tail(each.row)), key=lambda each: each.importance)
+    of_units = [each for each in of_units if has_a_tail(each.row) or each.waits_for(generations)]
+    of_units.sort(key=lambda each: each.importance)
     said = [*of_tasks, *of_units[-_MOST_UNITS:]]
     sentences = [
         Sentence(tail_sentence(table, each.row), int(each.row.tail.rows[0]))

@@ -21,7 +21,7 @@ _OVERLOAD_ADVICE = "the engine is full: raise its limit on running requests if m
 class Complaint(NamedTuple):
     text: str
     advice: str | None
-    row: int  # a generation that shows it
+    row: int | None  # a generation that shows it
     lost_ns: float
 
 

@@ -109,3 +109,16 @@ def test_heavy_requests_that_hold_up_the_rest_of_their_route_get_the_advice_for_
     text = says(waiting + service({Cause("work", "rerank"): 500}, count=180))
     assert "because of its own rerank. The others wait for that" in text
     assert "Try: give that work its own worker" in text
+
+
+@pytest.mark.parametrize("held_up", [0, 3])
+def test_a_long_generation_is_nothing_to_complain_of_unless_others_wait_for_it(says, held_up):
+    own, lock = Cause("work", "llm/generate"), Cause("lock", "llm/generate", "app.py:9 in run")
+    records = []
+    for number, causes in enumerate([{own: 900}, *[{lock: 450, own: 50}] * held_up, *[{own: 50}] * 26]):
+        outer = request(number * 1000, sum(causes.values()), causes)
+        generation = task(number * 1000, run=causes[own], model="llm", action="generate", iterations=5, output_tokens=5)
+        records += [outer, under(outer, generation)]
+    text = says(records)
+    said = "Another 3 took up to 500 ms, against 50.0 ms as a rule, and their time was 90% lock, held for llm/generate"
+    assert (said in text, "Try: hold it" in text, "Nothing stands out" not in text) == (bool(held_up),) * 3
