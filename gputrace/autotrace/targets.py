@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
+from gputrace.capture import generating
 from gputrace.capture.activities import Activity, Begin
 from gputrace.capture.calls import begin_call
 from gputrace.capture.completion import complete_with_arrays
 from gputrace.capture.control_flow import failure_in
 from gputrace.capture.labels import Labels, site_of
+from gputrace.capture.model_calls import is_hook
 from gputrace.capture.placement import device_of_arguments
 from gputrace.capture.wrappers import Function
 from gputrace.capture.wrapping import full_name_of, is_traced, wrap
@@ -90,10 +92,12 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
     """Wrap a target. With `bound`, the model is the first argument's class, as a base's method serves several."""
 
     def prepare(inner: Function) -> Begin:
-        full_name = full_name_of(inner)
+        full_name, is_generate = full_name_of(inner), action == generating.ACTION
 
         def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds: bool, in_coroutine: bool) -> Activity | None:
             try:
+                if is_generate and is_hook(inner) and generating.inside_generate():  # a wrapper's, or a draft's
+                    return None
                 actual = kind
                 if bound and args:
                     actual = args[0] if isinstance(args[0], type) else type(args[0])
@@ -101,7 +105,10 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
                 size = rows_of(subject_of(args, kwargs, lists=True))
                 stream = _stream_of(args, kwargs)
                 labels = Labels(None if actual is None else actual.__name__, action, size=size, stream=stream)
-                return _TargetCall(begin_call(site_of(labels, full_name), labels, args, kwargs, holds, in_coroutine))
+                span = begin_call(site_of(labels, full_name), labels, args, kwargs, holds, in_coroutine)
+                if is_generate:
+                    span.is_target = True
+                return _TargetCall(span)
             except RecursionError:
                 return None
             except Exception:

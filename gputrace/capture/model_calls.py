@@ -2,6 +2,7 @@
 
 import functools
 import re
+import threading
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -14,6 +15,13 @@ from gputrace.capture.wrapping import full_name_of
 from gputrace.core.buffer import buffer
 from gputrace.core.span import Span, inside_explicit_task
 from gputrace.process.threads import report_fault
+
+
+class _SettingUp(threading.local):
+    is_active = False
+
+
+setting_up = _SettingUp()  # while a library runs a model for its own ends, the model's calls are no tasks
 
 
 class ModelCall(NamedTuple):
@@ -48,14 +56,22 @@ def hook_method(method: Any, describe: Callable[..., ModelCall], call: Callable[
             return method(*args, **kwargs)
         return call(begin(args, kwargs), method, args, kwargs)
 
-    vars(traced)["_gputrace_hook"] = True
-    return traced
+    return as_hook(traced)
+
+
+def as_hook(method: Any) -> Any:
+    """Mark a method's wrapper as one that makes each call a task."""
+    vars(method)["_gputrace_hook"] = True
+    return method
+
+
+def is_hook(function: Any) -> bool:
+    return type(function) is FunctionType and "_gputrace_hook" in vars(function)
 
 
 def is_hooked(function: Any) -> bool:
-    """Whether it is a bound method from `hook_method`, which a pool must not count again."""
-    inner = function.__func__ if type(function) is MethodType else None
-    return type(inner) is FunctionType and "_gputrace_hook" in vars(inner)
+    """Whether it is a bound method that `as_hook` has marked, which a pool must not count again."""
+    return type(function) is MethodType and is_hook(function.__func__)
 
 
 def hub_name(path: str) -> str | None:

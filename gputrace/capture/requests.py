@@ -6,6 +6,8 @@ import os
 import struct
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import monotonic_ns
 from typing import Any
 
@@ -14,6 +16,7 @@ from gputrace.core.identity import as_foreign_parent, identity_of, otel
 from gputrace.core.sites import site_for
 from gputrace.core.span import RUNNING, Span, get_innermost, innermost, running
 from gputrace.core.values import Failure
+from gputrace.core.worker import this_thread
 from gputrace.schema.tracecontext import ForeignParent, parse_traceparent
 
 _USUAL_METHODS = "CONNECT,DELETE,GET,HEAD,OPTIONS,PATCH,POST,PUT,QUERY,TRACE"
@@ -90,6 +93,18 @@ class RequestSpan(Span):
         """Become the parent of the task in which a server's pool handles this request."""
         self._pool_task, pool_task.pending_parent, pool_task.within = pool_task, self, self.unit
         innermost.set(pool_task)
+
+    @contextmanager
+    def served_by_this_thread(self, asked_ns: int) -> Iterator[None]:
+        """The whole life of a thread that it started. It is the parent of that thread's tasks until it ends."""
+        worker, threads = this_thread.current[1], self.unit.started_threads
+        innermost.set(self)
+        if len(threads) < units.MOST_PARTS:
+            threads[worker] = asked_ns
+        try:
+            yield
+        finally:
+            threads.pop(worker, None)
 
     def set_route(self, template: str, is_mount: bool = False) -> None:
         """Name it by the route that matched. The first one counts, as a handler may itself call an application."""

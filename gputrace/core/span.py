@@ -81,6 +81,10 @@ class Span:
     automatic = False  # a pool's or Dask's, inside which the hooks go on recording
     cancelled_by: tuple[str, ...] = ()  # names of further exceptions that mean no failure
     iterating = False  # it is held open for further iterations, which need not tell it of themselves
+    is_generate_call = False  # a library's `generate` runs in its exec, and notes its iterations and tokens
+    is_target = False  # set only for a target that is called `generate`, whose labels such a call may improve
+    input_tokens = 0  # of those calls
+    waited_on_own_thread = False  # its queue phase is whatever its thread did first
     is_copy = False  # unpickled in the process that pickled it
 
     # The pipeline's own notes.

@@ -48,7 +48,7 @@ class Unit:
 
     __slots__ = (
         *("arrived_ns", "begun_ns", "ended_ns", "worker", "asyncio_tasks", "tasks", "thread_calls"),
-        *("action", "is_elsewhere", "sightings", "moves", "span", "block_ended_ns"),
+        *("action", "is_elsewhere", "sightings", "moves", "span", "block_ended_ns", "started_threads"),
     )
 
     def __init__(self, arrived_ns: int | None, asyncio_task: ref[Any] | None) -> None:
@@ -60,6 +60,7 @@ class Unit:
         self.asyncio_tasks = [] if asyncio_task is None else [asyncio_task]  # its own, and then those that it starts
         self.tasks: list[Any] = []  # the spans of its tasks, at any depth
         self.thread_calls: list[ThreadCall] = []
+        self.started_threads: dict[Worker, int] = {}  # when each was, while it runs; the unit may not be waiting for it
         self.action: str | None = None  # set by its end, to name it where it delays another
         self.is_elsewhere = False  # it gave work to another process, whose tasks only the report can see
         self.sightings: list[tuple[int, int, Cause]] = []  # the watchdog's: from when, until when, and doing what

@@ -12,8 +12,10 @@ from typing import Any
 from gputrace.capture.calls import begin_call
 from gputrace.capture.completion import complete_when
 from gputrace.capture.device_use import note_device_work, traced_call
+from gputrace.capture.generating import GenerateCall, begin_step, enqueue_request, forget_taken_items, relay_taken_item
 from gputrace.capture.idle_waits import is_wait
-from gputrace.capture.model_calls import ModelCall, hook_method, hub_name
+from gputrace.capture.model_calls import ModelCall, as_hook, hook_method, hub_name, setting_up
+from gputrace.capture.observed_calls import After, Before, is_observed, keep_observers_out_of_dynamo, observed
 from gputrace.capture.pickling import clock_name
 from gputrace.capture.placement import stream_of_module
 from gputrace.capture.remote_work import begin_arrived, start_arrived
@@ -90,6 +92,17 @@ __all__ = [
     "values_of",
     "when_imported",
 ]
+# For a library that generates tokens on the caller's thread, or with an engine in the caller's process.
+__all__ += [
+    "GenerateCall",
+    "as_hook",
+    "begin_step",
+    "enqueue_request",
+    "forget_taken_items",
+    "relay_taken_item",
+    "warn",
+]
+__all__ += ["After", "Before", "is_observed", "keep_observers_out_of_dynamo", "observed", "setting_up"]
 
 _DEFAULTS = Settings()
 
@@ -161,6 +174,11 @@ def stand_in(plain: type, module: str, members: Mapping[str, Any]) -> type:
 
 def is_on() -> bool:
     return buffer.on
+
+
+def is_programs(code: CodeType) -> bool:
+    """Whether it is the program's own code, and not a library's."""
+    return frames.place(((code, 0),)) is not None
 
 
 def begin_task(

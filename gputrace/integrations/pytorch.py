@@ -42,7 +42,7 @@ def install(module: Any, hooks: api.Hooks) -> None:
 
 def _begin(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> api.Span | None:
     try:
-        if not api.is_on() or (names := _names_of(module)) is None:
+        if not api.is_on() or api.setting_up.is_active or (names := _names_of(module)) is None:
             return None
         if (stream := api.stream_of_module(module, args, kwargs)) is not False:
             api.note_device_work(stream)

@@ -12,9 +12,10 @@ from gputrace.process.import_hooks import when_imported
 
 # The public names that are not those of their files.
 _FILES = {
-    "asgi": ("anyio", "asyncio", "opentelemetry", "routes", "uvicorn"),
+    "asgi": ("anyio", "asyncio", "opentelemetry", "routes", "threads", "uvicorn"),
     "compile": ("dynamo", "jax"),
-    "wsgi": ("gunicorn", "opentelemetry", "routes"),
+    "transformers": ("transformers", "transformers_batching"),
+    "wsgi": ("gunicorn", "opentelemetry", "routes", "threads"),
 }
 
 
@@ -36,6 +37,7 @@ INTEGRATIONS = (
     Integration("asyncio.queues", "queues:install_asyncio"),
     Integration("concurrent.futures.thread", "futures:install_threads"),
     Integration("concurrent.futures.process", "futures:install_processes"),
+    Integration("threading", "threads:install"),
     Integration("asyncio.base_events", "asyncio:install"),
     Integration("uvloop", "asyncio:install_uvloop", oldest=(0, 17)),
     Integration("anyio._backends._asyncio", "anyio:install", oldest=(4,)),
@@ -65,6 +67,10 @@ INTEGRATIONS = (
     Integration("jax.monitoring", "jax:install", oldest=(0, 6)),
     Integration("gc", "gc:install"),
     Integration("onnxruntime", "onnxruntime:install", oldest=(1, 16)),
+    Integration("transformers.generation.utils", "transformers:install", oldest=(4, 57)),
+    Integration("transformers.generation.streamers", "transformers:install_streamers", oldest=(4, 57)),
+    Integration("transformers.generation.continuous_batching.continuous_api", "transformers_batching:install"),
+    Integration("transformers.cli.serving.utils", "transformers:install_server"),
     Integration("sentence_transformers", "sentence_transformers:install", oldest=(4,)),
     Integration("distributed", "dask:install", oldest=(2025, 1)),
     Integration("dask.local", "dask:install_local", oldest=(2025, 1)),
@@ -91,7 +97,8 @@ def _install(integration: Integration, module: Any) -> None:
         del _attached[integration]
         return
     library = integration.module.partition(".")[0]
-    version = str(vars(sys.modules.get(library, module)).get("__version__", ""))
+    names = vars(sys.modules.get(library, module))  # that of transformers is lazy, and keeps its version aside
+    version = str((names.get("_objects", names) if library == "transformers" else names).get("__version__", ""))
     hooks = _attached[integration] = Hooks(f"{library} {version}" if version else integration.module)
     numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if (0, 0) < numbers < integration.oldest and not version.startswith("0+"):  # as a build from source may be named

@@ -103,7 +103,7 @@ class Evidence:
         waited_until_ns = task.dequeued_ns or started_ns or ended_ns or self.end_ns
         rank = Rank.AWAITED_QUEUE if task.worker is self._loop and self._loop else Rank.QUEUE
         # What a thread call does before its task is the unit's own code, though the task counts it as a wait.
-        is_called = any(
+        is_called = task.waited_on_own_thread or any(
             call.worker is task.worker and call.asked_ns <= (task.enqueued_ns or 0) <= (call.started_ns or 0)
             for call in self._calls
         )

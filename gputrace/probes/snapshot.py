@@ -36,7 +36,11 @@ class Snapshot:
     @functools.cached_property
     def _tasks(self) -> dict[int, Any]:
         """The innermost task that each thread is running."""
-        return {span.worker.ident: span for span in list(running) if span.holds_executor and span.worker is not None}
+        return {
+            span.worker.ident: getattr(span, "host", None) or span  # an iteration inside a task's exec is that task
+            for span in list(running)
+            if span.holds_executor and span.worker is not None
+        }
 
     def take(self, idents: set[int]) -> None:
         if missing := idents - self._stacks.keys():
@@ -84,7 +88,8 @@ class Snapshot:
 
     def sight(self, unit: Unit, blocker: tuple[Cause, object] | None) -> Sighting | None:
         """Return what the unit waits for. Of its threads and coroutines, the one that says most is taken."""
-        seen = [self._thread(ident) for ident in threads_of(unit) if self.stack(ident)]
+        own = threads_of(unit)
+        seen = [self._thread(ident) for ident in own if self.stack(ident)]
         has_children = False
         for reference in [*unit.asyncio_tasks[1:][-_MOST_TASKS:][::-1], *unit.asyncio_tasks[:1]]:
             if blocker is not None and blocker[1] is reference:
@@ -94,12 +99,28 @@ class Snapshot:
             if sighting is not None:
                 seen.append(sighting)
                 has_children = True
+        started = [worker.ident for worker in list(unit.started_threads)[-_MOST_TASKS:] if worker.ident not in own]
+        if started and self._only_waits(unit, blocker):
+            seen = [self._thread(ident) for ident in started if self.stack(ident)] + seen
         if not seen:
             return None
         best = min(seen, key=lambda each: (_ORDER[each[0].kind], each[0].where is None))[0]
         if best.where is None:  # a library's thread or task, so the place is where the program waits for it
             best = best._replace(where=next((cause.where for cause, _ in seen if cause.where), None))
         return best, [position for _, position in seen]
+
+    def _only_waits(self, unit: Unit, blocker: tuple[Cause, object] | None) -> bool:
+        """Whether it waits for another thread. Otherwise a thread that it started is background work."""
+        started = {worker.ident for worker in list(unit.started_threads)}
+        if own := [ident for ident in threads_of(unit) if ident not in started]:
+            return all(frames.waits_for_other(self.stack(ident)) for ident in own)
+        for reference in unit.asyncio_tasks[-_MOST_TASKS:]:
+            if (task := reference()) is not None and not task.done():
+                is_running = blocker is not None and blocker[1] is reference
+                stack = self.stack(unit.worker.ident) if is_running else stacks.of_coroutine(task.get_coro())
+                if frames.place(stack) is not None and not frames.waits_for_other(stack):
+                    return False
+        return True
 
     def _thread(self, ident: int) -> Sighting:
         stack = self.stack(ident)

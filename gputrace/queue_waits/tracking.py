@@ -23,7 +23,7 @@ from gputrace.queue_waits.enqueue_times import UNSTAMPED, QueueState, Stamp, new
 _IGNORED = (
     *("concurrent.futures.", "dask.", "distributed.", "gputrace.", "logging.", "opentelemetry.", "redis."),
     *("sqlalchemy.", "torch.", "urllib3.", "asyncpg.", "psycopg_pool.", "uvicorn.", "hypercorn.", "websockets."),
-    *("celery.", "gunicorn.", "kombu.", "litserve.", "multiprocessing."),
+    *("celery.", "gunicorn.", "kombu.", "litserve.", "multiprocessing.", "transformers.generation."),
 )
 _ONE_AT_A_TIME = ("anyio.", "cheroot.")
 _QUEUE_MODULES = (
@@ -53,7 +53,11 @@ def _first_use(queue: object) -> QueueState:
 def after_creation(queue: object) -> None:
     """Ignore a queue that a library made for itself, whoever comes to use it first."""
     if _user().startswith(_IGNORED):
-        new_queue_state(queue).ignored = True
+        ignore(queue)
+
+
+def ignore(queue: object) -> None:
+    new_queue_state(queue).ignored = True
 
 
 def before_put(queue: Any, item: object, depth: Callable[[Any], int | None], is_asyncio: bool) -> QueueState | None:

@@ -37,6 +37,7 @@ def explained(cli):
         ("gil", "gil", "match_slowly", "match_slowly"),
         ("gc", "gc", "generation 2", "collect"),
         ("lock", "lock", "tokenise", "tokenise"),
+        ("thread_lock", "lock", "large/run", "large"),
         ("async_lock --middleware", "lock", "large/run", "large"),
         ("limiter", "lock", "large/run", "large"),
         ("pool", "queue", "large/run", "large"),
@@ -62,6 +63,12 @@ def test_a_request_that_awaits_through_a_blocked_loop_does_not_blame_it(explaine
     first = min(spans, key=lambda span: int(span["startTimeUnixNano"]))
     assert (first["cause_kind"], first["cause_name"]) == ("code", "wait_for_a_timer")
     assert "large" not in first["causes"]
+
+
+def test_a_thread_that_a_request_starts_and_does_not_wait_for_is_not_blamed(explained):
+    unit, _ = explained("background")
+    assert unit["causes"][0]["name"] == "wait_beside_a_thread"
+    assert "lock" not in {cause["kind"] for cause in unit["causes"]}
 
 
 def test_causes_survive_sampling_with_keep_slow(explained):

@@ -27,12 +27,54 @@ def no_usage_reports(monkeypatch):
     [
         pytest.param("onnx_cases.py", marks=needs("onnx", "onnxruntime")),
         pytest.param("encoder_cases.py", marks=needs("sentence_transformers")),
+        pytest.param("transformers_cases.py", marks=needs("torch", "transformers")),
     ],
 )
 def test_inference_calls(tmp_path, program):
     failures = outcomes(program, tmp_path)
     assert list(failures) == names_in(program)
     assert not any(failures.values()), "\n".join(filter(None, failures.values()))
+
+
+@needs("torch", "transformers")
+def test_a_target_on_generate_is_the_generation_and_an_unknown_shape_leaves_the_model_working(traced):
+    done = traced(
+        """
+        import torch, transformers
+
+        sizes = {"vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.LlamaConfig(**sizes, intermediate_size=8, eos_token_id=None)
+        model, draft = (transformers.LlamaForCausalLM(config).eval() for _ in range(2))
+        prompt = torch.ones(1, 3, dtype=torch.long)
+        model.name_or_path = "org/tiny"
+
+        class Adapter:
+            def generate(self, ids):
+                return model.generate(ids, max_new_tokens=2)
+
+        model.generate(prompt, max_new_tokens=4, assistant_model=draft)
+        Adapter().generate(prompt)
+        model.name_or_path = type("Unreadable", (), {"__bool__": None})()
+        for _ in range(2):
+            assert model.generate(prompt, max_new_tokens=2).shape == (1, 5)
+        """,
+        *("--trace", "transformers:GenerationMixin.generate", "--trace", "__main__:Adapter.generate"),
+    )
+    tasks = [(task.model, task.size, task.output_tokens) for task in sorted(done.tasks, key=lambda task: task.start_ns)]
+    assert tasks == [("tiny", 3, 4), ("Adapter", 3, 2), *[("LlamaForCausalLM", 1, None)] * 2]
+    assert done.said.count("is not traced: gputrace does not know this version") == 1
+
+
+@needs("torch", "transformers", "fastapi", "uvicorn")
+@pytest.mark.alone
+def test_a_generation_on_a_requests_thread_waits_from_the_start_of_that_thread(traced, cli, shared):
+    done = traced([sys.executable, shared / "workloads" / "llm" / "streamer.py"])
+    report = json.loads(cli("report", "out", "--json").stdout)
+    [unit], [group] = report["units"], report["groups"]
+    assert (unit["count"], group["count"], group["output_tokens"]) == (30, 31, 2 + 29 * 5 + 100)
+    assert sum(task.parent_span_id is not None for task in done.tasks) == 30
+    assert group["first_token_ns"]["max"] / 1e6 == pytest.approx(json.loads(done.stdout)["ttft_max_ms"], rel=0.2)
+    assert ("lock", "LlamaForCausalLM/generate") in [(cause["kind"], cause["name"]) for cause in unit["causes"][:3]]
 
 
 @needs("onnxruntime", "huggingface_hub")

@@ -138,6 +138,29 @@ def hold_lock():
         tokenise()
 
 
+def on_thread(work, replies):
+    with lock:
+        work()
+    replies.put(b".")
+
+
+@cases("thread_lock")
+def stream_from_thread():
+    threading.Thread(target=on_thread, args=(small, replies := queue.SimpleQueue())).start()
+    return StreamingResponse(replies.get() for _ in range(1))
+
+
+@cases("thread_lock/heavy", "background/heavy")
+async def leave_a_thread():
+    threading.Thread(target=on_thread, args=(large, queue.SimpleQueue())).start()
+
+
+@cases("background")
+async def wait_beside_a_thread():
+    threading.Thread(target=on_thread, args=(int, queue.SimpleQueue())).start()
+    await asyncio.sleep(HEAVY_S / 3)
+
+
 @cases("async_lock")
 async def with_async_lock():
     async with async_lock:
