@@ -9,7 +9,7 @@ import numpy as np
 from gputrace.analysis import cause_words
 from gputrace.analysis.causes import Causes, Share
 from gputrace.analysis.findings import Finding
-from gputrace.analysis.generation_sentences import generation_complaints
+from gputrace.analysis.generation_sentences import Complaint, generation_complaints
 from gputrace.analysis.groups import Group
 from gputrace.analysis.sentences import FEWEST_FOR_A_TAIL, has_a_tail, tail_sentence
 from gputrace.analysis.step_sentences import explain_loops
@@ -20,6 +20,7 @@ from gputrace.schema.causes import START_UP, task_name
 
 CALM = "Nothing stands out: no tail is far above its median, and no wait takes most of the time."
 _FEWEST = 10  # before a row has a say in whether the run is healthy
+_FEWEST_HELD_UP = 2
 _MOST_UNITS, _MOST_GROUPS = 3, 5
 _NOTICEABLE_NS = {"request": 20_000_000, "group": 5_000_000, "task": 1_000_000}
 _WORTH_ADVICE_NS = 20_000_000
@@ -64,6 +65,11 @@ class _Trouble(NamedTuple):
         """Whether the slowest are only those that generate most, and hold up no others."""
         cause = self.causes[0]
         return self.in_tail and cause.kind == "work" and cause.name in generations and self.knock_on is None
+
+    def waits_for(self, generations: Container[str | None]) -> bool:
+        """Whether it is mostly a wait for a generation. Those are few and long, so a handful of units shows that."""
+        cause = self.causes[0]
+        return cause.kind in _WAITS and cause.name in generations and cause.share >= 0.5
 
     @property
     def advice(self) -> str | None:
@@ -127,6 +133,25 @@ def _start_up_sentences(table: Table, units: Sequence[UnitRow]) -> list[Sentence
     return [Sentence(f"{text}, and took {'up to ' * (len(waits_ns) > 1)}{duration(max(waits_ns))}.")]
 
 
+def _held_up(causes: Causes, unit: UnitRow) -> Complaint | None:
+    """The slowest only generate most, but the other slow ones spend most of their time waiting for a generation."""
+    table, usual_ns = causes.table, unit.total.p50 if unit.total else 0
+    slow = unit.rows[table.total_ns[unit.rows] >= max(_SLOW * usual_ns, usual_ns + _WORTH_ADVICE_NS)]
+    others = np.setdiff1d(slow, unit.tail.rows)
+    if table.estimated or len(others) < _FEWEST_HELD_UP:
+        return None
+    cause = causes.shares(others, table.weight[others], True)[0]
+    if cause.kind not in _WAITS or cause.share < 0.5:
+        return None
+    totals = table.total_ns[others]
+    text = (
+        f"The slowest of {unit.name} generate most. Another {len(others):,} took up to {duration(int(totals.max()))}, "
+        f"against {duration(usual_ns)} as a rule, and their time was {cause_words.cause_cell(cause)}"
+        f"{cause_words.at_place(cause)}."
+    )
+    return Complaint(text, cause_words.advice(cause), None, cause.share * float(totals.sum()))
+
+
 def _mean_ns(row: UnitRow | Group) -> float:
     return row.total.mean if row.total else 0
 
@@ -169,9 +194,11 @@ def explain(
     of_units = [
         each for unit in units if unit.count >= _FEWEST and unit.kind != "step" and (each := _trouble(table, unit))
     ]
+    long = [each.row for each in of_units if each.is_long_output(generations) and isinstance(each.row, UnitRow)]
     of_units = [each for each in of_units if not each.is_long_output(generations)]
     complaints = sorted(
-        (each for group in groups if group.generation for each in generation_complaints(causes, group)),
+        [each for group in groups if group.generation for each in generation_complaints(causes, group)]
+        + [held_up for unit in long if (held_up := _held_up(causes, unit))],
         key=lambda each: (each.advice is not None, each.lost_ns),
     )[-_MOST_GROUPS:]
     slow_units = {id(each.row) for each in of_units}
@@ -199,7 +226,8 @@ def explain(
     if len(of_tasks) + len(of_units) + len(findings) > 1:
         of_tasks = [each for each in of_tasks if not _says_little(each, findings)]
     of_tasks = sorted(of_tasks, key=lambda each: each.importance)[-_MOST_GROUPS:]
-    of_units = sorted((each for each in of_units if has_a_tail(each.row)), key=lambda each: each.importance)
+    of_units = [each for each in of_units if has_a_tail(each.row) or each.waits_for(generations)]
+    of_units.sort(key=lambda each: each.importance)
     said = [*of_tasks, *of_units[-_MOST_UNITS:]]
     sentences = _start_up_sentences(table, units) + [
         Sentence(tail_sentence(table, each.row), int(each.row.tail.rows[0]))

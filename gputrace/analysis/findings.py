@@ -44,6 +44,10 @@ def _saturated(blame: Blame, rows: Ints, period: tuple[int, int]) -> Iterator[Fi
         # A busy worker is a problem only if tasks wait for it.
         exec_ns = table.spent_ns("exec", rows[at]).mean()
         if (busy >= _SATURATED and queued >= exec_ns / 2) or (busy >= _BACKLOGGED and queued >= _BACKLOG * exec_ns):
+            # An engine's loop fills the time between its requests with work of its own, and takes each one in a step.
+            is_filled = exec_ns * len(at) < _SATURATED * int((end - start).sum())
+            if is_filled and np.median(table.phase_ns["queue"][rows[at]]) < exec_ns:
+                continue
             workers = int(open_at(existed, existed, end).max())
             who = f"its {workers:,} workers were" if workers > 1 else "it was"
             text = f"{who} busy {percent(busy)} of the time, and tasks queued {duration(queued)} on average"

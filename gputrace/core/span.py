@@ -85,6 +85,10 @@ class Span:
     step_number: int | None = None
     in_loop: Any = None  # during its exec on a training loop's thread: that loop, and its depth there
     children: Sequence[Span] = ()  # of a step
+    is_generate_call = False  # a library's `generate` runs in its exec, and notes its iterations and tokens
+    is_target = False  # set only for a target that is called `generate`, whose labels such a call may improve
+    input_tokens = 0  # of those calls
+    waited_on_own_thread = False  # its queue phase is whatever its thread did first
     is_copy = False  # unpickled in the process that pickled it
 
     # The pipeline's own notes.

@@ -149,3 +149,16 @@ def test_a_program_that_warmed_up_is_not_told_to(says):
 def test_a_tail_of_a_few_milliseconds_in_exec_does_not_crowd_the_real_cause(says):
     others = [task(at * 10, run=10 if at > 197 else 2, model="other") for at in range(200)]
     assert "in exec" not in says(others + service({LOOP: 500}))
+
+
+@pytest.mark.parametrize("held_up", [0, 3])
+def test_a_long_generation_is_nothing_to_complain_of_unless_others_wait_for_it(says, held_up):
+    own, lock = Cause("work", "llm/generate"), Cause("lock", "llm/generate", "app.py:9 in run")
+    records = []
+    for number, causes in enumerate([{own: 900}, *[{lock: 450, own: 50}] * held_up, *[{own: 50}] * 26]):
+        outer = request(number * 1000, sum(causes.values()), causes)
+        generation = task(number * 1000, run=causes[own], model="llm", action="generate", iterations=5, output_tokens=5)
+        records += [outer, under(outer, generation)]
+    text = says(records)
+    said = "Another 3 took up to 500 ms, against 50.0 ms as a rule, and their time was 90% lock, held for llm/generate"
+    assert (said in text, "Try: hold it" in text, "Nothing stands out" not in text) == (bool(held_up),) * 3

@@ -40,6 +40,7 @@ def explained(cli):
         ("model_pool", "lock", "large/run", "large"),
         ("limiter_code", "lock", "tokenise", "tokenise"),
         ("generator", "event_loop", "sum_on_loop", "sum_on_loop"),
+        ("thread_lock", "lock", "large/run", "large"),
         ("async_lock --middleware", "lock", "large/run", "large"),
         ("limiter", "lock", "large/run", "large"),
         ("pool", "queue", "large/run", "large"),
@@ -71,6 +72,12 @@ def test_a_wait_for_the_server_to_start_is_not_blamed_on_the_loop(explained, tmp
     explained("late")
     first = min(raw_spans(tmp_path / "out", "request"), key=lambda span: int(span["startTimeUnixNano"]))
     assert (first["cause_kind"], first["cause_name"]) == ("queue", "the server's start-up")
+
+
+def test_a_thread_that_a_request_starts_and_does_not_wait_for_is_not_blamed(explained):
+    unit, _ = explained("background")
+    assert unit["causes"][0]["name"] == "wait_beside_a_thread"
+    assert "lock" not in {cause["kind"] for cause in unit["causes"]}
 
 
 def test_causes_survive_sampling_with_keep_slow(explained):
