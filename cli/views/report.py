@@ -54,6 +54,8 @@ def _unit_counts(report: Report) -> str:
     for unit in report.units:
         counts[unit.kind] += unit.count
     kinds = " and ".join(counted(count, kind) for kind, count in counts.items())
+    if (ranks := sum(bool(rank.steps) for rank in report.ranks)) > 1:
+        kinds += f" in all on {ranks:,} ranks"
     return f"{kinds}, {sum(unit.failed for unit in report.units):,} failed"
 
 

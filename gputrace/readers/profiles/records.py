@@ -21,7 +21,7 @@ from gputrace.schema.record import Attributes, AttributeValue, Record
 _CHUNK = 2000
 _LONGEST_NAME = 500
 _STEP_NUMBER = re.compile(r"(?<=^ProfilerStep)#\d+$")
-_DECORATION = re.compile(r"^void |\(anonymous namespace\)::")
+_DECORATION = re.compile(r"<unnamed>::|^void |\(anonymous namespace\)::")
 _UNLABELLED = "(no label)"
 # NCCL and its AMD relatives, and the all-reduce kernels that vLLM, SGLang and PyTorch bring along.
 _COLLECTIVE = re.compile(
