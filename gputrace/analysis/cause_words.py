@@ -72,7 +72,7 @@ _WORDS = {
     "data": _Words(
         "data",
         "it waits for data",
-        "raise the loader's num_workers, with persistent_workers=True, or make each sample cheaper to read.",
+        "load in more workers (a DataLoader's num_workers), or make each sample cheaper to read.",
     ),
     "forward": _Words("forward", "of its forward pass", None),
     "backward": _Words("backward", "of its backward pass", None),
@@ -80,7 +80,11 @@ _WORDS = {
     "checkpoint": _Words(
         "checkpoint", "it saves checkpoints", "save less often, or in the background, and to a local disk."
     ),
-    "evaluation": _Words("evaluation", "it evaluates", "evaluate less often, or on fewer or larger batches."),
+    "evaluation": _Words(
+        "evaluation",
+        "it runs a model without training it",
+        "if that is evaluation, do it less often, or on fewer or larger batches.",
+    ),
     "collective": _Words("waiting for other ranks", "it waits for other ranks", None),
     "work": _Words(
         "its own {}",

@@ -11,6 +11,7 @@ _MOST_LOOPS, _MOST_CAUSES = 3, 6
 _WORTH_NAMING = 0.03
 _SLOW_FIRST, _NOTICEABLE_NS = 5, 100_000_000
 _WORTH_ADVICE_NS = 1_000_000  # of a step
+_REPEATED = 0.2  # of the steps' own time, as what only followed the last may have been other work
 # A loop's own code may be its real work, as in a simulator, so that is named and gets no advice.
 _OVERHEADS = ("data", "checkpoint", "evaluation", "gc", "compile", "lock")
 
@@ -51,6 +52,9 @@ def _overhead(unit: UnitRow) -> Share | None:
         return None
     cause = unit.loop.later_causes[0]
     if cause.kind not in _OVERHEADS or cause.share < 0.5 or unit.count < 2:
+        return None
+    repeated = sum(each.share for each in unit.loop.repeated_causes if each.kind == cause.kind)
+    if cause.kind != "checkpoint" and repeated < _REPEATED:
         return None
     later_ns = (unit.total.sum - (unit.loop.first_ns or 0) + unit.loop.after_last_ns) / (unit.count - 1)
     return cause if unit.causes[0].kind == cause.kind and cause.share * later_ns >= _WORTH_ADVICE_NS else None

@@ -21,6 +21,7 @@ class LoopFigures:
     after_last_ns: int
     causes: tuple[Share, ...]  # of the whole run
     later_causes: tuple[Share, ...]  # of the run without its first step, in which caches fill and workers start
+    repeated_causes: tuple[Share, ...]  # of the later steps alone, without what followed the last
     device_ns: Mapping[str, Figures]  # a step's stream time in forward, backward and optimizer
 
 
@@ -36,16 +37,17 @@ def summarise_loop(causes: Causes, steps: Ints, selection: Selection) -> LoopFig
     rest = rest[(table.label[rest] == table.label[steps[0]]) & np.isin(table.process[rest], table.process[steps])]
 
     def shares(rows: Ints) -> tuple[Share, ...]:
-        rows = np.concatenate((rows, rest))
         weights = np.where(table.kind[rows] == STEP, table.weight[rows], 1.0)
         return causes.shares(rows, weights, not table.estimated, by_line=True)
 
+    later = after_first(table, steps)
     firsts = table.total_ns[steps[table.step_number[steps] == 1]]
     return LoopFigures(
         first_ns=int(firsts.max()) if len(firsts) else None,
         after_last_ns=int(table.total_ns[rest].max(initial=0)),
-        causes=shares(steps),
-        later_causes=shares(after_first(table, steps)),
+        causes=shares(np.concatenate((steps, rest))),
+        later_causes=shares(np.concatenate((later, rest))),
+        repeated_causes=shares(later),
         device_ns=_device_times(table, steps),
     )
 

@@ -12,7 +12,7 @@ from gputrace.capture.task import NO_TASK, Task
 from gputrace.core import observers
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import identity_of
-from gputrace.core.loops import PARTS, Loop, Segment, loops
+from gputrace.core.loops import PARTS, Loop, Timeline, loops
 from gputrace.core.recursion import check_room
 from gputrace.core.sites import Site, site_for
 from gputrace.core.span import Span, innermost
@@ -37,7 +37,7 @@ class StepSpan(Span):
         self.kind, self.detailed = "step", True
         self.children: list[Span] = []
         self.loop: Loop | None = None
-        self.timeline: tuple[list[Segment], dict[Cause, int], int] = [], {}, 0  # as `Loop.cut` gives it
+        self.timeline: Timeline = [], {}, 0
         self.host_end_ns = 0
 
     def adopt(self, child: Span) -> None:
@@ -50,9 +50,9 @@ class StepSpan(Span):
         """A task's work on the device does not make its step any longer."""
         return super().release(reason, None if type(reason) is int else at_ns, leaves_group)
 
-    def close(self, loop: Loop, end_ns: int | None = None) -> None:
-        """End it now, or at an earlier time after which the loop has done nothing."""
-        self.loop, self.timeline = loop, loop.cut()
+    def close(self, loop: Loop, end_ns: int | None = None, timeline: Timeline | None = None) -> None:
+        """End it now, or at an earlier time, with what the loop had done by then."""
+        self.loop, self.timeline = loop, timeline or loop.cut()
         self.host_end_ns = end_ns or loop.since_ns
         for start_ns, until_ns, cause in self.timeline[0]:
             is_shown = cause.kind in _HOST_PARTS and until_ns - start_ns >= _SHORTEST_PART_NS
@@ -92,6 +92,12 @@ def open_step(loop: Loop, span: Any, start_ns: int | None = None) -> StepSpan:
     return step
 
 
+def is_serving(scope: Span | None) -> bool:
+    """Whether what runs inside this scope works for a request."""
+    unit = None if scope is None else scope.within
+    return unit is not None and unit.ended_ns is None and unit.span is not None and unit.span.kind == "request"
+
+
 def loop_here() -> Loop | None:
     return loops.get(this_thread.current[1]) if loops else None
 
@@ -100,6 +106,8 @@ def begin_loop() -> Loop | None:
     """Give this thread a loop, unless too many have one."""
     if len(loops) >= _MOST_LOOPS:
         for worker, other in list(loops.items()):
+            if other.training is not None and other.is_orphaned():
+                other.training.end_loop()
             if other.step is None or not other.steps:
                 loops.pop(worker, None)
     if len(loops) >= _MOST_LOOPS:
@@ -116,6 +124,9 @@ class _LoopObserver(observers.Observer):
     def on_start(self, span: Any, stream: object, in_coroutine: bool) -> None:
         if (loop := loops.get(span.worker)) is not None and span.kind != "part":
             cause, loop.next_task = loop.next_task, None
+            if not loop.is_manual and loop.training is not None and is_serving(span.outer):
+                loop.training.note_serving()
+                return
             if span.holds_executor and not span.automatic:
                 span.in_loop = loop, loop.enter(cause or Cause("work", task_name(*span.site.label)))
             if loop.step is not None and loop.is_watched:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from time import monotonic_ns
 
-from gputrace.capture.steps import MOST_CHILDREN, PartSpan, StepSpan, begin_loop, loop_here, open_step
+from gputrace.capture.steps import MOST_CHILDREN, PartSpan, StepSpan, begin_loop, is_serving, loop_here, open_step
 from gputrace.core.buffer import buffer
-from gputrace.core.loops import PARTS, Loop, loops, on_abandon
+from gputrace.core.loops import PARTS, Loop, Timeline, loops, on_abandon
 from gputrace.core.sites import site_for
-from gputrace.core.span import Span
-from gputrace.core.unit_context import current_unit
+from gputrace.core.span import Span, get_innermost
 
 _SITE = site_for(None, "train", None, None, None, None)
 _MOST_MODELS = 256
+_PAUSE_NS = 20_000_000  # between two calls, beyond which they are more like serving than evaluation
 _RECENT_NS = 10_000_000_000  # within which a backward pass is taken to be that of the last forward call
 
 
@@ -33,6 +33,11 @@ class Training:
         self.trained_models: set[int] = set()
         self.optimiser_since_ns = self.evaluating_since_ns = 0
         self.ungraded_since_ns = 0  # the start of the calls without gradients that are the latest
+        self.trained_classes: set[int] = set()
+        self.ungraded: set[int] = set()  # the models called without gradients in the open step
+        self.routine: set[int] = set()  # and those of the step before, such as a teacher
+        self.has_evaluated = False  # between two steps
+        self.likely_end: Timeline | None = None  # the open step as far as it counts, unless training goes on
 
     def begin_step(self, start_ns: int | None = None) -> None:
         if start_ns is None:
@@ -42,6 +47,7 @@ class Training:
     def end_step(self) -> None:
         self.has_backward, self.evaluating_since_ns, self.ungraded_since_ns = False, 0, 0
         self.others.clear()
+        self.routine, self.ungraded, self.likely_end = self.ungraded, set(), None
         if not self.loop.is_manual and self.loop.step is not None:
             self.loop.step.close(self.loop)
             self.begin_step(self.loop.since_ns)
@@ -51,16 +57,33 @@ class Training:
         loop = self.loop
         if loop.is_manual or (step := loop.step) is None:
             return
-        loop.step, end_ns = None, monotonic_ns() if loop.open else loop.since_ns
-        if self.has_trained and (loop.segments or loop.open):
+        loop.step, timeline = None, self.likely_end or loop.cut()
+        if self.has_trained and (timeline[0] or step.children):
             step.kind = "step" if self.has_backward and self.leader is None else "remainder"
-            step.close(loop, end_ns)
+            step.close(loop, timeline[0][-1][1] if timeline[0] else step.enqueued_ns, timeline)
         else:
             step.discard()
 
+    def note_likely_end(self) -> None:
+        """The thread turns to what may be other work. If it never trains again, the run was over by now."""
+        if self.likely_end is None:
+            self.likely_end = self.loop.segments[:], dict(self.loop.earlier_ns), self.loop.earlier_until_ns
+
+    def note_serving(self) -> None:
+        self.note_likely_end()
+        self.loop.is_watched = False
+
     def note_training(self) -> None:
         self.has_trained = self.loop.is_watched = True
-        self.evaluating_since_ns = self.ungraded_since_ns = 0
+        self._resume()
+
+    def note_saving(self) -> None:
+        if self.loop.is_watched:  # the last checkpoint may follow the wait that found the end of the data
+            self._resume()
+
+    def _resume(self) -> None:
+        self.has_evaluated |= bool(self.evaluating_since_ns)
+        self.evaluating_since_ns, self.ungraded_since_ns, self.likely_end = 0, 0, None
 
     def note_closure(self) -> None:
         """Before its first backward pass, an optimiser's step was running its closure, which is the forward pass."""
@@ -79,18 +102,30 @@ class Training:
         else:
             self.others.add(address)
 
-    def kind_of_call(self, model: int, has_gradients: bool, is_training: bool) -> str:
+    def kind_of_call(self, model: int, its_class: int, has_gradients: bool, is_training: bool) -> str:
         """Tell evaluation from a forward pass, of which a frozen teacher's call is one."""
-        segments = self.loop.segments
+        loop, segments = self.loop, self.loop.segments
         if has_gradients:
+            if is_training or not self.has_trained:  # a server may well have left gradients on
+                self._resume()
+                loop.is_watched |= _Process.has_optimiser
             self.evaluating_since_ns = self.ungraded_since_ns = 0
             if len(self.trained_models) < _MOST_MODELS:
                 self.trained_models.add(model)
+                self.trained_classes.add(its_class)
             return "forward"
+        if not (self.trained_models or self.has_trained or loop.is_manual):
+            loop.is_watched = False  # it may never train, and its tasks would then name a parent that has no record
+        if len(self.ungraded) < _MOST_MODELS:
+            self.ungraded.add(model)
         has_fetched = bool(segments) and segments[-1][2] is PARTS["data"]
         is_next_batch = has_fetched and self.ungraded_since_ns
         self.ungraded_since_ns = self.ungraded_since_ns or (segments[-1][0] if has_fetched else monotonic_ns())
-        if not self.evaluating_since_ns and (is_next_batch or (not is_training and model in self.trained_models)):
+        is_copy = its_class in self.trained_classes and loop.steps and model not in self.routine  # as an EMA is
+        if self.evaluating_since_ns:
+            if not (has_fetched or self.has_evaluated) and monotonic_ns() - loop.since_ns > _PAUSE_NS:
+                self.note_likely_end()
+        elif is_next_batch or (not is_training and (model in self.trained_models or is_copy)):
             self.evaluating_since_ns = self.ungraded_since_ns
         return "evaluation" if self.evaluating_since_ns else "forward"
 
@@ -98,11 +133,13 @@ class Training:
 def _training_here(may_begin: bool, start_ns: int | None = None) -> Training | None:
     if not buffer.on:
         return None
-    if (loop := loop_here()) is None:
-        # A request may take gradients, as for a saliency map, and is no step of a loop.
-        is_serving = (unit := current_unit()) is not None and unit.span is not None and unit.span.kind == "request"
-        if not may_begin or is_serving or (loop := begin_loop()) is None:
-            return None
+    if (loop := loop_here()) is None and not may_begin:
+        return None
+    # A request may take gradients, as for a saliency map, and is no step of a loop.
+    if (loop is None or not loop.is_manual) and is_serving(get_innermost()):
+        return None
+    if loop is None and (loop := begin_loop()) is None:
+        return None
     if loop.training is None:
         loop.training = Training(loop)
         if not loop.is_manual:
@@ -113,7 +150,8 @@ def _training_here(may_begin: bool, start_ns: int | None = None) -> Training | N
 
 
 def _restart(training: Training) -> None:
-    if not training.loop.is_manual and not training.loop.open:
+    if not training.loop.is_manual and all(cause.kind == "work" for cause in training.loop.open):
+        training.note_likely_end()  # a task that is open belongs to the next run
         training.end_loop()
         loops.pop(training.loop.worker, None)
 
@@ -132,10 +170,10 @@ def note_new_epoch() -> None:
     _training_here(True)
 
 
-def before_model_call(model: int, has_gradients: bool, is_training: bool) -> None:
+def before_model_call(model: int, its_class: int, has_gradients: bool, is_training: bool) -> None:
     """Say what the task that begins next is."""
     if (loops or _Process.has_optimiser) and (training := _training_here(has_gradients and _Process.has_optimiser)):
-        kind = training.kind_of_call(model, has_gradients, is_training) if not training.loop.open else "forward"
+        kind = "forward" if training.loop.open else training.kind_of_call(model, its_class, has_gradients, is_training)
         training.loop.next_task = PARTS[kind]
 
 
@@ -151,7 +189,7 @@ class OpenPart:
     def __init__(self, training: Training, kind: str, stream: object) -> None:
         loop, self.training, self._span = training.loop, training, None
         if kind == "checkpoint":
-            training.evaluating_since_ns = training.ungraded_since_ns = 0
+            training.note_saving()
         self._depth = loop.enter(PARTS[kind])
         step = loop.step
         if stream is not _NO_SPAN and step is not None and len(step.children) < MOST_CHILDREN:
@@ -180,8 +218,11 @@ def begin_part(kind: str) -> OpenPart | None:
 def begin_wait_for_item() -> OpenPart | None:
     """A loop that trains takes its data from a queue."""
     training = _training_here(False) if loops else None
-    is_loop = training is not None and (training.has_trained or training.loop.is_manual)
-    return OpenPart(training, "data", _NO_SPAN) if training is not None and is_loop else None
+    if training is None or not ((training.has_trained and training.loop.is_watched) or training.loop.is_manual):
+        return None
+    if not training.loop.open:  # it may as well be waiting for its next job
+        training.note_likely_end()
+    return OpenPart(training, "data", _NO_SPAN)
 
 
 def begin_backward(stream: object, fills_gradients: bool) -> OpenPart | None:

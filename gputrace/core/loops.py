@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from threading import current_thread
 from time import monotonic_ns
 from typing import Any
+from weakref import ref
 
 from gputrace.core.worker import Worker
 from gputrace.schema.causes import STEP_PARTS, Cause
@@ -15,6 +17,7 @@ _OPAQUE = ("data", "backward", "checkpoint", "evaluation")  # whatever runs insi
 _MOST_SEGMENTS = 2048
 
 Segment = tuple[int, int, Cause]
+Timeline = tuple[list[Segment], dict[Cause, int], int]  # a loop's `segments`, `earlier_ns` and `earlier_until_ns`
 
 loops: dict[Worker, Loop] = {}
 on_abandon: list[Callable[[], object]] = []  # each ends what follows the loops' last steps
@@ -27,7 +30,7 @@ class Loop:
 
     def __init__(self, worker: Worker) -> None:
         Loop.has_been_made = True
-        self.worker = worker
+        self.worker, self._thread = worker, ref(current_thread())
         self.step: Any = None  # the span of the step that is open
         self.steps = 0  # that have ended
         self.is_manual = False  # the program marks its steps
@@ -40,6 +43,10 @@ class Loop:
         self.next_task: Cause | None = None  # what the task that is about to begin is, if it is a model's call
         self.training: Any = None  # what decides where an automatic step ends
         self.sightings: deque[tuple[int, Cause]] = deque(maxlen=4096)  # the watchdog's, between segments
+
+    def is_orphaned(self) -> bool:
+        """Whether its thread has ended."""
+        return (thread := self._thread()) is None or not thread.is_alive()
 
     def enter(self, cause: Cause) -> int:
         """Begin a part, and return what `leave` needs."""
@@ -67,7 +74,7 @@ class Loop:
         if start_ns < self.since_ns:
             segments.append((start_ns, self.since_ns, cause))
 
-    def cut(self) -> tuple[list[Segment], dict[Cause, int], int]:
+    def cut(self) -> Timeline:
         """Take what there is up to now, which `since_ns` then is. The parts that are open stay so."""
         if self.open:
             self._close()

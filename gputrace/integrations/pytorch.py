@@ -49,7 +49,7 @@ def _begin(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> api.Sp
         if (stream := api.stream_of_module(module, args, kwargs)) is not False:
             api.note_device_work(stream)
         has_gradients = torch.is_grad_enabled()
-        api.training.before_model_call(id(module), has_gradients, module.training)
+        api.training.before_model_call(id(module), id(type(module)), has_gradients, module.training)
         span = api.begin_task(names, args, kwargs, api.rows_of(api.subject_of(args, kwargs, lists=False)), stream)
         if has_gradients:
             api.training.note_forward(span)

@@ -20,6 +20,7 @@ class _Stepping(threading.local):
 
 
 _stepping = _Stepping()
+_script_builtins: list[Function] = []  # kept, so that no other function gets their addresses
 
 
 def _aside(work: Function, *args: Any) -> Any:
@@ -191,7 +192,15 @@ def install_loaders(module: Any, hooks: api.Hooks) -> None:
 
 
 def install_saving(torch: Any, hooks: api.Hooks) -> None:
-    hooks.patch(torch.serialization, "save", as_part("checkpoint"))
+    def wrap(original: Function) -> Function:
+        # TorchScript knows its built-in functions by address, and would try to compile any other.
+        traced, builtins = as_part("checkpoint")(original), torch.jit._builtins
+        if (operator := builtins._find_builtin(original)) is not None:
+            builtins._register_builtin(traced, operator)
+            _script_builtins.append(traced)
+        return traced
+
+    hooks.patch(torch.serialization, "save", wrap)
     hooks.patch(torch, "save", lambda _: torch.serialization.save)  # one object, as pickle expects
 
 

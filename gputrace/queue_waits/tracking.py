@@ -134,7 +134,7 @@ def after_receive(queue: object, item: object, sent: tuple[Any, ...] | None, poo
 
 
 def _is_training() -> bool:
-    return (loop := loops.get(this_thread.current[1])) is not None and loop.steps > 0
+    return (loop := loops.get(this_thread.current[1])) is not None and loop.steps > 0 and loop.is_watched
 
 
 def before_get(queue: object) -> None:

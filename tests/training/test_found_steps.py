@@ -32,6 +32,9 @@ LEADING = {
     "own_code": "code",
     "prefetch": "data",
     "compiled": "compile",
+    "averaged": "evaluation",
+    "serving_a_queue": "forward",
+    "serving_by_hand": "forward",
 }
 
 
@@ -66,6 +69,22 @@ def test_the_count_is_exact_and_the_planted_part_leads(loops, name):
     for cause, time_ns in times.items():
         by_kind[cause.kind] += time_ns * (cause.kind != "gc")  # the imports leave much to collect
     assert by_kind.most_common(1)[0][0] == LEADING[name]
+
+
+@pytest.mark.parametrize(("name", "thread"), [("inside_task", "inside_task"), ("pooled", "pooled_0")])
+def test_the_pause_between_two_runs_is_in_neither(loops, name, thread):
+    steps, times = times_of(loops[1], thread)
+    assert [step.step_number for step in steps] == [1, 2] * (loops[0][name] // 2)
+    assert sum(time_ns for cause, time_ns in times.items() if cause.kind != "gc") < len(steps) * 0.05e9 + 0.5e9
+
+
+def test_threads_that_have_ended_make_room_for_new_loops(loops):
+    assert len(times_of(loops[1], "many_threads")[0]) == loops[0]["many_threads"]
+
+
+def test_inference_keeps_its_own_traces_even_if_an_optimiser_was_made(loops):
+    own = [(span.kind, span.parent_span_id) for span in loops[1] if span.executor == "never_trains"]
+    assert own == [("task", None)] * 2
 
 
 def test_own_code_has_its_line(loops):

@@ -96,6 +96,12 @@ def test_a_slow_start_and_the_loops_own_work_get_no_advice(cli, tmp_path):
     assert "The first step took 5.00 s" in said and "Try:" not in said
 
 
+def test_work_that_only_follows_the_last_step_gets_no_advice(cli, tmp_path):
+    loop(tmp_path / "out", None, {"evaluation": 5000}, forward=4, backward=6)
+    said = cli("report", "out").stdout
+    assert "What followed the last step took 5.00 s" in said and "Try:" not in said
+
+
 def test_diff_gates_on_the_median_step_and_names_the_part_that_grew(cli, tmp_path):
     loop(tmp_path / "before", {"compile": 10}, data=1, backward=9)
     loop(tmp_path / "after", {"compile": 9000}, data=13, backward=9)

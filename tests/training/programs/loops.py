@@ -1,16 +1,20 @@
 """Training loops of many shapes. Each runs on a thread of its name, and the true counts of steps are printed."""
 
+import copy
 import functools
 import json
 import queue
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import gputrace
 
 torch.set_num_threads(1)
 PAUSE_S = 0.05
@@ -221,6 +225,92 @@ def compiled():
     for _ in range(5):
         whole(torch.ones(4))
     return 5
+
+
+def fit():
+    net, optimizer = parts(PAUSE_S)
+    for x in batches(2):
+        train(net, optimizer, x)
+    return net.eval()
+
+
+@loop
+def averaged():
+    net, optimizer = parts(PAUSE_S / 2)
+    average = copy.deepcopy(net).eval()
+    for _ in range(2):
+        for _ in range(2):
+            train(net, optimizer)
+        with torch.no_grad():
+            for _ in range(6):
+                average(torch.ones(4))
+    return 4
+
+
+@loop
+def inside_task():
+    for _ in range(2):
+        with gputrace.trace(action="fit"):
+            for _ in range(2):
+                fit()
+        time.sleep(10 * PAUSE_S)
+    return 8
+
+
+@loop
+def pooled():
+    with ThreadPoolExecutor(1, "pooled") as pool:
+        for _ in range(2):
+            pool.submit(fit).result()
+            time.sleep(10 * PAUSE_S)
+    return 4
+
+
+def serve_after_training(wait):
+    net = fit()
+    net.seconds = 0
+    for _ in range(3):
+        with torch.no_grad():
+            net(torch.ones(4))
+        wait()
+    return 2
+
+
+@loop
+def serving_a_queue():
+    inbox = queue.Queue()
+    return serve_after_training(lambda: (threading.Timer(5 * PAUSE_S, inbox.put, [1]).start(), inbox.get()))
+
+
+@loop
+def serving_by_hand():
+    return serve_after_training(lambda: time.sleep(5 * PAUSE_S))
+
+
+@loop
+def never_trains():
+    net, _ = parts()
+    with torch.no_grad():
+        for x in batches(2):
+            net(x)
+    return 0
+
+
+@loop
+def many_threads():
+    for _ in range(70):
+        (thread := threading.Thread(target=lambda: train(*parts()), name="many_threads")).start()
+        thread.join()
+    return 70
+
+
+@loop
+def scripted_save():
+    @torch.jit.script
+    def keep(x: torch.Tensor, path: str):
+        torch.save(x, path)
+
+    return 0
 
 
 counts = {}
