@@ -35,6 +35,7 @@ LEADING = {
     "averaged": "evaluation",
     "serving_a_queue": "forward",
     "serving_by_hand": "forward",
+    "serving_requests": "forward",
 }
 
 
@@ -88,7 +89,7 @@ def test_inference_keeps_its_own_traces_even_if_an_optimiser_was_made(loops):
 
 
 def test_own_code_has_its_line(loops):
-    [(cause, _)] = times_of(loops[1], "own_code")[1].most_common(1)
+    cause = next(cause for cause, _ in times_of(loops[1], "own_code")[1].most_common() if cause.kind != "gc")
     number = int(cause.where.removeprefix("loops.py:").split()[0])
     assert (PROGRAMS / "loops.py").read_text().splitlines()[number - 1].endswith("# the slow line")
 

@@ -1,16 +1,20 @@
 """Training loops of many shapes. Each runs on a thread of its name, and the true counts of steps are printed."""
 
+import contextlib
 import copy
 import functools
 import json
 import queue
+import socket
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 from pathlib import Path
 
 import torch
+import uvicorn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -285,6 +289,30 @@ def serving_a_queue():
 @loop
 def serving_by_hand():
     return serve_after_training(lambda: time.sleep(5 * PAUSE_S))
+
+
+@loop
+def serving_requests():
+    net = fit()
+
+    async def app(scope, receive, send):
+        with torch.no_grad():
+            net(torch.ones(4))
+        await send({"type": "http.response.start", "status": 204})
+        await send({"type": "http.response.body"})
+
+    def ask():
+        for _ in range(4):
+            with contextlib.closing(HTTPConnection(*listener.getsockname())) as connection:
+                connection.request("GET", "/")
+                connection.getresponse()
+        server.should_exit = True
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error"))
+        threading.Thread(target=ask).start()
+        server.run([listener])
+    return 2
 
 
 @loop
