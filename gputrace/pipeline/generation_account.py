@@ -46,6 +46,7 @@ class Account:
         self._has_own_exec = span.generation.has_own_exec
         self.is_hosted = self._has_own_exec  # until an iteration runs outside its exec
         self.is_sampled = self.is_recomputing = False
+        self.prefilled = 0  # tokens, before its first of output
         self.engine: Engine | None = None
         self.runs: list[MemberRun] = []
         self.periods: list[Period] = []  # on the monotonic clock

@@ -126,14 +126,19 @@ class Engines:
             first_ns = generation.first_token()
             engine.has_tokens |= first_ns is not None
             if first_ns is None or first_ns > (threshold_ns if account.periods else started_ns):
-                found.add(task)
+                # Once its whole prompt is done it decodes, though another thread may be late with its first token.
+                if not 0 < (task.size or 0) <= account.prefilled or larger.get(task, 1) > _MOST_DRAFTED:
+                    found.add(task)
+                    account.prefilled += larger.get(task, 1) if iteration.sizes else 0
             elif task in larger:
-                # The last chunk of a recomputation does give a token.
-                is_resumed = larger[task] > _MOST_DRAFTED and (
-                    account.is_recomputing or (task in newcomers and any(run.series is series for run in account.runs))
-                )
+                is_draft = larger[task] <= _MOST_DRAFTED
+                was_absent = task in newcomers and any(run.series is series for run in account.runs)
+                is_resumed = account.is_recomputing or was_absent
+                if is_draft and not is_resumed:  # its token may only be late
+                    continue
                 account.is_recomputing = not _has_token(generation, threshold_ns, until_ns)
-                if account.is_recomputing or is_resumed:
+                # The last chunk of a recomputation does give a token.
+                if account.is_recomputing or (is_resumed and not is_draft):
                     found.add(task)
         if not found or not engine.has_tokens:
             return {}

@@ -198,3 +198,19 @@ def test_a_full_engine_is_told_so(recording):
         task.complete()
     report = recording()
     assert "on average to begin" in report["text"] and "Add workers" not in report["text"]
+
+
+def test_tokens_that_are_noted_late_do_not_make_decoding_a_prefill(recording, tmp_path):
+    tasks = running(2)
+    step(tasks, 0.002, [5, 5], tokens=tasks[:1])
+    tasks[0].complete()
+    time.sleep(0.005)
+    tasks[1].token(3)
+    tasks[1].complete()
+    late = request(prompt=100)
+    for size in (60, 40, 1, 1, 1):
+        step([late], 0.002, [size], tokens=[])
+    late.token(4)
+    late.complete()
+    recording()
+    assert [each.size for each in spans_of_kind(tmp_path / "out", "iteration") if each.prefill_tasks] == [16, 60, 40]
