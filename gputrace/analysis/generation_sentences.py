@@ -10,8 +10,8 @@ from gputrace.analysis.wording import duration, percent
 _NOTICEABLE_NS = 50_000_000
 _FEWEST = 10
 _STALL_ADVICE = {
-    "queue": "they sat out while others ran, as after a preemption: admit fewer requests at once, or give the cache "
-    "more memory.",
+    "queue": "they sat out while other work ran. After a preemption, admit fewer requests at once or give the cache "
+    "more memory; behind a full batch or another model, add a replica.",
     "code": "take that work off the engine's thread, or bound it.",
     "work": None,  # that an iteration was slow is no evidence of what to change
 }

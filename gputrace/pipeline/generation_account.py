@@ -69,7 +69,9 @@ class Account:
             if not self._has_own_exec:
                 self.wait_times, self.times = waited, {}
         elif self.engine is not engine:
-            self.advance(at_ns)
+            # From its last iteration there, it waited for the new engine, whatever the old one went on to do.
+            is_member = any(run.end_ns is None for run in self.runs)
+            self.advance(at_ns if is_member else min(at_ns, self.host_end_ns))
             self.engine = engine
 
     def join(self, series: Series, start_ns: int, iteration: Span) -> None:

@@ -214,3 +214,15 @@ def test_tokens_that_are_noted_late_do_not_make_decoding_a_prefill(recording, tm
     late.complete()
     recording()
     assert [each.size for each in spans_of_kind(tmp_path / "out", "iteration") if each.prefill_tasks] == [16, 60, 40]
+
+
+def test_a_task_that_is_handed_to_another_engine_waits_for_that_one(records):
+    others, handed, long = [request()], request(action_id="handed"), request(prompt=6000)
+    step(others, 0.002, [8], executor="decoder")
+    step([handed], 0.002, [8], executor="prefiller")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(step, [long], STALL_S, [6000], executor="prefiller")
+        step(others, STALL_S, executor="decoder")
+    step([handed], executor="decoder")
+    complete(*others, handed, long)
+    assert [each.cause_kind for each in of_kind(records, "task") if each.action_id] == ["queue"]
