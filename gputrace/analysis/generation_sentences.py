@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 from gputrace.analysis import cause_words
 from gputrace.analysis.causes import Causes, Share
+from gputrace.analysis.generations import TokenStall
 from gputrace.analysis.groups import Group
 from gputrace.analysis.wording import duration, percent
+from gputrace.schema.causes import prefill_name, prefill_parts
 
 _NOTICEABLE_NS = 50_000_000
 _FEWEST = 10
+_LONG_GAP_NS = 250_000_000
 _STALL_ADVICE = {
     "queue": "they sat out while other work ran. After a preemption, admit fewer requests at once or give the cache "
     "more memory; behind a full batch or another model, add a replica.",
@@ -32,7 +35,8 @@ def generation_complaints(causes: Causes, group: Group) -> list[Complaint]:
 
 def _what(cause: Share) -> str:
     if cause.kind == "prefill":
-        return cause_words.cause_name(cause)
+        size = prefill_parts(cause.name)[1]
+        return cause_words.cause_name(cause) if size else "other requests' prefill"
     words = {
         "queue": f"a wait while the engine ran {cause.name or 'other work'} without them",
         "work": "their own iterations, which were slow",
@@ -42,14 +46,30 @@ def _what(cause: Share) -> str:
     return words.get(cause.kind, cause_words.cause_name(cause)) + cause_words.at_place(cause)
 
 
+def _with_one_prefill(stall: TokenStall) -> list[Share]:
+    """Its causes, with the prompts of all sizes and models as one, unless one size has most of the time."""
+    prefills = [each for each in stall.causes if each.kind == "prefill"]
+    if not prefills or (prefill_parts(prefills[0].name)[1] and (prefills[0].share >= 0.5 or len(prefills) == 1)):
+        return list(stall.causes)
+    merged = Share("prefill", None, None, sum(each.share for each in prefills), False)
+    return sorted([merged, *(each for each in stall.causes if each.kind != "prefill")], key=lambda each: -each.share)
+
+
 def _stall(group: Group) -> Complaint | None:
     if group.generation is None or (stall := group.generation.stall) is None:
         return None
-    gap, cause = group.generation.token_gap, stall.causes[0]
+    gap, causes = group.generation.token_gap, _with_one_prefill(stall)
+    cause, sizes = causes[0], sorted(stall.long_prompts)
     lengths = f" (up to {duration(gap.max)}, against {duration(gap.p50)} as a rule)" if gap else ""
-    named = stall.causes[: 1 if cause.share >= 0.5 else 3]
+    named = causes[: 1 if cause.share >= 0.5 else 3]
     parts = "; ".join(f"{percent(each.share)} {_what(each)}" for each in named)
     advice = _STALL_ADVICE.get(cause.kind, cause_words.advice(cause)) if cause.share >= 0.5 else None
+    if cause.kind == "prefill":
+        are_long = sum(stall.long_prompts.values()) >= 0.5
+        if are_long and cause.name is None and cause.share >= 0.5:
+            parts += f", of up to {prefill_name(None, sizes[-1])}"
+        if not are_long and (gap is None or gap.max < _LONG_GAP_NS):  # a few short prompts in a row are no fault
+            advice = None
     text = f"The longest gaps between the tokens of {group.name}{lengths} were {parts}."
     return Complaint(text, advice, stall.row, stall.lost_ns)
 

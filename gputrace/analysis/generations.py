@@ -10,10 +10,12 @@ from gputrace.analysis.intervals import ranges
 from gputrace.analysis.statistics import Figures, figures
 from gputrace.analysis.table.generation_columns import SHARE_UNIT
 from gputrace.analysis.table.table import KEPT, Floats, Ints, Table
+from gputrace.schema.causes import Cause, prefill_parts
 
 _SLOW, _SLOW_NS = 3, 50_000_000  # times the median gap, and beyond it, at which the longest 1% are a stall
 _GLARING, _GLARING_NS = 10, 250_000_000  # the same for gaps that are fewer than that
 _FEWEST_GAPS = 20
+_LONG_PROMPT = 128  # tokens; engines process more than this in one chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,7 @@ class TokenStall:
     causes: tuple[Share, ...]
     lost_ns: float  # by them all
     row: int  # the generation with the longest
+    long_prompts: dict[int, float]  # their shares of its time, by size
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +94,7 @@ def _longest_gaps(table: Table, rows: Ints, gap: Figures | None) -> tuple[tuple[
         return (), None
     wanted = math.ceil(round(gap.count if gap else float(counts.sum())) / 100)
     longest = np.minimum(counts, wanted - (np.cumsum(counts) - counts)).clip(0)
-    causes = _causes(table, mixes, longest * length_ns)
+    causes = shares_of(_times(table, mixes, longest * length_ns), float(longest @ length_ns))
     usual = gap or figures(length_ns, counts)
     if usual is None or counts.sum() < _FEWEST_GAPS:
         return causes, None
@@ -101,16 +104,24 @@ def _longest_gaps(table: Table, rows: Ints, gap: Figures | None) -> tuple[tuple[
     if not stalled.any():
         return causes, None
     lost_ns = float(stalled @ (length_ns - usual.p50))
-    return causes, TokenStall(
-        _causes(table, mixes, stalled * length_ns), lost_ns, int(owner[np.flatnonzero(stalled)[0]])
-    )
+    times, total_ns = _times(table, mixes, stalled * length_ns), float(stalled @ length_ns)
+    row = int(owner[np.flatnonzero(stalled)[0]])
+    return causes, TokenStall(shares_of(times, total_ns), lost_ns, row, _long_prompts(times, total_ns))
 
 
-def _causes(table: Table, mixes: Ints, time_ns: Floats) -> tuple[Share, ...]:
+def _long_prompts(times: dict[Cause, float], total_ns: float) -> dict[int, float]:
+    shares: dict[int, float] = {}
+    for cause, time_ns in times.items():
+        words = prefill_parts(cause.name)[1] if cause.kind == "prefill" else None
+        if words and (size := int("0" + words.split()[0].replace(",", "")[:18])) >= _LONG_PROMPT:
+            shares[size] = shares.get(size, 0) + time_ns / total_ns
+    return shares
+
+
+def _times(table: Table, mixes: Ints, time_ns: Floats) -> dict[Cause, float]:
     """Divide the time of some buckets, each by its own mix."""
     tables, taken = table.generations, time_ns > 0
     numbers, at = np.unique(mixes[taken], return_inverse=True)
     mix, cause, share = own_entries(tables.mixes, numbers).T
     sums = np.bincount(cause, np.bincount(at, time_ns[taken])[np.searchsorted(numbers, mix)] * share / SHARE_UNIT)
-    times = {tables.causes[code]: float(sums[code]) for code in np.flatnonzero(sums).tolist()}
-    return shares_of(times, float(time_ns.sum()))
+    return {tables.causes[code]: float(sums[code]) for code in np.flatnonzero(sums).tolist()}

@@ -226,3 +226,21 @@ def test_a_task_that_is_handed_to_another_engine_waits_for_that_one(records):
     step([handed], executor="decoder")
     complete(*others, handed, long)
     assert [each.cause_kind for each in of_kind(records, "task") if each.action_id] == ["queue"]
+
+
+def test_long_prompts_of_several_sizes_and_models_are_one_cause(recording):
+    tasks, longs = running(), [request(3000), request(3500), request(4000, "other"), request(4500, "other")]
+    for long in longs:
+        step([long], STALL_S / 4)
+    decode(tasks, 2)
+    complete(*tasks, *longs)
+    assert "% other requests' prefill, of up to 4,500 tokens. Try: process long" in recording()["text"]
+
+
+def test_a_short_prompt_is_not_to_be_chunked(recording):
+    tasks, short = running(), request(prompt=30)
+    step([short], 0.07, [30])
+    decode(tasks, 2)
+    complete(*tasks, short)
+    report = recording()
+    assert "process long prompts" not in report["text"] or report["groups"][0]["token_gap_ns"]["max"] >= 250e6
