@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from sys import _getframe
+from sys import _getframe, modules
 from typing import Any
+from weakref import ref
 
 from gputrace.capture.caller_frame import compiling, style_of
 from gputrace.capture.calls import release_worker_loop
@@ -36,6 +37,8 @@ class IterationSpan(Span):
         self.host: Span | None = None  # the member in whose exec it runs
         self.is_overlapped = self.is_delivered = False  # the first: its thread began another before it had ended
         self.waiters: list[Span] = []
+        self.runner: ref[Any] | None = None  # the asyncio task that runs it
+        self.runner_id: int | None = None  # which the writer compares, when that task may be gone
 
     def keep_member_open(self, member: Span) -> None:
         """Keep a task from ending before this has, so that its span has this iteration's time."""
@@ -51,7 +54,7 @@ class IterationSpan(Span):
         members = self.members
         super().leave(error)
         if self.host is None and self.worker is not None and self.completed_ns is not None:
-            note_latest(self.worker, self.completed_ns, members)
+            note_latest(self.worker, self.completed_ns, members, self.runner)
 
     def deliver(self, leaves_group: bool = True) -> None:
         members = self.members  # the writer drops them
@@ -93,6 +96,8 @@ def begin_iteration(
         return None
     span = _start(spans, labels, others)
     span.members, span.sizes, span.batch_size = spans, sizes, len(spans)
+    if (runner := _asyncio_task()) is not None:
+        span.runner, span.runner_id = ref(runner), id(runner)
     if span.host is None:
         _take_thread(span, holds_executor)
     if first := [member for member in others if member.generation is None]:
@@ -104,6 +109,14 @@ def begin_iteration(
     if on_first_unit and span.host is None:
         announce_work()
     return span
+
+
+def _asyncio_task() -> object:
+    try:
+        asyncio = modules.get("asyncio")
+        return asyncio.current_task() if asyncio and asyncio._get_running_loop() else None
+    except AttributeError:  # another thread is still importing it
+        return None
 
 
 def _can_iterate(span: Span) -> bool:

@@ -16,7 +16,8 @@ _MOST_SPILLED_GAPS = 128
 _MOST_ENGINES = 256
 
 pending_iterations: dict[Any, None] = {}  # the spans of those that are open on the host or on the device
-latest_iterations: dict[Worker, tuple[int, Sequence[Any]]] = {}  # each thread's: when it ended, and its tasks' spans
+# Each thread's: when it ended, its tasks' spans, and a weak reference to the asyncio task that ran it.
+latest_iterations: dict[Worker, tuple[int, Sequence[Any], Any]] = {}
 with_chunks: deque[Any] = deque()  # the spans that have token times for the writer
 
 
@@ -94,10 +95,10 @@ def add_tokens(span: Any, count: int) -> None:
         generation.cut(span)
 
 
-def note_latest(worker: Worker, end_ns: int, members: Sequence[Any]) -> None:
+def note_latest(worker: Worker, end_ns: int, members: Sequence[Any], runner: object) -> None:
     if worker not in latest_iterations and len(latest_iterations) >= _MOST_ENGINES:
         latest_iterations.clear()
-    latest_iterations[worker] = end_ns, members
+    latest_iterations[worker] = end_ns, members, runner
 
 
 def forget_all() -> None:

@@ -97,7 +97,10 @@ class Engine:
         self.series: dict[Label, Series] = {}
         self.prefill_periods, self.prefills = Periods(), list[Prefill]()
         self.end_ns = 0  # of the iterations that are entered
-        self.worker: Worker | None = None  # these three are of the latest that was added
+        self.worker: Worker | None = None  # these six are of the latest that was added
+        self.runner: int | None = None
+        self.latest_members: set[Span] = set()
+        self.model: str | None = None
         self.latest_ns = self.host_end_ns = 0
         self.has_tokens = False  # without any, its tasks are steps of something else, and none is prefilling
         self.undecided: Span | None = None  # an iteration that waits to see which of its tasks produce a token

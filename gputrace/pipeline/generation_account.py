@@ -156,7 +156,14 @@ class Account:
         interruptions, untraced = self._observed(start_ns, end_ns, self.engine)
         for claim in interruptions:
             self._divide_by_iterations(start_ns, claim.start_ns, untraced, times)
-            times[claim.cause] = times.get(claim.cause, 0) + claim.end_ns - claim.start_ns
+            held_ns = claim.end_ns - claim.start_ns
+            # The coroutine that holds the loop may be one that processes a prompt for the engine.
+            if claim.cause.kind == "event_loop" and (engine := self.engine) is not None:
+                prefill_ns = engine.prefill_periods.within_ns(claim.start_ns, claim.end_ns)
+                for cause, time_ns in self._prefills(engine, claim.start_ns, claim.end_ns, prefill_ns):
+                    times[cause] = times.get(cause, 0) + time_ns
+                held_ns -= prefill_ns
+            times[claim.cause] = times.get(claim.cause, 0) + held_ns
             start_ns = claim.end_ns
         self._divide_by_iterations(start_ns, end_ns, untraced, times)
         return times

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from gputrace.probes.watchdog import Watchdog
 
 _TOKENS_FOLLOW_NS = 1_000_000  # an engine notes the tokens of one iteration within this
+_LONG_HOLD = 3.5  # times `stall_after`, which is more than one look stands for
 _NOTHING: tuple[list[Claim], list[Claim]] = [], []
 
 
@@ -153,6 +154,12 @@ class Generations:
             Claim(each.first_ns, each.last_ns + dog.stall_ns, Rank.CODE, each.cause)
             for each in seen[: bisect_left(seen, end_ns, key=lambda each: each.first_ns)]
             if each.cause is not None
+        ]
+        # Another coroutine that holds the loop for long also delays the end of an iteration that awaits.
+        stops += [
+            claim
+            for claim in untraced
+            if claim.cause.kind == "event_loop" and claim.end_ns - claim.start_ns > _LONG_HOLD * dog.stall_ns
         ]
         return _settled(stops, start_ns, end_ns), _settled(untraced, start_ns, end_ns)
 

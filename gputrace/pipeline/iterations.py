@@ -30,15 +30,17 @@ class Engines:
         self._account_of = account_of
         self._engines: OrderedDict[Hashable, Engine] = OrderedDict()
         self._parallel_pools: set[Hashable] = set()
+        self._parallel_loops: dict[Hashable, bool] = {}  # by thread: whether its engines share a model
 
     def add(self, iteration: IterationSpan) -> None:
         engine, started_ns = self._engine_of(iteration), iteration.started_ns or 0
         self.decide(engine, (max(started_ns, engine.latest_ns) + iteration.last_ns()) // 2)
         engine.worker, engine.host_end_ns = iteration.worker, iteration.completed_ns or 0
-        engine.latest_ns = iteration.last_ns()
+        engine.latest_ns, engine.runner, engine.model = iteration.last_ns(), iteration.runner_id, iteration.site.model
         iteration.size = sum(iteration.sizes) if iteration.sizes else None
         series = engine.series_of(iteration.site.label)
-        newcomers = (members := set(iteration.members)) - series.members
+        members = engine.latest_members = set(iteration.members)
+        newcomers = members - series.members
         for task in newcomers:
             self._account_of(task).arrive(engine, started_ns, iteration.host is task, self.keeps_stalls)
         self._weigh(iteration, series, members, newcomers)
@@ -56,7 +58,7 @@ class Engines:
 
     def _engine_of(self, iteration: IterationSpan) -> Engine:
         """A thread, unless an executor was named, or a pool runs the iterations one at a time on any of its threads."""
-        key: Hashable = iteration.worker if iteration.holds_executor else (iteration.worker, iteration.site.model)
+        key = self._key_on_thread(iteration)
         if iteration.host is None and iteration.site.executor:
             key = iteration.site.executor
         elif (
@@ -76,6 +78,24 @@ class Engines:
                 self._engines.popitem(last=False)
         self._engines.move_to_end(key)
         return engine
+
+    def _key_on_thread(self, iteration: IterationSpan) -> Hashable:
+        """The coroutines of a thread are one engine until two are seen to iterate side by side, for different tasks."""
+        worker, runner, model = iteration.worker, iteration.runner_id, iteration.site.model
+        if runner is None:
+            return worker if iteration.holds_executor else (worker, model)
+        is_by_runner = self._parallel_loops.get(worker)
+        key = worker if is_by_runner is None else (worker, runner if is_by_runner else model)
+        other = self._engines.get(key)
+        if other is None or other.runner in (None, runner) or other.host_end_ns <= (iteration.started_ns or 0):
+            return key
+        if other.model == model and not other.latest_members.isdisjoint(iteration.members):
+            return key
+        if len(self._parallel_loops) >= _MOST_ENGINES:
+            self._parallel_loops.clear()
+        is_by_runner = self._parallel_loops[worker] = other.model == model
+        self._engines[worker, other.runner if is_by_runner else other.model] = self._engines.pop(key)
+        return worker, runner if is_by_runner else model
 
     def _weigh(self, iteration: IterationSpan, series: Series, members: set[Span], newcomers: set[Span]) -> None:
         """It is exported if any member is sampled, and stands for those of its size in which none is."""

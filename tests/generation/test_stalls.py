@@ -244,3 +244,61 @@ def test_a_short_prompt_is_not_to_be_chunked(recording):
     complete(*tasks, short)
     report = recording()
     assert "process long prompts" not in report["text"] or report["groups"][0]["token_gap_ns"]["max"] >= 250e6
+
+
+async def awaited_step(tasks, seconds, **labels):
+    with gputrace.iteration(tasks, **{"action": "step"} | labels):
+        await asyncio.sleep(seconds)
+    for task in tasks:
+        task.token()
+
+
+@pytest.mark.parametrize("other", ["a plain function", "another model"])
+def test_an_event_loop_that_iterates_in_turn_is_one_engine(recording, other):
+    async def serve():
+        tasks, long = [request()], request(prompt=6000)
+        for at in range(25):
+            await awaited_step(tasks, 0.002)
+            if at == 20:
+                step([long], STALL_S) if other == "a plain function" else await awaited_step([long], STALL_S, model="b")
+        complete(*tasks, long)
+
+    asyncio.run(serve())
+    assert first_cause(recording()) == ("prefill", "llm, 6,000 tokens")
+
+
+def test_coroutines_that_iterate_side_by_side_do_not_wait_for_each_other(recording):
+    async def generate(slow_at):
+        task = request()
+        for at in range(80):
+            await awaited_step([task], STALL_S if at == slow_at else 0.005)
+        task.complete()
+
+    async def serve():
+        await asyncio.gather(generate(5), generate(None))
+
+    asyncio.run(serve())
+    assert first_cause(recording()) == ("work", "llm/generate")
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_coroutine_that_blocks_an_awaiting_iteration_is_named(recording, is_own):
+    async def tokenise():
+        time.sleep(2 * STALL_S)
+
+    async def serve():
+        tasks = [request()]
+        for _ in range(25):
+            await awaited_step(tasks, 0.002)
+        with gputrace.iteration(tasks, action="step"):
+            await (tokenise() if is_own else asyncio.create_task(tokenise()))
+        await awaited_step(tasks, 0.002)
+        complete(*tasks)
+
+    asyncio.run(serve())
+    report = recording()
+    kind, name = first_cause(report)
+    if is_own or "no watchdog" in report["text"]:
+        assert kind == "work"
+    else:
+        assert kind == "event_loop" and name.endswith("tokenise")
