@@ -103,6 +103,7 @@ class Generations:
     def _finish(self, span: Span) -> None:
         generation, account = generation_of(span), self._account_of(span)
         end_ns, keeps_stalls = max(span.ended_ns or 0, span.completed_ns or 0), self.engines.keeps_stalls
+        self.engines.decide_for(span, end_ns + _TOKENS_FOLLOW_NS)
         self._take_chunks(span, end_ns)
         for series in [run.series for run in account.runs if run.end_ns is None]:
             self.engines.remove(span, series)

@@ -56,6 +56,12 @@ class Engines:
             engine.undecided, members = None, set(iteration.members)
             self._enter(engine, iteration, members, members - engine.series_of(iteration.site.label).members, until_ns)
 
+    def decide_for(self, task: Span, until_ns: int) -> None:
+        """Enter the iterations of a task that has ended, on every engine that it was in."""
+        for engine in [each for each in self._engines.values() if each.undecided is not None]:
+            if task in engine.latest_members:
+                self.decide(engine, until_ns)
+
     def _engine_of(self, iteration: IterationSpan) -> Engine:
         """A thread, unless an executor was named, or a pool runs the iterations one at a time on any of its threads."""
         key = self._key_on_thread(iteration)
@@ -75,9 +81,16 @@ class Engines:
         if (engine := self._engines.get(key)) is None:
             engine = self._engines[key] = Engine()
             if len(self._engines) > _MOST_ENGINES:
-                self._engines.popitem(last=False)
+                self._retire(self._engines.popitem(last=False)[1])
         self._engines.move_to_end(key)
         return engine
+
+    def _retire(self, engine: Engine) -> None:
+        """Take its tasks out, or one that goes from thread to thread would keep every engine that it met."""
+        self.decide(engine, 1 << 63)
+        for series in engine.series.values():
+            for task in list(series.members):
+                self.remove(task, series)
 
     def _key_on_thread(self, iteration: IterationSpan) -> Hashable:
         """The coroutines of a thread are one engine until two are seen to iterate side by side, for different tasks."""

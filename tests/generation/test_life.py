@@ -263,3 +263,25 @@ def test_any_schedule_is_counted_exactly(schedule):
         own = [chosen[number] for chosen in schedule if number in chosen]
         assert (found[number].iterations or 0, found[number].output_tokens or 0) == (len(own), sum(t for _, t in own))
         assert phases_add_up(found[number])
+
+
+def test_a_recomputation_on_another_engine_is_counted(records):
+    task = request()
+    for executor, size in (("prefiller", 8), ("decoder", 1), ("prefiller", 40), ("decoder", 1)):
+        step([task], sizes=[size], executor=executor)
+    task.complete()
+    assert [each.iterations for each in of_kind(records, "task")] == [4]
+
+
+def test_a_task_that_goes_from_engine_to_engine_keeps_few_of_them(records):
+    def engines():
+        gputrace.flush()
+        gc.collect()
+        return sum(type(each).__name__ == "Series" for each in gc.get_objects())
+
+    task, before = request(), engines()
+    for at in range(1000):
+        step([task], executor=f"worker {at}")
+    assert engines() - before < 600
+    task.complete()
+    assert [each.iterations for each in of_kind(records, "task")] == [1000]
