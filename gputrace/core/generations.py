@@ -57,7 +57,8 @@ class Generation:
 
     def cut(self, span: Any) -> None:
         """Hand the times to the writer."""
-        chunk = self.times
+        if not (chunk := self.times):  # another thread has ended the task, and the writer has taken them
+            return
         self.first_token_ns = self.first_token_ns or chunk[0]
         self.chunks.append(chunk)
         self.times = [chunk[-1]]
