@@ -88,7 +88,7 @@ _OTHER = _Words("[{}]", "", None)  # a kind of a later release
 def _filled(pattern: str, cause: Share, longest: int) -> str:
     name = cause.name or _WORDS.get(cause.kind, _OTHER).nameless
     if cause.kind == "prefill":
-        name = prefill_parts(name)[1] or name
+        name = prefill_parts(name)[1] or f"prompts for {name}"
     before, _, rest = pattern.partition("[")
     optional, _, after = rest.partition("]")
     return (before + optional * bool(cause.name) + after).format(shorten(name or "", longest))

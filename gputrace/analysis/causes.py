@@ -79,7 +79,8 @@ def shares_of(times: Mapping[Cause, float], total_ns: float) -> tuple[Share, ...
         alike[_subject(cause.kind, cause.name)].append(cause)
     whole, shares, merged = sum(times.values()), [], list(alike.values())
     for causes in alike.values():  # one size of prompt that has most of the time must not take that of the others
-        if causes[0].kind == "prefill" and causes[1:] and 2 * times[causes[0]] >= sum(map(times.__getitem__, causes)):
+        is_sized = causes[0].kind == "prefill" and prefill_parts(causes[0].name)[1]
+        if is_sized and causes[1:] and 2 * times[causes[0]] >= sum(map(times.__getitem__, causes)):
             merged.append([causes.pop(0)])
     for causes in merged:
         time, guessed = sum(times[each] for each in causes), sum(times[each] for each in causes if each.inferred)

@@ -302,3 +302,16 @@ def test_a_coroutine_that_blocks_an_awaiting_iteration_is_named(recording, is_ow
         assert kind == "work"
     else:
         assert kind == "event_loop" and name.endswith("tokenise")
+
+
+def test_many_prompts_are_one_cause_in_plain_words(recording):
+    with gputrace.group(action="chat"):
+        [task] = running(1)
+    others = [request(prompt=200 + at) for at in range(20)]
+    for other in others:
+        step([other], STALL_S / 20)
+    decode([task], 2)
+    complete(task, *others)
+    report = recording()
+    assert [each["name"] for each in report["groups"][0]["token_gap_causes"] if each["kind"] == "prefill"] == ["llm"]
+    assert "prefill, of prompts for llm" in report["text"] and "prefill, of llm" not in report["text"]
