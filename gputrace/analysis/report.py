@@ -131,6 +131,7 @@ def analyse(
     units, groups = summarise_units(causes, selection), summarise_groups(causes, rows)
     explanation = explain(causes, units, groups, find_causes(blame, groups, rows, period))
     weights = table.weight[rows]
+    iterations = summarise_iterations(table, rows, period)
     return Report(
         tasks=round(float(weights.sum())),
         failed=round(float(weights[table.result[rows] == RESULTS.index("failed")].sum())),
@@ -143,8 +144,8 @@ def analyse(
         by=table.by,
         units=units,
         groups=groups,
-        iterations=summarise_iterations(table, rows, period),
-        executors=executor_use(blame, rows, period),
+        iterations=iterations,
+        executors=executor_use(blame, np.concatenate([rows, *(each.rows for each in iterations)]), period),
         devices=device_use(blame, rows, replace(selection, models=(), actions=()).rows(table), period),
         critical_paths=critical_paths(table, selection.rows(table, GROUP)),
         warnings=tuple(loss_warnings(table, skipped)),

@@ -315,3 +315,12 @@ def test_many_prompts_are_one_cause_in_plain_words(recording):
     report = recording()
     assert [each["name"] for each in report["groups"][0]["token_gap_causes"] if each["kind"] == "prefill"] == ["llm"]
     assert "prefill, of prompts for llm" in report["text"] and "prefill, of llm" not in report["text"]
+
+
+def test_an_executor_that_only_decodes_is_listed(recording):
+    task = request()
+    step([task], 0.002, executor="prefiller")
+    step([task], 0.002, executor="decoder")
+    task.complete()
+    executors = recording()["text"].partition("Executors")[2]
+    assert "decoder" in executors and "prefiller" in executors
