@@ -182,6 +182,7 @@ def analyse(
     explanation = with_starvation(_explain_tasks(causes, units, groups, findings), blame, serving_rows)
     explanation = with_devices(explanation, table, details, straggler)
     weights = table.weight[rows]
+    iterations = summarise_iterations(table, rows, period)
     return Report(
         tasks=round(float(weights.sum())),
         failed=round(float(weights[table.result[rows] == RESULTS.index("failed")].sum())),
@@ -194,12 +195,12 @@ def analyse(
         by=table.by,
         units=units,
         groups=groups,
-        iterations=summarise_iterations(table, rows, period),
-        executors=executor_use(blame, rows, period),
         devices=devices,
         device_details=details,
         ranks=ranks,
         straggler=straggler,
+        iterations=iterations,
+        executors=executor_use(blame, np.concatenate([rows, *(each.rows for each in iterations)]), period),
         critical_paths=critical_paths(table, selection.rows(table, GROUP)),
         warnings=tuple(loss_warnings(table, skipped)),
         notes=(*notes, *_notes(table, rows, serving_rows)),

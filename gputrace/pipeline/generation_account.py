@@ -46,6 +46,7 @@ class Account:
         self._has_own_exec = span.generation.has_own_exec
         self.is_hosted = self._has_own_exec  # until an iteration runs outside its exec
         self.is_sampled = self.is_recomputing = False
+        self.prefilled = 0  # tokens, before its first of output
         self.engine: Engine | None = None
         self.runs: list[MemberRun] = []
         self.periods: list[Period] = []  # on the monotonic clock
@@ -68,7 +69,9 @@ class Account:
             if not self._has_own_exec:
                 self.wait_times, self.times = waited, {}
         elif self.engine is not engine:
-            self.advance(at_ns)
+            # From its last iteration there, it waited for the new engine, whatever the old one went on to do.
+            is_member = any(run.end_ns is None for run in self.runs)
+            self.advance(at_ns if is_member else min(at_ns, self.host_end_ns))
             self.engine = engine
 
     def join(self, series: Series, start_ns: int, iteration: Span) -> None:
@@ -153,7 +156,14 @@ class Account:
         interruptions, untraced = self._observed(start_ns, end_ns, self.engine)
         for claim in interruptions:
             self._divide_by_iterations(start_ns, claim.start_ns, untraced, times)
-            times[claim.cause] = times.get(claim.cause, 0) + claim.end_ns - claim.start_ns
+            held_ns = claim.end_ns - claim.start_ns
+            # The coroutine that holds the loop may be one that processes a prompt for the engine.
+            if claim.cause.kind == "event_loop" and (engine := self.engine) is not None:
+                prefill_ns = engine.prefill_periods.within_ns(claim.start_ns, claim.end_ns)
+                for cause, time_ns in self._prefills(engine, claim.start_ns, claim.end_ns, prefill_ns):
+                    times[cause] = times.get(cause, 0) + time_ns
+                held_ns -= prefill_ns
+            times[claim.cause] = times.get(claim.cause, 0) + held_ns
             start_ns = claim.end_ns
         self._divide_by_iterations(start_ns, end_ns, untraced, times)
         return times

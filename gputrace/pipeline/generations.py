@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from gputrace.probes.watchdog import Watchdog
 
 _TOKENS_FOLLOW_NS = 1_000_000  # an engine notes the tokens of one iteration within this
+_LONG_HOLD = 3.5  # times `stall_after`, which is more than one look stands for
 _NOTHING: tuple[list[Claim], list[Claim]] = [], []
 
 
@@ -102,6 +103,7 @@ class Generations:
     def _finish(self, span: Span) -> None:
         generation, account = generation_of(span), self._account_of(span)
         end_ns, keeps_stalls = max(span.ended_ns or 0, span.completed_ns or 0), self.engines.keeps_stalls
+        self.engines.decide_for(span, end_ns + _TOKENS_FOLLOW_NS)
         self._take_chunks(span, end_ns)
         for series in [run.series for run in account.runs if run.end_ns is None]:
             self.engines.remove(span, series)
@@ -153,6 +155,12 @@ class Generations:
             Claim(each.first_ns, each.last_ns + dog.stall_ns, Rank.CODE, each.cause)
             for each in seen[: bisect_left(seen, end_ns, key=lambda each: each.first_ns)]
             if each.cause is not None
+        ]
+        # Another coroutine that holds the loop for long also delays the end of an iteration that awaits.
+        stops += [
+            claim
+            for claim in untraced
+            if claim.cause.kind == "event_loop" and claim.end_ns - claim.start_ns > _LONG_HOLD * dog.stall_ns
         ]
         return _settled(stops, start_ns, end_ns), _settled(untraced, start_ns, end_ns)
 

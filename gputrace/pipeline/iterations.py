@@ -30,15 +30,17 @@ class Engines:
         self._account_of = account_of
         self._engines: OrderedDict[Hashable, Engine] = OrderedDict()
         self._parallel_pools: set[Hashable] = set()
+        self._parallel_loops: dict[Hashable, bool] = {}  # by thread: whether its engines share a model
 
     def add(self, iteration: IterationSpan) -> None:
         engine, started_ns = self._engine_of(iteration), iteration.started_ns or 0
         self.decide(engine, (max(started_ns, engine.latest_ns) + iteration.last_ns()) // 2)
         engine.worker, engine.host_end_ns = iteration.worker, iteration.completed_ns or 0
-        engine.latest_ns = iteration.last_ns()
+        engine.latest_ns, engine.runner, engine.model = iteration.last_ns(), iteration.runner_id, iteration.site.model
         iteration.size = sum(iteration.sizes) if iteration.sizes else None
         series = engine.series_of(iteration.site.label)
-        newcomers = (members := set(iteration.members)) - series.members
+        members = engine.latest_members = set(iteration.members)
+        newcomers = members - series.members
         for task in newcomers:
             self._account_of(task).arrive(engine, started_ns, iteration.host is task, self.keeps_stalls)
         self._weigh(iteration, series, members, newcomers)
@@ -54,9 +56,15 @@ class Engines:
             engine.undecided, members = None, set(iteration.members)
             self._enter(engine, iteration, members, members - engine.series_of(iteration.site.label).members, until_ns)
 
+    def decide_for(self, task: Span, until_ns: int) -> None:
+        """Enter the iterations of a task that has ended, on every engine that it was in."""
+        for engine in [each for each in self._engines.values() if each.undecided is not None]:
+            if task in engine.latest_members:
+                self.decide(engine, until_ns)
+
     def _engine_of(self, iteration: IterationSpan) -> Engine:
         """A thread, unless an executor was named, or a pool runs the iterations one at a time on any of its threads."""
-        key: Hashable = iteration.worker if iteration.holds_executor else (iteration.worker, iteration.site.model)
+        key = self._key_on_thread(iteration)
         if iteration.host is None and iteration.site.executor:
             key = iteration.site.executor
         elif (
@@ -73,9 +81,34 @@ class Engines:
         if (engine := self._engines.get(key)) is None:
             engine = self._engines[key] = Engine()
             if len(self._engines) > _MOST_ENGINES:
-                self._engines.popitem(last=False)
+                self._retire(self._engines.popitem(last=False)[1])
         self._engines.move_to_end(key)
         return engine
+
+    def _retire(self, engine: Engine) -> None:
+        """Take its tasks out, or one that goes from thread to thread would keep every engine that it met."""
+        self.decide(engine, 1 << 63)
+        for series in engine.series.values():
+            for task in list(series.members):
+                self.remove(task, series)
+
+    def _key_on_thread(self, iteration: IterationSpan) -> Hashable:
+        """The coroutines of a thread are one engine until two are seen to iterate side by side, for different tasks."""
+        worker, runner, model = iteration.worker, iteration.runner_id, iteration.site.model
+        if runner is None:
+            return worker if iteration.holds_executor else (worker, model)
+        is_by_runner = self._parallel_loops.get(worker)
+        key = worker if is_by_runner is None else (worker, runner if is_by_runner else model)
+        other = self._engines.get(key)
+        if other is None or other.runner in (None, runner) or other.host_end_ns <= (iteration.started_ns or 0):
+            return key
+        if other.model == model and not other.latest_members.isdisjoint(iteration.members):
+            return key
+        if len(self._parallel_loops) >= _MOST_ENGINES:
+            self._parallel_loops.clear()
+        is_by_runner = self._parallel_loops[worker] = other.model == model
+        self._engines[worker, other.runner if is_by_runner else other.model] = self._engines.pop(key)
+        return worker, runner if is_by_runner else model
 
     def _weigh(self, iteration: IterationSpan, series: Series, members: set[Span], newcomers: set[Span]) -> None:
         """It is exported if any member is sampled, and stands for those of its size in which none is."""
@@ -126,14 +159,19 @@ class Engines:
             first_ns = generation.first_token()
             engine.has_tokens |= first_ns is not None
             if first_ns is None or first_ns > (threshold_ns if account.periods else started_ns):
-                found.add(task)
+                # Once its whole prompt is done it decodes, though another thread may be late with its first token.
+                if not 0 < (task.size or 0) <= account.prefilled or larger.get(task, 1) > _MOST_DRAFTED:
+                    found.add(task)
+                    account.prefilled += larger.get(task, 1) if iteration.sizes else 0
             elif task in larger:
-                # The last chunk of a recomputation does give a token.
-                is_resumed = larger[task] > _MOST_DRAFTED and (
-                    account.is_recomputing or (task in newcomers and any(run.series is series for run in account.runs))
-                )
+                is_draft = larger[task] <= _MOST_DRAFTED
+                was_absent = task in newcomers and any(run.series is series for run in account.runs)
+                is_resumed = account.is_recomputing or was_absent
+                if is_draft and not is_resumed:  # its token may only be late
+                    continue
                 account.is_recomputing = not _has_token(generation, threshold_ns, until_ns)
-                if account.is_recomputing or is_resumed:
+                # The last chunk of a recomputation does give a token.
+                if account.is_recomputing or (is_resumed and not is_draft):
                     found.add(task)
         if not found or not engine.has_tokens:
             return {}

@@ -198,3 +198,129 @@ def test_a_full_engine_is_told_so(recording):
         task.complete()
     report = recording()
     assert "on average to begin" in report["text"] and "Add workers" not in report["text"]
+
+
+def test_tokens_that_are_noted_late_do_not_make_decoding_a_prefill(recording, tmp_path):
+    tasks = running(2)
+    step(tasks, 0.002, [5, 5], tokens=tasks[:1])
+    tasks[0].complete()
+    time.sleep(0.005)
+    tasks[1].token(3)
+    tasks[1].complete()
+    late = request(prompt=100)
+    for size in (60, 40, 1, 1, 1):
+        step([late], 0.002, [size], tokens=[])
+    late.token(4)
+    late.complete()
+    recording()
+    assert [each.size for each in spans_of_kind(tmp_path / "out", "iteration") if each.prefill_tasks] == [16, 60, 40]
+
+
+def test_a_task_that_is_handed_to_another_engine_waits_for_that_one(records):
+    others, handed, long = [request()], request(action_id="handed"), request(prompt=6000)
+    step(others, 0.002, [8], executor="decoder")
+    step([handed], 0.002, [8], executor="prefiller")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(step, [long], STALL_S, [6000], executor="prefiller")
+        step(others, STALL_S, executor="decoder")
+    step([handed], executor="decoder")
+    complete(*others, handed, long)
+    assert [each.cause_kind for each in of_kind(records, "task") if each.action_id] == ["queue"]
+
+
+def test_long_prompts_of_several_sizes_and_models_are_one_cause(recording):
+    tasks, longs = running(), [request(3000), request(3500), request(4000, "other"), request(4500, "other")]
+    for long in longs:
+        step([long], STALL_S / 4)
+    decode(tasks, 2)
+    complete(*tasks, *longs)
+    assert "% other requests' prefill, of up to 4,500 tokens. Try: process long" in recording()["text"]
+
+
+def test_a_short_prompt_is_not_to_be_chunked(recording):
+    tasks, short = running(), request(prompt=30)
+    step([short], 0.07, [30])
+    decode(tasks, 2)
+    complete(*tasks, short)
+    report = recording()
+    assert "process long prompts" not in report["text"] or report["groups"][0]["token_gap_ns"]["max"] >= 250e6
+
+
+async def awaited_step(tasks, seconds, **labels):
+    with gputrace.iteration(tasks, **{"action": "step"} | labels):
+        await asyncio.sleep(seconds)
+    for task in tasks:
+        task.token()
+
+
+@pytest.mark.parametrize("other", ["a plain function", "another model"])
+def test_an_event_loop_that_iterates_in_turn_is_one_engine(recording, other):
+    async def serve():
+        tasks, long = [request()], request(prompt=6000)
+        for at in range(25):
+            await awaited_step(tasks, 0.002)
+            if at == 20:
+                step([long], STALL_S) if other == "a plain function" else await awaited_step([long], STALL_S, model="b")
+        complete(*tasks, long)
+
+    asyncio.run(serve())
+    assert first_cause(recording()) == ("prefill", "llm, 6,000 tokens")
+
+
+def test_coroutines_that_iterate_side_by_side_do_not_wait_for_each_other(recording):
+    async def generate(slow_at):
+        task = request()
+        for at in range(80):
+            await awaited_step([task], STALL_S if at == slow_at else 0.005)
+        task.complete()
+
+    async def serve():
+        await asyncio.gather(generate(5), generate(None))
+
+    asyncio.run(serve())
+    assert first_cause(recording()) == ("work", "llm/generate")
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_coroutine_that_blocks_an_awaiting_iteration_is_named(recording, is_own):
+    async def tokenise():
+        time.sleep(2 * STALL_S)
+
+    async def serve():
+        tasks = [request()]
+        for _ in range(25):
+            await awaited_step(tasks, 0.002)
+        with gputrace.iteration(tasks, action="step"):
+            await (tokenise() if is_own else asyncio.create_task(tokenise()))
+        await awaited_step(tasks, 0.002)
+        complete(*tasks)
+
+    asyncio.run(serve())
+    report = recording()
+    kind, name = first_cause(report)
+    if is_own or "no watchdog" in report["text"]:
+        assert kind == "work"
+    else:
+        assert kind == "event_loop" and name.endswith("tokenise")
+
+
+def test_many_prompts_are_one_cause_in_plain_words(recording):
+    with gputrace.group(action="chat"):
+        [task] = running(1)
+    others = [request(prompt=200 + at) for at in range(20)]
+    for other in others:
+        step([other], STALL_S / 20)
+    decode([task], 2)
+    complete(task, *others)
+    report = recording()
+    assert [each["name"] for each in report["groups"][0]["token_gap_causes"] if each["kind"] == "prefill"] == ["llm"]
+    assert "prefill, of prompts for llm" in report["text"] and "prefill, of llm" not in report["text"]
+
+
+def test_an_executor_that_only_decodes_is_listed(recording):
+    task = request()
+    step([task], 0.002, executor="prefiller")
+    step([task], 0.002, executor="decoder")
+    task.complete()
+    executors = recording()["text"].partition("Executors")[2]
+    assert "decoder" in executors and "prefiller" in executors
