@@ -300,4 +300,5 @@ def _forget_parent() -> None:
 
 
 poller = Poller(_read_devices)
-observers.everywhere.append(_DeviceObserver())
+observer = _DeviceObserver()
+observers.everywhere.append(observer)

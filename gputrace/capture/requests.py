@@ -40,6 +40,13 @@ def arrival_on(socket: Any) -> int | None:
     return monotonic_ns() - (age_ms * 1_000_000 if age_ms >= _TICK_MS else 0)
 
 
+def parent_in_headers(traceparent: str, tracestate: str) -> ForeignParent | None:
+    if (parts := parse_traceparent(traceparent)) is None:
+        return None
+    is_valid = len(tracestate) <= _LONGEST_STATE and tracestate.isascii() and tracestate.isprintable()
+    return ForeignParent(*parts, tracestate if is_valid else "")
+
+
 class RequestSpan(Span):
     """The span of a request. It has no exec, and its tasks do not keep it open."""
 
@@ -71,9 +78,8 @@ class RequestSpan(Span):
 
     def continue_trace(self, traceparent: str, tracestate: str) -> None:
         """Take the parent that the request's headers name, if they are valid."""
-        if (parts := parse_traceparent(traceparent)) is not None:
-            is_valid = len(tracestate) <= _LONGEST_STATE and tracestate.isascii() and tracestate.isprintable()
-            self.pending_parent = ForeignParent(*parts, tracestate if is_valid else "")
+        if (parent := parent_in_headers(traceparent, tracestate)) is not None:
+            self.pending_parent = parent
 
     def note_foreign_span(self, context: Any, is_server: bool, is_root: bool) -> None:
         """Join the trace of a span that the program's own tracer has started, unless a task is in ours already."""

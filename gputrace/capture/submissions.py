@@ -76,7 +76,9 @@ class Submission:
         if (is_task and is_chunk) or (not is_task and origin.is_inside_task):
             if type(origin.parent) is Identity:
                 self._parent = origin.parent
-            elif (scope := innermost.get()) is not None and (scope.kind != "request" or scope.ended_ns is None):
+            elif (scope := innermost.get()) is not None and scope.mutes:
+                return False
+            elif scope is not None and (scope.kind != "request" or scope.ended_ns is None):
                 self._parent = identity_of(scope)
                 if not crosses_processes:
                     self._unit = scope.within

@@ -79,6 +79,7 @@ class Span:
     pending_parent: Span | ForeignParent | None = None  # until the first task's model is known
     joined: bool | None = None  # a request, for which the program has a server span of its own
     automatic = False  # a pool's or Dask's, inside which the hooks go on recording
+    mutes = False  # a scope inside which the hooks record nothing
     cancelled_by: tuple[str, ...] = ()  # names of further exceptions that mean no failure
     iterating = False  # it is held open for further iterations, which need not tell it of themselves
     is_copy = False  # unpickled in the process that pickled it
@@ -123,6 +124,13 @@ class Span:
         """A scope that gives tasks their parent, whether or not that has ended, and is never exported."""
         scope = cls(site)
         scope.kind, scope.stage, scope.identity = "group", RUNNING, parent
+        return scope
+
+    @classmethod
+    def muting(cls, site: Site) -> Self:
+        """A scope that only mutes the hooks. As it has ended, it is no task's parent and is never exported."""
+        scope = cls(site)
+        scope.kind, scope.stage, scope.mutes, scope.outer = "group", ENDED, True, get_innermost()
         return scope
 
     def ids(self) -> tuple[int, int]:
@@ -395,7 +403,7 @@ def inside_explicit_task() -> bool:
     """Whether the caller is inside any exec but a pool's or Dask's. There the automatic hooks record nothing."""
     scope = get_innermost()
     while scope is not None:
-        if scope.stage == RUNNING and scope.kind not in SCOPES and not scope.automatic:
+        if (scope.stage == RUNNING and scope.kind not in SCOPES and not scope.automatic) or scope.mutes:
             return True
         scope = scope.outer
     return False

@@ -11,8 +11,20 @@ from typing import Any
 
 from gputrace.capture.calls import begin_call
 from gputrace.capture.completion import complete_when
+from gputrace.capture.device_timing import stop_timing
 from gputrace.capture.device_use import note_device_work, traced_call
+from gputrace.capture.engine_steps import (
+    begin_engine_step,
+    begin_launch,
+    end_launch,
+    leave_engine_step,
+    muted,
+    parent_in,
+    parent_of_call,
+    start_queued,
+)
 from gputrace.capture.idle_waits import is_wait
+from gputrace.capture.labels import Labels
 from gputrace.capture.model_calls import ModelCall, hook_method, hub_name
 from gputrace.capture.pickling import clock_name
 from gputrace.capture.placement import stream_of_module
@@ -24,6 +36,7 @@ from gputrace.capture.wrapping import is_traced
 from gputrace.core import pauses
 from gputrace.core.arguments import rows_of, subject_of, values_of
 from gputrace.core.buffer import buffer
+from gputrace.core.generations import add_tokens
 from gputrace.core.identity import parent_from, plain_parent, surrounding_parent
 from gputrace.core.sites import site_for
 from gputrace.core.span import TRACE_BITS, Span, draw_random_ids, inside_explicit_task
@@ -37,7 +50,7 @@ from gputrace.probes.collector import LEAST_PAUSE_NS, CollectionTimer
 from gputrace.process import patching
 from gputrace.process.import_hooks import when_imported
 from gputrace.process.patching import suspend
-from gputrace.process.threads import log, on_own_thread, report_fault, warn
+from gputrace.process.threads import guarded, log, on_own_thread, report_fault, warn
 from gputrace.queue_waits import tracking as queue_waits
 from gputrace.queue_waits.consumers import Arrival
 from gputrace.runtime import runtime
@@ -90,6 +103,9 @@ __all__ = [
     "values_of",
     "when_imported",
 ]
+# For an engine whose steps begin and end in different calls.
+__all__ += ["begin_engine_step", "begin_launch", "end_launch", "leave_engine_step", "start_queued", "stop_timing"]
+__all__ += ["Labels", "add_tokens", "guarded", "muted", "parent_in", "parent_of_call"]
 
 _DEFAULTS = Settings()
 
@@ -99,6 +115,7 @@ class Hooks:
 
     def __init__(self, library: str) -> None:
         self._library = library
+        self.has_stood_down = False
         self._patched: list[tuple[Any, str]] = []
 
     def patch(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
@@ -128,6 +145,7 @@ class Hooks:
     def stand_down(self, reason: str) -> None:
         """Take the patches off for good, and say so once."""
         warn(("stand down", self._library), f"{self._library} is not traced: {reason}")
+        self.has_stood_down = True
         while self._patched:
             patching.remove(*self._patched.pop(), key=self)
 

@@ -69,7 +69,7 @@ def _traced_submit(submit: Any, name_pool: Callable[[Any], str | None], crosses_
         elif _runs_in_context(fn) and args:
             context, call = fn, api.Submission(args[0], args[1:], kwargs)
         try:
-            pool = name_pool(self) if api.is_on() and not api.on_own_thread() else None
+            pool = name_pool(self) if api.is_on() and not api.on_own_thread() and not _is_from_vllm() else None
             is_wrapped = pool is not None and _prepare(call, pool, crosses_processes)
         except Exception:
             api.report_fault()
@@ -85,6 +85,16 @@ def _traced_submit(submit: Any, name_pool: Callable[[Any], str | None], crosses_
         return future
 
     return traced
+
+
+def _is_from_vllm() -> bool:
+    """Whether vLLM called `submit`. Whoever's the function is, such as a tokenizer's, it is no task of the program."""
+    if "vllm" not in sys.modules:
+        return False
+    frame = sys._getframe(2)
+    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(("asyncio.", "concurrent.futures.")):
+        frame = frame.f_back
+    return f"{frame.f_globals.get('__name__')}.".startswith("vllm.")
 
 
 def _runs_in_context(function: Any) -> bool:

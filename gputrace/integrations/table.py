@@ -59,6 +59,7 @@ INTEGRATIONS = (
     Integration("celery.app.trace", "celery:install_tracer", oldest=(5, 3)),
     Integration("celery.worker.request", "celery:install_receiver", oldest=(5, 3)),
     Integration("litserve", "litserve:install", oldest=(0, 2)),
+    Integration("vllm", "vllm:install", oldest=(0, 17)),
     # Before the rest of PyTorch takes note of `Module.__call__`.
     Integration("torch.nn.modules.module", "pytorch:install", oldest=(2, 3)),
     Integration("torch._dynamo.convert_frame", "dynamo:install", oldest=(2, 3)),

@@ -23,7 +23,7 @@ from gputrace.queue_waits.enqueue_times import UNSTAMPED, QueueState, Stamp, new
 _IGNORED = (
     *("concurrent.futures.", "dask.", "distributed.", "gputrace.", "logging.", "opentelemetry.", "redis."),
     *("sqlalchemy.", "torch.", "urllib3.", "asyncpg.", "psycopg_pool.", "uvicorn.", "hypercorn.", "websockets."),
-    *("celery.", "gunicorn.", "kombu.", "litserve.", "multiprocessing."),
+    *("celery.", "gunicorn.", "kombu.", "litserve.", "multiprocessing.", "vllm."),
 )
 _ONE_AT_A_TIME = ("anyio.", "cheroot.")
 _QUEUE_MODULES = (

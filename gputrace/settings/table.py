@@ -19,7 +19,7 @@ _OFF = ("off", "none", "false", "")
 # The names of the rows of `integrations.table`, which a setting must be checked without importing.
 INTEGRATION_NAMES = (
     *("asgi", "bentoml", "celery", "compile", "cupy", "dask", "futures", "gc", "litserve", "multiprocessing"),
-    *("onnxruntime", "pytorch", "queues", "sentence_transformers", "wsgi"),
+    *("onnxruntime", "pytorch", "queues", "sentence_transformers", "vllm", "wsgi"),
 )
 
 
