@@ -15,6 +15,8 @@ from gputrace.core.sites import site_for
 from gputrace.core.span import RUNNING, Span, innermost
 from gputrace.schema.tracecontext import ForeignParent
 
+_BACKDATING = "backdating"
+
 
 def parent_in(headers: object) -> ForeignParent | None:
     """The parent that a mapping of W3C headers names, if it is valid."""
@@ -59,11 +61,18 @@ def end_launch(step: Span) -> None:
     device_timing.observer.on_end(step)
 
 
-def leave_engine_step(step: Span, error: BaseException | None) -> None:
-    """Leave an iteration, unless that has been done."""
+def leave_engine_step(step: Span, error: BaseException | None, ago_ns: int = 0) -> None:
+    """Leave an iteration, unless that has been done. Its exec ends `ago_ns` before now."""
     device_timing.stop_timing(step)
-    if step.token is not None:
+    if step.token is None:
+        return
+    if not ago_ns or error is not None or step.stage != RUNNING:
         step.leave(error)
+        return
+    step.keep_open(_BACKDATING)  # or the writer might read its end first
+    step.leave(None)
+    step.completed_ns = max((step.completed_ns or 0) - ago_ns, step.started_ns or 0)
+    step.release(_BACKDATING, None)
 
 
 def muted(function: Callable[..., Any]) -> Callable[..., Any]:

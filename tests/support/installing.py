@@ -1,10 +1,14 @@
 """Install the programs that tests run, once for each checkout."""
 
 import fcntl
+import hashlib
 import os
 import re
 import shutil
 import subprocess
+import sys
+import zipfile
+from fnmatch import fnmatch
 
 import pytest
 
@@ -70,6 +74,22 @@ def python_with(version, *packages):
         _run(lock, folder / "bin/python", "-m", "pip", "install", "-q", *packages)
 
     return _once(re.sub(r"[^\w.-]+", "-", "-".join(packages)), install) / "bin/python"
+
+
+def packages_beside(*packages, without=()):
+    """A folder for PYTHONPATH with these wheels and none of their dependencies, less the files that match `without`."""
+
+    def install(folder, lock):
+        pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary", ":all:"]
+        _run(lock, *pip, "--dest", folder, *packages)
+        for wheel in folder.glob("*.whl"):
+            with zipfile.ZipFile(wheel) as archive:
+                names = archive.namelist()
+                archive.extractall(folder, [name for name in names if not any(fnmatch(name, each) for each in without)])
+            wheel.unlink()
+
+    digest = hashlib.sha256(repr((packages, without, sys.version_info[:2])).encode()).hexdigest()[:12]
+    return _once(re.sub(r"[^\w.-]+", "-", f"{packages[0]}-{digest}"), install)
 
 
 def from_npm(name, *packages):

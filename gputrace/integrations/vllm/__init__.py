@@ -15,6 +15,7 @@ _INSTALLERS: dict[str, Callable[[Any, api.Hooks], None]] = {
     "vllm.v1.engine.input_processor": front_end.install_inputs,
     "vllm.v1.engine.output_processor": front_end.install_outputs,
     "vllm.v1.engine.core_client": front_end.install_clients,
+    "vllm.v1.engine.utils": front_end.install_process_manager,
     "vllm.v1.engine.core": engine_core.install_core,
     "vllm.v1.core.sched.scheduler": engine_core.install_scheduler,
     "vllm.v1.worker.worker_base": worker.install_wrapper,

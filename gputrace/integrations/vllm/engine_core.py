@@ -59,6 +59,8 @@ def install_core(module: Any, hooks: api.Hooks) -> None:
             with hooks.expecting_shape():
                 if hasattr(self, "scheduler") and (recorder := _recorders.get(self.scheduler)) is not None:
                     recorder.close(error if isinstance(error, Exception) else None)
+            if _has_own_loop(self):  # its process is ending, and may be killed while it frees the model
+                api.guarded(api.runtime.close)
             return shutdown(self, *args, **kwargs)
 
         return traced

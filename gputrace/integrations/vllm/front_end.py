@@ -1,4 +1,4 @@
-"""Send each request's parent to the engine core, and tell it which aborts are only stop strings."""
+"""Tell the engine core each request's parent and which aborts are only stop strings, and leave it time to deliver."""
 
 import functools
 import inspect
@@ -95,3 +95,19 @@ def install_clients(module: Any, hooks: api.Hooks) -> None:
     hooks.patch(module.SyncMPClient, "abort_requests", marking)
     hooks.patch(module.AsyncMPClient, "abort_requests_async", marking)
     hooks.patch(module.DPLBAsyncMPClient, "_abort_requests", marking)  # once it has chosen each request's engine
+
+
+def install_process_manager(module: Any, hooks: api.Hooks) -> None:
+    def with_grace(shutdown: Any) -> Any:
+        """By default `vllm serve` kills the engine core straight after SIGTERM, with its last records unwritten."""
+
+        @functools.wraps(shutdown)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            settings = api.settings_in_force()
+            if api.is_on() and settings.flush_on_sigterm and isinstance(kwargs.get("timeout"), int | float):
+                kwargs["timeout"] = max(kwargs["timeout"], settings.exit_timeout)
+            return shutdown(*args, **kwargs)
+
+        return traced
+
+    hooks.patch(module, "shutdown", with_grace)

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gputrace.integrations import api
@@ -9,9 +10,6 @@ from gputrace.integrations import api
 _CACHED = "gen_ai.usage.cache_read.input_tokens"
 _LONGEST_AGE_S = 3600  # a caller may give any `arrival_time`, also one of another clock
 _MOST_IN_FLIGHT = 64
-
-# The iterations in flight, by the id of what the scheduler returned. A worker in this process is given that object.
-open_steps: dict[int, api.Span] = {}
 
 
 class RequestOrigin(NamedTuple):
@@ -21,9 +19,16 @@ class RequestOrigin(NamedTuple):
     parent: object
 
 
-class ScheduledStep(NamedTuple):
+@dataclass(slots=True)
+class ScheduledStep:
     scheduler_output: Any
-    span: api.Span | None  # None for a step that processes nothing
+    span: api.Span
+    launch_ns: int = 0  # how long a worker in this process took to launch it,
+    launched_ns: int = 0  # and when it had
+
+
+# Those in flight, by the id of what the scheduler returned. A worker in this process is given that very object.
+open_steps: dict[int, ScheduledStep] = {}
 
 
 class StepRecorder:
@@ -32,6 +37,7 @@ class StepRecorder:
         self._spans: dict[str, api.Span] = {}
         self._steps: deque[ScheduledStep] = deque()  # oldest first, which is the order of their outputs
         self._freed: list[Any] | None = None  # while an output is read: the requests that have ended in it
+        self._held_up_ns = 0  # and how long it lay unread
         self.stopped: set[str] = set()  # of the abort in progress, the requests that reached a stop string
         self.has_own_loop = True  # or else the program steps it, and may leave the last step's output unread
 
@@ -58,21 +64,25 @@ class StepRecorder:
             # A request that resumes after a preemption may come as new, with its own earlier work in the cache.
             if (span := self._spans.get(new.req_id)) is not None and span.started_ns is None:
                 span.add_attributes({_CACHED: new.num_computed_tokens})
-        step = api.begin_engine_step(spans, sizes, self._model) if spans else None
-        self._steps.append(ScheduledStep(scheduler_output, step))
-        if step is not None:
-            open_steps[id(scheduler_output)] = step
+        if spans and (span := api.begin_engine_step(spans, sizes, self._model)) is not None:
+            step = open_steps[id(scheduler_output)] = ScheduledStep(scheduler_output, span)
+            self._steps.append(step)
         if len(self._steps) > _MOST_IN_FLIGHT:
             raise RuntimeError("the scheduler is not given the outputs of its steps")
 
     def begin_output(self) -> None:
-        self._freed = []
+        self._freed, self._held_up_ns = [], 0
+        if len(self._steps) > 1:
+            # A long launch of the next step keeps this thread from an output that is ready. That time is the next's.
+            excess_ns = self._steps[1].launch_ns - self._steps[0].launch_ns
+            if time.monotonic_ns() - self._steps[1].launched_ns < excess_ns // 10:
+                self._held_up_ns = excess_ns
 
     def end_output(self, scheduler_output: Any, outputs: Any, error: BaseException | None) -> None:
         """End a step, note its tokens, and only then end the requests whose last tokens those were."""
         freed, self._freed = self._freed, None
-        while any(step.scheduler_output is scheduler_output for step in self._steps):
-            self._leave_step(error)
+        while self._steps and id(scheduler_output) in open_steps:
+            self._leave_step(error, self._held_up_ns)
         span_of, add_tokens = self._spans.get, api.add_tokens
         for for_client in outputs.values() if outputs else ():
             for output in for_client.outputs:
@@ -109,8 +119,7 @@ class StepRecorder:
         """Give up on all that is open, as the hooks that would end it are coming off."""
         self._freed = None
         for step in list(self._steps):
-            if step.span is not None:
-                step.span.abandon()
+            step.span.abandon()
         while self._steps:
             self._leave_step(None)
         for span in self._take_spans():
@@ -124,10 +133,10 @@ class StepRecorder:
         while self._steps and not (self.has_own_loop or self._spans):
             self._leave_step(None)
 
-    def _leave_step(self, error: BaseException | None) -> None:
-        scheduler_output, span = self._steps.popleft()
-        if open_steps.pop(id(scheduler_output), None) is not None and span is not None:
-            api.leave_engine_step(span, error)
+    def _leave_step(self, error: BaseException | None, ago_ns: int = 0) -> None:
+        step = self._steps.popleft()
+        del open_steps[id(step.scheduler_output)]
+        api.leave_engine_step(step.span, error, ago_ns)
 
 
 def _names_of(request: Any, caller_id: str) -> tuple[str, str | None]:

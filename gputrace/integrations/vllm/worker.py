@@ -2,14 +2,15 @@
 
 import functools
 import threading
+from time import monotonic_ns
 from typing import Any
 
 from gputrace.integrations import api
-from gputrace.integrations.vllm.recorder import open_steps
+from gputrace.integrations.vllm.recorder import ScheduledStep, open_steps
 
 
 class _Launch(threading.local):
-    step: api.Span | None = None  # the iteration whose forward call is launched, and whose sampling is not
+    step: ScheduledStep | None = None  # whose forward call is launched, and whose sampling is not
 
 
 _launch = _Launch()
@@ -20,13 +21,13 @@ def install_wrapper(module: Any, hooks: api.Hooks) -> None:
         @functools.wraps(execute_model)
         def traced(self: Any, *args: Any, **kwargs: Any) -> Any:
             if (unsampled := _launch.step) is not None:  # its end was not seen, so no figure would be true
-                api.stop_timing(unsampled)
+                api.stop_timing(unsampled.span)
             step = _launch.step = open_steps.get(id(args[0])) if args else None
             if step is None:
                 return execute_model(self, *args, **kwargs)
             with hooks.expecting_shape():
                 if getattr(self.worker.device, "type", "cuda") == "cuda":
-                    api.begin_launch(step)
+                    api.begin_launch(step.span)
             output = _call_for(step, execute_model, (self, *args), kwargs)
             if output is not None:  # as from a pooling model, which samples nothing
                 _end_launch()
@@ -60,19 +61,23 @@ def install_wrapper(module: Any, hooks: api.Hooks) -> None:
         hooks.patch(wrapper, "__getattr__", forwarding)
 
 
-def _call_for(step: api.Span, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_for(step: ScheduledStep, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    began_ns = monotonic_ns()
     try:
         return method(*args, **kwargs)
     except BaseException as error:
         _launch.step = None
-        api.leave_engine_step(step, error)
+        api.leave_engine_step(step.span, error)
         raise
+    finally:
+        step.launched_ns = monotonic_ns()
+        step.launch_ns += step.launched_ns - began_ns
 
 
 def _end_launch() -> None:
     step, _launch.step = _launch.step, None
     if step is not None:
-        api.end_launch(step)
+        api.end_launch(step.span)
 
 
 def install_local_executor(module: Any, hooks: api.Hooks) -> None:
