@@ -8,6 +8,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
+
+from gputrace.cli.main import gputrace as cli
 
 from support.installing import packages_beside
 from support.paths import ROOT
@@ -23,12 +26,12 @@ PACKAGES = """
 """.split()  # noqa: SIM905
 
 
-def _play(folder, command, *more_paths):
+def _play(folder, command):
     torch = pytest.importorskip("torch")
     if sys.platform != "linux" or torch.version.cuda:
         pytest.skip("the stand-in for vLLM's worker needs Linux, and PyTorch's build for the CPU")
     site = packages_beside(*PACKAGES, without=("vllm/*.so", "vllm/vllm-rs", "vllm/third_party/*.h*"))
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [site, ROOT / "tests", *more_paths]))}
+    env = os.environ | {"PYTHONPATH": f"{site}{os.pathsep}{ROOT / 'tests'}"}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # each process would compile vLLM again
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
@@ -40,14 +43,14 @@ def _play(folder, command, *more_paths):
         tasks = [span for span in spans if span.kind == "task"]
 
         def report(*flags):
-            return subprocess.run([GPUTRACE, "report", recording, *flags], capture_output=True, check=True).stdout
+            return CliRunner().invoke(cli, ["report", str(recording), *flags], catch_exceptions=False).stdout
 
         return SimpleNamespace(
             truth=json.loads((folder / f"{name}.json").read_text()),
             tasks=tasks,
             named={task.action_id: task for task in tasks},
             steps=sorted((span for span in spans if span.kind == "iteration"), key=lambda span: span.start_ns),
-            text=lambda: " ".join(report().decode().split()),
+            text=lambda: " ".join(report().split()),
             report=lambda: json.loads(report("--json")),
             said=said,
         )
@@ -66,5 +69,6 @@ def lent(tmp_path_factory):
     """A scene under `gputrace run`, in an environment that has this one's libraries but cannot import gputrace."""
     folder, libraries = tmp_path_factory.mktemp("vllm-lent"), Path(pytest.importorskip("torch").__file__).parents[1]
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "env"], check=True)
+    (next(folder.glob("env/lib/*/site-packages")) / "libraries.pth").write_text(str(libraries))
     command = [GPUTRACE, "run", "-o", "lent", "--", folder / "env/bin/python", SCENES, "lent"]
-    return _play(folder, command, libraries)("lent")
+    return _play(folder, command)("lent")

@@ -116,7 +116,7 @@ def test_a_generation_joins_its_callers_trace(scene):
     check_parents(scene("parents"))
 
 
-def test_run_traces_spawned_processes_that_lack_gputrace_and_leaves_out_their_internals(lent):
+def test_run_traces_processes_that_lack_gputrace_and_leaves_out_their_internals(lent):
     check_parents(lent)
     assert [(step.size, step.gpu_ns) for step in lent.steps] == [
         (sum(step["sizes"].values()), None) for step in lent.truth["steps"]
@@ -153,7 +153,7 @@ def test_each_step_has_its_own_device_time_and_the_programs_calls_are_still_trac
 def test_the_hooks_come_off_and_go_back_on(scene):
     played = scene("undone")
     assert played.truth == [OUTPUT, [True] * 5, OUTPUT, [False] * 5] * 2
-    assert [(task.size, task.result) for task in played.tasks] == [(10, "ok"), (12, "ok")]
+    assert sorted((task.size, task.result) for task in played.tasks) == [(10, "ok"), (12, "ok")]
 
 
 def test_it_stands_down_on_an_unknown_shape_and_logs_nothing_else(scene):

@@ -144,6 +144,11 @@ async def parents(**options):
     return await client.close(task=task.traceparent, span=f"00-{ids.trace_id:032x}-{ids.span_id:016x}-01")
 
 
+async def with_spawned_worker():
+    os.register_at_fork(after_in_child=lambda: os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn"))
+    return await parents(distributed_executor_backend="mp")
+
+
 async def header_only(**options):
     client = Client(**options)
     await client.ask("header", headers={"traceparent": HEADER})
@@ -269,7 +274,7 @@ SCENES = {
     "device": lambda: on_device(False),
     "device-overlap": lambda: on_device(True),
     "unknown_shape": unknown_shape,
-    "lent": lambda: parents(start_method="spawn", distributed_executor_backend="mp"),
+    "lent": with_spawned_worker,
 }
 
 if __name__ == "__main__":

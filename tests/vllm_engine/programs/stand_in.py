@@ -22,6 +22,7 @@ os.environ.update(
 )
 
 import torch
+from vllm import ModelRegistry
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
@@ -34,13 +35,27 @@ FATAL = 7  # a prompt that begins with it makes the worker raise
 device = None  # a stream of the simulated driver, on which steps then run
 
 
+class Model(torch.nn.Module):
+    """vLLM only looks at its methods. For a model of its own it would start another interpreter to do that."""
+
+    def __init__(self, vllm_config, prefix=""):
+        super().__init__()
+
+    def embed_input_ids(self, input_ids): ...
+    def forward(self, input_ids, positions): ...
+    def compute_logits(self, hidden_states): ...
+
+
+ModelRegistry.register_model("StandInForCausalLM", Model)
+
+
 def write_model(folder):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     folder = Path(folder)
     folder.mkdir(exist_ok=True)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1}
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 4096}
+    config = {"architectures": ["StandInForCausalLM"], "model_type": "llama", "max_position_embeddings": 4096}
     (folder / "config.json").write_text(json.dumps(config | sizes | {"vocab_size": WORDS}))
     tokenizer = Tokenizer(models.WordLevel({f"w{number}": number for number in range(WORDS)}, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
