@@ -84,12 +84,12 @@ def packages_beside(*packages, without=()):
         _run(lock, *pip, "--dest", folder, *packages)
         for wheel in folder.glob("*.whl"):
             with zipfile.ZipFile(wheel) as archive:
-                names = archive.namelist()
-                archive.extractall(folder, [name for name in names if not any(fnmatch(name, each) for each in without)])
+                wanted = [name for name in archive.namelist() if not any(fnmatch(name, each) for each in without)]
+                archive.extractall(folder / "site-packages", wanted)  # by that name, gputrace knows it as a library
             wheel.unlink()
 
     digest = hashlib.sha256(repr((packages, without, sys.version_info[:2])).encode()).hexdigest()[:12]
-    return _once(re.sub(r"[^\w.-]+", "-", f"{packages[0]}-{digest}"), install)
+    return _once(re.sub(r"[^\w.-]+", "-", f"{packages[0]}-{digest}"), install) / "site-packages"
 
 
 def from_npm(name, *packages):
