@@ -22,8 +22,6 @@ _LARGEST_FILE = 1 << 20
 _POLL_S = 0.1
 _SAMPLERS_WITHOUT_RATE = ("", "always_on", "jaeger_remote", "xray")
 
-plugged_in: set[str] = set()  # the libraries that have loaded our plug-in, which are the default of `instrument`
-
 
 def disabled() -> bool:
     return os.environ.get("GPUTRACE_DISABLED", "").strip().lower() in ("1", "true", "yes", "on")
@@ -188,7 +186,8 @@ def resolve(
     values["export"] = (*values.get("export", ()), *(r for r in recordings if r not in values.get("export", ())))
     if recordings and len(values["export"]) == len(recordings):  # no backend holds the rest of the trace
         values.setdefault("parent_sampling", "ignore")
-    values.setdefault("instrument", ("auto",) if recordings else tuple(sorted(plugged_in)))
+    plugged_in = ("vllm",) if "_gputrace_vllm" in sys.modules else ()
+    values.setdefault("instrument", ("auto",) if recordings else plugged_in)
     if plan.cupy_kernels:
         values["instrument"] += ("cupy",)
     return otel.without_disabled(Settings(**_from_otel_sampler(sets_rate="sample_rate" not in values) | values))

@@ -53,6 +53,7 @@ def _play(folder, command):
             text=lambda: " ".join(report().split()),
             report=lambda: json.loads(report("--json")),
             said=said,
+            output=done.stdout + done.stderr,
         )
 
     return scene

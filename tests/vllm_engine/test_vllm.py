@@ -118,6 +118,7 @@ def test_a_generation_joins_its_callers_trace(scene):
 
 def test_run_traces_processes_that_lack_gputrace_and_leaves_out_their_internals(lent):
     check_parents(lent)
+    assert "Failed to load plugin" not in lent.output
     assert [(step.size, step.gpu_ns) for step in lent.steps] == [
         (sum(step["sizes"].values()), None) for step in lent.truth["steps"]
     ]
@@ -131,8 +132,7 @@ def test_a_variable_and_the_plug_in_are_enough(scene):
 def test_the_plug_in_is_inert_while_tracing_is_off(scene):
     truth = scene("untraced").truth
     assert not any(truth["hooked"]) and truth["new threads"] == 0
-    assert "gputrace.autotrace.vllm_plugin" in truth["loaded"]
-    assert [name for name in truth["loaded"] if name.split(".")[1] in ("integrations", "pipeline", "runtime")] == []
+    assert truth["loaded"] == ["_gputrace_vllm"]
 
 
 @in_both_modes

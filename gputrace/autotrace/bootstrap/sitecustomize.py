@@ -22,6 +22,8 @@ class _Lender:
         # type: (str, object, object) -> object
         from importlib.util import spec_from_file_location
 
+        if name == "_gputrace_vllm":  # an entry point in the metadata names it
+            return spec_from_file_location(name, os.path.join(os.path.dirname(_PACKAGE), name + ".py"))
         if name == "gputrace":
             folder = _PACKAGE
         elif name in ("gputrace.cli", "gputrace.dashboards", "gputrace.exporters"):  # beside it, in a checkout

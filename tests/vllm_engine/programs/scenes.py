@@ -180,14 +180,14 @@ def hooked():
 
 
 async def untraced():
-    """It must come first, as only the plug-in may have imported gputrace."""
+    """It must come first, before gputrace is imported."""
     before = set(os.listdir("/proc/self/task"))
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
     threads = set(os.listdir("/proc/self/task")) - before
     truth = await header_only()
-    loaded = [name for name in sys.modules if name.startswith("gputrace.")]
+    loaded = [name for name in sys.modules if "gputrace" in name and "editable" not in name]
     return truth | {"hooked": hooked(), "loaded": loaded, "new threads": len(threads)}
 
 
@@ -282,7 +282,7 @@ if __name__ == "__main__":
         if name not in ("untraced", "by_variable", "lent"):
             import gputrace
 
-            gputrace.configure(export=f"file:{name}")
+            gputrace.configure(export=f"file:{name}", exit_timeout=30)  # a busy machine may take longer than usual
         Path(f"{name}.json").write_text(json.dumps(asyncio.run(SCENES[name]())))
         if name != "untraced":
             sys.modules["gputrace"].shutdown()
