@@ -214,10 +214,10 @@ def explain(
             healthy &= spoken_for
             if has_a_tail(group) and _adds_to(group, unit, id(unit) in slow_units):
                 of_tasks.append(trouble)
-    if loops:
-        texts, advice = explain_loops(loops)
-        if advice or not (of_units or of_tasks or complaints):
-            return Explanation(tuple(map(Sentence, texts)), advice, tuple(findings))
+    texts, advice = explain_loops(loops) if loops else ([], None)
+    of_loops = [Sentence(text) for text in texts]
+    if loops and (advice or not (of_units or of_tasks or complaints)):
+        return Explanation(tuple(of_loops), advice, tuple(findings))
     if healthy:
         return Explanation((*_start_up_sentences(table, units), Sentence(CALM)), None, ())
 
@@ -229,7 +229,7 @@ def explain(
     of_units = [each for each in of_units if has_a_tail(each.row) or each.waits_for(generations)]
     of_units.sort(key=lambda each: each.importance)
     said = [*of_tasks, *of_units[-_MOST_UNITS:]]
-    sentences = _start_up_sentences(table, units) + [
+    sentences = [*of_loops, *_start_up_sentences(table, units)] + [
         Sentence(tail_sentence(table, each.row), int(each.row.tail.rows[0]))
         if isinstance(each.row, Group)
         else _unit_sentence(each)

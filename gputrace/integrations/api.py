@@ -12,9 +12,21 @@ from typing import Any
 from gputrace.capture import training
 from gputrace.capture.calls import begin_call
 from gputrace.capture.completion import complete_when
+from gputrace.capture.device_timing import stop_timing
 from gputrace.capture.device_use import note_device_work, traced_call
+from gputrace.capture.engine_steps import (
+    begin_engine_step,
+    begin_launch,
+    end_launch,
+    leave_engine_step,
+    muted,
+    parent_in,
+    parent_of_call,
+    start_queued,
+)
 from gputrace.capture.generating import GenerateCall, begin_step, enqueue_request, forget_taken_items, relay_taken_item
 from gputrace.capture.idle_waits import is_wait
+from gputrace.capture.labels import Labels
 from gputrace.capture.model_calls import ModelCall, as_hook, hook_method, hub_name, setting_up
 from gputrace.capture.observed_calls import After, Before, is_observed, keep_observers_out_of_dynamo, observed
 from gputrace.capture.pickling import clock_name
@@ -27,6 +39,7 @@ from gputrace.capture.wrapping import is_traced
 from gputrace.core import pauses
 from gputrace.core.arguments import rows_of, subject_of, values_of
 from gputrace.core.buffer import buffer
+from gputrace.core.generations import add_tokens
 from gputrace.core.identity import parent_from, plain_parent, surrounding_parent
 from gputrace.core.sites import site_for
 from gputrace.core.span import TRACE_BITS, Span, draw_random_ids, inside_explicit_task
@@ -40,7 +53,7 @@ from gputrace.probes.collector import LEAST_PAUSE_NS, CollectionTimer
 from gputrace.process import patching
 from gputrace.process.import_hooks import when_imported
 from gputrace.process.patching import suspend
-from gputrace.process.threads import log, on_own_thread, report_fault, warn
+from gputrace.process.threads import guarded, log, on_own_thread, report_fault, warn
 from gputrace.queue_waits import tracking as queue_waits
 from gputrace.queue_waits.consumers import Arrival
 from gputrace.runtime import runtime
@@ -51,8 +64,12 @@ from gputrace.settings.run_plan import BOOTSTRAP
 # What is passed on from elsewhere, beside the names that are defined here.
 __all__ = [
     "BOOTSTRAP",
+    "After",
     "Arrival",
+    "Before",
     "Failure",
+    "GenerateCall",
+    "Labels",
     "ModelCall",
     "Origin",
     "RequestSpan",
@@ -60,31 +77,51 @@ __all__ = [
     "Status",
     "Submission",
     "ThreadCall",
+    "add_tokens",
     "arrival_on",
+    "as_hook",
     "ask_thread",
     "begin_arrived",
+    "begin_engine_step",
+    "begin_launch",
     "begin_on_thread",
+    "begin_step",
     "clock_name",
     "complete_when",
     "current_request",
     "current_unit",
     "draw_random_ids",
+    "end_launch",
+    "enqueue_request",
+    "forget_taken_items",
+    "guarded",
     "hook_method",
     "hub_name",
     "inside_explicit_task",
+    "is_observed",
     "is_task_already",
     "is_traced",
     "is_wait",
+    "keep_observers_out_of_dynamo",
+    "leave_engine_step",
     "log",
+    "muted",
     "note_device_work",
+    "observed",
     "on_own_thread",
     "parent_from",
+    "parent_in",
+    "parent_of_call",
     "plain_parent",
     "queue_waits",
+    "relay_taken_item",
     "report_fault",
     "rows_of",
     "runtime",
+    "setting_up",
     "start_arrived",
+    "start_queued",
+    "stop_timing",
     "stream_of_array",
     "stream_of_module",
     "subject_of",
@@ -93,19 +130,9 @@ __all__ = [
     "traced_call",
     "training",
     "values_of",
+    "warn",
     "when_imported",
 ]
-# For a library that generates tokens on the caller's thread, or with an engine in the caller's process.
-__all__ += [
-    "GenerateCall",
-    "as_hook",
-    "begin_step",
-    "enqueue_request",
-    "forget_taken_items",
-    "relay_taken_item",
-    "warn",
-]
-__all__ += ["After", "Before", "is_observed", "keep_observers_out_of_dynamo", "observed", "setting_up"]
 
 _DEFAULTS = Settings()
 
@@ -115,6 +142,7 @@ class Hooks:
 
     def __init__(self, library: str) -> None:
         self._library = library
+        self.has_stood_down = False
         self._patched: list[tuple[Any, str]] = []
 
     def patch(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
@@ -144,6 +172,7 @@ class Hooks:
     def stand_down(self, reason: str) -> None:
         """Take the patches off for good, and say so once."""
         warn(("stand down", self._library), f"{self._library} is not traced: {reason}")
+        self.has_stood_down = True
         while self._patched:
             patching.remove(*self._patched.pop(), key=self)
 

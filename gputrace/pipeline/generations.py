@@ -119,7 +119,7 @@ class Generations:
         has_tokens = generation.tokens or (account.engine is not None and account.engine.has_tokens)
         generation.summary = GenerationSummary(
             iterations=account.iterations,
-            tokens=generation.tokens if has_tokens else None,
+            tokens=min(generation.tokens, (1 << 63) - 1) if has_tokens else None,
             first_token_ns=generation.first_token(),
             longest_gap_ns=account.gaps.longest_ns if gaps else None,
             gaps=gaps,
