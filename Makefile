@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n 3 --dist loadgroup
-PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+# Only the modules that are imported get compiled, which saves minutes on the large libraries.
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,9 +17,9 @@ demo: $(VENV)/base.stamp
 test: $(VENV)/test.stamp
 	$(PYTEST) -m "not full and not gpu"
 
-test-all: $(VENV)/full.stamp
+test-all: $(VENV)/full.stamp test
 	$(BIN)/pytest -q -m alone -rs
-	$(PYTEST) -m "not gpu and not alone" -rs
+	$(PYTEST) -m "full and not gpu and not alone" -rs
 
 # Install the CuPy and PyTorch builds that suit your driver first.
 test-gpu: $(VENV)/test.stamp

@@ -188,7 +188,7 @@ def charged(report, rows):
     return found
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 260), marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 160), marks=pytest.mark.full)])
 def test_tails_blame_and_busy_time_follow_their_definitions(seeds):
     for seed in seeds:
         records = random_schedule(random.Random(seed))

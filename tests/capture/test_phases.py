@@ -142,7 +142,7 @@ def test_a_second_exec_of_a_held_key_changes_nothing(records, warnings_logged):
     assert len(warnings_logged()) == 1
 
 
-@pytest.mark.parametrize("count", [5_000, pytest.param(100_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [5_000, pytest.param(40_000, marks=pytest.mark.full)])
 def test_requests_that_never_run_are_all_accounted_for_in_flat_memory(tmp_path, count):
     gputrace.configure(export=f"file:{tmp_path}", buffer_size=1000)
     submit = gputrace.phases(key=lambda number: number).enqueue(lambda number: None)

@@ -66,6 +66,7 @@ def test_a_cached_function_keeps_its_methods_and_its_name(records):
     assert [task.function for task in records] == [f"{__name__}.cached"] * 2
 
 
+@pytest.mark.full
 def test_a_callable_object_of_the_main_module_is_pickled_by_name_or_by_value(python):
     pytest.importorskip("cloudpickle")
     python("""

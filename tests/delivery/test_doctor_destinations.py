@@ -4,6 +4,8 @@ import pytest
 
 from support.receivers import OtlpStub
 
+pytestmark = pytest.mark.full  # each test starts several processes
+
 
 @pytest.fixture
 def doctor(cli):

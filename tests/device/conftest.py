@@ -37,7 +37,7 @@ def _runner(python, kind, path):
     return run
 
 
-@pytest.fixture(params=["native", "python", pytest.param("sanitized", marks=pytest.mark.full)])
+@pytest.fixture(params=["native", *(pytest.param(path, marks=pytest.mark.full) for path in ("python", "sanitized"))])
 def path(request):
     """Which code makes the driver calls."""
     return request.param

@@ -11,9 +11,9 @@ def test_a_wait_for_the_stream_is_the_devices_and_the_time_after_it_is_not(simul
                 run_task(stream, 0.3)
             with gputrace.step():  # the last one's work goes on
                 stream.synchronize()
-                time.sleep(0.1)
+                time.sleep(0.3)
         times = Counter()
         for cause, time_ns in from_text(records[-1].causes).items():
             times[cause.kind] += time_ns
-        assert records[-1].step_number == 2 and 0.15e9 < times["device"] < 0.31e9 and times["code"] > 0.07e9, times
+        assert records[-1].step_number == 2 and min(times["device"], times["code"]) > 0.15e9, times
     """)

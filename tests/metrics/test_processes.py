@@ -11,6 +11,8 @@ from support.scraping import scrape
 from support.servers import free_ports
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.full  # each test starts several processes
+
 OBEDIENT = """
     import sys, gputrace
     gputrace.configure(metrics=f"prometheus:{sys.argv[1]}")
@@ -143,7 +145,6 @@ def test_a_forked_worker_that_drops_its_privileges_is_counted(port, python):
     assert python(program).stdout == "2.0\n"
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("flags", [[], ["--preload"]])
 def test_gunicorn_is_counted_exactly_while_workers_are_replaced_and_killed(port, start, script, flags):
     application = f"""
@@ -219,7 +220,6 @@ def test_a_daemon_that_closes_every_descriptor_keeps_its_sockets_and_its_counts(
     assert not [path for path in tmp_path.glob("gputrace-metrics-*/**/*") if path.stat().st_mode & 0o077]
 
 
-@pytest.mark.full
 def test_a_daemon_keeps_its_counts_when_the_last_other_process_clears_up(port, python):
     program = f"""
         import os, signal, gputrace

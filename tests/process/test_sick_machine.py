@@ -16,6 +16,8 @@ from support.raw_spans import raw_spans
 from support.receivers import OtlpStub
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.full  # each test starts several processes
+
 # Each use of a path under `directory` waits, as on a sick file server, from when `sicken` is called.
 SICKEN = """
 def sicken(directory, seconds=3600):
@@ -57,7 +59,6 @@ def test_under_a_tight_quota_each_task_is_written_or_in_a_loss_span(start, deliv
     assert json.loads(cli("report", "--json", "out").stdout)["dropped"] == lost
 
 
-@pytest.mark.full
 def test_under_a_tight_quota_a_collector_is_told_what_it_missed(start):
     with OtlpStub() as receiver:
         settings = f"export='otlp:{receiver.url}', phase_spans=False, exit_timeout='500ms'"
@@ -84,7 +85,6 @@ def test_a_write_that_is_only_short_of_cpu_is_not_taken_for_one_that_hangs(progr
     assert len(delivered()) + sum(loss["dropped"] for loss in raw_spans(tmp_path / "out", "loss")) == 5
 
 
-@pytest.mark.full
 def test_a_write_that_returns_after_it_was_given_up_is_not_counted_as_lost(program, delivered, tmp_path):
     done = program(
         f"""{SICKEN}
@@ -114,7 +114,6 @@ os.wait()"""
     assert len(delivered()) == 3
 
 
-@pytest.mark.full
 def test_a_spool_that_hangs_does_not_hold_up_a_healthy_collector(program):
     with OtlpStub() as receiver:
         program(
@@ -186,7 +185,6 @@ def test_with_no_thread_one_line_says_so_and_writing_begins_once_there_is_one(st
     assert "no thread can be started" in line
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("payload", ["task.set(**{f'k{at}': text() for at in range(8)})", "task.fail(OSError(text()))"])
 def test_large_tasks_are_bounded_in_bytes(program, refusing, payload):
     done = program(f"""
@@ -202,7 +200,6 @@ def test_large_tasks_are_bounded_in_bytes(program, refusing, payload):
     assert 20e6 < int(done.stdout) * (16_000 if "set" in payload else 2000) < 70e6
 
 
-@pytest.mark.full
 def test_blame_keeps_only_so_much_of_the_attributes_of_tasks_that_were_exported(program):
     done = program("""
         import tracemalloc

@@ -15,6 +15,8 @@ from support.receivers import HANG, ElasticsearchStub, OtlpStub
 from support.triton_traces import numbered
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.full  # each test starts several processes
+
 RECORDING = ROOT / "tests/fixtures/format-1/recording.jsonl"
 
 
@@ -136,7 +138,6 @@ def test_a_file_with_one_rejected_request_is_kept(cli, traces):
     assert visible(traces) == ["trace.json.0"]
 
 
-@pytest.mark.full
 def test_a_hung_receiver_does_not_hold_up_a_stop(sidecar, traces):
     (traces / "trace.json").write_text(numbered(1, 3))
     with ElasticsearchStub() as server:

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.full  # each test starts several processes
+
 
 @pytest.fixture
 def record(cli, tmp_path):

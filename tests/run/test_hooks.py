@@ -6,6 +6,8 @@ import pytest
 
 from support.hooked_cases import PROGRAMS, names_in, outcomes
 
+pytestmark = pytest.mark.xdist_group("hooks")  # or each worker would run each file
+
 
 @pytest.fixture(scope="module")
 def check(tmp_path_factory):

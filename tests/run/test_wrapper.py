@@ -13,6 +13,8 @@ import gputrace
 
 from support.hooked_cases import GPUTRACE
 
+pytestmark = pytest.mark.full  # each test starts several processes
+
 ONE_TASK = "import gputrace; gputrace.trace(model='net', action='infer')(int)()"
 
 CLEANS_UP = """
@@ -90,7 +92,6 @@ def test_killing_the_wrapper_leaves_no_program_behind(started):
     process.communicate(timeout=60)  # returns only once every holder of the pipes has gone
 
 
-@pytest.mark.full
 def test_closing_stdout_is_seen_at_once(started):
     process = started("import os, sys; print('ready'); os.close(1); sys.stdin.read(); os._exit(0)")
     assert process.stdout.read() == "" and process.poll() is None
@@ -115,7 +116,6 @@ def test_bad_usage_is_one_line_and_nothing_runs(cli, script, tmp_path, arguments
     assert said in line and not (tmp_path / "ran").exists() and not list(tmp_path.glob(".gputrace/[0-9]*"))
 
 
-@pytest.mark.full
 def test_a_second_run_neither_mixes_with_the_first_nor_destroys_it(traced, cli):
     traced(ONE_TASK)
     refused = traced(ONE_TASK, status=2)
@@ -137,19 +137,16 @@ def test_a_run_that_recorded_nothing_says_why(traced, command, env, said):
     assert line.startswith("gputrace: Nothing was recorded") and said in line
 
 
-@pytest.mark.full
 def test_a_program_that_is_killed_gives_its_signal(traced):
     done = traced("import os; os.kill(os.getpid(), 9)", status=-signal.SIGKILL)
     assert "killed by signal 9" in done.said
 
 
-@pytest.mark.full
 def test_flags_beat_configure_and_the_recording_is_added_to_the_programs_own(traced, tmp_path):
     source = f"import gputrace; gputrace.configure(export='file:own', sample_rate=0); {ONE_TASK}"
     assert len(traced(source, "--sample-rate", "1").tasks) == len(gputrace.load(tmp_path / "own")) == 1
 
 
-@pytest.mark.full
 def test_a_shell_script_a_python_in_a_python_and_a_run_in_a_run_are_each_traced_once(traced, script, tmp_path):
     script(ONE_TASK, "inner.py")
     script(f"{ONE_TASK}; import subprocess, sys; subprocess.run([sys.executable, '-m', 'inner'])", "outer.py")
@@ -171,7 +168,6 @@ def test_the_programs_own_sitecustomize_path_and_modules_are_as_they_were(traced
     assert traced(source, env=env).stdout == in_the_wrapper + run(sys.executable, script(source), env=env).stdout
 
 
-@pytest.mark.full
 def test_a_process_that_outlives_the_command_is_mentioned(traced, script):
     script(f"{ONE_TASK}; import sys; gputrace.flush(); print(flush=True); sys.stdin.read()", "daemon.py")
     reader, writer = os.pipe()
@@ -185,7 +181,6 @@ def test_a_process_that_outlives_the_command_is_mentioned(traced, script):
         assert "still recording" in traced(source, pass_fds=[reader]).said
 
 
-@pytest.mark.full
 def test_no_auto_turns_the_hooks_off(traced):
     source = f"{ONE_TASK}; from concurrent.futures import ThreadPoolExecutor; ThreadPoolExecutor().submit(int)"
     assert [task.model for task in traced(source, "--no-auto").tasks] == ["net"]
@@ -198,7 +193,6 @@ def other_python(version):
     return found[-1]
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("version", ["2.7", "3.6", "3.10"])
 def test_an_old_python_runs_as_it_did_and_one_line_says_so(traced, script, version):
     script("print('customised')", "own/sitecustomize.py")
@@ -233,7 +227,6 @@ def test_an_environment_with_nothing_installed_is_traced_and_gains_only_gputrace
     ]
 
 
-@pytest.mark.full
 def test_a_setting_that_needs_a_missing_package_says_what_to_install(traced, run):
     run(sys.executable, "-m", "venv", "--without-pip", "bare")
     done = traced(["bare/bin/python", "-c", "print(1)"], "--metrics", "otlp")
@@ -241,7 +234,6 @@ def test_a_setting_that_needs_a_missing_package_says_what_to_install(traced, run
     assert "No module named 'opentelemetry'" in done.said and "Traceback" not in done.said
 
 
-@pytest.mark.full
 def test_a_program_that_patches_with_gevent_first_is_traced_quietly(traced):
     pytest.importorskip("gevent")
     done = traced(f"""

@@ -133,7 +133,7 @@ def case_modules_inside_a_compiled_function_add_no_graph_and_no_task():
         compiled = torch.compile(lambda x, net=net: net(x), backend=backend, fullgraph=whole)
         with capture() as records:
             compiled(X), compiled(X).sum().backward()
-        assert not records, (backend, labels(records))
+        assert not labels(records), (backend, labels(records))
         assert isinstance(backend, str) or backend.frame_count == (1 if whole else 2), backend.frame_count
 
 
