@@ -7,6 +7,8 @@ from collections import Counter
 
 import pytest
 
+pytestmark = pytest.mark.full  # each test starts several processes
+
 METHODS = ["fork", "forkserver", "spawn"]
 STRICT = {"PYTHONWARNINGS": "always"}
 
@@ -108,7 +110,6 @@ def test_a_fork_beside_the_programs_own_thread_still_warns(program):
     assert "multi-threaded" in program(source, env=STRICT).stderr
 
 
-@pytest.mark.full
 def test_gunicorn_workers_with_preload_deliver_every_request(script, delivered, tmp_path):
     source = """
         import gputrace
@@ -136,7 +137,6 @@ def test_gunicorn_workers_with_preload_deliver_every_request(script, delivered, 
     assert Counter(task["model"] for task in delivered()) == {"warm-up": 1, "m": 40}
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("order", [1, -1], ids=["patched first", "traced first"])
 def test_gevent_may_patch_the_standard_library(python, delivered, order):
     steps = ["from gevent import monkey; monkey.patch_all()", "import gputrace; gputrace.configure(export='file:out')"]
