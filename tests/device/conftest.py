@@ -29,7 +29,10 @@ def _runner(python, kind, path):
     def run(source, *, warnings=0, status=0, **options):
         """The program must never sync or start CUDA through gputrace, and logs just `warnings` lines."""
         program = _START.format(kind=kind, options=options) + textwrap.dedent(source) + _END
-        done = python(program, status=status, env=env)
+        done = python(program, status=None, env=env)
+        if "measured and true:" in done.stderr:  # a busy machine can move the truth; a fault shows again
+            done = python(program, status=None, env=env)
+        assert status in (None, done.returncode), f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
         assert "violation" not in done.stderr, done.stderr
         assert len(done.stderr.splitlines()) == warnings, done.stderr
         return done

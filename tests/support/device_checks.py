@@ -1,6 +1,7 @@
 """What the programs of the device tests share."""
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -50,10 +51,11 @@ def close(measured, truths):
     """Whether nanosecond values are within 0.2 ms or 2% of the truth.
 
     The host can be descheduled between any two lines, which moves the truth itself. So one value in five may miss,
-    though none by more than such a pause.
+    though none by more than such a pause. The sanitizers slow the calls themselves, so under them the bound is 2 ms.
     """
+    least_ns = 2_000_000 if "ASAN_OPTIONS" in os.environ else 200_000
     pairs = list(zip(measured, truths, strict=True))
-    misses = [abs(value - truth) for value, truth in pairs if abs(value - truth) > max(200_000, 0.02 * truth)]
+    misses = [abs(value - truth) for value, truth in pairs if abs(value - truth) > max(least_ns, 0.02 * truth)]
     if not pairs or len(misses) > len(pairs) / 5 or max(misses, default=0) > _LONGEST_PAUSE_NS:
         print("measured and true:", pairs, file=sys.stderr)
         return False
