@@ -36,3 +36,14 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip(f"the outside data is not in {SHARED}")
     return SHARED
+
+
+@pytest.fixture
+def records():
+    with gputrace.testing.capture() as captured:
+        yield captured
+
+
+@pytest.fixture
+def warnings_logged(caplog):
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "gputrace"]

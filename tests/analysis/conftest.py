@@ -39,3 +39,12 @@ def report(gputrace_command, tmp_path_factory):
 def says(report):
     """The report's text, with its line breaks and padding taken out."""
     return lambda *arguments: " ".join(report(*arguments).split())
+
+
+@pytest.fixture
+def diff(gputrace_command, tmp_path_factory):
+    def diff(before, after, *flags, **options):
+        paths = (save(tmp_path_factory.mktemp("run"), records) for records in (before, after))
+        return gputrace_command("diff", *paths, *flags, **options)
+
+    return diff

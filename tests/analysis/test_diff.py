@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from support.saving import save
 from support.scenes import MS, batch, on_stream, span
 
 
@@ -19,15 +18,6 @@ def run_of(seed, scale=1.0, count=300, spread=0.1, queue=MS, drift=0.0, **fields
             span(n * 20 * MS, queue, int(2 * MS * scale * speed * chance.lognormvariate(0, spread)), **fields)
         )
     return records
-
-
-@pytest.fixture
-def diff(gputrace_command, tmp_path_factory):
-    def diff(before, after, *flags, **options):
-        paths = (save(tmp_path_factory.mktemp("run"), records) for records in (before, after))
-        return gputrace_command("diff", *paths, *flags, **options)
-
-    return diff
 
 
 @pytest.fixture

@@ -127,15 +127,6 @@ def run_of(seed, scale=1.0, count=12, batch_size=4, tokens=30, spread=0.2):
     return waves(count, batch_size, tokens, times_ns)
 
 
-@pytest.fixture
-def diff(gputrace_command, tmp_path_factory):
-    def diff(before, after, *flags, **options):
-        paths = (save(tmp_path_factory.mktemp("run"), records) for records in (before, after))
-        return gputrace_command("diff", *paths, *flags, **options)
-
-    return diff
-
-
 def changes(result):
     return {change["metric"]: change for change in result["groups"][0]["changes"]}
 

@@ -8,17 +8,6 @@ from gputrace.cli.main import gputrace as cli
 
 
 @pytest.fixture
-def records():
-    with gputrace.testing.capture() as captured:
-        yield captured
-
-
-@pytest.fixture
-def warnings_logged(caplog):
-    return lambda: [record.getMessage() for record in caplog.records if record.name == "gputrace"]
-
-
-@pytest.fixture
 def recording(tmp_path):
     """Trace this process to a directory. Calling the result ends that, and gives the report's JSON and its text."""
     gputrace.configure(export=f"file:{tmp_path / 'out'}")
