@@ -21,7 +21,7 @@ from gputrace.process.threads import Wakeup
 from gputrace.readers.context import ReadContext
 from gputrace.readers.follow import Follower
 from gputrace.readers.follow_state import FollowStep, open_state, save_state
-from gputrace.schema.record import RECORDINGS, Record
+from gputrace.schema.record import RECORDINGS, TAKES_READINGS, Record
 
 _REQUEST_RECORDS = 2000
 _GRACE_S = 3.0  # after a signal, how long a destination may go without accepting anything
@@ -112,6 +112,8 @@ class ExportTarget(Service):
         """Block until each record is accepted or rejected, or the destination is given up."""
         if not self.exporter.name.startswith(RECORDINGS):
             records = [record for record in records if record.kind != "hidden"]
+        if not self.exporter.name.startswith(TAKES_READINGS):
+            records = [record for record in records if record.kind != "device"]
         self._offered += count_tasks(records)
         for at in range(0, len(records), _REQUEST_RECORDS):
             if not self.given_up:

@@ -18,7 +18,7 @@ from .transport.http import RETRYABLE, Answer, HttpClient, SizeLimit, Unanswered
 
 TEMPLATE_NAME = "traces-gputrace"
 DATA_STREAM = "traces-gputrace-default"
-TEMPLATE_VERSION = 3  # raised with each change, so that a newer release replaces the template of an older one
+TEMPLATE_VERSION = 4  # raised with each change, so that a newer release replaces the template of an older one
 
 _PRIORITY = 501  # above every template that Elasticsearch and Fleet install
 _KEYWORD = {"type": "keyword", "ignore_above": 1024}

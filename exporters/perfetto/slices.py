@@ -137,7 +137,7 @@ class Slicer:
             fields = _fields("task", record.name) + _arguments(record)
             drawing.slices.append(self._span(Track(process, "span", record.name), record, fields))
             self._draw_depth(record, process, drawing)
-        elif record.kind != "phase":
+        elif record.kind not in ("phase", "device"):
             self._draw_work(record, process, drawing)
             self._draw_depth(record, process, drawing)
         return drawing

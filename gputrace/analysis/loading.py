@@ -6,11 +6,14 @@ from dataclasses import fields
 from typing import Any
 
 from gputrace.readers.recording import Recording
-from gputrace.schema.attributes import BY_FIELD
+from gputrace.schema.attributes import BY_FIELD, READING_FIELDS
 from gputrace.schema.record import Record
 
 _PANDAS_TYPES = {int: "Int64", float: "float64", bool: "boolean"}  # the nullable ones keep nanoseconds exact
-_NOT_COLUMNS = ("kind", "dropped", "resource", "attributes", "marks", "links", "trace_state", "random_trace_id")
+_NOT_COLUMNS = (
+    *("kind", "dropped", "resource", "attributes", "marks", "links", "trace_state", "random_trace_id"),
+    *READING_FIELDS,
+)
 
 
 class Tasks(list[Record]):

@@ -115,7 +115,8 @@ class Totals:
                     batch_sizes[bisect_left(BATCH_BOUNDS, task.batch_size)] += 1
                     batch_sizes[-1] += task.batch_size
                 if task.gpu_share_ns is not None:
-                    self._figures(metrics.DEVICE_TIME, model, action, task.device)[0] += task.gpu_share_ns
+                    device_time = self._figures(metrics.DEVICE_TIME, model, action, task.device, task.device_uuid)
+                    device_time[0] += task.gpu_share_ns
                 if task.blocker_ns is not None:
                     blame = self._figures(metrics.BLOCKED_TIME, model, action, task.blocker_model, task.blocker_action)
                     blame[0] += task.blocker_ns
@@ -159,7 +160,9 @@ class Totals:
         """Count the device time of the parts of steps, each with its share of the stream."""
         with self._lock:
             for part, share_ns in parts:
-                self._figures(metrics.DEVICE_TIME, part.model, part.action, part.device)[0] += share_ns
+                self._figures(metrics.DEVICE_TIME, part.model, part.action, part.device, part.device_uuid)[0] += (
+                    share_ns
+                )
 
     def count(self, model: str | None, action: str | None, result: str, tasks: int) -> None:
         """Count tasks whose timings were lost."""

@@ -22,6 +22,12 @@ def _ours(kind: type[str] | type[int] | type[float] | type[bool], *fields: str) 
     return tuple(Attribute(field, f"gputrace.{field}", kind) for field in fields)
 
 
+# The fields that only a `device` span has.
+READING_FIELDS = (
+    *("utilization_percent", "memory_used_bytes", "memory_total_bytes", "power_mw", "power_limit_mw", "energy_mj"),
+    *("clock_mhz", "clock_max_mhz", "throttled_power_ns", "throttled_heat_ns", "throttled_hardware_ns"),
+    "device_processes",
+)
 ATTRIBUTES = (
     *_ours(str, "kind", "model", "action", "model_version", "action_id", "executor", "pool", "result"),
     *_ours(bool, "holds_executor", "queue_inferred", "gpu_overlapped", "joined"),
@@ -33,6 +39,7 @@ ATTRIBUTES = (
     *_ours(int, "cause_ns", "iterations", "output_tokens", "first_token_ns", "token_gap_max_ns"),
     *_ours(str, "token_gaps", "iteration_periods"),
     *_ours(int, "prefill_tasks", "prefill_ns", "step_number"),
+    *_ours(int, *READING_FIELDS),
     Attribute("thread_id", "thread.id", int),
     Attribute("function", "code.function.name", str),
     Attribute("error_type", "error.type", str),

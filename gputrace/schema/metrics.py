@@ -19,6 +19,10 @@ LABEL_KEYS |= {
     "operation": "gen_ai.operation.name",
     "provider": "gen_ai.provider.name",
     "error_type": "error.type",
+    "device_uuid": BY_FIELD["device_uuid"].key,
+    "hw_id": "hw.id",  # the device's UUID
+    "hw_type": "hw.type",
+    "throttle_reason": "gputrace.throttle_reason",
 }
 # OpenTelemetry requires both labels, so a generation whose attributes lack them gets these.
 DEFAULT_OPERATION, DEFAULT_PROVIDER = "text_completion", "self_hosted"
@@ -34,28 +38,38 @@ _GENERATION_BOUNDS = tuple(10 * 2**power for power in range(14))
 _FIRST_TOKEN_BOUNDS = (1, 5, 10, 20, 40, 60, 80, 100, 250, 500, 750, 1000, 2500, 5000, 7500, 10_000)
 _PER_TOKEN_BOUNDS = (10, 25, 50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 2500)
 
+# For each unit that has one, the ending of its name in Prometheus; and for each that has fractions, how many.
+_UNIT_ENDINGS = {"s": "_seconds", "1": "_ratio", "By": "_bytes", "W": "_watts", "J": "_joules", "Hz": "_hertz"}
+WHOLE = 10**6  # a ratio of 1
+_FRACTIONS = {"s": 1e9, "1": WHOLE, "W": 1e3, "J": 1e3}
+
 
 def prometheus_label(label: str) -> str:
     return LABEL_KEYS[label].replace(".", "_")
 
 
 class Instrument(NamedTuple):
-    """One metric. Its figures are kept as integers, so time is counted in nanoseconds until it is served."""
+    """One metric. Its figures are kept as integers, such as nanoseconds and milliwatts, until they are served."""
 
     name: str
     kind: Literal["counter", "gauge", "histogram"]
-    unit: Literal["s", "{task}", "{request}", "{token}"]
+    unit: Literal["s", "{task}", "{request}", "{token}", "{process}", "1", "By", "W", "J", "Hz"]
     labels: tuple[str, ...]
     description: str
     bounds: tuple[int, ...] = ()
 
     @property
     def prometheus_name(self) -> str:
-        unit, kind = "_seconds" if self.unit == "s" else "", "_total" if self.kind == "counter" else ""
+        unit, kind = _UNIT_ENDINGS.get(self.unit, ""), "_total" if self.kind == "counter" else ""
         return self.name.replace(".", "_") + unit + kind
 
+    @property
+    def is_reading(self) -> bool:
+        """Whether it describes a whole device, so that the figures of two processes must never be added."""
+        return "hw_id" in self.labels
+
     def in_unit(self, figure: int) -> float:
-        return figure / 1e9 if self.unit == "s" else figure
+        return figure / _FRACTIONS[self.unit] if self.unit in _FRACTIONS else figure
 
     def labelled(self, values: Sequence[str]) -> list[tuple[str, str]]:
         """Pair each label with its value. An empty value means that the label is absent."""
@@ -84,7 +98,11 @@ PHASE_DURATION = Instrument(
 QUEUE_DEPTH = Instrument("gputrace.queue.depth", "gauge", "{task}", _WHO, "Tasks that are waiting in a queue")
 EXECUTOR_BUSY = Instrument("gputrace.executor.busy", "counter", "s", _WHO, "Time that tasks kept executors busy")
 DEVICE_TIME = Instrument(
-    "gputrace.device.time", "counter", "s", (*_WHO, "device"), "Stream time, with each instant of a stream counted once"
+    "gputrace.device.time",
+    "counter",
+    "s",
+    (*_WHO, "device", "device_uuid"),
+    "Stream time, with each instant of a stream counted once",
 )
 BATCH_SIZE = Instrument(
     "gputrace.batch.size", "histogram", "{task}", _WHO, "Size of the batch that each batched task ran in", BATCH_BOUNDS
@@ -131,6 +149,20 @@ TIME_PER_TOKEN = _of_gen_ai(
 DROPPED = Instrument(
     "gputrace.dropped", "counter", "{task}", ("service", "destination"), "Tasks that a destination never got"
 )
+
+_GPU = ("service", "hw_id")
+
+GPU_UTILIZATION = Instrument("hw.gpu.utilization", "gauge", "1", _GPU, "Share of the time in which a kernel ran")
+GPU_MEMORY_USAGE = Instrument("hw.gpu.memory.usage", "gauge", "By", _GPU, "Device memory in use by all processes")
+GPU_MEMORY_LIMIT = Instrument("hw.gpu.memory.limit", "gauge", "By", _GPU, "Size of the device's memory")
+GPU_MEMORY_UTILIZATION = Instrument("hw.gpu.memory.utilization", "gauge", "1", _GPU, "Share of that memory in use")
+GPU_POWER = Instrument("hw.power", "gauge", "W", (*_GPU, "hw_type"), "Power that the device draws")
+GPU_ENERGY = Instrument("hw.energy", "counter", "J", (*_GPU, "hw_type"), "Energy that the device has used")
+GPU_CLOCK = Instrument("gputrace.device.clock", "gauge", "Hz", _GPU, "Clock of the device's multiprocessors")
+GPU_THROTTLED = Instrument(
+    "gputrace.device.throttled", "gauge", "1", (*_GPU, "throttle_reason"), "Share of the last second spent throttled"
+)
+GPU_PROCESSES = Instrument("gputrace.device.processes", "gauge", "{process}", _GPU, "Processes that use the device")
 
 # All those above, in order.
 INSTRUMENTS = {row.name: row for row in list(globals().values()) if isinstance(row, Instrument)}

@@ -8,13 +8,16 @@ Scalar: TypeAlias = str | bool | int | float
 AttributeValue: TypeAlias = Scalar | tuple[Scalar, ...]
 Attributes: TypeAlias = Mapping[str, AttributeValue]
 Kind: TypeAlias = Literal[
-    "task", "batch", "group", "phase", "loss", "hidden", "request", "iteration", "step", "part", "remainder"
-]
+    "task", "batch", "group", "phase", "loss", "hidden", "request", "iteration", "step", "part", "remainder",
+    "device",
+]  # fmt: skip
 Result: TypeAlias = Literal["ok", "failed", "cancelled", "abandoned", "unknown"]
 
 HOST_PHASES = ("queue", "prepare", "exec", "async")
 STREAM_PHASES = ("gpu_wait", "gpu")
 RECORDINGS = ("file:", "ndjson:")  # the destinations that a report reads, which alone are given `hidden` spans
+TAKES_READINGS = (*RECORDINGS, "elasticsearch:")  # those given `device` spans, which would litter a store of traces
+THROTTLE_REASONS = ("power", "heat", "hardware")  # each has a field `throttled_{reason}_ns`
 
 
 class Mark(NamedTuple):
@@ -100,6 +103,18 @@ class Record:
     prefill_tasks: int | None = None  # of an iteration: how many of its tasks were prefilling
     prefill_ns: int | None = None  # and the part of its time that they took
     step_number: int | None = None  # of a step in its loop, from 1
+    utilization_percent: int | None = None  # this and the next eleven are a reading of a whole `device`
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    power_mw: int | None = None
+    power_limit_mw: int | None = None
+    energy_mj: int | None = None  # since the driver was loaded
+    clock_mhz: int | None = None
+    clock_max_mhz: int | None = None
+    throttled_power_ns: int | None = None  # this and the next two are parts of the span
+    throttled_heat_ns: int | None = None
+    throttled_hardware_ns: int | None = None
+    device_processes: int | None = None  # that have a context on it, ours among them
 
     @property
     def name(self) -> str:
