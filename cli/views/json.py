@@ -9,6 +9,7 @@ import click
 from gputrace.analysis.causes import Share
 from gputrace.analysis.critical_path import CriticalPath
 from gputrace.analysis.devices import DeviceDetail
+from gputrace.analysis.failures import FailureRow
 from gputrace.analysis.findings import Finding
 from gputrace.analysis.generation_course import Course
 from gputrace.analysis.generations import GenerationFigures
@@ -80,6 +81,16 @@ def _group(group: Group, by: str | None) -> dict[str, Any]:
         "marks": {name: _figures(figures) for name, figures in group.marks.items()},
         "timings": {name: _figures(figures) for name, figures in group.timings.items()},
         **({} if group.generation is None else _generation(group.generation)),
+    }
+
+
+def _failure(row: FailureRow, by: str | None) -> dict[str, Any]:
+    return {
+        "kind": row.kind,
+        **row.label._asdict(),
+        **({} if by is None else {"by": row.by_value}),
+        **{name: getattr(row, name) for name in ("error_type", "count", "estimated", "never_ran")},
+        "trace_ids": list(row.trace_ids),
     }
 
 
@@ -191,6 +202,7 @@ def report_json(report: Report) -> dict[str, Any]:
         **{name: getattr(report, name) for name in plain},
         "units": [_unit(unit, report.by) for unit in report.units],
         "groups": [_group(group, report.by) for group in report.groups],
+        "failures": [_failure(row, report.by) for row in report.failures],
         "iterations": [_iterations(row) for row in report.iterations],
         "executors": [_executor(use) for use in report.executors],
         "devices": [_device_detail(detail) for detail in report.device_details],

@@ -15,6 +15,7 @@ from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
 from ..reading import open_recording
 from .devices import MOST_RANKS, print_ranks
+from .failures import print_failures
 from .generations import print_generations, print_iterations
 from .rows import group_columns, say_hidden
 from .terminal import Terminal, TextColumn
@@ -79,8 +80,14 @@ def print_overview(terminal: Terminal, report: Report, most_rows: int = MOST_ROW
         terminal.sentence(note, "dim")
     if report.units:
         _print_units(terminal, report, most_rows)
-    if not (groups := heaviest(report.groups, most_rows)):
-        return
+    if groups := heaviest(report.groups, most_rows):
+        _print_groups(terminal, report, groups, about)
+        print_generations(terminal, report, most_rows)
+        print_iterations(terminal, report, most_rows)
+    print_failures(terminal, report, most_rows)
+
+
+def _print_groups(terminal: Terminal, report: Report, groups: Sequence[Group], about: str) -> None:
     latency = _latency_columns(groups, [group.results["failed"] for group in groups])
     shares = [
         TextColumn(phase, [percent(group.share(phase)) for group in groups], over=over)
@@ -93,8 +100,6 @@ def print_overview(terminal: Terminal, report: Report, most_rows: int = MOST_ROW
     terminal.table(group_columns(report, groups), latency, shares)
     if hidden := len(report.groups) - len(groups):
         terminal.sentence(f"... and {hidden:,} more that took less time; `gputrace report --rows N` shows more.", "dim")
-    print_generations(terminal, report, most_rows)
-    print_iterations(terminal, report, most_rows)
 
 
 def print_explanation(terminal: Terminal, report: Report, most_findings: int = _MOST_FINDINGS) -> None:

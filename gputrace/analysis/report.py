@@ -11,6 +11,7 @@ from gputrace.analysis.critical_path import CriticalPath, critical_paths
 from gputrace.analysis.device_findings import with_devices
 from gputrace.analysis.devices import DeviceDetail, device_details
 from gputrace.analysis.explanation import Explanation, Sentence, explain
+from gputrace.analysis.failures import FailureRow, summarise_failures
 from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
 from gputrace.analysis.iterations import IterationRow, summarise_iterations
@@ -42,6 +43,7 @@ class Report:
     by: str | None
     units: tuple[UnitRow, ...]
     groups: tuple[Group, ...]
+    failures: tuple[FailureRow, ...]
     iterations: tuple[IterationRow, ...]
     executors: tuple[ExecutorUse, ...]
     devices: tuple[DeviceUse, ...]
@@ -195,6 +197,7 @@ def analyse(
         by=table.by,
         units=units,
         groups=groups,
+        failures=summarise_failures(causes, selection),
         devices=devices,
         device_details=details,
         ranks=ranks,
