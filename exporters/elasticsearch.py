@@ -12,13 +12,14 @@ from gputrace.schema.record import Record
 from gputrace.settings.table import Settings
 from gputrace.version import FORMAT_VERSION
 
-from .encoding.document import Documents
+from . import index_setup
+from .encoding.document import INDEXED_RESOURCE, Documents
+from .index_setup import TEMPLATE_NAME, TEMPLATE_PATH
 from .transport.endpoint import Endpoint, api_key_header
 from .transport.http import RETRYABLE, Answer, HttpClient, SizeLimit, Unanswered, value_at
 
-TEMPLATE_NAME = "traces-gputrace"
 DATA_STREAM = "traces-gputrace-default"
-TEMPLATE_VERSION = 4  # raised with each change, so that a newer release replaces the template of an older one
+TEMPLATE_VERSION = 5  # raised with each change, so that a newer release replaces the template of an older one
 
 _PRIORITY = 501  # above every template that Elasticsearch and Fleet install
 _KEYWORD = {"type": "keyword", "ignore_above": 1024}
@@ -32,7 +33,8 @@ _FIELDS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("name", "trace_id", "span_id", "parent_span_id", "trace_state", "labels"), _KEYWORD),
     **{attribute.key: _TYPES[attribute.type] for attribute in ATTRIBUTES},
     **dict.fromkeys(("gputrace.total_ns", "gputrace.format_version", "process.pid", "marks.offset_ns"), _LONG),
-    **dict.fromkeys(("service.name", "host.name", "marks.name"), _KEYWORD),
+    **dict.fromkeys((*INDEXED_RESOURCE, "trace.id", "span.id", "marks.name"), _KEYWORD),
+    "process.rank": _LONG,
     **dict.fromkeys(("links.trace_id", "links.span_id", "links.relation"), _KEYWORD),
     **{f"gputrace.{name}": {"type": "text", "index": False} for name in ("causes", "token_gaps", "iteration_periods")},
     "error.message": {"type": "text"},
@@ -42,7 +44,6 @@ _FIELDS: dict[str, dict[str, Any]] = {
 }
 
 _TIMEOUT_S = 30.0
-_TEMPLATE_PATH = f"/_index_template/{TEMPLATE_NAME}"
 _STORED = (200, 201, 409)  # 409: an earlier attempt stored it
 _MISCONFIGURED = (401, 403, 404)  # of an item: the account may not write, or may not create the data stream
 _NO_ERRORS = re.compile(rb'\s*\{[^{\[]{0,200}"errors"\s*:\s*false')
@@ -127,6 +128,9 @@ class ElasticsearchExporter(Exporter[str]):
         headers = {"content-type": kind} if body else {}
         return self._client.request(method, self._endpoint.path + path, body.encode() or None, headers, self.deadline)
 
+    def _put(self, path: str, body: dict[str, Any]) -> Answer:
+        return self._request("PUT", path, json.dumps(body))
+
     def _failure(self, answer: Answer, count: int) -> Outcome:
         return self._client.failure(answer, count, _described(answer.json("error")))
 
@@ -134,12 +138,14 @@ class ElasticsearchExporter(Exporter[str]):
         """Install the template, or return an answer that stops the export: a write without it would spoil the index."""
         if self._template_settled:
             return None
-        answer = self._request("GET", _TEMPLATE_PATH)
+        answer = self._request("GET", TEMPLATE_PATH)
         installed = answer.json("index_templates", 0, "index_template")
         version = value_at(installed, "version")
         # One with no version is the user's own.
         if not answer.retryable and (not installed or (isinstance(version, int) and version < TEMPLATE_VERSION)):
-            answer = self._request("PUT", _TEMPLATE_PATH, json.dumps(index_template()))
+            answer = index_setup.install(self._put, index_template())
+            if installed and answer.ok:
+                index_setup.map_new_fields(self._put, index_template())  # if refused, they wait for a rollover
         if answer.retryable or answer.status in (401, 407):
             return answer
         self._template_settled = True

@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 import click
 
@@ -21,9 +23,9 @@ from ..options import given_settings, setting_flags
 _DEFAULT_DIRECTORY = Path("gputrace-dashboards")
 _GENERATED = ("grafana-prometheus.json", "grafana-elasticsearch.json", "kibana.ndjson", "index-template.json")
 # The exporters' own client, so that URLs, proxies, TLS and secrets are treated as they are in `export`.
-_endpoint, _http, _elasticsearch = (
+_endpoint, _http, _index_setup = (
     importlib.import_module(f"gputrace.exporters.{name}")
-    for name in ("transport.endpoint", "transport.http", "elasticsearch")
+    for name in ("transport.endpoint", "transport.http", "index_setup")
 )
 
 _TIMEOUT_S = 60
@@ -114,6 +116,7 @@ class Installer(ABC):
         if secret and secret.strip():
             endpoint.add_headers({"authorization": self.authorization(secret.strip())}, f"The secret for {self.name}")
         endpoint.trust(ca_file)
+        self._client = _http.HttpClient(endpoint, _TIMEOUT_S)
         self.url = endpoint.origin + endpoint.path
 
     def authorization(self, secret: str) -> str:
@@ -123,27 +126,34 @@ class Installer(ABC):
     def install(self, contents: Mapping[str, bytes]) -> None:
         """Install the files, and print a line for each thing installed."""
 
-    def send(self, method: str, path: str, body: bytes, headers: Mapping[str, str], success: str) -> None:
-        """Make one request. A good answer sets the key `success`; a 200 may be a login page or a partial import."""
-        client = _http.HttpClient(self._endpoint, _TIMEOUT_S)
+    def request(self, method: str, path: str, body: bytes, headers: Mapping[str, str] = _JSON) -> Any:
         try:
-            answer = client.request(method, self._endpoint.path + path, body, headers, math.inf)
+            return self._client.request(method, self._endpoint.path + path, body, headers, math.inf)
         except _http.Unanswered as error:
             raise Refused(str(error)) from None
         finally:
-            client.close()
+            self._client.close()
+
+    def check(self, answer: Any, success: str) -> None:
+        """Raise `Refused` unless the answer sets the key `success`. A 200 may be a login page or a partial import."""
         detail = answer.json("message") or answer.json("errors") or answer.json("error") or ""
         if not answer.ok:
-            raise Refused(client.failure(answer, 1, str(detail)).reason)
+            raise Refused(self._client.failure(answer, 1, str(detail)).reason)
         if not answer.json(success):
             raise Refused(self._endpoint.safe(str(detail)) or f"its answer is not that of {self.name}")
 
 
 class Elasticsearch(Installer):
     def install(self, contents: Mapping[str, bytes]) -> None:
-        name = _elasticsearch.TEMPLATE_NAME
-        self.send("PUT", f"/_index_template/{name}", contents["index-template.json"], _JSON, "acknowledged")
-        click.echo(f"Installed the index template {name} at {self.url}")
+        def put(path: str, body: object) -> Any:
+            return self.request("PUT", path, json.dumps(body).encode())
+
+        template = json.loads(contents["index-template.json"])
+        self.check(_index_setup.install(put, template), "acknowledged")
+        click.echo(f"Installed the index template {_index_setup.TEMPLATE_NAME} at {self.url}")
+        answer = _index_setup.map_new_fields(put, template)
+        if not answer.ok and answer.status != 404:  # which means that there is no data stream yet
+            click.echo(f"Existing data streams gain its fields at their next rollover (HTTP {answer.status}).")
 
 
 class Kibana(Installer):
@@ -153,8 +163,15 @@ class Kibana(Installer):
         body = f"--{boundary}\r\n{part}\r\nContent-Type: application/octet-stream\r\n\r\n".encode()
         body += contents["kibana.ndjson"] + f"\r\n--{boundary}--\r\n".encode()
         headers = {"content-type": f"multipart/form-data; boundary={boundary}", "kbn-xsrf": "true"}
-        self.send("POST", "/api/saved_objects/_import?overwrite=true", body, headers, "success")
-        click.echo(f"Installed {self.url}/app/dashboards#/view/gputrace")
+        answer = self.request("POST", "/api/saved_objects/_import?overwrite=true", body, headers)
+        self.check(answer, "success")
+        # An id that another space has is replaced by a new one.
+        results = [each for each in answer.json("successResults") or () if isinstance(each, dict)]
+        new_ids = {each.get("id"): each.get("destinationId") for each in results}
+        for saved in map(json.loads, contents["kibana.ndjson"].splitlines()):
+            if saved["type"] == "dashboard":
+                given_id = quote(str(new_ids.get(saved["id"]) or saved["id"]), safe="")
+                click.echo(f"Installed {self.url}/app/dashboards#/view/{given_id}")
 
 
 class Grafana(Installer):
@@ -165,5 +182,5 @@ class Grafana(Installer):
         for name in ("grafana-prometheus.json", "grafana-elasticsearch.json"):
             dashboard = json.loads(contents[name])
             body = json.dumps({"dashboard": dashboard, "overwrite": True, "message": "gputrace dashboards"})
-            self.send("POST", "/api/dashboards/db", body.encode(), _JSON, "uid")
+            self.check(self.request("POST", "/api/dashboards/db", body.encode()), "uid")
             click.echo(f"Installed {self.url}/d/{dashboard['uid']}")

@@ -1,17 +1,21 @@
 """A span as one JSON object on one line of ASCII: the document of `ndjson:` and Elasticsearch."""
 
+import functools
 import json
 import time
 from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
-from gputrace.schema.attributes import BY_KEY
+from gputrace.schema.attributes import BY_KEY, RANK_KEY
 from gputrace.schema.record import Attributes, Record, Scalar
 from gputrace.version import FORMAT_VERSION
 
 from .span_parts import own_texts, phases_in_hex, user_key
 from .templates import ByResource, Memo, Templates, label_attributes, measures_encoder
+
+# The parts of the resource that a document repeats as text fields, so that they can be indexed.
+INDEXED_RESOURCE = ("service.name", "service.version", "host.name", "k8s.pod.name", "k8s.namespace.name")
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 _with_measures = measures_encoder(lambda row: f',"{row.field}":%s')
@@ -43,11 +47,14 @@ def _label_members(record: Record, name: str = "") -> str:
 
 
 def _resource_members(resource: Attributes) -> str:
-    members: dict[str, Any] = {
-        group: {"name": str(resource[f"{group}.name"])} for group in ("service", "host") if f"{group}.name" in resource
-    }
-    if type(pid := resource.get("process.pid")) is int:
-        members["process"] = {"pid": pid}
+    fields: dict[str, object] = {key: str(resource[key]) for key in INDEXED_RESOURCE if key in resource}
+    for path, key in (("process.pid", "process.pid"), ("process.rank", RANK_KEY)):
+        if type(resource.get(key)) is int:
+            fields[path] = resource[key]
+    members: dict[str, Any] = {}
+    for path, value in fields.items():
+        *groups, name = path.split(".")
+        functools.reduce(lambda node, group: node.setdefault(group, {}), groups, members)[name] = value
     return _members(members | {"resource": dict(resource)})
 
 
@@ -111,5 +118,5 @@ class Documents:
         return (
             f'{action}{{"@timestamp":"{self._seconds[second]}.{fraction:09}Z","trace_id":"{record.trace_id}",'
             f'"span_id":"{span_id}"{labels},"total_ns":{end_ns - start_ns}}}{self._resources.of(record.resource)}'
-            f"{rest}}}\n"
+            f'{rest},"trace":{{"id":"{record.trace_id}"}},"span":{{"id":"{span_id}"}}}}\n'
         )

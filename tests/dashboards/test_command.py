@@ -40,9 +40,10 @@ def test_a_file_of_the_users_own_is_replaced_only_by_force(cli, tmp_path):
 
 
 def test_it_installs_into_all_three_with_their_credentials(cli, tmp_path):
+    moved = {"type": "dashboard", "id": "gputrace", "destinationId": "in-this-space"}
     with (
         stub(in_json({"status": "success", "uid": "x"})) as grafana,
-        stub(in_json({"success": True})) as kibana,
+        stub(in_json({"success": True, "successResults": [moved]})) as kibana,
         stub(in_json({"acknowledged": True})) as elasticsearch,
     ):
         done = cli(
@@ -65,9 +66,13 @@ def test_it_installs_into_all_three_with_their_credentials(cli, tmp_path):
     [part] = form.get_payload()
     assert part.get_filename().endswith(".ndjson")
     assert part.get_payload(decode=True) == (GENERATED / "kibana.ndjson").read_bytes()
-    [put] = elasticsearch.requests
+    put, mapping = elasticsearch.requests
     assert (put.method, put.path) == ("PUT", "/_index_template/traces-gputrace")
-    assert put.body == (GENERATED / "index-template.json").read_bytes()
+    mappings = json.loads((GENERATED / "index-template.json").read_text())["template"]["mappings"]
+    assert json.loads(put.body)["template"] == {"mappings": mappings, "lifecycle": {}}
+    assert json.loads(put.body)["composed_of"] == json.loads(put.body)["ignore_missing_component_templates"]
+    assert mapping.path == "/traces-gputrace-*/_mapping"
+    assert f"{kibana.url}/s/team/app/dashboards#/view/in-this-space\n" in done.stdout
     assert f"{grafana.url}/grafana/d/gputrace-prometheus" in done.stdout
     assert "secret" not in done.stdout + done.stderr
     assert not list(tmp_path.iterdir())

@@ -108,6 +108,7 @@ def check_document(document, record):
     assert f"{datetime.fromisoformat(second + 'Z').timestamp():.0f}{fraction}" == f"{record.start_ns:010}"
     assert document.get("attributes", {}) == json.loads(json.dumps(users_attributes(record)))
     assert document["service"]["name"] == record.resource["service.name"]
+    assert (document["trace"], document["span"]) == ({"id": record.trace_id}, {"id": record.span_id})
     assert document.get("parent_span_id") == record.parent_span_id
     assert document.get("thread", {}).get("id") == record.thread_id
     assert document.get("error", {}).get("stack_trace") == record.error_stack

@@ -4,6 +4,7 @@ import pytest
 import urllib3
 
 import gputrace
+from gputrace.exporters.elasticsearch import index_template
 
 from support import servers
 from support.delivering import counts, run_tasks
@@ -129,3 +130,27 @@ def test_tasks_that_opensearch_refuses_for_now_arrive_later(opensearch_url, serv
     finally:
         servers.call("PUT", f"{opensearch_url}/{STREAM}/_settings", {block: None})
     assert gputrace.flush(120) and len(search(opensearch_url, service)) == 6
+
+
+def test_a_data_stream_of_an_earlier_release_takes_documents_and_gains_their_fields(
+    opensearch_url, service, monkeypatch
+):
+    if servers.given("ELASTICSEARCH") or servers.given("OPENSEARCH"):
+        pytest.skip("it would replace a template that may be the user's own")
+    earlier = index_template() | {"version": 1}
+    for group in ("k8s", "trace", "span"):
+        del earlier["template"]["mappings"]["properties"][group]
+    urllib3.request("DELETE", f"{opensearch_url}/_data_stream/{STREAM}")
+    servers.call("PUT", f"{opensearch_url}/_index_template/traces-gputrace", earlier)
+    servers.call("PUT", f"{opensearch_url}/_data_stream/{STREAM}")
+    custom = {"template": {"settings": {"number_of_replicas": 0}}}
+    servers.call("PUT", f"{opensearch_url}/_component_template/traces-gputrace@custom", custom)
+
+    monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "k8s.pod.name=api-0,service.version=2.1")
+    gputrace.configure(export=f"elasticsearch:{opensearch_url}")
+    run_tasks(1)
+    assert gputrace.flush(120)
+    (found,) = search(opensearch_url, service, {"k8s.pod.name": "api-0"}, {"service.version": "2.1"})
+    assert search(opensearch_url, service, {"trace.id": found["trace_id"]}, {"span.id": found["span_id"]}) == [found]
+    next_index = servers.call("POST", f"{opensearch_url}/_index_template/_simulate/traces-gputrace")
+    assert next_index["template"]["settings"]["index"]["number_of_replicas"] == "0"
