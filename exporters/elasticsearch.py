@@ -38,7 +38,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("links.trace_id", "links.span_id", "links.relation"), _KEYWORD),
     **{f"gputrace.{name}": {"type": "text", "index": False} for name in ("causes", "token_gaps", "iteration_periods")},
     "error.message": {"type": "text"},
-    "error.stack_trace": {"type": "text", "index": False},
+    **{name: {"type": "text", "index": False} for name in ("error.stack_trace", "gputrace.open_stack")},
     "resource": _STORED_ONLY,
     "attributes": _STORED_ONLY,
 }

@@ -97,7 +97,15 @@ class Documents:
             labels = _with_measures(labels, r)
             if r.action_id is not None:
                 labels += f',"action_id":{quoted(r.action_id)}'
-            if r.causes or r.cause_kind or r.cause_name or r.cause_where or r.token_gaps or r.iteration_periods:
+            if (
+                r.causes
+                or r.cause_kind
+                or r.cause_name
+                or r.cause_where
+                or r.token_gaps
+                or r.iteration_periods
+                or r.open_kind
+            ):
                 for field, own_text in own_texts(r):
                     labels += f',"{field}":{quoted(own_text)}'
             rest = f',"parent_span_id":"{r.parent_span_id}"' if r.parent_span_id else ""

@@ -122,7 +122,15 @@ class JsonSpans:
             own = _with_measures("", r)
             if r.action_id is not None:
                 own += f',{{"key":"gputrace.action_id","value":{{"stringValue":{quoted(r.action_id)}}}}}'
-            if r.causes or r.cause_kind or r.cause_name or r.cause_where or r.token_gaps or r.iteration_periods:
+            if (
+                r.causes
+                or r.cause_kind
+                or r.cause_name
+                or r.cause_where
+                or r.token_gaps
+                or r.iteration_periods
+                or r.open_kind
+            ):
                 for field, own_text in own_texts(r):
                     own += f',{{"key":"gputrace.{field}","value":{{"stringValue":{quoted(own_text)}}}}}'
             if r.attributes:

@@ -118,7 +118,15 @@ class ProtobufSpans:
             own = _with_measures(_times(0x39, r.start_ns, 0x41, r.end_ns), r)
             if r.action_id is not None:
                 own += _attribute(_SPAN_ATTRIBUTE, "gputrace.action_id", r.action_id)
-            if r.causes or r.cause_kind or r.cause_name or r.cause_where or r.token_gaps or r.iteration_periods:
+            if (
+                r.causes
+                or r.cause_kind
+                or r.cause_name
+                or r.cause_where
+                or r.token_gaps
+                or r.iteration_periods
+                or r.open_kind
+            ):
                 for field, own_text in own_texts(r):
                     own += _attribute(_SPAN_ATTRIBUTE, f"gputrace.{field}", own_text)
             if r.attributes:

@@ -2,7 +2,7 @@
 
 from binascii import unhexlify
 
-from gputrace.schema.attributes import BY_FIELD, BY_KEY
+from gputrace.schema.attributes import BY_FIELD, BY_KEY, OPEN_TEXTS
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Attributes, Record
 
 _MASKS = {name: 0x9E3779B97F4A7C15 * at % 2**64 for at, name in enumerate(HOST_PHASES + STREAM_PHASES, 1)}
@@ -66,5 +66,5 @@ def phase_attributes(task: Record) -> Attributes:
 
 def own_texts(record: Record) -> list[tuple[str, str]]:
     """The fields and values of the texts that differ from record to record, beside its `action_id`."""
-    fields = ("causes", "cause_kind", "cause_name", "cause_where", "token_gaps", "iteration_periods")
+    fields = ("causes", "cause_kind", "cause_name", "cause_where", "token_gaps", "iteration_periods", *OPEN_TEXTS)
     return [(field, text) for field in fields if (text := getattr(record, field)) is not None]

@@ -128,6 +128,10 @@ class Slicer:
         if record.kind == "loss":
             fields = _fields("loss", f"{record.dropped} tasks lost") + _arguments(record)
             drawing.slices.append(self._span(Track(process, "loss", ""), record, fields))
+        elif record.kind == "open":
+            if record.stuck_on:
+                fields = _fields("open", f"{record.name} (stuck)") + _arguments(record)
+                drawing.slices.append(self._span(Track(process, "span", "Stuck work"), record, fields))
         elif record.kind in ("group", "request", "step", "remainder"):
             name = f"{record.name} ({record.kind})"
             fields = _fields(record.kind, name) + _arguments(record)

@@ -6,13 +6,13 @@ from dataclasses import fields
 from typing import Any
 
 from gputrace.readers.recording import Recording
-from gputrace.schema.attributes import BY_FIELD, READING_FIELDS
+from gputrace.schema.attributes import BY_FIELD, OPEN_TEXTS, READING_FIELDS
 from gputrace.schema.record import Record
 
 _PANDAS_TYPES = {int: "Int64", float: "float64", bool: "boolean"}  # the nullable ones keep nanoseconds exact
 _NOT_COLUMNS = (
     *("kind", "dropped", "resource", "attributes", "marks", "links", "trace_state", "random_trace_id"),
-    *READING_FIELDS,
+    *(*READING_FIELDS, *OPEN_TEXTS, "open_count"),
 )
 
 

@@ -22,6 +22,7 @@ def _ours(kind: type[str] | type[int] | type[float] | type[bool], *fields: str) 
     return tuple(Attribute(field, f"gputrace.{field}", kind) for field in fields)
 
 
+OPEN_TEXTS = ("open_kind", "open_phase", "open_where", "open_stack", "stuck_on")  # those of an `open` span
 # The fields that only a `device` span has.
 READING_FIELDS = (
     *("utilization_percent", "memory_used_bytes", "memory_total_bytes", "power_mw", "power_limit_mw", "energy_mj"),
@@ -39,7 +40,8 @@ ATTRIBUTES = (
     *_ours(int, "cause_ns", "iterations", "output_tokens", "first_token_ns", "token_gap_max_ns"),
     *_ours(str, "token_gaps", "iteration_periods"),
     *_ours(int, "prefill_tasks", "prefill_ns", "step_number"),
-    *_ours(int, *READING_FIELDS),
+    *_ours(int, *READING_FIELDS, "open_count"),
+    *_ours(str, *OPEN_TEXTS),
     Attribute("thread_id", "thread.id", int),
     Attribute("function", "code.function.name", str),
     Attribute("error_type", "error.type", str),

@@ -96,6 +96,7 @@ PHASE_DURATION = Instrument(
     DURATION_BOUNDS_NS,
 )
 QUEUE_DEPTH = Instrument("gputrace.queue.depth", "gauge", "{task}", _WHO, "Tasks that are waiting in a queue")
+STUCK = Instrument("gputrace.stuck.tasks", "gauge", "{task}", _WHO, "Tasks and units that make no progress")
 EXECUTOR_BUSY = Instrument("gputrace.executor.busy", "counter", "s", _WHO, "Time that tasks kept executors busy")
 DEVICE_TIME = Instrument(
     "gputrace.device.time",

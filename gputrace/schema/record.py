@@ -9,7 +9,7 @@ AttributeValue: TypeAlias = Scalar | tuple[Scalar, ...]
 Attributes: TypeAlias = Mapping[str, AttributeValue]
 Kind: TypeAlias = Literal[
     "task", "batch", "group", "phase", "loss", "hidden", "request", "iteration", "step", "part", "remainder",
-    "device",
+    "device", "open",
 ]  # fmt: skip
 Result: TypeAlias = Literal["ok", "failed", "cancelled", "abandoned", "unknown"]
 
@@ -115,6 +115,12 @@ class Record:
     throttled_heat_ns: int | None = None
     throttled_hardware_ns: int | None = None
     device_processes: int | None = None  # that have a context on it, ours among them
+    open_kind: str | None = None  # this and the next five are of work that is still `open`; see `schema.open_work`
+    open_phase: str | None = None
+    open_count: int | None = None
+    open_where: str | None = None
+    open_stack: str | None = None
+    stuck_on: str | None = None  # `host` or `device`; None for work that only waits behind stuck work
 
     @property
     def name(self) -> str:

@@ -14,7 +14,13 @@ from support.paths import ROOT
 
 GENERATED = ROOT / "dashboards/generated"
 WITHOUT_A_PANEL = ("gen_ai.", "gputrace.output.tokens", "gputrace.token.gap", "gputrace.iteration.", "gputrace.step.")
-WITHOUT_A_PANEL += ("hw.", "gputrace.device.clock", "gputrace.device.throttled", "gputrace.device.processes")
+WITHOUT_A_PANEL += (
+    "gputrace.stuck.",
+    "hw.",
+    "gputrace.device.clock",
+    "gputrace.device.throttled",
+    "gputrace.device.processes",
+)
 
 
 def test_the_index_template_is_the_exporters():

@@ -109,4 +109,18 @@ ADDITIONS = [
         device_processes=2,
         **_COMMON,
     ),
+    Record(
+        "d5" * 16,
+        "d6" * 8,
+        parent_span_id="d7" * 8,
+        kind="open",
+        model="loader",
+        open_kind="task",
+        open_phase="exec",
+        open_count=2,
+        open_where="app.py:7 in load",
+        open_stack="/srv/app.py:7 in load\n/srv/app.py:12 in <module>",
+        stuck_on="host",
+        **_COMMON,
+    ),
 ]
