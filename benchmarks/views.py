@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from gputrace.analysis.report import analyse
 from gputrace.analysis.table.builder import build_table
-from gputrace.cli.views.html.page import write_html
+from gputrace.cli.views.html.page import render_html
 from gputrace.exporters.perfetto.exporter import PerfettoExporter
 from gputrace.settings import Settings
 
@@ -36,7 +36,7 @@ def main() -> None:
 
         table = build_table(gpu_server(tasks))
         report, start = analyse(table), time.process_time()
-        write_html(path, report, table)
+        path.write_bytes(render_html(report))
         page_mb = path.stat().st_size / 1e6
         print(f"HTML: {page_mb:.2f} MB, {time.process_time() - start:.1f} s of CPU after the analysis")
     if page_mb >= MOST_PAGE_MB or peak_mb >= MOST_EXPORT_MB:

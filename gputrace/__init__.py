@@ -20,12 +20,15 @@ if _typing.TYPE_CHECKING:
     from gputrace import flow as flow
     from gputrace import testing as testing
     from gputrace.analysis.loading import load
+    from gputrace.cli.notebook import report  # type: ignore[import-not-found, unused-ignore]  # noqa: TID251
 else:
 
     def __getattr__(name):
         """Import on first use what a traced program does not need."""
         if name == "load":
             return _importlib.import_module("gputrace.analysis.loading").load
+        if name == "report":
+            return _importlib.import_module("gputrace.cli.notebook").report
         if name in ("flow", "testing"):
             return _importlib.import_module(f"gputrace.{name}")
         raise AttributeError(f"module 'gputrace' has no attribute {name!r}")
@@ -46,6 +49,7 @@ __all__ = [
     "iteration",
     "load",
     "phases",
+    "report",
     "shutdown",
     "stats",
     "step",

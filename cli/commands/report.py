@@ -16,12 +16,10 @@ from gputrace.readers.context import ReadOptions
 from gputrace.readers.recording import Recording
 
 from ..reading import filter_flags, open_recording, read_flags
-from ..views.details import print_details
-from ..views.devices import print_job_profile
 from ..views.json import print_json, report_json, requests_json
-from ..views.report import MOST_ROWS, as_argument, print_explanation, print_overview, usual_rows
+from ..views.report import MOST_ROWS, as_argument, print_report
 from ..views.terminal import Terminal
-from ..views.waterfall import print_slowest, print_waterfall
+from ..views.waterfall import print_waterfall
 
 _MOST_SPANS, _MOST_SPANS_IN_JSON = 50, 10_000
 
@@ -71,9 +69,10 @@ def command(
     report = analyse(table, selection, skipped=recording.skipped, notes=recording.notes)
     requests = slowest_requests(report.causes, report.leading_rows, slowest) if slowest else []
     if html:
-        from ..views.html.page import write_html
+        from ..views.html.page import render_html
 
-        write_html(html, report, table)
+        html.parent.mkdir(parents=True, exist_ok=True)
+        html.write_bytes(render_html(report))
     if as_json:
         result = report_json(report)
         if slowest:
@@ -82,18 +81,12 @@ def command(
             result["trace"] = requests_json(waterfall(report.causes, trace, rows or _MOST_SPANS_IN_JSON).spans)
         print_json(result)
     else:
-        if report.is_job and report.is_profile and not (rows or by or selection.models or selection.actions):
-            print_job_profile(terminal, report)
-        else:
-            print_overview(terminal, report, rows or usual_rows(report))
-        print_details(terminal, report, rows or usual_rows(report))
-        print_slowest(terminal, requests)
-        print_explanation(terminal, report, rows or usual_rows(report))
+        print_report(terminal, report, rows, requests, whole=not (by or selection.models or selection.actions))
         if trace is not None:
             terminal.line()
             print_waterfall(terminal, waterfall(report.causes, trace, rows or _MOST_SPANS))
         elif requests and not html and "-" not in paths:
-            terminal.next_step("gputrace", "report", *map(as_argument, paths), "--trace-id", requests[0].trace_id)
+            terminal.next_step("gputrace", "report", *map(as_argument, paths), "--trace-id", requests[0].lookup_id)
         elif len(report.leading_rows) and not html and not {"-", "--"} & set(sys.argv):
             terminal.next_step("gputrace", *sys.argv[1:], "--slowest", "10")  # with the same filters
     if html:

@@ -122,8 +122,8 @@ def _print_path(terminal: Terminal, path: CriticalPath) -> None:
     rows = [(f"{label}{f' x{n:,}' if n > 1 else ''}", times[label]) for label, n in repeats.items() if label in longest]
     if len(times) > len(longest):
         rows.append((counted(len(times) - len(longest), "other step"), times.total() - sum(longest.values())))
-    if (between := path.total_ns - times.total()) > 0:
-        rows.append(("outside any step", between))
+    if path.outside_ns:
+        rows.append(("outside any step", path.outside_ns))
     steps = TextColumn("step" if path.linked else "step (order inferred)", [name for name, _ in rows], left=True)
     terminal.table([steps], _share_columns([(time, time / max(1, path.total_ns)) for _, time in rows]))
     terminal.line(f"trace {path.trace_id}", "dim")

@@ -151,6 +151,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
 def _critical_path(path: CriticalPath) -> dict[str, Any]:
     steps = [{**step.label._asdict(), "critical_ns": step.critical_ns} for step in path.steps]
     slowest = {"trace_id": path.trace_id, "total_ns": path.total_ns, "linked": path.linked, "steps": steps}
+    slowest["outside_ns"] = path.outside_ns
     return {**path.label._asdict(), "count": path.count, "total_ns": _figures(path.total), "slowest": slowest}
 
 

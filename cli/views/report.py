@@ -1,4 +1,4 @@
-"""The report's first screen in the terminal: the tables of units and models, and the explanation."""
+"""The report in the terminal, and its first screen: the tables of units and models, and the explanation."""
 
 import os
 from collections import Counter
@@ -8,17 +8,20 @@ from pathlib import Path
 from gputrace.analysis.cause_words import cause_cell
 from gputrace.analysis.groups import Group
 from gputrace.analysis.report import Report, analyse, heaviest, heaviest_units
+from gputrace.analysis.requests import SpanDetail
 from gputrace.analysis.table.builder import build_table
 from gputrace.analysis.units import UnitRow
 from gputrace.analysis.wording import counted, duration, percent
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
 from ..reading import open_recording
-from .devices import MOST_RANKS, print_ranks
+from .details import print_details
+from .devices import MOST_RANKS, print_job_profile, print_ranks
 from .failures import print_failures
 from .generations import print_generations, print_iterations
 from .rows import group_columns, say_hidden
 from .terminal import Terminal, TextColumn
+from .waterfall import print_slowest
 
 MOST_ROWS = 20
 _MOST_FINDINGS = 5
@@ -104,14 +107,31 @@ def _print_groups(terminal: Terminal, report: Report, groups: Sequence[Group], a
 
 def print_explanation(terminal: Terminal, report: Report, most_findings: int = _MOST_FINDINGS) -> None:
     terminal.line()
-    for finding in report.findings[:most_findings]:
+    shown = [finding for at, finding in enumerate(report.findings) if at < most_findings or finding.is_advised]
+    for finding in shown:
         terminal.sentence(finding.text)
-    if len(report.findings) > most_findings:
-        terminal.sentence(f"... and {counted(len(report.findings) - most_findings, 'more finding')}.", "dim")
+        if finding.is_advised and report.advice:
+            terminal.sentence(f"Try: {report.advice}", "bold")
+    if more := len(report.findings) - len(shown):
+        terminal.sentence(f"... and {counted(more, 'more finding')}.", "dim")
     for sentence in report.sentences:
         terminal.sentence(sentence.text)
-    if report.advice:
+    if report.advice and not any(finding.is_advised for finding in shown):
         terminal.sentence(f"Try: {report.advice}", "bold")
+
+
+def print_report(
+    terminal: Terminal, report: Report, rows: int | None = None, slowest: Sequence[SpanDetail] = (), whole: bool = True
+) -> None:
+    """Print all of a report. `whole` says that no label was asked for, so that a job's profile may be brief."""
+    most = rows or usual_rows(report)
+    if report.is_job and report.is_profile and whole and not rows:
+        print_job_profile(terminal, report)
+    else:
+        print_overview(terminal, report, most)
+    print_details(terminal, report, most)
+    print_slowest(terminal, slowest)
+    print_explanation(terminal, report, most)
 
 
 def as_argument(path: str | os.PathLike[str]) -> str:

@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TextIO
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console, ConsoleOptions
@@ -70,14 +71,14 @@ def _width(columns: Sequence[TextColumn]) -> int:
 
 
 class Terminal:
-    """Standard output or error, with its width, encoding and colour."""
+    """Standard output, standard error or a file, with its width, encoding and colour."""
 
-    def __init__(self, *, stderr: bool = False) -> None:
-        stream = sys.stderr if stderr else sys.stdout
-        self._console = Console(file=stream, highlight=False, soft_wrap=True)
+    def __init__(self, *, stderr: bool = False, file: TextIO | None = None) -> None:
+        stream = file or (sys.stderr if stderr else sys.stdout)
+        self._console = Console(file=stream, highlight=False, soft_wrap=True, force_jupyter=False)
         sized = stream.isatty() or os.environ.get("COLUMNS", "").isdigit()
         self.width = max(_NARROWEST, self._console.width) if sized else _PIPE_WIDTH
-        self._plain = bool(os.environ.get("NO_COLOR"))
+        self._plain = bool(os.environ.get("NO_COLOR") or file)
 
     def safe(self, text: str) -> str:
         """The text as it will be printed, so that it can be measured."""

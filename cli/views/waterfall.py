@@ -66,8 +66,9 @@ def print_slowest(terminal: Terminal, requests: Sequence[SpanDetail]) -> None:
         TextColumn("action id", [shorten(request.action_id or "-") for request in requests], left=True),
         TextColumn("result", ["-" if r.result in ("ok", "unknown") else r.result for r in requests], left=True),
     ]
+    ids = " or ".join(dict.fromkeys("trace" if r.lookup_id == r.trace_id else "span" for r in requests))
     terminal.table(
-        [TextColumn("trace id", [request.trace_id for request in requests])],
+        [TextColumn(f"{ids} id", [request.lookup_id for request in requests])],
         [
             TextColumn(" or ".join(kinds), [str(request.label) for request in requests], left=True),
             TextColumn("total", [duration(request.total_ns) for request in requests]),

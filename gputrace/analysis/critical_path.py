@@ -32,6 +32,11 @@ class CriticalPath:
     steps: tuple[PathStep, ...]
     linked: bool  # the order comes from `after=`; otherwise from the times alone
 
+    @property
+    def outside_ns(self) -> int:
+        """The time before, between and after the steps."""
+        return max(0, self.total_ns - sum(step.critical_ns for step in self.steps))
+
 
 def steps_of(table: Table, group: int) -> tuple[tuple[PathStep, ...], bool]:
     """A group's critical path: from the child that ended last, back each time to the predecessor that ended last."""

@@ -25,6 +25,7 @@ class _Verdict(NamedTuple):
     text: str  # follows the device's name
     advice: str | None
     lost: float  # the share of the time
+    lost_ns: float = 0
 
 
 def _idle(device: DeviceDetail) -> Iterator[_Verdict]:
@@ -96,7 +97,8 @@ def _verdicts(devices: Sequence[DeviceDetail]) -> list[_Verdict]:
     for alike in by_kind.values():
         verdict, device = max(alike, key=lambda each: each[0].lost)
         more = f" It is the worst of {len(alike):,} such devices." * (len(alike) > 1)
-        found.append(verdict._replace(text=f"{_device_name(device, len(devices) == 1)} {verdict.text}{more}"))
+        text = f"{_device_name(device, len(devices) == 1)} {verdict.text}{more}"
+        found.append(verdict._replace(text=text, lost_ns=verdict.lost * device.span_ns))
     return sorted(found, key=lambda verdict: verdict.lost)
 
 
@@ -142,7 +144,9 @@ def with_devices(
     if straggler:
         # All else that could be said mixes the late rank's figures with those of its victims.
         text, advice = _about_straggler(straggler, table.weighted)
-        return Explanation((), advice, (Finding("straggler", text, straggler.rank),))
+        return Explanation(
+            (), advice, (Finding("straggler", text, straggler.late_ns, straggler.rank, is_advised=True),)
+        )
     if table.dropped:  # work that was lost would look like idle time
         return explanation
     if not (verdicts := _verdicts(devices)):
@@ -151,11 +155,11 @@ def with_devices(
             return replace(explanation, sentences=(Sentence(_CALM_KERNELS),))
         return explanation
     sentences = tuple(each for each in explanation.sentences if each.text != CALM)
-    findings = [Finding(verdict.kind, verdict.text) for verdict in verdicts]
+    findings = [Finding(verdict.kind, verdict.text, verdict.lost_ns) for verdict in verdicts]
     advice = explanation.advice
     if not advice and (own := verdicts[-1].advice):
         if sentences:  # `Try:` would seem to follow from the last of them
             findings[-1] = replace(findings[-1], text=f"{findings[-1].text} {own[0].upper()}{own[1:]}")
         else:
-            advice = own
+            advice, findings[-1] = own, replace(findings[-1], is_advised=True)
     return Explanation(sentences, advice, (*explanation.findings, *findings))

@@ -9,6 +9,7 @@ import numpy as np
 
 from gputrace.analysis.blame import Blame
 from gputrace.analysis.causes import Causes, Share
+from gputrace.analysis.refusals import admitted
 from gputrace.analysis.sentences import FEWEST_FOR_A_TAIL
 from gputrace.analysis.statistics import Estimate, estimate, log_ns
 from gputrace.analysis.steps import after_first
@@ -152,7 +153,8 @@ def profile(
     rows = rows[table.weight[rows] > 0]
     profiles = _unit_profiles(table, unit_gates, selection) if (table.kind >= GROUP).any() else []
     for label, value, own in split_groups(table, rows[np.argsort(table.start_ns[rows], kind="stable")]):
-        estimates = {metric: found for metric in metrics if (found := _estimate(table, own, metric))}
+        timed = admitted(table, own)
+        estimates = {metric: found for metric in metrics if (found := _estimate(table, timed, metric))}
         failed = own[table.result[own] == RESULTS.index("failed")]
         counts = round(float(table.weight[own].sum())), round(float(table.weight[failed].sum()))
         profiles.append(Profile(label, value, *counts, estimates))

@@ -34,7 +34,7 @@ _WAITS = (*_HOST_WAITS, "prefill", "queue", "batching")
 
 class Sentence(NamedTuple):
     text: str
-    task: int | None = None  # the row of the slowest task that it is about
+    task: int | None = None  # the row of the slowest task or unit that it is about
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,7 +232,7 @@ def explain(
     sentences = [*of_loops, *_start_up_sentences(table, units)] + [
         Sentence(tail_sentence(table, each.row), int(each.row.tail.rows[0]))
         if isinstance(each.row, Group)
-        else _unit_sentence(each)
+        else _unit_sentence(each)._replace(task=int(each.row.tail.rows[0]))
         for each in said
     ]
     advice = said[-1].advice if said else None

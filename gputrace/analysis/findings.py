@@ -27,7 +27,9 @@ _BLOCKING_NS = 50_000_000  # a shorter exec may only have lost the CPU
 class Finding:
     kind: str
     text: str
+    cost_ns: float  # the time that tasks, or a worker or device, lost to it
     rank: int | None = None  # of a straggler
+    is_advised: bool = False  # the report's advice is on this
 
 
 def _saturated(blame: Blame, rows: Ints, period: tuple[int, int]) -> Iterator[Finding]:
@@ -51,7 +53,8 @@ def _saturated(blame: Blame, rows: Ints, period: tuple[int, int]) -> Iterator[Fi
             workers = int(open_at(existed, existed, end).max())
             who = f"its {workers:,} workers were" if workers > 1 else "it was"
             text = f"{who} busy {percent(busy)} of the time, and tasks queued {duration(queued)} on average"
-            yield Finding("saturated_executor", f"{place.name} is saturated: {text}. Add workers, or shed load.")
+            text = f"{place.name} is saturated: {text}. Add workers, or shed load."
+            yield Finding("saturated_executor", text, queued * len(at))
 
 
 def _idle_streams(table: Table, rows: Ints, period: tuple[int, int]) -> Iterator[Finding]:
@@ -75,6 +78,7 @@ def _idle_streams(table: Table, rows: Ints, period: tuple[int, int]) -> Iterator
                 "idle_stream",
                 f"{table.streams[code]} was idle, as far as it is traced, for {percent(share)} of the time while tasks "
                 "for it were queued. What holds them back is not this stream's own work.",
+                share * (period[1] - period[0]),
             )
 
 
@@ -108,7 +112,7 @@ def _slow_first_call(table: Table, group: Group, rows: Ints, work: Ints, sizes: 
         return
     if slow and sizes[first] <= 2 * np.median(sizes):
         text = f"The first call of {group.name} took {duration(int(work[first]))}, against {duration(usual)} later."
-        yield Finding("slow_first_call", f"{text} Warm it up before it takes traffic.")
+        yield Finding("slow_first_call", f"{text} Warm it up before it takes traffic.", float(work[first]) - usual)
 
 
 def _large_sizes(group: Group, work: Ints, sizes: Ints) -> Iterator[Finding]:
@@ -125,6 +129,7 @@ def _large_sizes(group: Group, work: Ints, sizes: Ints) -> Iterator[Finding]:
             f"The slow execs of {group.name} are the large ones: {duration(float(np.median(work[slow])))} at size "
             f"{np.median(sizes[slow]):,.0f}, against {duration(usual)} at the usual {usual_size:,.0f}. "
             "Split them, or cap the size.",
+            float((work[slow] - usual).sum()),
         )
 
 
@@ -137,13 +142,15 @@ def _head_of_line(table: Table, group: Group, rows: Ints, work: Ints) -> Iterato
     if not 0 < slow.sum() <= len(rows) / _FEWEST or not len(others):
         return
     tail = others[np.argsort(-table.total_ns[others])[: -(-len(others) // 100)]]
-    behind = 0.0
+    behind = behind_in_all = 0.0
     for code, at in split_by(table.executor[rows[slow]]):
-        waiters = tail[(table.executor[tail] == code) & (table.phase_ns["queue"][tail] > 0)]
+        waiters = others[(table.executor[others] == code) & (table.phase_ns["queue"][others] > 0)]
         edges = np.sort(np.concatenate((start[slow][at], end[slow][at])))
         held = np.cumsum(np.diff(edges, prepend=edges[0]) * (np.arange(len(edges)) % 2))  # up to each edge
         enqueued, dequeued = table.interval_ns("queue", waiters)
-        behind += float((np.interp(dequeued, edges, held) - np.interp(enqueued, edges, held)).sum())
+        held_up = np.interp(dequeued, edges, held) - np.interp(enqueued, edges, held)
+        behind += float(held_up[np.isin(waiters, tail)].sum())
+        behind_in_all += float(held_up.sum())
     if (share := behind / max(1, int(table.total_ns[tail].sum()))) >= 0.5:
         took = f"{duration(float(np.median(work[slow])))}, against {duration(usual)} as a rule"
         yield Finding(
@@ -151,6 +158,7 @@ def _head_of_line(table: Table, group: Group, rows: Ints, work: Ints) -> Iterato
             f"{group.name} is held up by {slow.sum():,} of its own execs ({took}): the slowest of its other tasks "
             f"spent {percent(share)} of their time queued behind such an exec. Split that work, or give it a worker "
             "of its own.",
+            behind_in_all,
         )
 
 
@@ -167,7 +175,8 @@ def _batches_of_one(blame: Blame, group: Group, execs: int) -> Iterator[Finding]
         missed += int((left > 0).sum())
     if missed >= max(_FEWEST, execs / 2):
         text = f"{group.name} ran {missed:,} of its {execs:,} batches with one task while more were queued."
-        yield Finding("batches_of_one", f"{text} Check the limit on batch size.")
+        exec_ns = float(table.spent_ns("exec", rows).mean())  # which the tasks that were left waited, each time
+        yield Finding("batches_of_one", f"{text} Check the limit on batch size.", missed * exec_ns)
 
 
 def find_causes(blame: Blame, groups: Sequence[Group], rows: Ints, period: tuple[int, int]) -> tuple[Finding, ...]:

@@ -9,6 +9,8 @@ from gputrace.analysis.blame import Blame
 from gputrace.analysis.causes import Causes
 from gputrace.analysis.generations import GenerationFigures, summarise_generations
 from gputrace.analysis.intervals import split_by
+from gputrace.analysis.refusals import admitted
+from gputrace.analysis.short_names import label_names
 from gputrace.analysis.statistics import Figures, figures
 from gputrace.analysis.table.selection import split_groups
 from gputrace.analysis.table.table import ABSENT, PHASES, RESULTS, Ints, Label, Sparse, Table, shorten
@@ -24,7 +26,7 @@ class Group:
     count: int
     results: Mapping[str, int]  # by the names in RESULTS
     batches: int
-    total: Figures | None  # None if every task has weight 0
+    total: Figures | None  # None if every task was refused, or has weight 0
     phases: Mapping[str, Figures | None]  # by the names in PHASES
     tail: Tail
     marks: Mapping[str, Figures]
@@ -38,7 +40,7 @@ class Group:
         return spent.sum / self.total.sum if spent and self.total and self.total.sum else None
 
 
-def group_name(label: Label, by: str | None, value: AttributeValue | None) -> str:
+def group_name(label: Label | str, by: str | None, value: AttributeValue | None) -> str:
     if by is None:
         return str(label)
     return f"{label} (no {by})" if value is None else f"{label} ({by}={shorten(str(value))})"
@@ -71,20 +73,21 @@ def summarise_groups(causes: Causes, rows: Ints) -> tuple[Group, ...]:
     for number, (_, _, own) in enumerate(parts):
         group_of[own] = number
     marks, timings = _figures_by_group(table, table.marks, group_of), _figures_by_group(table, table.timings, group_of)
-    groups = []
+    groups, names = [], label_names(table.labels)
     for number, (label, value, own) in enumerate(parts):
-        if tail := explain_tail(causes, own):
-            weights = table.weight[own]
+        timed = admitted(table, own)
+        if tail := (explain_tail(causes, timed) if 0 < len(timed) < len(own) else None) or explain_tail(causes, own):
+            weights, timed_weights = table.weight[own], table.weight[timed]
             results = np.bincount(table.result[own], weights, len(RESULTS)).tolist()
             group = Group(
                 label=label,
                 by_value=value,
-                name=group_name(label, table.by, value),
+                name=group_name(names[label], table.by, value),
                 count=round(float(weights.sum())),
                 results={result: round(count) for result, count in zip(RESULTS, results, strict=True)},
                 batches=_count_batches(blame, own),
-                total=figures(table.total_ns[own], weights),
-                phases={phase: figures(table.phase_ns[phase][own], weights) for phase in PHASES},
+                total=figures(table.total_ns[timed], timed_weights),
+                phases={phase: figures(table.phase_ns[phase][timed], timed_weights) for phase in PHASES},
                 tail=tail,
                 marks=dict(sorted(marks.get(number, {}).items(), key=lambda item: item[1].p50)),
                 timings=timings.get(number, {}),

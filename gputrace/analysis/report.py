@@ -17,6 +17,7 @@ from gputrace.analysis.groups import Group, summarise_groups
 from gputrace.analysis.iterations import IterationRow, summarise_iterations
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
 from gputrace.analysis.ranks import RankRow, summarise_ranks
+from gputrace.analysis.refusals import is_refused
 from gputrace.analysis.starvation import with_starvation
 from gputrace.analysis.steps import outside_loops
 from gputrace.analysis.stragglers import Straggler, find_straggler
@@ -55,7 +56,7 @@ class Report:
     notes: tuple[str, ...]  # what was assumed
     sentences: tuple[Sentence, ...]  # on what is slow, the most telling last
     advice: str | None
-    findings: tuple[Finding, ...]
+    findings: tuple[Finding, ...]  # the costliest first
     rows: Ints = field(repr=False, compare=False)  # the tasks that are reported
     blame: Blame = field(repr=False, compare=False)
     causes: Causes = field(repr=False, compare=False)
@@ -134,6 +135,9 @@ def _notes(table: Table, rows: Ints, serving_rows: Ints) -> Iterator[str]:
         yield f"Sampled: counts and figures are estimated from {counted(len(rows), 'recorded task')}{also}."
     for reason in table.no_watchdog[:1]:
         yield f"There was no watchdog, so more of the time is unknown: {shorten(reason, 200).rstrip('.')}."
+    if len(refused := rows[is_refused(table, rows)]):
+        count = counted(max(len(refused), round(float(table.weight[refused].sum()))), "refused task")
+        yield f"The latencies leave out {count}, which failed at once without running."
     if inferred := int(table.queue_inferred[serving_rows].sum()):
         yield (
             f"The queue time of {counted(inferred, 'task')} is inferred: the items that a consumer took from a queue "
@@ -209,7 +213,7 @@ def analyse(
         notes=(*notes, *_notes(table, rows, serving_rows)),
         sentences=explanation.sentences,
         advice=explanation.advice,
-        findings=explanation.findings,
+        findings=tuple(sorted(explanation.findings, key=lambda finding: -finding.cost_ns)),
         rows=rows,
         blame=blame,
         causes=causes,

@@ -77,6 +77,7 @@ class SpanDetail:
     label: Label
     trace_id: str
     span_id: str
+    lookup_id: str  # what `--trace-id` takes to show it
     action_id: str | None
     result: str
     error_type: str | None
@@ -157,6 +158,11 @@ def _prefill(table: Table, row: int) -> tuple[int, int] | None:
     return (tasks, time_ns) if min(tasks, time_ns) >= 0 else None
 
 
+def is_found_by_span(table: Table, row: int) -> bool:
+    """Whether its trace id would not single it out: all the kernels under a profiler's annotation share one."""
+    return bool(table.kernels and table.parent[row] != ABSENT)
+
+
 def describe_span(causes: Causes, row: int, depth: int = 0, critical: bool = False) -> SpanDetail:
     table, rows = causes.table, np.array([row])
     spent = exclusive_ns(table, rows)
@@ -169,6 +175,7 @@ def describe_span(causes: Causes, row: int, depth: int = 0, critical: bool = Fal
         label=table.labels[table.label[row]],
         trace_id=table.trace_id(row),
         span_id=table.span_id(row),
+        lookup_id=table.span_id(row) if is_found_by_span(table, row) else table.trace_id(row),
         action_id=table.action_id(row),
         result=RESULTS[table.result[row]],
         error_type=None if table.error_type[row] == ABSENT else table.error_types[table.error_type[row]],
@@ -193,14 +200,25 @@ def slowest_requests(causes: Causes, rows: Ints, count: int) -> list[SpanDetail]
     return [describe_span(causes, row) for row in slowest_first(causes.table, rows, count).tolist()]
 
 
+def _with_descendants(table: Table, rows: Ints) -> Ints:
+    trace = np.flatnonzero((table.trace_ids == table.trace_ids[rows[0]]).all(axis=1))
+    for _ in range(_DEEPEST):
+        if len(more := np.union1d(rows, trace[np.isin(table.parent[trace], rows)])) == len(rows):
+            break
+        rows = more
+    return rows
+
+
 def find_trace(table: Table, typed: str) -> Ints:
-    """The rows of one trace, given its id, the start of its id, or a `traceparent`."""
+    """The rows of one trace, given its id, the start of its id, or a `traceparent`; or of one span."""
     text = typed.strip().lower().removeprefix("0x")
     digits = text.split("-")[1] if re.fullmatch(r"\w{2}-\w{32}-\w{16}-\w{2}", text) else text.replace("-", "")
     if not re.fullmatch(r"[0-9a-f]{1,32}", digits):
         raise InputError(f"{typed} is not a trace id, which has up to 32 hexadecimal digits.")
     wanted, mask = (np.frombuffer(bytes.fromhex(each.ljust(32, "0")), ">u8") for each in (digits, "f" * len(digits)))
     rows = np.flatnonzero((table.trace_ids & mask == wanted).all(axis=1))
+    if not len(rows) and len(digits) == 16 and len(spans := np.flatnonzero(table.span_ids == wanted[0])) == 1:
+        return _with_descendants(table, spans)
     if not len(rows):
         sampled = " It may have been sampled out." if table.estimated else ""
         raise InputError(f"The recording has no trace {digits}.{sampled}")

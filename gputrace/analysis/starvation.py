@@ -47,6 +47,7 @@ def _starved_workers(blame: Blame, rows: Ints) -> Iterator[Finding]:
                 f"{label} is starved of input: it was idle for {percent(1 - busy)} of the time, with "
                 f"{shorten(table.pools[code])} empty. An item comes every {duration(float(usual))} and takes "
                 f"{duration(held_ns / len(own))}, so whatever fills the queue sets the pace.",
+                (1 - busy) * span_ns,
             )
 
 

@@ -94,4 +94,26 @@ def test_what_triton_refused_never_ran(gputrace_command, tmp_path):
     requests = triton_traces.request(1), triton_traces.request(2, ran=False, ended=False)
     (tmp_path / "trace.json").write_text(triton_traces.trace(*requests))
     result = gputrace_command("report", "trace.json", "--triton-rate", "100", "--json")
-    assert rows(result, "model", "error_type", "count", "never_ran", "estimated") == [("net", None, 100, 100, True)]
+    assert rows(result, "model", "error_type", "count", "never_ran", "estimated") == [
+        ("net", "refused", 100, 100, True)
+    ]
+
+
+def test_refused_tasks_are_counted_but_have_no_latency(gputrace_command, diff, report, tmp_path):
+    served = [triton_traces.request(number) for number in (1, 2)]
+    refused = [triton_traces.request(number, ran=False, ended=False) for number in range(3, 9)]
+    (tmp_path / "trace.json").write_text(triton_traces.trace(*served, *refused))
+    result = gputrace_command("report", "trace.json", "--json")
+    (net,) = result["groups"]
+    assert (net["count"], net["failed"], net["queue_ns"]["p50"]) == (8, 6, 100_000)
+    assert net["total_ns"]["p50"] == net["total_ns"]["max"] > 600_000
+    assert rows(result, "error_type", "never_ran") == [("refused", 6)]
+    assert "leave out 6 refused tasks" in result["notes"][-1]
+
+    timed_out, shed = span(0, 50 * MS, result="failed"), span(0, 1000, result="failed", model="shed")
+    assert [each["total_ns"] and each["total_ns"]["p50"] for each in report([timed_out, shed], "--json")["groups"]] == [
+        50 * MS,
+        None,
+    ]
+    steady = [span(n * 10 * MS, 0, 2 * MS) for n in range(50)]
+    assert "faster" not in diff(steady, [*steady, *(span(n, 9, result="failed") for n in range(200))], status=None)

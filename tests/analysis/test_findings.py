@@ -77,3 +77,16 @@ def test_findings_need_proof(report, case):
 
 def test_a_finding_gives_its_figures(says):
     assert "worker is saturated: it was busy 100% of the time, and tasks queued 25.0 ms on average" in says(backlog())
+
+
+def test_the_costliest_finding_comes_first(report):
+    def cold(model, first_ms, usual_ms):
+        times = [first_ms, *[usual_ms] * 49]
+        return [span(n * 900 * MS, 0, took * MS, model=model, executor=model) for n, took in enumerate(times)]
+
+    records = [*cold("a", 90, 1), *cold("b", 800, 1), *cold("heavy", 400, 50)]
+    assert [each["text"].split()[4] for each in report(records, "--json")["findings"]] == [
+        "b/infer",
+        "heavy/infer",
+        "a/infer",
+    ]

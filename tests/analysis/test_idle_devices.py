@@ -1,9 +1,12 @@
 """Why a device is idle, what its streams ran, and when that deserves a word."""
 
+import re
+
 import pytest
 
 from gputrace.schema.causes import Cause
 
+from support import kineto_traces
 from support.job_scenes import AUGMENT, host_range, kernel, loop, step
 from support.scenes import MARKUP, MS, on_stream, span
 from support.unit_scenes import group, request, task, under
@@ -155,3 +158,15 @@ FEEDS = {
 def test_a_starved_model_is_told_from_a_backlog(report, case):
     records, expected = FEEDS[case]
     assert kinds(report(records, "--json")) == expected
+
+
+def test_each_kernel_under_one_annotation_has_its_own_id_to_draw(gputrace_command, tmp_path):
+    (tmp_path / "trace.json").write_text(kineto_traces.profile())
+    slowest = gputrace_command("report", "trace.json", "--slowest", "9", "--json")["slowest"]
+    text = gputrace_command("report", "trace.json", "--slowest", "9")
+    ids = re.findall(r"^ *([0-9a-f]{16,32})  ", text, re.MULTILINE)[: len(slowest)]
+    assert len(set(ids)) == len(slowest) > len({each["trace_id"] for each in slowest})
+    assert text.endswith(f"--trace-id {ids[0]}\n")
+    for typed, listed in zip(ids, slowest, strict=True):
+        drawn = gputrace_command("report", "trace.json", "--trace-id", typed, "--json")["trace"]
+        assert [each["span_id"] for each in drawn] == [listed["span_id"]]

@@ -149,3 +149,10 @@ def test_compilations_of_one_function_are_one_cause_whatever_their_reasons(repor
     first, second = (Cause("compile", f"forward: recompiled, as the size was {size}") for size in (3, 4))
     (unit,) = report([request(0, 100, {first: 40, second: 60})], "--json")["units"]
     assert shares(unit["causes"]) == {second[:2]: 1}
+
+
+def test_a_critical_path_and_the_time_outside_it_add_up(report):
+    outer = group(0, 100)
+    (path,) = report([outer, under(outer, task(10, run=2)), under(outer, task(50, run=3))], "--json")["critical_paths"]
+    assert [step["critical_ns"] for step in path["slowest"]["steps"]] == [2 * MS, 3 * MS]
+    assert path["slowest"]["outside_ns"] == 95 * MS

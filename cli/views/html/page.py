@@ -1,6 +1,5 @@
 """The report as one HTML file that needs no network."""
 
-import os
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from gputrace.analysis.cause_words import cause_cell
 from gputrace.analysis.device_work import summed_times
 from gputrace.analysis.idle_words import idle_cell, idle_name
 from gputrace.analysis.report import Report, heaviest, heaviest_units
-from gputrace.analysis.table.table import Table, shorten
+from gputrace.analysis.table.table import shorten
 from gputrace.analysis.tail import TAIL_PHASES
 from gputrace.analysis.wording import counted, duration, percent
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
@@ -56,12 +55,13 @@ def _template() -> jinja2.Template:
     return environment.get_template("report.html.j2")
 
 
-def write_html(path: str | os.PathLike[str], report: Report, table: Table) -> None:
+def render_html(report: Report) -> bytes:
+    table = report.blame.table
     names, template = Names(report, table), _template()
     charts = {"latency": latency(report, table), "depth": queue_depth(report, table, names)}
     charts["batch_size"] = batch_size_over_time(report, names)
     sentences = report.sentences[::-1]  # the most telling, which a terminal ends on, is first
-    subjects = [sentence.task for sentence in sentences if sentence.task is not None]
+    subjects = [sentence.task for sentence in sentences if sentence.task is not None and sentence.task in report.rows]
     subjects += [int(group.tail.rows[0]) for group in heaviest(report.groups, _MOST_SUBJECTS)]
     groups = sorted(report.groups, key=lambda group: -(group.total.sum if group.total else 0))[:_MOST_GROUPS]
     context = {
@@ -82,5 +82,4 @@ def write_html(path: str | os.PathLike[str], report: Report, table: Table) -> No
         page = template.render(context, data=data).encode(errors="replace")
         if len(page) <= _LARGEST_PAGE:
             break
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(page)
+    return page

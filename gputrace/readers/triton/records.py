@@ -179,7 +179,8 @@ class TritonServer:
         else:
             record.queue_ns = end - start
             if not request.has_ended:
-                record.result, record.error_message = "failed", "Triton refused it, as it does when a queue is full"
+                record.result, record.error_type = "failed", "refused"
+                record.error_message = "Triton refused it, as it does when a queue is full"
         return record
 
     def _close_batch(self, members: list[Record]) -> None:
