@@ -46,7 +46,8 @@ def start_from_environment() -> None:
     command = [os.path.basename(word) for word in sys.orig_argv[1:3]]
     if command[:1] == ["gputrace"] or command == ["-m", "gputrace"]:
         return
-    if any(os.environ.get(name, "").strip() for name in _STARTED_BY):
+    has_metrics = os.environ.get("GPUTRACE_METRICS", "").strip().lower() not in ("", "off", "none", "false")
+    if has_metrics or any(os.environ.get(name, "").strip() for name in _STARTED_BY):
         from gputrace.runtime import runtime
 
         runtime.start_from_environment()

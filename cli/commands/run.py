@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,13 @@ from gputrace.errors import ConfigError, InputError
 from gputrace.settings import Settings, run_plan, sources
 from gputrace.settings.run_plan import Plan
 
+from ..device_readings import WrapperSampler
 from ..latest_run import new_run_directory, remember_run
 from ..options import given_settings, setting_flags
 from ..summary import FILES, Summary
 from ..supervisor import end_as, supervise
+
+_LAST_READING_S = 0.2
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False}, options_metavar="[OPTIONS] --")
@@ -56,12 +60,16 @@ def command(
     directory = new_run_directory() if output is None else _prepare(output, append)
     with tempfile.TemporaryDirectory(prefix="gputrace-notes-", ignore_cleanup_errors=True) as notes:
         environment = _environment(directory, settings, wanted, notes)
+        sampler = WrapperSampler(notes, directory, resolved)
+        sampler.start()
         try:
             ending = supervise(words, environment, umask, lambda: remember_run(directory))
         except InputError:
             if output is None:
                 directory.rmdir()
             raise
+        finally:
+            sampler.stop(time.monotonic() + _LAST_READING_S)
         Summary(directory, notes, wanted, ending, resolved.exit_timeout).show()
     return end_as(ending.status)
 

@@ -12,6 +12,8 @@ from gputrace.cuda.timeline import SUSPECTED, Timeline
 
 _MOST_KEPT = 1024
 
+devices_in_use: dict[str, str] = {}  # the name of each UUID on which an exec has been timed
+
 
 class Context:
     """A context of the program's. A green context has none of its own, and uses that of its device's primary one."""
@@ -21,6 +23,7 @@ class Context:
         with driver.entered(handle, unique_id):
             self.ordinal = driver.current_device()
         self._names = f"cuda:{self.ordinal}", driver.device_uuid(self.ordinal)
+        devices_in_use[self._names[1]] = self._names[0]
         self.has_blocking_stream = False  # a task has been timed on one
         self.pool_has_blocking_stream = False  # a pool task has been seen to use one
         self.error: DriverError | None = None  # once set, none of the context's handles is used again

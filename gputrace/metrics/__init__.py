@@ -18,7 +18,7 @@ class Metrics(Service):
         self._totals, self._gauges = Totals(str(resource.get("service.name", "unknown_service"))), gauges
         self.observe, self.count = self._totals.observe, self._totals.count
         self.observe_units, self.observe_iterations = self._totals.observe_units, self._totals.observe_iterations
-        self.observe_parts = self._totals.observe_parts
+        self.observe_parts, self.observe_readings = self._totals.observe_parts, self._totals.observe_readings
 
     def snapshot(self) -> Series:
         return self._totals.snapshot(*self._gauges())

@@ -165,7 +165,7 @@ class SharedFigures:
                 dead.append(name)
             for at, (key, figures) in enumerate(series.items(), 1):
                 gone = is_dead and INSTRUMENTS[key[0]].kind == "gauge"
-                add_to(past if is_dead else present, limit.fold(key), [0] if gone else figures)
+                add_to(past if is_dead else present, limit.fold(key), [0] * len(figures) if gone else figures)
                 if at % _ENTRIES_A_SLICE == 0:
                     threads.pause()
         if dead or sum(map(len, limit.admitted())) != sum(map(len, archive["labels"])):
@@ -223,7 +223,7 @@ class SeriesFile:
                 name += b" " * (-len(name) % 8)
                 self._content += _HEADER.pack(len(name), len(figures)) + name
                 self._offsets[key] = len(self._content)
-            if key in self._counted and INSTRUMENTS[key[0]].kind != "gauge":
+            if key in self._counted and INSTRUMENTS[key[0]].kind != "gauge" and not INSTRUMENTS[key[0]].is_reading:
                 figures = [now - before for now, before in zip(figures, self._counted[key], strict=True)]
             offset = self._offsets[key]
             self._content[offset : offset + 8 * len(figures)] = array("d", figures).tobytes()

@@ -87,6 +87,13 @@ class OtlpMetrics(Metrics):
     def on_stop(self) -> None:
         self._sender.close()
 
+    def snapshot(self) -> Series:
+        """A cumulative point begins at its start time, so it leaves out the energy that the device had used by then."""
+        series = super().snapshot()
+        for key, first in self._totals.first_energies.copy().items():
+            series[key] = [max(0, series.get(key, [first])[0] - first)]
+        return series
+
     def _push(self, *, only_changes: bool) -> None:
         self._pushed_at = time.monotonic()
         series = self.snapshot()
@@ -139,8 +146,10 @@ def _metric(instrument: Instrument, keys: Iterable[Key], series: Series, start_n
         ]
         data = sdk.Histogram(histograms, _CUMULATIVE)
     else:
-        points = [sdk.NumberDataPoint(labels, start_ns, now_ns, instrument.in_unit(value)) for labels, (value,) in rows]
-        data = sdk.Gauge(points) if instrument.kind == "gauge" else sdk.Sum(points, _CUMULATIVE, is_monotonic=True)
+        points = [sdk.NumberDataPoint(labels, start_ns, now_ns, instrument.in_unit(own[-1])) for labels, own in rows]
+        # OpenTelemetry's conventions make an amount of memory a sum that may fall.
+        is_gauge = instrument.kind == "gauge" and instrument.unit != "By"
+        data = sdk.Gauge(points) if is_gauge else sdk.Sum(points, _CUMULATIVE, instrument.kind == "counter")
     return sdk.Metric(instrument.name, instrument.description, instrument.unit, data)
 
 

@@ -167,7 +167,7 @@ def _samples(instrument: Instrument, key: Key, figures: list[int]) -> Iterator[s
         f'{prometheus_label(label)}="{value.translate(_ESCAPES)}"' for label, value in instrument.labelled(key[1:])
     )
     if instrument.kind != "histogram":
-        yield f"{name}{{{labels}}} {instrument.in_unit(figures[0])}\n"
+        yield f"{name}{{{labels}}} {instrument.in_unit(figures[-1])}\n"
         return
     counts = list(accumulate(figures[:-1]))
     bucket = f'{name}_bucket{{{labels},le="'

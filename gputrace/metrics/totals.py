@@ -9,13 +9,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import add, attrgetter
 from typing import TypeAlias
 
+from gputrace.metrics.readings import figures_of, is_stale
 from gputrace.schema import metrics
-from gputrace.schema.metrics import BATCH_BOUNDS, DURATION_BOUNDS_NS, LABEL_KEYS, NONE, OTHER, Instrument
+from gputrace.schema.metrics import BATCH_BOUNDS, DURATION_BOUNDS_NS, INSTRUMENTS, LABEL_KEYS, NONE, OTHER, Instrument
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Record
 from gputrace.schema.token_gaps import totals_of
 
 Key: TypeAlias = tuple[str, ...]  # an instrument's name, then the value of each of its labels
-Series: TypeAlias = dict[Key, list[int]]  # one figure; or a histogram's count for each bucket, and then its sum
+Series: TypeAlias = dict[Key, list[int]]  # one figure; a histogram's buckets and its sum; or as in `figures_of`
 _Labels: TypeAlias = Iterable[Iterable[str]]
 _TaskFigures: TypeAlias = tuple[list[int], list[int], list[int], list[list[int]]]  # count, busy, batch, durations
 
@@ -30,7 +31,10 @@ _MOST_SHORTCUTS = 10_000
 
 
 def add_to(series: Series, key: Key, figures: list[int]) -> None:
-    series[key] = list(map(add, series[key], figures)) if key in series else figures
+    if not (instrument := INSTRUMENTS[key[0]]).is_reading:
+        series[key] = list(map(add, series[key], figures)) if key in series else figures
+    elif not is_stale(instrument, figures):
+        series[key] = max(series.get(key, figures), figures)
 
 
 class LabelLimit:
@@ -46,7 +50,7 @@ class LabelLimit:
         return [[*self.pairs], [*self.blockers], [*self.gen_ai]]
 
     def fold(self, key: Key) -> Key:
-        if key[0] == metrics.DROPPED.name:
+        if key[0] == metrics.DROPPED.name or INSTRUMENTS[key[0]].is_reading:
             return key
         if key[0].startswith("gen_ai."):
             if not _admit(key[1:5], self.gen_ai, MOST_GEN_AI):
@@ -91,7 +95,9 @@ class Totals:
 
     def __init__(self, service: str) -> None:
         self._service = _label(service)
+        self.first_energies: dict[Key, int] = {}  # the driver's totals at this process's first readings
         self._series: Series = {}
+        self._readings: Series = {}
         self._limit = LabelLimit()
         self._lock = _thread.RLock()  # the one lock that gevent leaves alone
         # From labels as records have them to their figures, so that a task costs no more than a look-up or two.
@@ -164,6 +170,14 @@ class Totals:
                     share_ns
                 )
 
+    def observe_readings(self, readings: Sequence[Record]) -> None:
+        with self._lock:
+            for reading in readings:
+                for instrument, labels, figures in figures_of(reading):
+                    self._readings[key := self._key(instrument, *labels)] = figures
+                    if instrument is metrics.GPU_ENERGY:
+                        self.first_energies.setdefault(key, figures[0])
+
     def count(self, model: str | None, action: str | None, result: str, tasks: int) -> None:
         """Count tasks whose timings were lost."""
         with self._lock:
@@ -179,6 +193,8 @@ class Totals:
                 add_to(series, key, [max(depth, 0)])
             for destination, tasks in dropped.items():
                 add_to(series, self._key(metrics.DROPPED, destination), [tasks])
+            for key, figures in self._readings.items():
+                add_to(series, key, figures)
         return series
 
     def _first_of(self, model: str | None, action: str | None, result: str) -> _TaskFigures:

@@ -12,6 +12,7 @@ from gputrace.delivery.closing import Deadlines, close_all, wait_for_end, write_
 from gputrace.delivery.destination import Destination
 from gputrace.errors import ConfigError
 from gputrace.pipeline.processor import Processor, Route
+from gputrace.probes.device_health import DeviceSampler
 from gputrace.probes.watchdog import Watchdog
 from gputrace.process import threads
 from gputrace.process.service import Service, start_missing_threads
@@ -41,6 +42,7 @@ def _start_metrics(settings: Settings, pipeline: Pipeline) -> Service:
 # A setting, and how to start the service that it turns on. The service is replaced when that setting changes.
 _SERVICES: dict[str, Callable[[Settings, Pipeline], Service]] = {
     "metrics": _start_metrics,
+    "device_metrics": lambda _, pipeline: DeviceSampler(pipeline.resource),
     "stall_after": lambda settings, _: Watchdog(settings.stall_after or 0),
 }
 
@@ -52,7 +54,7 @@ class Pipeline(Service):
         """Make it, with nothing open and no thread. Follow with `retune`, which opens the destinations, and `start`."""
         super().__init__()
         self.settings = settings
-        self.resource = resource
+        self.resource: Attributes = resource
         buffer.reset(self.wake)
         buffer.resize(settings.buffer_size, settings.payload_limit)
         self.processor = Processor(resource)
@@ -113,6 +115,7 @@ class Pipeline(Service):
 
     def tick(self) -> float:
         self.processor.drain(yield_s=_LATE_AGE * self.settings.flush_interval)
+        self._pass_on_readings()
         threads.log_unsaid()
         if self.has_thread:
             start_missing_threads()
@@ -123,6 +126,10 @@ class Pipeline(Service):
         if len(buffer.entries) > buffer.roomy:
             return 0.0
         return min(settings.flush_interval / 4, settings.stats_interval or _LONGEST_TICK_S, _LONGEST_TICK_S)
+
+    def _pass_on_readings(self) -> None:
+        if isinstance(sampler := self._services.get("device_metrics"), DeviceSampler) and (readings := sampler.take()):
+            self.processor.offer_readings(readings)
 
     def _drain_for_destination(self) -> None:
         if len(buffer.entries) <= buffer.roomy:  # a burst is the writer's to work through
@@ -160,6 +167,8 @@ class Pipeline(Service):
     def close_by(self, deadlines: Deadlines) -> None:
         """Deliver what can be by the deadlines, and say how much could not."""
         drained_by = deadlines.network - (deadlines.network - time.monotonic()) / 3  # the rest is for sending them
+        if isinstance(sampler := self._services.get("device_metrics"), DeviceSampler) and sampler.finish(drained_by):
+            self.call(self._pass_on_readings, drained_by)
         self.begin_flush(drained_by)
         write_on([route.destination for route in self.processor.routes], self.drain, deadlines)
         self.processor.stop_at = 0

@@ -23,7 +23,7 @@ from gputrace.pipeline.steps import Steps
 from gputrace.pipeline.to_record import Recorder
 from gputrace.process import threads
 from gputrace.schema.attributes import RANK_KEY
-from gputrace.schema.record import RECORDINGS, Attributes, Record
+from gputrace.schema.record import RECORDINGS, TAKES_READINGS, Attributes, Record
 
 if TYPE_CHECKING:
     from gputrace.delivery.destination import Destination
@@ -189,6 +189,13 @@ class Processor:
                     route.destination.offer([record], 0, 0, self._since)
                 else:
                     threads.warn("hidden", HIDDEN_WARNING)
+
+    def offer_readings(self, readings: list[Record]) -> None:
+        if self.metrics is not None:
+            self.metrics.observe_readings(readings)
+        for route in self.routes:
+            if route.destination.name.startswith(TAKES_READINGS):
+                route.destination.offer(readings, 0, 0, self._since)
 
     def count_overflow(self) -> None:
         lost = 0

@@ -17,6 +17,7 @@ HOST_PHASES = ("queue", "prepare", "exec", "async")
 STREAM_PHASES = ("gpu_wait", "gpu")
 RECORDINGS = ("file:", "ndjson:")  # the destinations that a report reads, which alone are given `hidden` spans
 TAKES_READINGS = (*RECORDINGS, "elasticsearch:")  # those given `device` spans, which would litter a store of traces
+READING_INTERVAL_S, STALE_READING_NS = 1.0, 5 * 10**9
 THROTTLE_REASONS = ("power", "heat", "hardware")  # each has a field `throttled_{reason}_ns`
 
 

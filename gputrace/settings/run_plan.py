@@ -14,6 +14,7 @@ METADATA = "GPUTRACE_RUN_METADATA"  # where the command's own package metadata i
 BOOTSTRAP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "autotrace", "bootstrap")
 
 STARTED, UNTRACED, OFF = "started", "untraced", "off"
+DEVICE = "device-"  # begins the name of a note that asks the wrapper to read a GPU
 
 
 class Plan(NamedTuple):
@@ -40,9 +41,13 @@ def note_on(target: str, topic: str) -> str:
     return f"{topic}-{zlib.crc32(os.fsencode(target)):08x}"
 
 
+def note_directories() -> list[str]:
+    return [directory for directory in os.environ.get(NOTES, "").split(os.pathsep) if directory]
+
+
 def leave_note(name: str, text: str = "") -> None:
     """Write a note for each enclosing `run`. A name has one file, however many processes leave that note."""
-    for directory in filter(None, os.environ.get(NOTES, "").split(os.pathsep)):
+    for directory in note_directories():
         with contextlib.suppress(OSError), open(os.path.join(directory, name), "wb") as note:
             note.write(text.encode("utf-8", "backslashreplace"))
 

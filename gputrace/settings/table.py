@@ -107,6 +107,12 @@ def _metrics(value: object) -> str:
     return text
 
 
+def _device_metrics(value: object) -> str:
+    if str(value).strip().lower() in ("auto", "on", "true"):
+        return "auto"
+    raise ValueError("it must be auto or off")
+
+
 def _optional(parse: Callable[[object], object], off: tuple[str, ...] = _OFF) -> Callable[[object], object]:
     return lambda value: None if str(value).strip().lower() in off else parse(value)
 
@@ -161,6 +167,9 @@ class Settings:
         _optional(units.positive_duration, (*_OFF, "0")), "off", "How often to log the two status lines"
     )
     metrics: str | None = _setting(_optional(_metrics), "off", "otlp, prometheus:PORT or prometheus:HOST:PORT")
+    device_metrics: str | None = _setting(
+        _optional(_device_metrics), "auto", "auto or off: read the health of each GPU in use, once a second"
+    )
     capacity: int | None = _setting(
         _optional(units.count), "off", "Devices or workers requested, for the efficiency in the status lines"
     )

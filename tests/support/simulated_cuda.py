@@ -51,12 +51,16 @@ def build(kind="small"):
     """Return the path of the library."""
     if kind == "strict":
         return strict_module().build(CACHE)
-    source = Path(__file__).with_suffix(".c")
-    library = CACHE / f"simulated-cuda-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}" / SONAME
+    return compiled(Path(__file__).with_suffix(".c"), SONAME)
+
+
+def compiled(source, soname):
+    """Return the path of a library that is built from one C file, alone in its directory."""
+    library = CACHE / f"{source.stem}-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}" / soname
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         unfinished = library.with_name(f"building-{os.getpid()}")
-        flags = ["-O1", "-shared", "-fPIC", "-pthread", f"-Wl,-soname,{SONAME}"]
+        flags = ["-O1", "-shared", "-fPIC", "-pthread", f"-Wl,-soname,{soname}"]
         subprocess.run(["gcc", *flags, "-o", unfinished, source], check=True)
         unfinished.replace(library)
     return library
