@@ -16,7 +16,7 @@ from gputrace.capture import device_timing
 from gputrace.core import open_spans
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import otel
-from gputrace.core.span import id_generator
+from gputrace.core.span import renew_ids
 from gputrace.delivery.closing import Deadlines
 from gputrace.errors import ConfigError
 from gputrace.pipeline import resource
@@ -128,7 +128,7 @@ class Runtime:
             threads.guarded(importlib.import_module("gputrace.integrations.table").attach, names)
 
     def _new_pipeline(self, settings: Settings) -> Pipeline:
-        id_generator.seed()  # a forked child would repeat its parent's
+        renew_ids()
         return Pipeline(settings, resource.for_this_process(self._detected))
 
     def _turn_on(self, pipeline: Pipeline) -> None:

@@ -8,13 +8,13 @@ from types import CoroutineType, GeneratorType
 from typing import Any, Protocol
 
 from gputrace.capture import device_timing
-from gputrace.core.span import Span, innermost
+from gputrace.core.span import RUNNING, Span, innermost
 
 
 class Activity(Protocol):
     """A `Span`, or an object that may have the `span` that it entered, and `produced(item)` for what is yielded."""
 
-    def leave(self, error: BaseException | None, result: object = None) -> None:
+    def leave(self, error: BaseException | None, result: object = None, /) -> None:
         """The function has returned or raised."""
 
 
@@ -35,6 +35,15 @@ def leave(activity: Activity | None, error: BaseException | None) -> None:
             pass
 
 
+def leave_begun(before: Span | None, error: BaseException) -> None:
+    """End the exec that has become innermost since `before` was, if any has.
+
+    Python runs a signal's handler as soon as a function in C returns, so Ctrl-C can lose what `begin` gave.
+    """
+    if (span := innermost.get()) is not before and span is not None and span.stage == RUNNING:
+        leave(span, error)
+
+
 class Resumptions:
     """Makes a generator's task innermost only while the generator runs."""
 
@@ -46,6 +55,9 @@ class Resumptions:
             self.activity = None if begin is None else begin(args, kwargs, False, in_coroutine)
         except RecursionError:
             self.activity = None
+        except BaseException as error:
+            leave_begun(self._outside, error)
+            raise
         self.produced: Callable[[object], None] | None = getattr(self.activity, "produced", None)
         self.__exit__()
 

@@ -12,10 +12,12 @@ from gputrace.capture.task import handle_of
 from gputrace.core.sites import Site
 from gputrace.core.span import HOLD, Span, innermost
 from gputrace.core.worker import this_thread
+from gputrace.native.twins import bind, twin
 from gputrace.queue_waits import consumers
 from gputrace.queue_waits.consumers import Arrival
 
 
+@twin
 def begin_call(
     site: Site,
     labels: tuple[Any, ...],
@@ -24,19 +26,16 @@ def begin_call(
     holds_executor: bool = True,
     in_coroutine: bool = False,
     hold: bool = False,
+    /,
 ) -> Span:
     """Start a span, or a batch for several items, and enter its exec. The caller must `leave` it."""
     span = None
-    if consumers.is_tracking and not hold and (consumer := consumers.with_items()) is not None:
-        given = Labels(site.model, site.action, *labels[2:])
-        if waits := consumers.claim(site.label, given.size, args, kwargs):
-            span = _begin_for_items(waits, given, site.function, holds_executor, in_coroutine)
-            consumer.work = span if len(waits) == 1 else consumer.work
+    if consumers.is_tracking and not hold:
+        span = _begin_for_held(site, labels, args, kwargs, holds_executor, in_coroutine)
     if span is None:
         span = start(site, labels)
         if hold:
-            span.keep_open(HOLD)
-            handle_of(span)  # if the program does not take the handle, its collection abandons the task
+            _hold_open(span)
         span.enter(labels[-1], holds_executor, in_coroutine)
     if span.timings:
         try:
@@ -44,6 +43,29 @@ def begin_call(
         except BaseException as error:  # Ctrl-C
             span.leave(error)
             raise
+    return span
+
+
+def _hold_open(span: Span) -> None:
+    span.keep_open(HOLD)
+    handle_of(span)  # if the program does not take the handle, its collection abandons the task
+
+
+def _begin_for_held(
+    site: Site,
+    labels: tuple[Any, ...],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    holds_executor: bool,
+    in_coroutine: bool,
+) -> Span | None:
+    if (consumer := consumers.with_items()) is None:
+        return None
+    given = Labels(site.model, site.action, *labels[2:])
+    if not (waits := consumers.claim(site.label, given.size, args, kwargs)):
+        return None
+    span = _begin_for_items(waits, given, site.function, holds_executor, in_coroutine)
+    consumer.work = span if len(waits) == 1 else consumer.work
     return span
 
 
@@ -85,3 +107,6 @@ def _begin_for_items(
     span = start_waited(labels, function, waits[0])
     span.enter(labels.stream, holds_executor, in_coroutine)
     return span
+
+
+bind(consumers=consumers, begin_for_held=_begin_for_held, hold_open=_hold_open, check_stream=check_stream)

@@ -11,6 +11,7 @@ from gputrace.core.identity import InUnit, identity_of, otel
 from gputrace.core.sites import Site
 from gputrace.core.span import SENT, Span, first_open, get_innermost
 from gputrace.core.units import Unit
+from gputrace.native.twins import bind, twin
 from gputrace.process.threads import warn
 from gputrace.schema.tracecontext import ForeignParent, Identity, below
 
@@ -18,30 +19,27 @@ _MOST_LINKS = 128
 _new = object.__new__
 
 
-def start(site: Site, labels: tuple[Any, ...] = NO_LABELS, kind: type[Span] = Span) -> Span:
+@twin
+def start(site: Site, labels: tuple[Any, ...] = NO_LABELS, kind: type[Span] = Span, /) -> Span:
     """A span whose parent is that of `labels`, or else the innermost open task, group or OpenTelemetry span."""
     span = kind(site)
     _, _, _, _, _, action_id, size, attributes, after, parent, _ = labels
     span.otel_context = context = otel.current()
-    outer = get_innermost()
-    if outer is not None or context or parent is not None:
-        span.outer = outer = first_open(outer)
-        try:
-            if parent is None or not _adopt_given(span, parent):
-                _adopt_surrounding(span, context)
-                if outer is not None and outer.within is not None:
-                    _join_unit(span, outer.within)
+    span.outer = outer = first_open(get_innermost())
+    if parent is not None or (context and (outer is None or context is not outer.otel_context)):
+        _adopt_foreign(span, parent)
+    elif outer is not None:
+        try:  # noqa: SIM105, as `suppress` needs stack too
+            _adopt_outer(span, outer)
         except RecursionError:  # the caller is at the limit, and its task goes without a parent
             pass
-        except Exception:
-            message = "parent must be a task, an OpenTelemetry context or a traceparent string"
-            warn("parent", f"{message}, not a {type(parent).__name__}; it is ignored")
     if action_id is not None or size is not None or attributes is not None or after is not None:
         add_details(span, action_id, size, attributes, after)
     return span
 
 
-def queued(span: Span, enqueued_ns: int | None) -> Task:
+@twin
+def queued(span: Span, enqueued_ns: int | None, /) -> Task:
     """Put a new span in its queue phase, and give its handle."""
     span.enqueued_ns = enqueued_ns
     span.outer = span.otel_context = None  # its exec will have surroundings of its own
@@ -49,6 +47,26 @@ def queued(span: Span, enqueued_ns: int | None) -> Task:
     task = _new(Task)  # a third of the cost of calling the class
     task._span = span
     return task
+
+
+def _adopt_outer(span: Span, outer: Span) -> None:
+    _adopt(span, outer)
+    if outer.within is not None:
+        _join_unit(span, outer.within)
+
+
+def _adopt_foreign(span: Span, parent: object) -> None:
+    """Take the parent that was given, or else weigh OpenTelemetry's current span against the innermost scope."""
+    try:
+        if parent is None or not _adopt_given(span, parent):
+            _adopt_surrounding(span, span.otel_context)
+            if span.outer is not None and span.outer.within is not None:
+                _join_unit(span, span.outer.within)
+    except RecursionError:
+        pass
+    except Exception:
+        message = "parent must be a task, an OpenTelemetry context or a traceparent string"
+        warn("parent", f"{message}, not a {type(parent).__name__}; it is ignored")
 
 
 def _adopt_given(span: Span, parent: object) -> bool:
@@ -145,3 +163,6 @@ def spans_of(tasks: Iterable[object], parameter: str) -> list[Span]:
     if not all(isinstance(task, Task) for task in given):
         warn(("tasks", parameter), f"{parameter} takes a list of tasks from gputrace.enqueue; other items are ignored")
     return [task._span for task in given if isinstance(task, Task) and task._span is not None]
+
+
+bind(Task=Task, NO_LABELS=NO_LABELS, adopt_foreign=_adopt_foreign, adopt_outer=_adopt_outer, add_details=add_details)

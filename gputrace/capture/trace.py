@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from sys import _getframe, modules
 from time import monotonic_ns
 from typing import Any, ParamSpec, TypeVar, overload
 from weakref import WeakKeyDictionary
 
-from gputrace.capture.activities import Begin, leave
+from gputrace.capture.activities import Begin, leave, leave_begun
 from gputrace.capture.caller_frame import compiling, style_of
 from gputrace.capture.calls import begin_call
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, site_of
@@ -19,7 +20,7 @@ from gputrace.capture.wrapping import full_name_of, is_traced, name_of, wrap
 from gputrace.core import observers
 from gputrace.core.buffer import buffer
 from gputrace.core.sites import site_for
-from gputrace.core.span import Span, innermost
+from gputrace.core.span import Span, get_innermost, innermost
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -47,6 +48,8 @@ class Trace:
         labels, hold = self._labels, self._hold
         evaluate, name, full_name = Evaluator(Labels(*labels), function), name_of(function), full_name_of(function)
         fixed = None if evaluate.computed else site_of(labels, full_name, name)
+        if fixed and not hold:
+            return partial(begin_call, fixed, labels)
 
         def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds_executor: bool, in_coroutine: bool) -> Span:
             values = labels if fixed else evaluate(args, kwargs)
@@ -61,7 +64,7 @@ class Trace:
                 observers.tell_thread(None, self._labels[-1])
             self._open.append(None)
             return NO_TASK
-        frame = _getframe(1)
+        frame, before = _getframe(1), get_innermost()
         try:
             site = site_of(self._labels, None, frame.f_code.co_name)
             holds_executor, in_coroutine = style_of(frame)
@@ -69,6 +72,9 @@ class Trace:
         except RecursionError:  # the stack may still have room for the block
             self._open.append(None)
             return NO_TASK
+        except BaseException as error:
+            leave_begun(before, error)
+            raise
         try:
             task = handle_of(span)
             self._open += (span,)

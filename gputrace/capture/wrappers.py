@@ -7,11 +7,12 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from gputrace.capture.activities import Activity, Begin, Resumptions, Returned, is_unstarted, leave
+from gputrace.capture.activities import Activity, Begin, Resumptions, Returned, is_unstarted, leave, leave_begun
 from gputrace.capture.labels import Evaluator, Labels
-from gputrace.core import observers
+from gputrace.core import observers, span
 from gputrace.core.buffer import buffer
 from gputrace.core.contextvar_guard import pin_context
+from gputrace.core.recursion import check_room
 
 # A wrapper is given the globals of the function that it wraps, so it must find gputrace's names in its closure.
 # cloudpickle (Dask, Ray, joblib) sends that closure with a wrapper from `__main__`, so modules and `buffer`, which
@@ -24,7 +25,7 @@ Function = Callable[..., Any]
 
 def for_plain(function: Function, begin: Begin, stream: object) -> Function:
     find_stream, switch, system, watchers = Evaluator(Labels(stream=stream), function), buffer, sys, observers
-    type_of, suspending, follow, end = type, _SUSPENDING, _follow, leave
+    type_of, suspending, follow, end, end_begun, spans = type, _SUSPENDING, _follow, leave, leave_begun, span
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         # `caller_frame.compiling`, inlined. It comes first so that Dynamo does not recompile when tracing is turned on.
@@ -34,10 +35,14 @@ def for_plain(function: Function, begin: Begin, stream: object) -> Function:
             if watchers.of_thread:
                 watchers.tell_thread(None, find_stream(args, kwargs)[-1])
             return function(*args, **kwargs)
+        before = spans.get_innermost()
         try:
             activity = begin(args, kwargs, True, False)
         except RecursionError:
             activity = None
+        except BaseException as error:
+            end_begun(before, error)
+            raise
         if activity is None:
             return function(*args, **kwargs)
         try:
@@ -49,7 +54,10 @@ def for_plain(function: Function, begin: Begin, stream: object) -> Function:
             except RecursionError:
                 end(activity, None)
         except BaseException as error:
-            end(activity, error)
+            try:
+                activity.leave(error)  # not through `end`, for whose frame there may be no room
+            except RecursionError:
+                end(activity, None)
             raise
         return result
 
@@ -57,19 +65,26 @@ def for_plain(function: Function, begin: Begin, stream: object) -> Function:
 
 
 def for_coroutine(function: Function, begin: Begin) -> Function:
-    switch, end = buffer, leave
+    switch, end, end_begun, spans = buffer, leave, leave_begun, span
 
     async def traced(*args: Any, **kwargs: Any) -> Any:
+        before = spans.get_innermost()
         try:
             activity = begin(args, kwargs, False, True) if switch.on else None
         except RecursionError:
             activity = None
+        except BaseException as error:
+            end_begun(before, error)
+            raise
         if activity is None:
             return await function(*args, **kwargs)
         try:
             result = await function(*args, **kwargs)
         except BaseException as error:
-            end(activity, error)
+            try:
+                activity.leave(error)
+            except RecursionError:
+                end(activity, None)
             raise
         try:
             activity.leave(None, result)
@@ -177,6 +192,7 @@ def _follow(result: Any, activity: Activity) -> Any:
     if sys.getrefcount(result) > _UNSHARED or not is_unstarted(result):
         activity.leave(None, result)
         return result
+    check_room()
     returned = Returned(result, activity)
     follower = _FOLLOWERS[type(result)](returned.take, returned.resume)()
     follower.__name__, follower.__qualname__ = result.__name__, result.__qualname__

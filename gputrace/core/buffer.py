@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gputrace.core import payload
+from gputrace.native.twins import bind
 
 OTHER = "(other)"  # the label that stands for all those beyond a cap
 
@@ -50,6 +51,7 @@ class Buffer:
         return self.thresholds.get(model, self.thresholds["*"])
 
     def put(self, span: Any) -> None:
+        """Take a finished span, or count it as lost. This and `notice` are the reference for native/buffer.c."""
         entries = self.entries
         held = len(entries)
         try:
@@ -60,7 +62,11 @@ class Buffer:
             entries.append(span)
             if held == self.roomy:
                 self.wake()
-        elif span.kind == "task":
+        else:
+            self._count_overflow(span)
+
+    def _count_overflow(self, span: Any) -> None:
+        if span.kind == "task":
             overflow, key = self.overflow, (*span.site.label, span.result)
             if key not in overflow and len(overflow) >= _MOST_OVERFLOW_LABELS:
                 key = (OTHER, OTHER, span.result)
@@ -87,3 +93,4 @@ class Buffer:
 
 
 buffer = Buffer()
+bind(Buffer=Buffer, buffer=buffer)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 from gputrace.core.buffer import buffer
 from gputrace.core.span import Span, first_open, get_innermost
 from gputrace.core.units import Unit
+from gputrace.native.twins import bind
 from gputrace.schema import tracecontext
 from gputrace.schema.tracecontext import RANDOM_BITS, ForeignParent, Identity, ParentPolicy
 
@@ -51,6 +52,7 @@ class _Otel:
 
 
 otel = _Otel()
+bind(otel=otel, root_identity=Identity(0, 0, False, 0, ""), RANDOM_BITS=RANDOM_BITS)
 
 
 def identity_of(span: Span, first_model: str | None = None) -> Identity:

@@ -3,6 +3,8 @@
 from _thread import get_ident
 from typing import Any
 
+from gputrace.native.twins import bind
+
 
 class Observer:
     """Something that follows execs. It runs on the program's threads, so it must be quick and must not raise."""
@@ -30,3 +32,6 @@ def tell_thread(span: Any, stream: object) -> None:
 def tell_awaited(awaited: object) -> None:
     if (observer := of_thread.get(get_ident())) is not None:
         observer.on_awaited(awaited)
+
+
+bind(observers_everywhere=everywhere, observers_of_thread=of_thread, tell_thread=tell_thread)

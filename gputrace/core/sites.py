@@ -1,6 +1,7 @@
 """The labels that recur from task to task, converted once for each combination."""
 
 from gputrace.core import values
+from gputrace.native.twins import bind
 
 Label = tuple[str | None, str | None]  # a model and an action
 
@@ -26,6 +27,7 @@ class Site:
         self.label: Label = (model, action)
 
 
+bind(Site=Site)
 _sites: dict[tuple[object, ...], Site] = {}
 
 

@@ -17,6 +17,7 @@ from gputrace.core.buffer import buffer
 from gputrace.core.contextvar_guard import pin_context
 from gputrace.core.generations import Generation, pending_iterations
 from gputrace.core.worker import Worker, this_thread
+from gputrace.native.twins import bind, twin
 from gputrace.process.threads import report_fault, warn
 
 if TYPE_CHECKING:
@@ -38,8 +39,8 @@ STEP_KINDS = ("step", "remainder")
 SCOPES = ("group", "request", *STEP_KINDS)  # the kinds that can be innermost and have no exec
 TRACE_BITS = (1 << 128) - 1
 
-id_generator = Random()  # our own, so that the program's seed neither repeats ids nor is advanced by them
-draw_random_ids = id_generator.getrandbits
+_id_generator = Random()  # our own, so that the program's seed neither repeats ids nor is advanced by them
+draw_random_ids = _id_generator.getrandbits
 innermost: ContextVar[Span | None] = ContextVar("gputrace", default=None)  # the enclosing exec or group
 # Python makes a new bound method at each call through an imported name, which the hot paths cannot afford.
 get_innermost, _put_finished = innermost.get, buffer.put
@@ -47,8 +48,9 @@ running: dict[Span, None] = {}
 idle: OrderedDict[Span, None] = OrderedDict()  # open, but not in an exec; oldest first
 
 
-class Span:
-    """One task, batch or group, with raw stamps from `time.monotonic_ns`. The pipeline makes a `Record` of it.
+@twin
+class SpanFields:
+    """The fields of a span that the extension reads too. native/span.h must list the same.
 
     What a plain call needs is in slots, which are three times as fast to use. The rest has its default on the class,
     and costs nothing until it is set.
@@ -58,7 +60,7 @@ class Span:
         *("site", "random_ids", "kind", "parent", "identity", "worker", "executor", "holds_executor", "outermost"),
         *("enqueued_ns", "dequeued_ns", "started_ns", "completed_ns", "ended_ns", "attributes", "detailed"),
         *("stage", "waits", "group", "outer", "otel_context", "timings", "token", "handle", "exported"),
-        *("payload_size", "__dict__"),
+        "payload_size",
     )
 
     # While `detailed` is false these have their defaults, which lets the pipeline skip them.
@@ -69,7 +71,6 @@ class Span:
     size: int | None = None
     marks: list[tuple[str, int]] | None = None
     links: tuple[RawLink, ...] = ()
-    batch: Span | None = None
     batch_size: int | None = None
     members: Sequence[Span] = ()  # of a batch or an iteration that is open
     generation: Generation | None = None
@@ -81,25 +82,15 @@ class Span:
     joined: bool | None = None  # a request, for which the program has a server span of its own
     automatic = False  # a pool's or Dask's, inside which the hooks go on recording
     mutes = False  # a scope inside which the hooks record nothing
-    cancelled_by: tuple[str, ...] = ()  # names of further exceptions that mean no failure
     iterating = False  # it is held open for further iterations, which need not tell it of themselves
     step_number: int | None = None
-    in_loop: Any = None  # during its exec on a training loop's thread: that loop, and its depth there
-    children: Sequence[Span] = ()  # of a step
-    is_generate_call = False  # a library's `generate` runs in its exec, and notes its iterations and tokens
-    is_target = False  # set only for a target that is called `generate`, whose labels such a call may improve
-    input_tokens = 0  # of those calls
-    waited_on_own_thread = False  # its queue phase is whatever its thread did first
-    is_copy = False  # unpickled in the process that pickled it
 
     # The pipeline's own notes.
     wanted = False  # a slow task waited behind it
-    skipped_members: list[Span] | None = None  # of a batch
     times_ns: Any = None  # of a step, by cause
-    weight: float | None = None  # of an iteration, if any of its members is sampled
     prefill: tuple[int, int] | None = None  # how many of an iteration's tasks were prefilling, and the time that took
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, /) -> None:
         self.site = site
         self.random_ids = draw_random_ids(192)  # the span's id, and below it the trace's id if there is no parent
         self.kind: Kind = "task"
@@ -128,6 +119,26 @@ class Span:
         if buffer.needs_writer:
             buffer.start_writer()
 
+
+class Span(SpanFields):
+    """One task, batch or group, with raw stamps from `time.monotonic_ns`. The pipeline makes a `Record` of it."""
+
+    __slots__ = ("__dict__",)
+
+    batch: Span | None = None
+    cancelled_by: tuple[str, ...] = ()  # names of further exceptions that mean no failure
+    in_loop: Any = None  # during its exec on a training loop's thread: that loop, and its depth there
+    children: Sequence[Span] = ()  # of a step
+    is_generate_call = False  # a library's `generate` runs in its exec, and notes its iterations and tokens
+    is_target = False  # set only for a target that is called `generate`, whose labels such a call may improve
+    input_tokens = 0  # of those calls
+    waited_on_own_thread = False  # its queue phase is whatever its thread did first
+    is_copy = False  # unpickled in the process that pickled it
+
+    # The pipeline's own notes.
+    skipped_members: list[Span] | None = None  # of a batch
+    weight: float | None = None  # of an iteration, if any of its members is sampled
+
     @classmethod
     def scope_of(cls, site: Site, parent: Identity) -> Self:
         """A scope that gives tasks their parent, whether or not that has ended, and is never exported."""
@@ -151,13 +162,15 @@ class Span:
         site = self.site
         return site.pool or (self.worker.pool if self.worker and not site.executor else None)
 
+    @twin
     def wait_in_queue(self) -> None:
         """List it among the open spans that are not in an exec."""
         idle[self] = None
         if len(idle) > buffer.limit:
             _abandon_oldest()
 
-    def enter(self, stream: object, holds_executor: bool, in_coroutine: bool) -> None:
+    @twin
+    def enter(self, stream: object, holds_executor: bool, in_coroutine: bool, /) -> None:
         """Begin the exec of a new span, or of one that `start_exec` has taken from its queue."""
         if self.stage == QUEUED:
             self.stage = RUNNING
@@ -215,7 +228,8 @@ class Span:
         self.keep_open(reason)
         running[self] = None
 
-    def leave(self, error: BaseException | None, result: object = None) -> None:
+    @twin
+    def leave(self, error: BaseException | None, result: object = None, /) -> None:
         """End the exec."""
         now = monotonic_ns()
         if error is not None and isinstance(error, GeneratorExit):
@@ -249,6 +263,7 @@ class Span:
         if scope is self:
             innermost.set(self.outer)
 
+    @twin
     def stop_running(self) -> None:
         """End the span, unless something keeps it open."""
         if self.stage != RUNNING:
@@ -264,14 +279,16 @@ class Span:
         if self.stage == ENDED:  # another thread released it meanwhile
             idle.pop(self, None)
 
-    def keep_open(self, reason: object) -> None:
+    @twin
+    def keep_open(self, reason: object, /) -> None:
         """Keep the span from ending until `reason` is released."""
         fresh: set[object] = set()
         if self.waits is None:
             self.waits = fresh
         self.waits.add(reason)
 
-    def release(self, reason: object, at_ns: int | None, leaves_group: bool = True) -> bool:
+    @twin
+    def release(self, reason: object, at_ns: int | None, leaves_group: bool = True, /) -> bool:
         """Remove a reason that keeps it open, which ended at `at_ns` if that is known. Returns whether that ends it."""
         if self.stage >= SENT or not self.waits or reason not in self.waits:
             return False
@@ -305,7 +322,8 @@ class Span:
             idle.pop(self, None)
             self.deliver()
 
-    def deliver(self, leaves_group: bool = True) -> None:
+    @twin
+    def deliver(self, leaves_group: bool = True, /) -> None:
         """Give the pipeline a span whose stage has just become ENDED."""
         if self.outer is not None:
             self.outer = first_open(self.outer)  # or each task of a long chain would keep all the earlier ones
@@ -373,6 +391,7 @@ class Span:
         except Exception:
             warn("mapping", f"attributes must be a mapping, not a {type(attributes).__name__}; they are left out")
 
+    @twin
     def start_exec(self) -> bool:
         """Move a task from its queue to RUNNING, unless that is a misuse."""
         if self.stage == QUEUED or self.take_back():
@@ -417,6 +436,17 @@ class Span:
         warn(("misuse", what), f"{what} is ignored: the task {self.site.action or ''} of {self.site.model} {why}")
 
 
+def renew_ids() -> None:
+    """Draw ids that no other process does. A forked child would repeat its parent's."""
+    _id_generator.seed()
+    _seed_ids(_id_generator.randbytes(32))
+
+
+@twin
+def _seed_ids(seed: bytes, /) -> None:
+    _id_generator.seed(seed)
+
+
 def first_open(scope: Span | None) -> Span | None:
     while scope is not None and scope.stage >= SENT:
         scope = scope.outer
@@ -442,3 +472,8 @@ def _abandon_oldest() -> None:
         message = f"more than buffer_size={buffer.limit:,} tasks are open; the oldest are exported as abandoned"
         warn("open", message, every_s=60)
     oldest.abandon()
+
+
+bind(Span=Span, HOLD=HOLD, running=running, idle=idle, abandon_oldest=_abandon_oldest, pin_context=pin_context)
+bind(get_innermost=innermost.get, set_innermost=innermost.set, reset_innermost=innermost.reset)
+renew_ids()

@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 from gputrace.core import values
+from gputrace.native.twins import bind
 
 
 class Worker:
@@ -27,3 +28,4 @@ class _ThisThread(threading.local):
 
 
 this_thread = _ThisThread()
+bind(Worker=Worker, this_thread=this_thread)

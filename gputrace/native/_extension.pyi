@@ -22,6 +22,16 @@ def relay_signal_to(handler: int, /) -> int:
     """Return the address of a signal handler that ends `wait_for_signal`, and then calls the one at this address."""
 
 def wait_for_signal() -> None: ...
+def bind(name: str, value: object, /) -> None:
+    """Give the twins one of the objects that bound.h lists."""
+
+def find_twin(name: str, owner: type | str, /) -> Callable[..., object]:
+    """The twin of a method of the class `owner`, or of a function of the module with that name."""
+
+class SpanFields:
+    """`gputrace.core.span.SpanFields`, laid out as in span.h."""
+
+    def __init__(self, site: object, /) -> None: ...
 
 @final
 class EventCalls:

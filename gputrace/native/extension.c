@@ -4,6 +4,8 @@
 static PyMethodDef functions[] = {
     {"append_if_in_place", gputrace_append_if_in_place, METH_VARARGS, NULL},
     {"await_chain", gputrace_await_chain, METH_VARARGS, NULL},
+    {"bind", gputrace_bind, METH_VARARGS, NULL},
+    {"find_twin", gputrace_find_twin, METH_VARARGS, NULL},
     {"own_stack", gputrace_own_stack, METH_NOARGS, NULL},
     {"thread_stacks", gputrace_thread_stacks, METH_VARARGS, NULL},
     {"relay_signal_to", gputrace_relay_signal_to, METH_O, NULL},
@@ -20,5 +22,6 @@ PyMODINIT_FUNC PyInit__extension(void) {
     PyObject *type = module ? PyType_FromSpec(&gputrace_event_calls) : NULL;
     if (!type || PyModule_AddType(module, (PyTypeObject *)type) < 0) Py_CLEAR(module);
     Py_XDECREF(type);
+    if (module && gputrace_prepare_twins(module) < 0) Py_CLEAR(module);
     return module;
 }

@@ -6,6 +6,13 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+/* The headers of Python 3.12 take None to be immortal, but a build made with them must run on 3.11 too. */
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+
+int gputrace_prepare_twins(PyObject *module);
+PyObject *gputrace_bind(PyObject *module, PyObject *args);
+PyObject *gputrace_find_twin(PyObject *module, PyObject *args);
 extern PyType_Spec gputrace_event_calls;
 PyObject *gputrace_append_if_in_place(PyObject *module, PyObject *args);
 PyObject *gputrace_await_chain(PyObject *module, PyObject *args);

@@ -1,0 +1,143 @@
+/* The twins of `start` and `queued` in gputrace/capture/start.py, and of `begin_call` in calls.py. */
+#include "span.h"
+
+enum { ACTION_ID = 5, SIZE, ATTRIBUTES, AFTER, PARENT, STREAM }; /* places in `Labels` */
+enum { TRACE_ID, SPAN_ID, SAMPLED, THRESHOLD };                  /* and in `Identity` */
+
+static int replace(PyObject *items, Py_ssize_t at, PyObject *item) {
+    return item ? PyTuple_SetItem(items, at, item) : -1;
+}
+
+static int fill_root(Span *span, PyObject *items) {
+    int64_t least, random_bits;
+    EXPECT(span->site, Site);
+    EXPECT(bound.buffer, Buffer);
+    OWNED PyObject *thresholds = Py_NewRef(GET(bound.buffer, Buffer, thresholds));
+    OWNED PyObject *model = Py_NewRef(GET(span->site, Site, model));
+    int has_own = PySequence_Contains(thresholds, model);
+    TRY(has_own);
+    TRY(replace(items, THRESHOLD, PyObject_GetItem(thresholds, has_own ? model : bound.any_model)));
+    TRY(read_integer(PyTuple_GetItem(items, THRESHOLD), &least));
+    TRY(read_integer(bound.RANDOM_BITS, &random_bits));
+    TRY(replace(items, SAMPLED, PyBool_FromLong((int64_t)(span->trace_low & (uint64_t)random_bits) >= least)));
+    return replace(items, TRACE_ID, span_trace_id(span));
+}
+
+/* What `identity_of` in gputrace/core/identity.py does for a task with no pending parent. */
+static int work_out_identity(Span *task) {
+    bool is_root = task->parent == Py_None;
+    OWNED PyObject *like = Py_NewRef(is_root ? bound.root_identity : task->parent);
+    Py_ssize_t count = PyTuple_Size(like);
+    OWNED PyObject *items = count < 0 ? NULL : PyTuple_New(count);
+    if (!items) return -1;
+    for (Py_ssize_t at = 0; at < count; at++) TRY(replace(items, at, Py_NewRef(PyTuple_GetItem(like, at))));
+    TRY(replace(items, SPAN_ID, PyLong_FromUnsignedLongLong(task->span_id)));
+    if (is_root) TRY(fill_root(task, items));
+    OWNED PyObject *identity = new_named_tuple(OBJECT(Py_TYPE(bound.root_identity)), Py_NewRef(items));
+    if (!identity) return -1;
+    if (task->identity == Py_None) assign(&task->identity, identity);
+    return 0;
+}
+
+static int adopt_outer(Span *span, Span *outer) {
+    bool is_alone = outer->group == Py_None && outer->within == Py_None && outer->pending_parent == Py_None;
+    if (!is_alone || !is_text(outer->kind, names.task)) return done(CALL(bound.adopt_outer, span, outer));
+    if (outer->identity == Py_None) TRY(work_out_identity(outer));
+    assign(&span->parent, outer->identity);
+    return 0;
+}
+
+/* Note the innermost open scope and OpenTelemetry's context. */
+int span_look_around(Span *span) {
+    OWNED PyObject *current = PyObject_GetAttr(bound.otel, names.current);
+    TRY(give(&span->otel_context, current ? PyObject_CallNoArgs(current) : NULL));
+    OWNED PyObject *scope = get_innermost();
+    if (!scope) return -1;
+    if (scope != Py_None) assign(&span->outer, first_open(scope));
+    return 0;
+}
+
+static int find_parent(Span *span, PyObject *given) {
+    TRY(span_look_around(span));
+    OWNED PyObject *context = Py_NewRef(span->otel_context), *outer = Py_NewRef(span->outer);
+    if (outer != Py_None && !as_span(outer)) return -1;
+    bool is_known = outer != Py_None && context == ((Span *)outer)->otel_context;
+    int is_foreign = given != Py_None ? 1 : is_known ? 0 : PyObject_IsTrue(context);
+    if (is_foreign) return is_foreign < 0 ? -1 : done(CALL(bound.adopt_foreign, span, given));
+    return outer != Py_None && adopt_outer(span, (Span *)outer) < 0 ? ignore_raised(PyExc_RecursionError) : 0;
+}
+
+Span *span_start(PyObject *site, PyObject *labels, PyObject *kind) {
+    PyObject *given[STREAM + 1];
+    for (int at = STREAM; at >= ACTION_ID; at--)
+        if (!(given[at] = PyTuple_GetItem(labels, at))) return NULL;
+    OWNED Span *span = span_new(kind, site);
+    if (!span || find_parent(span, given[PARENT]) < 0) return NULL;
+    bool has_details = false;
+    for (int at = ACTION_ID; at <= AFTER; at++) has_details |= given[at] != Py_None;
+    if (has_details
+        && done(CALL(bound.add_details, span, given[ACTION_ID], given[SIZE], given[ATTRIBUTES], given[AFTER])) < 0)
+        return NULL;
+    return (Span *)Py_NewRef(OBJECT(span));
+}
+
+TWIN(start) {
+    if (!takes(count, 1, 3)) return NULL;
+    return OBJECT(span_start(args[0], count > 1 ? args[1] : bound.NO_LABELS, count > 2 ? args[2] : bound.Span));
+}
+
+TWIN(queued) {
+    Span *span = takes(count, 2, 2) ? as_span(args[0]) : NULL;
+    if (!span) return NULL;
+    assign(&span->enqueued_ns, args[1]);
+    assign(&span->outer, Py_None);
+    assign(&span->otel_context, Py_None);
+    if (span_wait_in_queue(span) < 0) return NULL;
+    PyObject *task = PyType_Check(bound.Task) ? PyType_GenericAlloc((PyTypeObject *)bound.Task, 0) : wrong_type("Task");
+    if (task) assign(SLOT(task, Task, _span), OBJECT(span));
+    return task;
+}
+
+typedef struct {
+    PyObject *site, *labels, *args, *kwargs, *holds_executor, *in_coroutine, *hold;
+} Call;
+
+/* The span of a call for items that its consumer holds, or None. */
+static PyObject *begin_for_held(Call call) {
+    int is_tracking = truth(PyObject_GetAttr(bound.consumers, names.is_tracking));
+    if (is_tracking <= 0) return none_unless_failed(is_tracking);
+    return CALL(bound.begin_for_held, call.site, call.labels, call.args, call.kwargs, call.holds_executor,
+                call.in_coroutine);
+}
+
+static int begin_call(Call call, PyObject **begun) {
+    TRY(check_room());
+    PyObject *stream = PyTuple_GetItem(call.labels, STREAM);
+    int hold = stream ? PyObject_IsTrue(call.hold) : -1;
+    TRY(hold);
+    TRY(give(begun, hold ? Py_NewRef(Py_None) : begin_for_held(call)));
+    if (*begun == Py_None) {
+        TRY(give(begun, OBJECT(span_start(call.site, call.labels, bound.Span))));
+        if (hold) TRY(done(CALL(bound.hold_open, *begun)));
+        TRY(span_enter((Span *)*begun, stream, call.holds_executor == Py_True, call.in_coroutine == Py_True));
+    }
+    Span *span = as_span(*begun);
+    if (!span) return -1;
+    if (is_unset(span->timings) || done(CALL(bound.check_stream, span, call.args, call.kwargs, stream)) == 0) return 0;
+    return span_leave_raising(span);
+}
+
+TWIN(begin_call) {
+    if (!takes(count, 4, 7)) return NULL;
+    Call call = {
+        args[0], args[1], args[2], args[3],
+        .holds_executor = count > 4 ? args[4] : Py_True,
+        .in_coroutine = count > 5 ? args[5] : Py_False,
+        .hold = count > 6 ? args[6] : Py_False,
+    };
+    OWNED PyObject *span = NULL;
+    return begin_call(call, &span) < 0 ? NULL : Py_NewRef(span);
+}
+
+PyMethodDef gputrace_start_twins[] = {ROW("start", start), ROW("queued", queued), ROW("begin_call", begin_call),
+                                      LAST_ROW};
