@@ -7,6 +7,7 @@ from gputrace import control as _control
 from gputrace.capture.batches import batch
 from gputrace.capture.groups import group
 from gputrace.capture.iterations import iteration
+from gputrace.capture.log_filter import LogFilter
 from gputrace.capture.phases import phases
 from gputrace.capture.steps import step
 from gputrace.capture.task import Task, current_task
@@ -38,6 +39,7 @@ __version__ = _VERSION
 __all__ = [
     "ConfigError",
     "InputError",
+    "LogFilter",
     "Record",
     "Task",
     "batch",
