@@ -7,7 +7,8 @@ import time
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
-from gputrace.metrics import otlp, prometheus
+from gputrace.metrics import otlp, scrape_page
+from gputrace.metrics.exemplars import ExemplarPicker
 from gputrace.metrics.totals import Totals
 from gputrace.schema.metrics import DURATION_BOUNDS_NS
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Record
@@ -66,11 +67,14 @@ def main():
     tasks = [(task(number), 1000) for number in range(20_000)]
     totals = Totals("benchmark")
     ours_us = cpu_s(lambda: totals.observe(tasks)) / len(tasks) * 1e6
+    picker, records = ExemplarPicker(totals), [record for record, _ in tasks]
+    exemplar_us = cpu_s(lambda: picker.note(records)) / len(tasks) * 1e6
     sdk_us = cpu_s(with_the_sdk(tasks[:2000])) / 2000 * 1e6
     series = totals.snapshot({}, {})
-    scrape_ms = cpu_s(lambda: prometheus.render(series)) * 1e3
+    scrape_ms = cpu_s(lambda: scrape_page.render(series, {})) * 1e3
     push_ms = cpu_s(lambda: otlp.request(series, {}, 0, 1)) * 1e3
     print(f"counting a task with every phase: {ours_us:.1f} µs (target {TARGET_US}); the SDK: {sdk_us:.0f} µs")
+    print(f"keeping an exported task as an exemplar: {exemplar_us:.2f} µs")
     print(f"the page for {MODELS} models: {scrape_ms:.0f} ms; the SDK's exporter: {sdk_scrape_ms(series)}")
     print(f"an OTLP request for {MODELS} models: {push_ms:.0f} ms")
     return int(ours_us > TARGET_US)

@@ -21,12 +21,13 @@ from array import array
 from collections.abc import Iterator
 from typing import Any
 
+from gputrace.metrics.exemplars import Exemplars, move_from_series, to_series
 from gputrace.metrics.totals import Key, LabelLimit, Series, add_to
 from gputrace.process import threads
 from gputrace.process.descriptors import Descriptor, OwnedFile
 from gputrace.schema.metrics import INSTRUMENTS
 
-_LAYOUT = 3  # raise it with any change to these files
+_LAYOUT = 4  # raise it with any change to these files
 _ARCHIVE = "archive.json"
 _GENERATION = "generation"  # a file whose first bytes are new each time that the directory is emptied
 _SUFFIX = ".ledger"  # of a `SeriesFile`
@@ -128,6 +129,7 @@ class SharedFigures:
         with _opened(os.path.join(self._path, _GENERATION), os.O_RDWR | os.O_CREAT | os.O_APPEND) as file:
             if not _read_all(file):
                 os.write(_checked(file), os.urandom(8))  # of two that append at once, the first wins
+            self.start_ns = os.fstat(_checked(file)).st_mtime_ns  # when the sum was last at zero
             return os.pread(_checked(file), 8, 0)
 
     def _open(self, name: str, flags: int) -> Descriptor:
@@ -146,8 +148,8 @@ class SharedFigures:
         readable = os.access(self._path, os.R_OK | os.W_OK, effective_ids=True)
         return readable and _try_lock(self._port_lock, fcntl.LOCK_EX)
 
-    def total(self) -> Series:
-        """Return the sum over every process, living or dead. Only the holder of the port may ask."""
+    def total(self, exemplars: Exemplars) -> Series:
+        """Return the sum over every process, living or dead, and update `exemplars`. Only the port's holder may ask."""
         archive: dict[str, list[Any]] = {"labels": [], "absorbed": [], "series": []}
         with contextlib.suppress(FileNotFoundError):
             archive = json.loads(_read_file(os.path.join(self._path, _ARCHIVE)))
@@ -161,6 +163,7 @@ class SharedFigures:
             with _opened(os.path.join(self._path, name)) as file:
                 is_dead, content = _try_lock(file, fcntl.LOCK_SH), _read_all(file)
             series = {} if name in archive["absorbed"] else _read_series(content)
+            move_from_series(series, exemplars, limit.fold)
             if is_dead:
                 dead.append(name)
             for at, (key, figures) in enumerate(series.items(), 1):
@@ -215,8 +218,9 @@ class SeriesFile:
         self._offsets: dict[Key, int] = {}
         self._written: Series = {}
 
-    def write(self, series: Series) -> None:
+    def write(self, series: Series, exemplars: Exemplars) -> None:
         changed = [(key, figures) for key, figures in series.items() if figures != self._written.get(key)]
+        changed += to_series(exemplars).items()
         for at, (key, figures) in enumerate(changed, 1):
             if key not in self._offsets:
                 name = json.dumps(key).encode()

@@ -6,19 +6,21 @@ redirect for success.
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from opentelemetry.sdk.metrics import Exemplar
 from opentelemetry.sdk.metrics import export as sdk
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from gputrace.errors import ConfigError
 from gputrace.metrics import Gauges, Metrics
-from gputrace.metrics.totals import Key, Series
+from gputrace.metrics.exemplars import Exemplars
+from gputrace.metrics.totals import Key, Series, origin_of
 from gputrace.process import threads
 from gputrace.schema.attributes import SCOPE_NAME
 from gputrace.schema.metrics import INSTRUMENTS, LABEL_KEYS, Instrument
@@ -31,6 +33,8 @@ _INTERVAL = "OTEL_METRIC_EXPORT_INTERVAL"
 _DEFAULT_INTERVAL_S = 10.0  # a rate over a minute needs several points, which the SDK's 60 s would not give
 _CUMULATIVE = sdk.AggregationTemporality.CUMULATIVE
 _SERIES_A_SLICE = 15
+
+_Row = tuple[dict[str, str], list[int], list[Exemplar]]  # the labels, figures and exemplars of one series
 
 
 class OtlpMetrics(Metrics):
@@ -49,7 +53,6 @@ class OtlpMetrics(Metrics):
         # Prometheus tells processes apart by this attribute alone. Workers inherit a given one, so it is extended.
         given, own = resource.get("service.instance.id"), f"{os.getpid()}-{os.urandom(4).hex()}"
         self._resource = {**resource, "service.instance.id": f"{given}-{own}" if given else own}
-        self._start_ns = time.time_ns()
         self._delivered: Series = {}
         self._pushed_at, self._due_at = 0.0, time.monotonic() + self._interval_s
         self._failing = False
@@ -96,10 +99,12 @@ class OtlpMetrics(Metrics):
 
     def _push(self, *, only_changes: bool) -> None:
         self._pushed_at = time.monotonic()
-        series = self.snapshot()
+        exemplars, series = self._exemplars.take(), self.snapshot()
         if not series or (only_changes and series == self._delivered):
             return
-        body = request(series, self._resource, self._start_ns, time.time_ns())
+        body = request(
+            series | {self._start_key: [self._start_ns]}, self._resource, self._start_ns, time.time_ns(), exemplars
+        )
         reason = self._sender.send_request(body).reason
         if not reason:
             self._delivered = series
@@ -133,38 +138,54 @@ def _open_sender(settings: Settings) -> Any:
     raise ConfigError("metrics=otlp needs gputrace to be installed in the program's own environment.")
 
 
-def _metric(instrument: Instrument, keys: Iterable[Key], series: Series, start_ns: int, now_ns: int) -> sdk.Metric:
-    rows = [({LABEL_KEYS[label]: value for label, value in instrument.labelled(key[1:])}, series[key]) for key in keys]
+def _exemplars_of(exemplars: Exemplars, key: Key) -> list[Exemplar]:
+    return [
+        Exemplar({}, each.value_ns / 1e9, each.time_ms * 10**6, int(each.span_id, 16), int(each.trace_id, 16))
+        for each in exemplars.get(key, {}).values()
+    ]
+
+
+def _metric(instrument: Instrument, rows: list[_Row], start_ns: int, now_ns: int) -> sdk.Metric:
     data: sdk.Histogram | sdk.Gauge | sdk.Sum
     if instrument.kind == "histogram":
         bounds = [instrument.in_unit(bound) for bound in instrument.bounds]
         histograms = [
             sdk.HistogramDataPoint(
-                labels, start_ns, now_ns, sum(counts), instrument.in_unit(total), counts, bounds, None, None
+                labels, start_ns, now_ns, sum(counts), instrument.in_unit(total), counts, bounds, None, None, examples
             )
-            for labels, (*counts, total) in rows
+            for labels, (*counts, total), examples in rows
         ]
         data = sdk.Histogram(histograms, _CUMULATIVE)
     else:
-        points = [sdk.NumberDataPoint(labels, start_ns, now_ns, instrument.in_unit(own[-1])) for labels, own in rows]
+        points = [sdk.NumberDataPoint(labels, start_ns, now_ns, instrument.in_unit(own[-1])) for labels, own, _ in rows]
         # OpenTelemetry's conventions make an amount of memory a sum that may fall.
         is_gauge = instrument.kind == "gauge" and instrument.unit != "By"
         data = sdk.Gauge(points) if is_gauge else sdk.Sum(points, _CUMULATIVE, instrument.kind == "counter")
     return sdk.Metric(instrument.name, instrument.description, instrument.unit, data)
 
 
-def metrics_data(series: Series, resource: Attributes, start_ns: int, now_ns: int) -> sdk.MetricsData:
+def metrics_data(
+    series: Series, resource: Attributes, start_ns: int, now_ns: int, exemplars: Exemplars | None = None
+) -> sdk.MetricsData:
+    origin = origin_of(resource)
+
+    def row(key: Key) -> _Row:
+        labels = {LABEL_KEYS[label]: value for label, value in INSTRUMENTS[key[0]].labelled(key[1:], origin)}
+        return labels, series[key], _exemplars_of(exemplars or {}, key)
+
     by_name = groupby(sorted(series), itemgetter(0))
-    metrics = [_metric(INSTRUMENTS[name], keys, series, start_ns, now_ns) for name, keys in by_name]
+    metrics = [_metric(INSTRUMENTS[name], list(map(row, keys)), start_ns, now_ns) for name, keys in by_name]
     scope = sdk.ScopeMetrics(InstrumentationScope(SCOPE_NAME, VERSION), metrics, "")
     return sdk.MetricsData([sdk.ResourceMetrics(Resource(resource), [scope], "")])  # type: ignore[arg-type,unused-ignore]
 
 
-def request(series: Series, resource: Attributes, start_ns: int, now_ns: int) -> bytes:
+def request(
+    series: Series, resource: Attributes, start_ns: int, now_ns: int, exemplars: Exemplars | None = None
+) -> bytes:
     """Encode the series as an OTLP request. It is done in slices, as protobuf messages may simply be joined."""
     entries, parts = sorted(series.items()), []
     for at in range(0, len(entries), _SERIES_A_SLICE):
-        data = metrics_data(dict(entries[at : at + _SERIES_A_SLICE]), resource, start_ns, now_ns)
+        data = metrics_data(dict(entries[at : at + _SERIES_A_SLICE]), resource, start_ns, now_ns, exemplars)
         parts.append(_encoder()(data).SerializeToString())
         threads.pause()
     return b"".join(parts)

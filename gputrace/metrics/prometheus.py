@@ -1,36 +1,27 @@
-"""Metrics served to Prometheus, on one port for all of a program's processes.
-
-The page has the names that OpenTelemetry's own exporter would give. That exporter is not used: like `http.server`, it
-would import `ssl` before the program can patch it; it would import `prometheus_client` before the program can set its
-variables; and benchmarks/metrics.py shows for how long it holds the GIL.
-"""
+"""Metrics served to Prometheus, on one port for all of a program's processes."""
 
 import _socket  # gevent leaves its resolver alone
 import _thread
 import contextlib
 import errno
 import time
-from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any
 
 from gputrace.errors import ConfigError
 from gputrace.metrics import Gauges, Metrics
+from gputrace.metrics.exemplars import Exemplars
 from gputrace.metrics.multiprocess import SharedFigures, program_and_is_worker
+from gputrace.metrics.scrape_page import render
 from gputrace.metrics.scrape_server import ScrapeServer
-from gputrace.metrics.totals import Key, Series
+from gputrace.metrics.totals import Series, origin_of
 from gputrace.process import threads
 from gputrace.process.fork import reset_in_child
-from gputrace.schema.metrics import INSTRUMENTS, Instrument, prometheus_label
 from gputrace.schema.record import Attributes
 from gputrace.settings.table import Settings
 
 _TICK_S = 0.25
 _TIDY_S = 60  # the files of dead workers pile up if nobody scrapes
 _PATIENCE_S = 5  # a process that is killed releases its locks and its port in no set order
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
-_SERIES_A_SLICE = 25
-_BOUNDS = {name: [*(str(row.in_unit(bound)) for bound in row.bounds), "+Inf"] for name, row in INSTRUMENTS.items()}
 
 _joined_at_fork: dict[object, SharedFigures] = {}
 
@@ -43,6 +34,8 @@ class PrometheusMetrics(Metrics):
         self._name = f"metrics={settings.metrics}"
         self._server: ScrapeServer | None = None
         self._shared: SharedFigures | None = None
+        self._origin = origin_of(resource)
+        self._latest: Exemplars = {}
         self._publishing, self._adding = _thread.RLock(), _thread.RLock()
         self._healthy_at = self._tidied_at = time.monotonic()
         try:
@@ -82,7 +75,7 @@ class PrometheusMetrics(Metrics):
     def _listen(self) -> None:
         with threads.locked(self._publishing, time.monotonic() + _PATIENCE_S) as in_time:
             if in_time and not self.stopped and (not self._shared or self._shared.claim_port()):
-                self._server = ScrapeServer(*self._address, lambda: render(self._total()), _TICK_S)
+                self._server = ScrapeServer(*self._address, self._page, _TICK_S)
 
     def tick(self) -> float:
         if server := self._server:
@@ -104,15 +97,21 @@ class PrometheusMetrics(Metrics):
                 threads.warn("metrics port", f"{self._name} is not being served: {error}", every_s=600)
         return 0 if self._server else _TICK_S  # a server does its waiting on the port
 
+    def _page(self, open_metrics: bool) -> bytes:
+        start = {self._start_key: [shared.start_ns if (shared := self._shared) else self._start_ns]}
+        return render(self._total() | start, self._origin, self._latest if open_metrics else None)
+
     def _total(self) -> Series:
         # Even our own figures are served from their file: what a scrape has shown must survive this process.
         self.flush(time.monotonic() + _PATIENCE_S)
         if not (shared := self._shared):
+            for key, buckets in self._exemplars.take().items():
+                self._latest.setdefault(key, {}).update(buckets)
             return self.snapshot()
         with threads.locked(self._adding, time.monotonic() + _PATIENCE_S) as in_time:
             if self.stopped or not in_time or not shared.claim_port():
                 raise OSError("this process is exiting, is busy with other scrapes, or has lost the port")
-            return shared.total()
+            return shared.total(self._latest)
 
     def flush(self, deadline: float) -> None:
         with threads.locked(self._publishing, deadline) as in_time:
@@ -122,7 +121,8 @@ class PrometheusMetrics(Metrics):
                 self._join()
             try:
                 if self._shared:
-                    self._shared.own_file.write(self.snapshot())
+                    exemplars = self._exemplars.take()  # first, so that the counts include them
+                    self._shared.own_file.write(self.snapshot(), exemplars)
             except OSError as error:
                 if error.errno != errno.EBADF:  # which the next flush mends
                     threads.warn("metrics file", f"{self._name} is out of date: {error}", every_s=600)
@@ -159,30 +159,3 @@ def _resolve(text: str) -> tuple[int, Any]:
     host, _, port = text.rpartition(":")
     found = _socket.getaddrinfo(host.strip("[]") or "127.0.0.1", int(port), type=_socket.SOCK_STREAM)
     return min(((int(entry[0]), entry[4]) for entry in found), key=lambda each: (each[0] != _socket.AF_INET, each))
-
-
-def _samples(instrument: Instrument, key: Key, figures: list[int]) -> Iterator[str]:
-    name = instrument.prometheus_name
-    labels = ",".join(
-        f'{prometheus_label(label)}="{value.translate(_ESCAPES)}"' for label, value in instrument.labelled(key[1:])
-    )
-    if instrument.kind != "histogram":
-        yield f"{name}{{{labels}}} {instrument.in_unit(figures[-1])}\n"
-        return
-    counts = list(accumulate(figures[:-1]))
-    bucket = f'{name}_bucket{{{labels},le="'
-    yield "".join([f'{bucket}{bound}"}} {count}\n' for bound, count in zip(_BOUNDS[key[0]], counts, strict=True)])
-    yield f"{name}_count{{{labels}}} {counts[-1]}\n{name}_sum{{{labels}}} {instrument.in_unit(figures[-1])}\n"
-
-
-def render(series: Series) -> bytes:
-    parts, last_name = [], None
-    for at, key in enumerate(sorted(series), 1):
-        instrument = INSTRUMENTS[key[0]]
-        if key[0] != last_name:
-            last_name, name = key[0], instrument.prometheus_name
-            parts.append(f"# HELP {name} {instrument.description}\n# TYPE {name} {instrument.kind}\n".encode())
-        parts.append("".join(_samples(instrument, key, series[key])).encode())
-        if at % _SERIES_A_SLICE == 0:
-            threads.pause()
-    return b"".join(parts)

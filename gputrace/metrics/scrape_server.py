@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +14,16 @@ from gputrace.process.sockets import OwnedSocket
 _MOST_CONNECTIONS = 32
 _LARGEST_REQUEST = 32 << 10
 _CLIENT_TIMEOUT_S = 10
-_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+_OPEN_METRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
+_ACCEPTS_OPEN_METRICS = re.compile(rb"^accept:.*application/openmetrics-text", re.IGNORECASE | re.MULTILINE)
 
 
 class ScrapeServer:
     """The listening port. Each connection gets a thread, so that a silent client delays no other."""
 
-    def __init__(self, family: int, address: Any, page: Callable[[], bytes], wait_s: float) -> None:
+    def __init__(self, family: int, address: Any, page: Callable[[bool], bytes], wait_s: float) -> None:
+        """`page` is told whether the client takes OpenMetrics."""
         self._page = page
         self._connections: set[OwnedSocket] = set()
         self.listener = OwnedSocket(family, wait_s)
@@ -64,12 +68,15 @@ class ScrapeServer:
 
     def _response(self, request: bytes) -> bytes:
         method, target, *_ = [*request.split(maxsplit=2), b"", b""]
+        content_type = _TEXT
         if method not in (b"GET", b"HEAD") or target.partition(b"?")[0] not in (b"/", b"/metrics", b"/metrics/"):
             status, body = "404 Not Found", b"Try GET /metrics.\n"
         else:
             try:
-                status, body = "200 OK", self._page()
+                open_metrics = bool(_ACCEPTS_OPEN_METRICS.search(request))
+                status, body = "200 OK", self._page(open_metrics)
+                content_type = _OPEN_METRICS if open_metrics else _TEXT
             except OSError as error:
                 status, body = "503 Service Unavailable", f"{error}\n".encode(errors="replace")
-        head = f"HTTP/1.1 {status}\r\nContent-Type: {_CONTENT_TYPE}\r\nContent-Length: {len(body)}\r\nConnection: close"
+        head = f"HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nContent-Length: {len(body)}\r\nConnection: close"
         return head.encode() + b"\r\n\r\n" + (b"" if method == b"HEAD" else body)

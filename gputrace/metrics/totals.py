@@ -12,7 +12,7 @@ from typing import TypeAlias
 from gputrace.metrics.readings import figures_of, is_stale
 from gputrace.schema import metrics
 from gputrace.schema.metrics import BATCH_BOUNDS, DURATION_BOUNDS_NS, INSTRUMENTS, LABEL_KEYS, NONE, OTHER, Instrument
-from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Record
+from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Attributes, Record
 from gputrace.schema.token_gaps import totals_of
 
 Key: TypeAlias = tuple[str, ...]  # an instrument's name, then the value of each of its labels
@@ -50,7 +50,7 @@ class LabelLimit:
         return [[*self.pairs], [*self.blockers], [*self.gen_ai]]
 
     def fold(self, key: Key) -> Key:
-        if key[0] == metrics.DROPPED.name or INSTRUMENTS[key[0]].is_reading:
+        if key[0] in (metrics.DROPPED.name, metrics.START_TIME.name) or INSTRUMENTS[key[0]].is_reading:
             return key
         if key[0].startswith("gen_ai."):
             if not _admit(key[1:5], self.gen_ai, MOST_GEN_AI):
@@ -75,7 +75,12 @@ def _label(text: str | None) -> str:
     return text[:_LONGEST_LABEL].encode(errors="replace").decode() if text else NONE
 
 
-def _gen_ai_labels(task: Record) -> list[str]:
+def origin_of(resource: Attributes) -> dict[str, str]:
+    """Return the labels that say where a process runs."""
+    return {label: _label(str(resource[key])) for label, key in metrics.ORIGIN_KEYS.items() if key in resource}
+
+
+def gen_ai_labels(task: Record) -> list[str]:
     defaults = {
         "request_model": task.model,
         "operation": metrics.DEFAULT_OPERATION,
@@ -136,7 +141,7 @@ class Totals:
         for gaps, sum_ns in buckets:  # none lies across a bound, so its mean places all its gaps
             histogram[bisect_left(metrics.TOKEN_GAP.bounds, sum_ns // gaps)] += gaps
             histogram[-1] += sum_ns
-        labels = _gen_ai_labels(task)
+        labels = gen_ai_labels(task)
         self._add(metrics.GENERATION_DURATION, task.total_ns, *labels, _error_type(task))
         if task.result == "ok" and task.first_token_ns is not None:
             self._add(metrics.FIRST_TOKEN, task.first_token_ns, *labels)
@@ -196,6 +201,10 @@ class Totals:
             for key, figures in self._readings.items():
                 add_to(series, key, figures)
         return series
+
+    def key(self, instrument: Instrument, *labels: str | None) -> Key:
+        with self._lock:
+            return self._key(instrument, *labels)
 
     def _first_of(self, model: str | None, action: str | None, result: str) -> _TaskFigures:
         # Prometheus cannot see the rise of a counter that it never saw at 0.

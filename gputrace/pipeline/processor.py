@@ -168,6 +168,8 @@ class Processor:
             listener([by_span[span] for span in spans])
         if self.metrics is not None:
             self.metrics.observe([(by_span[span], busy_ns(span)) for span in spans if span.kind == "task"])
+            if self.routes:
+                self.metrics.note_exported(records)
             units = [(span, by_span[span]) for span in spans if span.kind in SCOPES and (span.unit or span.times_ns)]
             self.metrics.observe_units([(record, times_by_kind(span, record)) for span, record in units])
             if Loop.has_been_made:

@@ -1,6 +1,6 @@
 """The metrics: the table behind both ways of serving them, the dashboards and the docs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from gputrace.schema.attributes import BY_FIELD
@@ -24,6 +24,9 @@ LABEL_KEYS |= {
     "hw_type": "hw.type",
     "throttle_reason": "gputrace.throttle_reason",
 }
+# The parts of the resource that series repeat, where the process has them, so that queries can filter by them.
+ORIGIN_KEYS = {"host": "host.name", "pod": "k8s.pod.name", "version": "service.version"}
+LABEL_KEYS |= ORIGIN_KEYS
 # OpenTelemetry requires both labels, so a generation whose attributes lack them gets these.
 DEFAULT_OPERATION, DEFAULT_PROVIDER = "text_completion", "self_hosted"
 
@@ -68,12 +71,18 @@ class Instrument(NamedTuple):
         """Whether it describes a whole device, so that the figures of two processes must never be added."""
         return "hw_id" in self.labels
 
+    @property
+    def has_origin(self) -> bool:
+        """Whether it has the labels in `ORIGIN_KEYS`. OpenTelemetry's metrics and readings keep to their own."""
+        return self.name.startswith("gputrace.") and not self.is_reading
+
     def in_unit(self, figure: int) -> float:
         return figure / _FRACTIONS[self.unit] if self.unit in _FRACTIONS else figure
 
-    def labelled(self, values: Sequence[str]) -> list[tuple[str, str]]:
+    def labelled(self, values: Sequence[str], origin: Mapping[str, str]) -> list[tuple[str, str]]:
         """Pair each label with its value. An empty value means that the label is absent."""
-        return [(label, value) for label, value in zip(self.labels, values, strict=True) if value]
+        pairs = [*zip(self.labels, values, strict=True), *(origin.items() if self.has_origin else ())]
+        return [(label, value) for label, value in pairs if value]
 
 
 def _of_gen_ai(name: str, description: str, bounds_ms: tuple[int, ...], *more_labels: str) -> Instrument:
@@ -149,6 +158,9 @@ TIME_PER_TOKEN = _of_gen_ai(
 )
 DROPPED = Instrument(
     "gputrace.dropped", "counter", "{task}", ("service", "destination"), "Tasks that a destination never got"
+)
+START_TIME = Instrument(
+    "gputrace.start.time", "gauge", "s", ("service",), "When these counters were at zero, since the Unix epoch"
 )
 
 _GPU = ("service", "hw_id")

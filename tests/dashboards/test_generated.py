@@ -16,6 +16,7 @@ GENERATED = ROOT / "dashboards/generated"
 WITHOUT_A_PANEL = ("gen_ai.", "gputrace.output.tokens", "gputrace.token.gap", "gputrace.iteration.", "gputrace.step.")
 WITHOUT_A_PANEL += (
     "gputrace.stuck.",
+    "gputrace.start.",
     "hw.",
     "gputrace.device.clock",
     "gputrace.device.throttled",

@@ -176,7 +176,7 @@ def test_the_page_passes_promtool_and_is_what_the_sdk_would_serve(run):
     from opentelemetry.exporter.prometheus import PrometheusMetricReader
     from prometheus_client import CollectorRegistry, generate_latest
 
-    from gputrace.metrics import otlp, prometheus
+    from gputrace.metrics import otlp, scrape_page
     from gputrace.metrics.totals import Totals
     from gputrace.schema.metrics import INSTRUMENTS
 
@@ -191,14 +191,16 @@ def test_the_page_passes_promtool_and_is_what_the_sdk_would_serve(run):
     totals.observe_units([(gputrace.Record("", "", 0, 10**7, kind="step", action="train"), {"data": 10**7})])
     totals.observe_iterations([record for record in records if record.kind == "iteration"])
     series = totals.snapshot({("embed", "infer"): 3}, {"file:traces": 5})
-    assert {key[0] for key in series} == set(INSTRUMENTS)
-    ours = prometheus.render(series).decode()
+    for name in INSTRUMENTS.keys() - {key[0] for key in series}:  # those that no task gives
+        series[name, *INSTRUMENTS[name].labels] = [7]
+    ours = scrape_page.render(series, {}).decode()
     run(servers.promtool(), "check", "metrics", input=ours)
 
     registry = CollectorRegistry()
     reader = PrometheusMetricReader(disable_target_info=True, scope_info_enabled=False, registry=registry)
     reader._collector._callback = lambda: reader._receive_metrics(otlp.metrics_data(series, {}, 0, 1))
-    assert Page(ours).samples == Page(generate_latest(registry).decode()).samples
+    # The specification gives a gauge of unit 1 this ending, which the SDK's exporter leaves out.
+    assert Page(ours.replace("_ratio", "")).samples == Page(generate_latest(registry).decode()).samples
 
 
 @pytest.mark.full

@@ -5,6 +5,7 @@ import urllib.request
 
 _SAMPLE = re.compile(r"(\w+)\{(.*)\} (\S+)")
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+_AS_PROMETHEUS = "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5,*/*;q=0.1"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -31,6 +32,18 @@ class Page:
 
 def _unescape(text):
     return re.sub(r"\\(.)", lambda match: "\n" if match[1] == "n" else match[1], text)
+
+
+def exemplars(port):
+    """From the page in OpenMetrics, read by its reference parser: {(histogram, trace id): (span id, value)}."""
+    from prometheus_client.openmetrics.parser import text_string_to_metric_families
+
+    request = urllib.request.Request(f"http://127.0.0.1:{port}/metrics", headers={"Accept": _AS_PROMETHEUS})
+    with _DIRECT.open(request, timeout=30) as answer:
+        assert answer.headers["content-type"].startswith("application/openmetrics-text")
+        families = list(text_string_to_metric_families(answer.read().decode()))
+    found = [(family.name, sample.exemplar) for family in families for sample in family.samples if sample.exemplar]
+    return {(name, each.labels["trace_id"]): (each.labels["span_id"], each.value) for name, each in found}
 
 
 def scrape(port, host="127.0.0.1"):
