@@ -3,22 +3,34 @@
 import functools
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
-from gputrace.schema.attributes import BY_KEY, RANK_KEY
+from gputrace.schema.attributes import BY_KEY, RANK_KEY, Attribute
 from gputrace.schema.record import Attributes, Record, Scalar
 from gputrace.version import FORMAT_VERSION
 
-from .span_parts import own_texts, phases_in_hex, user_key
-from .templates import ByResource, Memo, Templates, label_attributes, measures_encoder
+from .span_encoding import SpanEncoding, SpanPieces
+from .span_parts import has_error, phases_in_hex, user_key
+from .templates import Memo, label_attributes, own_fields_encoder, templates_of
 
 # The parts of the resource that a document repeats as text fields, so that they can be indexed.
 INDEXED_RESOURCE = ("service.name", "service.version", "host.name", "k8s.pod.name", "k8s.namespace.name")
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
-_with_measures = measures_encoder(lambda row: f',"{row.field}":%s')
+
+
+def _own_key(row: Attribute) -> str:
+    return f',"{row.field}":'
+
+
+def _own_field(row: Attribute) -> str | Callable[[Scalar], str]:
+    key = _own_key(row)
+    return key + "%s" if row.type is int else lambda value: key + _to_json(value)
+
+
+_with_own_fields = own_fields_encoder(_own_field)
 
 
 def _members(values: dict[str, Any]) -> str:
@@ -80,42 +92,41 @@ def _other_members(record: Record) -> str:
     return _members(members)
 
 
-class Documents:
+_PIECES = SpanPieces(
+    body=_label_members,
+    phase_body=_label_members,
+    own_key=_own_key,
+    # Without its closing quote. A key that is renamed may collide with another, which only `fill` sorts out.
+    user_key=lambda key: None if key in BY_KEY else quoted(key)[:-1],
+    link_ending=lambda relation: f',"relation":{quoted(relation)}}}',
+    resource=_resource_members,
+    with_error=_other_members,
+)
+
+
+class Documents(SpanEncoding[str]):
     """An encoder of documents. With `for_bulk`, each follows the line that tells Elasticsearch to create it."""
 
     def __init__(self, *, phase_spans: bool, for_bulk: bool = False) -> None:
-        self.phase_spans = phase_spans
+        super().__init__("bulk" if for_bulk else "documents", _PIECES, phase_spans=phase_spans)
         self._for_bulk = for_bulk
-        self._labels = Templates(_label_members)
-        self._resources = ByResource(_resource_members)
         self._seconds: Memo[int, str] = Memo(lambda second: time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second)))
 
     def encode(self, records: Sequence[Record]) -> list[str]:
         """For each record, its lines."""
+        return self.spans(records)
+
+    def fill(self, records: Sequence[Record]) -> list[str]:
         items = []
-        for r, labels in zip(records, self._labels.of(records), strict=True):
-            labels = _with_measures(labels, r)
-            if r.action_id is not None:
-                labels += f',"action_id":{quoted(r.action_id)}'
-            if (
-                r.causes
-                or r.cause_kind
-                or r.cause_name
-                or r.cause_where
-                or r.token_gaps
-                or r.iteration_periods
-                or r.open_kind
-            ):
-                for field, own_text in own_texts(r):
-                    labels += f',"{field}":{quoted(own_text)}'
+        for r, (labels, phase_labels) in zip(records, templates_of(self.templates, records), strict=True):
             rest = f',"parent_span_id":"{r.parent_span_id}"' if r.parent_span_id else ""
-            if r.attributes or r.links or r.marks or r.error_type or r.error_message or r.error_stack:
+            if r.attributes or r.links or r.marks or has_error(r):
                 rest += _other_members(r)
-            lines = self._lines(r, r.span_id, r.start_ns, r.end_ns, labels, rest)
+            lines = self._lines(r, r.span_id, r.start_ns, r.end_ns, _with_own_fields(labels, r), rest)
             if self.phase_spans:
                 for name, span_id, start_ns, end_ns in phases_in_hex(r):
                     parent = f',"parent_span_id":"{r.span_id}"'
-                    lines += self._lines(r, span_id, start_ns, end_ns, _label_members(r, name), parent)
+                    lines += self._lines(r, span_id, start_ns, end_ns, phase_labels[name], parent)
             items.append(lines)
         return items
 
@@ -125,6 +136,6 @@ class Documents:
         second, fraction = divmod(start_ns, 1_000_000_000)
         return (
             f'{action}{{"@timestamp":"{self._seconds[second]}.{fraction:09}Z","trace_id":"{record.trace_id}",'
-            f'"span_id":"{span_id}"{labels},"total_ns":{end_ns - start_ns}}}{self._resources.of(record.resource)}'
+            f'"span_id":"{span_id}"{labels},"total_ns":{end_ns - start_ns}}}{self.resources.of(record.resource)}'
             f'{rest},"trace":{{"id":"{record.trace_id}"}},"span":{{"id":"{span_id}"}}}}\n'
         )

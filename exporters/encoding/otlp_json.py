@@ -1,24 +1,24 @@
 """Encode spans as OTLP/JSON, in lines short enough for the Collector. The text is ASCII, so its length is its size."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
-from gputrace.schema.attributes import FORMAT_KEY, RELATION_KEY, SCOPE_NAME
+from gputrace.schema.attributes import FORMAT_KEY, RELATION_KEY, SCOPE_NAME, Attribute
 from gputrace.schema.record import Attributes, AttributeValue, Mark, Record
 from gputrace.schema.tracecontext import RANDOM_ID, SAMPLED
 from gputrace.version import FORMAT_VERSION, VERSION
 
-from .span_parts import events, is_server, own_texts, phase_attributes, phases_in_hex, user_key
-from .templates import ByResource, Memo, Templates, label_attributes, measures_encoder, runs
+from .span_encoding import SpanEncoding, SpanPieces
+from .span_parts import events, has_error, is_server, phase_attributes, phases_in_hex, user_key
+from .templates import Memo, label_attributes, own_fields_encoder, runs, templates_of
 
 LONGEST_LINE = 100_000
 _LONGEST_RESOURCE = 20_000
 _FIXED = ("trace_id", "span_id", "parent_span_id", "kind", "result", "kept", "resource")
 _SHORTEST_TEXT = 200
 _BYTES_AN_ENTRY = 100
-_with_measures = measures_encoder(lambda row: f',{{"key":"{row.key}","value":{{"intValue":"%s"}}}}')
 
 
 def _value(value: AttributeValue) -> str:
@@ -37,6 +37,19 @@ def _attributes(values: Attributes) -> str:
     return ",".join([f'{{"key":{quoted(key)},"value":{_value(value)}}}' for key, value in values.items()])
 
 
+def _key(key: str) -> str:
+    """A further attribute, up to its value."""
+    return f',{{"key":{quoted(key)},"value":'
+
+
+def _own_field(row: Attribute) -> str | Callable[[AttributeValue], str]:
+    key = _key(row.key)
+    return key + '{"intValue":"%s"}}' if row.type is int else lambda value: f"{key}{_value(value)}}}"
+
+
+_with_own_fields = own_fields_encoder(_own_field)
+# Where model names never recur, and so each record needs a template of its own, the other labels still do.
+_label = Memo[tuple[str, AttributeValue], str](lambda pair: _attributes(dict([pair]))).__getitem__
 # The resource comes last: the Collector tells files apart by their first kilobyte, which must reach a span's id.
 _OPENING = (
     f'{{"resourceSpans":[{{"scopeSpans":[{{"scope":{{"name":"{SCOPE_NAME}","version":"{VERSION}",'
@@ -59,6 +72,10 @@ def _body(name: str, record: Record, attributes: Attributes) -> str:
     return f'"name":{quoted(name)},"kind":{kind},{state}{flags}"attributes":[{_attributes(attributes)}'
 
 
+def _link_ending(relation: str) -> str:
+    return f',"attributes":[{{"key":"{RELATION_KEY}","value":{{"stringValue":"{relation}"}}}}]}}'
+
+
 def _after_attributes(record: Record) -> str:
     text = ""
     if happened := events(record):
@@ -69,8 +86,7 @@ def _after_attributes(record: Record) -> str:
         text += f',"events":[{listed}]'
     if record.links:
         listed = ",".join(
-            f'{{"traceId":"{trace_id}","spanId":"{span_id}",'
-            f'"attributes":[{{"key":"{RELATION_KEY}","value":{{"stringValue":"{relation}"}}}}]}}'
+            f'{{"traceId":"{trace_id}","spanId":"{span_id}"{_link_ending(relation)}'
             for trace_id, span_id, relation in record.links
         )
         text += f',"links":[{listed}]'
@@ -79,60 +95,49 @@ def _after_attributes(record: Record) -> str:
     return text
 
 
-def _phase_spans(task: Record) -> str:
+def _phase_spans(task: Record, bodies: Memo[str, str]) -> str:
     return "".join(
         f',{{"traceId":"{task.trace_id}","spanId":"{span_id}","parentSpanId":"{task.span_id}",'
-        f'"startTimeUnixNano":"{start_ns}","endTimeUnixNano":"{end_ns}",'
-        f"{_body(name, task, phase_attributes(task))}]}}"
+        f'"startTimeUnixNano":"{start_ns}","endTimeUnixNano":"{end_ns}",{bodies[name]}]}}'
         for name, span_id, start_ns, end_ns in phases_in_hex(task)
     )
 
 
-class JsonSpans:
+_PIECES = SpanPieces(
+    body=lambda record: _body(record.name, record, {}) + ",".join(map(_label, label_attributes(record))),
+    phase_body=lambda task, name: _body(name, task, phase_attributes(task)),
+    own_key=lambda row: _key(row.key),
+    user_key=lambda key: _key(user_key(key)),
+    link_ending=_link_ending,
+    resource=_closing,
+    with_error=_after_attributes,
+)
+
+
+class JsonSpans(SpanEncoding[str]):
     def __init__(self, *, phase_spans: bool) -> None:
-        self.phase_spans = phase_spans
-        # Where model names never recur, and so each record needs a template of its own, the other labels still do.
-        label = Memo[tuple[str, AttributeValue], str](lambda pair: _attributes(dict([pair]))).__getitem__
-        self._bodies = Templates(lambda r: _body(r.name, r, {}) + ",".join(map(label, label_attributes(r))))
-        self._keys: Memo[str, str] = Memo(lambda key: f',{{"key":{quoted(user_key(key))},"value":')
-        self._closings = ByResource(_closing)
+        super().__init__("json", _PIECES, phase_spans=phase_spans)
+        self._keys = Memo(_PIECES.user_key)
 
     def encode(self, records: Sequence[Record]) -> list[tuple[str, str]]:
         """For each record, the closing of a line of its resource, and its spans."""
-        items = []
-        resource, closing, room = None, "", 0
-        for record, span in zip(records, self._spans(records), strict=True):
-            if record.resource is not resource:
-                closing = self._closings.of(resource := record.resource)
-                room = LONGEST_LINE - len(_OPENING) - len(closing)
-            items.append((closing, span if len(span) < room else self._cut_to_fit(record, room)))
-        return items
+        closings, spans = self.resources.of_each(records), self.spans(records)
+        if records and max(map(len, spans)) >= LONGEST_LINE // 2:  # the rest of a line is far less than half
+            spans = list(map(self._cut_to_fit, records, spans, closings))
+        return list(zip(closings, spans, strict=True))
 
-    def _cut_to_fit(self, record: Record, room: int) -> str:
-        limit = room
-        while len(span := self._spans([_shrunk(record, limit)])[0]) >= room:
-            limit = limit * 2 // 3
+    def _cut_to_fit(self, record: Record, span: str, closing: str) -> str:
+        limit = room = LONGEST_LINE - len(_OPENING) - len(closing)
+        while len(span) >= room:
+            [span], limit = self.spans([_shrunk(record, limit)]), limit * 2 // 3
         return span
 
-    def _spans(self, records: Sequence[Record]) -> list[str]:
-        # This loop is most of what a task costs in the background, so it calls little.
+    def fill(self, records: Sequence[Record]) -> list[str]:
+        # Without the extension, this loop is most of what a task costs in the background, so it calls little.
         spans = []
         keys, phase_spans = self._keys, self.phase_spans
-        for r, body in zip(records, self._bodies.of(records), strict=True):
-            own = _with_measures("", r)
-            if r.action_id is not None:
-                own += f',{{"key":"gputrace.action_id","value":{{"stringValue":{quoted(r.action_id)}}}}}'
-            if (
-                r.causes
-                or r.cause_kind
-                or r.cause_name
-                or r.cause_where
-                or r.token_gaps
-                or r.iteration_periods
-                or r.open_kind
-            ):
-                for field, own_text in own_texts(r):
-                    own += f',{{"key":"gputrace.{field}","value":{{"stringValue":{quoted(own_text)}}}}}'
+        for r, (body, phase_bodies) in zip(records, templates_of(self.templates, records), strict=True):
+            own = _with_own_fields("", r)
             if r.attributes:
                 for key, value in r.attributes.items():
                     if type(value) is int:
@@ -140,13 +145,13 @@ class JsonSpans:
                     else:
                         own += f"{keys[key]}{_value(value)}}}"
             rest = f',"parentSpanId":"{r.parent_span_id}"' if r.parent_span_id else ""
-            if r.links or r.marks or r.result == "failed" or r.error_type or r.error_message or r.error_stack:
+            if r.links or r.marks or has_error(r):
                 rest += _after_attributes(r)
             span = (
                 f'{{"traceId":"{r.trace_id}","spanId":"{r.span_id}","startTimeUnixNano":"{r.start_ns}",'
                 f'"endTimeUnixNano":"{r.end_ns}",{body}{own}]{rest}}}'
             )
-            spans.append(span + _phase_spans(r) if phase_spans else span)
+            spans.append(span + _phase_spans(r, phase_bodies) if phase_spans else span)
         return spans
 
 

@@ -3,6 +3,7 @@
 import struct
 from binascii import unhexlify
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from gputrace.schema.attributes import FORMAT_KEY, RELATION_KEY, SCOPE_NAME
 from gputrace.schema.record import Attributes, AttributeValue, Record
@@ -10,8 +11,9 @@ from gputrace.schema.tracecontext import RANDOM_ID, SAMPLED
 from gputrace.version import FORMAT_VERSION, VERSION
 
 from .protobuf_wire import delimited, double, fixed32, fixed64, heading, integer, text
-from .span_parts import events, is_server, own_texts, phase_attributes, phases, user_key
-from .templates import ByResource, Memo, Templates, by_resource, label_attributes, measures_encoder
+from .span_encoding import SpanEncoding, SpanPieces
+from .span_parts import events, has_error, is_server, phase_attributes, phases, user_key
+from .templates import Memo, by_resource, label_attributes, own_fields_encoder, templates_of
 
 _SPAN_ATTRIBUTE = 9
 _LONGEST_REMEMBERED = 32  # longer text is usually an id or a prompt, which does not recur
@@ -59,7 +61,9 @@ def _integer_attribute(key: str) -> Callable[[int], bytes]:
     return encode
 
 
-_with_measures = measures_encoder(lambda row: _integer_attribute(row.key))
+_with_own_fields = own_fields_encoder(
+    lambda row: _integer_attribute(row.key) if row.type is int else partial(_attribute, _SPAN_ATTRIBUTE, row.key)
+)
 _SCOPE = delimited(1, text(1, SCOPE_NAME) + text(2, VERSION) + _attribute(3, FORMAT_KEY, FORMAT_VERSION))
 _RELATIONS: Memo[str, bytes] = Memo(lambda relation: _attribute(4, RELATION_KEY, relation))
 
@@ -71,14 +75,10 @@ def _body(name: str, record: Record, attributes: Attributes) -> bytes:
     return state + flags + text(5, name) + kind + _attributes(_SPAN_ATTRIBUTE, attributes)
 
 
-def _phase_openings(task: Record) -> Memo[str, bytes]:
-    """The bytes of a task's phase spans by name, up to their ids and times."""
-
-    def opening(name: str) -> bytes:
-        body = _body(name, task, phase_attributes(task))
-        return heading(2, len(body) + _IDS_AND_TIMES_BYTES) + body
-
-    return Memo(opening)
+def _phase_opening(task: Record, name: str) -> bytes:
+    """The bytes of a phase span, up to its ids and times."""
+    body = _body(name, task, phase_attributes(task))
+    return heading(2, len(body) + _IDS_AND_TIMES_BYTES) + body
 
 
 def _after_attributes(record: Record) -> bytes:
@@ -95,11 +95,20 @@ def _after_attributes(record: Record) -> bytes:
     return b"".join(parts)
 
 
-class ProtobufSpans:
+_PIECES = SpanPieces(
+    body=lambda record: _body(record.name, record, dict(label_attributes(record))),
+    phase_body=_phase_opening,
+    own_key=lambda row: text(1, row.key),
+    user_key=lambda key: text(1, user_key(key)),
+    link_ending=_RELATIONS.__getitem__,
+    resource=lambda resource: delimited(1, _attributes(1, resource)),
+    with_error=_after_attributes,
+)
+
+
+class ProtobufSpans(SpanEncoding[bytes]):
     def __init__(self, *, phase_spans: bool) -> None:
-        self.phase_spans = phase_spans
-        self._templates = Templates(lambda r: (_body(r.name, r, dict(label_attributes(r))), _phase_openings(r)))
-        self._resources = ByResource(lambda resource: delimited(1, _attributes(1, resource)))
+        super().__init__("protobuf", _PIECES, phase_spans=phase_spans)
         self._headings: Memo[int, bytes] = Memo(lambda length: heading(2, length))
         self._integers: Memo[str, Callable[[int], bytes]] = Memo(lambda key: _integer_attribute(user_key(key)))
         self._keys: Memo[str, bytes] = Memo(lambda key: text(1, user_key(key)))
@@ -110,25 +119,14 @@ class ProtobufSpans:
 
     def encode(self, records: Sequence[Record]) -> list[tuple[bytes, bytes]]:
         """For each record, its resource and its spans."""
-        # This loop is most of what a task costs in the background, so it calls little.
+        return list(zip(self.resources.of_each(records), self.spans(records), strict=True))
+
+    def fill(self, records: Sequence[Record]) -> list[bytes]:
+        # Without the extension, this loop is most of what a task costs in the background, so it calls little.
         items = []
         headings, phase_spans = self._headings, self.phase_spans
-        resource, encoded_resource = None, b""
-        for r, (body, phase_openings) in zip(records, self._templates.of(records), strict=True):
-            own = _with_measures(_times(0x39, r.start_ns, 0x41, r.end_ns), r)
-            if r.action_id is not None:
-                own += _attribute(_SPAN_ATTRIBUTE, "gputrace.action_id", r.action_id)
-            if (
-                r.causes
-                or r.cause_kind
-                or r.cause_name
-                or r.cause_where
-                or r.token_gaps
-                or r.iteration_periods
-                or r.open_kind
-            ):
-                for field, own_text in own_texts(r):
-                    own += _attribute(_SPAN_ATTRIBUTE, f"gputrace.{field}", own_text)
+        for r, (body, phase_openings) in zip(records, templates_of(self.templates, records), strict=True):
+            own = _with_own_fields(_times(0x39, r.start_ns, 0x41, r.end_ns), r)
             if r.attributes:
                 for key, value in r.attributes.items():
                     if type(value) is int:
@@ -137,7 +135,7 @@ class ProtobufSpans:
                         own += self._texts[key, value]
                     else:
                         own += self._user_attribute(key, value)
-            if r.links or r.marks or r.result == "failed" or r.error_type or r.error_message or r.error_stack:
+            if r.links or r.marks or has_error(r):
                 own += _after_attributes(r)
             if r.parent_span_id:
                 ids = unhexlify(f"0a10{r.trace_id}1208{r.span_id}2208{r.parent_span_id}")
@@ -150,9 +148,7 @@ class ProtobufSpans:
                 for name, span_id, start_ns, end_ns in children:
                     parts += phase_openings[name], ids, _id_and_times(span_id, 0x39, start_ns, 0x41, end_ns)
                 spans = b"".join(parts)
-            if r.resource is not resource:
-                encoded_resource = self._resources.of(resource := r.resource)
-            items.append((encoded_resource, spans))
+            items.append(spans)
         return items
 
 

@@ -2,11 +2,13 @@
 
 from binascii import unhexlify
 
-from gputrace.schema.attributes import BY_FIELD, BY_KEY, OPEN_TEXTS
+from gputrace.schema.attributes import BY_FIELD, BY_KEY
 from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Attributes, Record
 
-_MASKS = {name: 0x9E3779B97F4A7C15 * at % 2**64 for at, name in enumerate(HOST_PHASES + STREAM_PHASES, 1)}
-_HOST, _STREAM = ([(at, name, _MASKS[name]) for at, name in enumerate(names)] for names in (HOST_PHASES, STREAM_PHASES))
+PHASE_MASKS = {name: 0x9E3779B97F4A7C15 * at % 2**64 for at, name in enumerate(HOST_PHASES + STREAM_PHASES, 1)}
+_HOST, _STREAM = (
+    [(at, name, PHASE_MASKS[name]) for at, name in enumerate(names)] for names in (HOST_PHASES, STREAM_PHASES)
+)
 
 
 def user_key(key: str) -> str:
@@ -17,6 +19,10 @@ def user_key(key: str) -> str:
 def is_server(record: Record) -> bool:
     """Whether its span kind is SERVER. All other spans are INTERNAL."""
     return record.kind == "request" and not record.joined
+
+
+def has_error(record: Record) -> bool:
+    return record.result == "failed" or not (record.error_type is record.error_message is record.error_stack is None)
 
 
 def events(record: Record) -> list[tuple[str, int, Attributes]]:
@@ -62,9 +68,3 @@ def phases_in_hex(record: Record) -> list[tuple[str, str, int, int]]:
 def phase_attributes(task: Record) -> Attributes:
     labels = {"kind": "phase", "model": task.model, "action": task.action}
     return {BY_FIELD[field].key: value for field, value in labels.items() if value is not None}
-
-
-def own_texts(record: Record) -> list[tuple[str, str]]:
-    """The fields and values of the texts that differ from record to record, beside its `action_id`."""
-    fields = ("causes", "cause_kind", "cause_name", "cause_where", "token_gaps", "iteration_periods", *OPEN_TEXTS)
-    return [(field, text) for field in fields if (text := getattr(record, field)) is not None]

@@ -17,15 +17,14 @@ Value = TypeVar("Value")
 
 _MOST_ENTRIES = 2048
 
-# In the order of the tuple in `Templates.of`, and the first twelve in that of `Record`. Every other
-# attribute differs from record to record.
-_LABELS = (
+# The fields that choose a record's template. Every other attribute differs from record to record.
+LABELS = (
     *("kind", "model", "action", "model_version", "function", "executor", "pool", "thread_id", "holds_executor"),
     *("result", "weight", "trace_state", "device", "device_uuid", "stream", "kept", "queue_inferred", "error_type"),
     *("blocker_model", "blocker_action", "gpu_overlapped", "random_trace_id", "joined"),
 )
-_LABEL_ATTRIBUTES = [(row.key, row.type, attrgetter(row.field)) for row in ATTRIBUTES if row.field in _LABELS]
-_MEASURES = tuple(row for row in ATTRIBUTES if row.type is int and row.field not in _LABELS)
+_LABEL_ATTRIBUTES = [(row.key, row.type, attrgetter(row.field)) for row in ATTRIBUTES if row.field in LABELS]
+OWN_ATTRIBUTES = sorted((row for row in ATTRIBUTES if row.field not in LABELS), key=lambda row: row.type is not int)
 
 
 class Memo(dict[Key, Value]):
@@ -55,43 +54,38 @@ class ByResource(Generic[Value]):
             self._known[id(resource)] = resource, self._make(resource)  # holding it keeps its id from being reused
         return self._known[id(resource)][1]
 
-
-class Templates(Generic[Value]):
-    """A cache of what an encoder keeps for each set of labels. `make` is given a record that has only labels."""
-
-    def __init__(self, make: Callable[[Record], Value]) -> None:
-        def template(labels: tuple[Any, ...]) -> Value:
-            r = Record("", "", 0, 0, {}, *labels[:12])
-            r.device, r.device_uuid, r.stream, r.kept, r.queue_inferred, r.error_type = labels[12:18]
-            r.blocker_model, r.blocker_action, r.gpu_overlapped, r.random_trace_id, r.joined = labels[18:]
-            return make(r)
-
-        self._known = Memo(template)
-
-    def of(self, records: Sequence[Record]) -> list[Value]:
-        # Spelled out, this is four times as fast as `attrgetter`.
-        known = self._known
-        return [
-            known[
-                r.kind, r.model, r.action, r.model_version, r.function, r.executor, r.pool, r.thread_id,
-                r.holds_executor, r.result, r.weight, r.trace_state, r.device, r.device_uuid, r.stream, r.kept,
-                r.queue_inferred, r.error_type, r.blocker_model, r.blocker_action, r.gpu_overlapped, r.random_trace_id,
-                r.joined,
-            ]
-            for r in records
-        ]  # fmt: skip
+    def of_each(self, records: Sequence[Record]) -> list[Value]:
+        if not records:
+            return []
+        value = self.of(first := records[0].resource)
+        return [value if record.resource is first else self.of(record.resource) for record in records]
 
 
-def measures_encoder(encoder_of: Callable[[Attribute], str | Callable[[int], bytes]]) -> Callable[[Any, Record], Any]:
-    """A function that appends a record's integers to a span. Each has a pattern with one `%s`, or a function.
+def record_of_labels(labels: tuple[Any, ...]) -> Record:
+    record = Record("", "", 0, 0)
+    for field, value in zip(LABELS, labels, strict=True):
+        setattr(record, field, value)
+    return record
+
+
+# Spelled out, this is four times as fast as `attrgetter`.
+templates_of: Callable[[Memo[tuple[object, ...], Value], Sequence[Record]], list[Value]] = eval(
+    f"lambda templates, records: [templates[{', '.join(f'r.{field}' for field in LABELS)}] for r in records]"
+)
+
+
+def own_fields_encoder(
+    encoder_of: Callable[[Attribute], str | Callable[[Any], str | bytes]],
+) -> Callable[[Any, Record], Any]:
+    """A function that appends `OWN_ATTRIBUTES` to a span. Each has a pattern with one `%s`, or a function.
 
     The loop is unrolled into source, as `dataclasses` does: run for each record, it slows encoding by 20 to 50%.
     """
-    names: dict[str, Any] = {row.field: encoder_of(row) for row in _MEASURES}
+    names: dict[str, Any] = {row.field: encoder_of(row) for row in OWN_ATTRIBUTES}
     source = "def append(span, r):\n"
     for field, how in names.items():
         piece = f"{field}(n)" if callable(how) else ' f"{n}" '.join(map(repr, how.split("%s")))
-        source += f"    if (n := r.{field}) is not None: span += {piece}\n"
+        source += f"    if r.{field} is not None: n = r.{field}; span += {piece}\n"
     exec(source + "    return span", names)
     return cast(Callable[[Any, Record], Any], names["append"])
 

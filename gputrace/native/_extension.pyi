@@ -1,6 +1,6 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType, ModuleType
-from typing import final
+from typing import Any, final
 
 def thread_stacks(
     gc: ModuleType, current_frames: Callable[[], dict[int, FrameType]], idents: tuple[int, ...], /
@@ -32,6 +32,27 @@ class SpanFields:
     """`gputrace.core.span.SpanFields`, laid out as in span.h."""
 
     def __init__(self, site: object, /) -> None: ...
+
+@final
+class SpanEncoder:
+    """The `fill` of a `gputrace.exporters.encoding.span_encoding.SpanEncoding`, which describes what this is given."""
+
+    def __init__(
+        self,
+        format: str,
+        record_type: type,
+        labels: tuple[str, ...],
+        own_fields: tuple[tuple[str, type, str | bytes], ...],
+        phases: tuple[tuple[str, str, int], ...],
+        templates: Mapping[tuple[object, ...], tuple[Any, Any]],
+        user_keys: Mapping[str, Any],
+        link_endings: Mapping[str, Any],
+        with_error: Callable[[Any], Any],
+        resource_of: Callable[[Any], Any],
+        /,
+    ) -> None: ...
+    def encode(self, records: Sequence[Any], phase_spans: bool, /) -> list[Any] | None:
+        """One item for each record, or None if any has a value of another type or range than `Record` promises."""
 
 @final
 class EventCalls:

@@ -17,11 +17,17 @@ static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "gputrace.native._extension", .m_size = -1, .m_methods = functions,
 };
 
+static int add_type(PyObject *module, PyType_Spec *spec) {
+    PyObject *type = PyType_FromSpec(spec);
+    int status = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
+    Py_XDECREF(type);
+    return status;
+}
+
 PyMODINIT_FUNC PyInit__extension(void) {
     PyObject *module = PyModule_Create(&definition);
-    PyObject *type = module ? PyType_FromSpec(&gputrace_event_calls) : NULL;
-    if (!type || PyModule_AddType(module, (PyTypeObject *)type) < 0) Py_CLEAR(module);
-    Py_XDECREF(type);
+    if (module && add_type(module, &gputrace_event_calls) < 0) Py_CLEAR(module);
+    if (module && add_type(module, &gputrace_span_encoder) < 0) Py_CLEAR(module);
     if (module && gputrace_prepare_twins(module) < 0) Py_CLEAR(module);
     return module;
 }
