@@ -59,11 +59,11 @@ class WrapperSampler(Service):
             os.unlink(path)
 
     def _read(self) -> None:
-        from gputrace.delivery.registry import open_live_exporter
+        from gputrace.delivery.registry import open_exporter
 
         self._due_at = time.monotonic() + READING_INTERVAL_S
         if readings := [reading for reader in self._readers.values() if (reading := reader.read())]:
-            self._exporter = self._exporter or open_live_exporter(self._target, self._settings)
+            self._exporter = self._exporter or open_exporter(self._target, self._settings)
             self._exporter.send(self._exporter.encode(readings))
         for path in [path for path in self._readers if not is_held(path)]:
             self._readers.pop(path).close()

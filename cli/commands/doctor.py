@@ -23,6 +23,15 @@ from ..options import given_settings, setting_flags
 _PATIENCE_S = 180
 _TOLERANCE_NS, _TOLERANCE_SHARE = 200_000, 0.02
 _TIMEOUT_S = 5.0
+_READINGS = {
+    "utilization_percent": "utilisation",
+    "memory_used_bytes": "memory",
+    "power_mw": "power",
+    "energy_mj": "energy",
+    "clock_mhz": "clock",
+    "throttled_power_ns": "throttling",
+    "device_processes": "processes",
+}
 
 
 @click.command()
@@ -56,6 +65,7 @@ def _check_gpus() -> bool:
             passed.append(_verdict(False, f"{facts['name']}: {facts['error']}"))
         else:
             passed += _judge(facts)
+            click.echo(printable(f"Health of {facts['name']}: {_health(facts)}."))
     if trouble:
         passed.append(_verdict(False, f"the GPU check {trouble}"))
     return all(passed)
@@ -92,6 +102,15 @@ def _judge(facts: dict[str, Any]) -> list[bool]:
         figures = f"{state}, the task ends {abs(early_ns) / 1e3:.0f} µs {side} a synchronise returns"
         passed.append(_verdict(-_TOLERANCE_NS / 4 <= early_ns <= tolerance_ns, f"{name}: {figures}"))
     return passed
+
+
+def _health(facts: dict[str, Any]) -> str:
+    """What NVML gives. Tracing works without it, so nothing here is a failure."""
+    if "no_readings" in facts:
+        return f"no readings, as NVML cannot be used: {facts['no_readings'].rstrip('.')}"
+    given = [word for field, word in _READINGS.items() if field in facts["readings"]]
+    lacking = [word for word in _READINGS.values() if word not in given]
+    return f"NVML gives {', '.join(given) or 'nothing'}" + f"; not {', '.join(lacking)}" * bool(given and lacking)
 
 
 def _check_destinations(settings: Settings) -> bool:

@@ -12,8 +12,10 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from gputrace.capture import device_timing
-from gputrace.cuda.driver import SONAME
+from gputrace.cuda.driver import SONAME, Driver
 from gputrace.cuda.timeline import Times
+from gputrace.probes.nvml import GpuReader, NvmlUnavailable
+from gputrace.schema.attributes import READING_FIELDS
 
 _NO_GPU = (34, 100)  # the toolkit's stub library, and no device
 _WORK_NS = 20_000_000
@@ -98,6 +100,18 @@ def _measure(call: _Program, ordinal: int) -> dict[str, Any]:
         }
 
 
+def _health(ordinal: int) -> dict[str, Any]:
+    """The fields of a reading that the device gives, or why it gives none."""
+    try:
+        reader = GpuReader(Driver().device_uuid(ordinal), f"cuda:{ordinal}", {})
+    except NvmlUnavailable as error:
+        return {"no_readings": str(error)}
+    reader.read()  # a counter needs two
+    reading = reader.read()
+    reader.close()
+    return {"readings": [field for field in READING_FIELDS if getattr(reading, field, None) is not None]}
+
+
 def _say(**facts: object) -> None:
     print(json.dumps(facts), flush=True)
 
@@ -121,7 +135,7 @@ def main() -> None:
         call.library.cuDeviceGetName(name, len(name), ordinal)
         label = f"cuda:{ordinal} ({name.value.decode(errors='replace')})"
         try:
-            _say(name=label, **_measure(call, ordinal))
+            _say(name=label, **_measure(call, ordinal), **_health(ordinal))
         except ProbeError as error:
             _say(name=label, error=str(error))
     return None

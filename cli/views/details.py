@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from gputrace.analysis.critical_path import CriticalPath
 from gputrace.analysis.groups import Group
-from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
+from gputrace.analysis.occupancy import HOUR_NS, DeviceUse, ExecutorUse, bill
 from gputrace.analysis.report import Report, heaviest
 from gputrace.analysis.table.table import PHASES, Device, ExecutorId, Label, shorten
-from gputrace.analysis.wording import counted, duration, percent
+from gputrace.analysis.wording import counted, duration, energy, percent, three_figures
 
 from .devices import print_device_details, print_ranks
-from .rows import group_columns, say_hidden
+from .health import health_columns
+from .rows import by_column, group_columns, say_hidden
 from .terminal import Terminal, TextColumn
 
 _MOST_PATHS, _MOST_STEPS = 3, 8
@@ -105,10 +106,32 @@ def _print_devices(terminal: Terminal, report: Report, most: int) -> None:
     if rows:
         devices, models = zip(*rows, strict=True)
         terminal.heading("Device time by model")
-        names = TextColumn("model", [shorten(model.model or "-") for model in models], left=True)
+        names = [TextColumn("model", [shorten(model.model or "-") for model in models], left=True)]
+        if report.by is not None:
+            names.append(by_column(report.by, [model.by_value for model in models]))
         figures = _share_columns([(model.gpu_ns, model.share) for model in models])
-        terminal.table([*_identity_columns("device", devices), names], figures)
+        terminal.table([*_identity_columns("device", devices), *names], figures)
         say_hidden(terminal, sum(len(use.models) for use in shown), len(rows))
+
+
+def _print_bill(terminal: Terminal, report: Report, most: int) -> None:
+    if report.by is None or not (rows := bill(report.devices)):
+        return
+    shown = rows[:most]
+    figures = _share_columns([(row.gpu_ns, row.share) for row in shown])
+    figures.append(TextColumn("GPU-hours", [three_figures(row.gpu_ns / HOUR_NS) for row in shown]))
+    if any(row.energy_j is not None for row in shown):
+        figures.append(TextColumn("energy", [energy(row.energy_j) for row in shown]))
+    terminal.heading(f"Device time by {shorten(report.by)}")
+    terminal.table([by_column(report.by, [row.by_value for row in shown])], figures)
+    say_hidden(terminal, len(rows), most)
+
+
+def _print_health(terminal: Terminal, report: Report, most: int) -> None:
+    if shown := report.health[:most]:
+        terminal.heading("GPU health (of the whole device, read once a second)")
+        terminal.table(_identity_columns("device", [each.device for each in shown]), *health_columns(shown))
+        say_hidden(terminal, len(report.health), most)
 
 
 def _print_path(terminal: Terminal, path: CriticalPath) -> None:
@@ -140,6 +163,8 @@ def print_details(terminal: Terminal, report: Report, most_rows: int) -> None:
         if not report.is_profile:  # whose executors are its streams
             _print_executors(terminal, report, most_rows)
         _print_devices(terminal, report, most_rows)
+    _print_bill(terminal, report, most_rows)
+    _print_health(terminal, report, most_rows)
     print_device_details(terminal, report, most_rows)
     paths = [path for path in report.critical_paths if path.steps and not report.is_job]
     for path in paths[:_MOST_PATHS]:

@@ -151,7 +151,8 @@ def print_device_details(terminal: Terminal, report: Report, most: int) -> None:
         _print_idle(terminal, [device for device in devices if report.straggler.rank in device.ranks], most)
     _print_overlap(terminal, devices)
     paced = [device for device in devices if device.host_paced_share >= 0.5 and (device.idle_share or 0) < 0.5]
-    if paced:
+    measured = {each.code for each in report.health if each.overall.utilization is not None}
+    if any(device.use.code not in measured for device in paced):
         terminal.sentence(
             "Most device work ended as its call returned. Unless those calls synchronise, the host sets the pace and "
             "the device is idle between kernels, which only a kernel profiler can show.",

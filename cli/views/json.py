@@ -14,8 +14,9 @@ from gputrace.analysis.findings import Finding
 from gputrace.analysis.generation_course import Course
 from gputrace.analysis.generations import GenerationFigures
 from gputrace.analysis.groups import Group
+from gputrace.analysis.health import DeviceHealth
 from gputrace.analysis.iterations import IterationRow
-from gputrace.analysis.occupancy import DeviceUse, ExecutorUse
+from gputrace.analysis.occupancy import HOUR_NS, BillRow, DeviceUse, ExecutorUse, ModelUse, bill
 from gputrace.analysis.ranks import RankRow
 from gputrace.analysis.report import Report
 from gputrace.analysis.requests import Nested, SpanDetail, TokenDetail
@@ -117,19 +118,34 @@ def _executor(use: ExecutorUse) -> dict[str, Any]:
     return {**use.executor._asdict(), "workers": use.workers, "busy_ns": use.busy_ns, "busy_share": use.busy_share}
 
 
-def _device(use: DeviceUse) -> dict[str, Any]:
-    models = [{"model": model.model, "gpu_ns": model.gpu_ns, "share": model.share} for model in use.models]
+def _cost(row: ModelUse | BillRow, by: str | None) -> dict[str, Any]:
+    billed = {"by": row.by_value, "gpu_hours": row.gpu_ns / HOUR_NS, "energy_j": row.energy_j}
+    return {"gpu_ns": row.gpu_ns, "share": row.share, **({} if by is None else billed)}
+
+
+def _health(health: DeviceHealth) -> dict[str, Any]:
+    plain = ("product", "measured_ns", "memory_total_bytes", "power_limit_w", "clock_max_mhz", "energy_j", "throttled")
+    return {
+        **health.device._asdict(),
+        **health.overall._asdict(),
+        **{name: getattr(health, name) for name in plain},
+        "series": [point._asdict() for point in health.series],
+    }
+
+
+def _device(use: DeviceUse, by: str | None) -> dict[str, Any]:
+    models = [{"model": model.model, **_cost(model, by)} for model in use.models]
     return {**use.device._asdict(), "busy_ns": use.busy_ns, "busy_share": use.busy_share, "models": models}
 
 
-def _device_detail(detail: DeviceDetail) -> dict[str, Any]:
+def _device_detail(detail: DeviceDetail, by: str | None) -> dict[str, Any]:
     streams = [
         {"name": use.stream.name, "pid": use.stream.pid, "role": use.role, **use.work._asdict()}
         | {"busy_ns": use.busy_ns, "busy_share": use.busy_share}
         for use in detail.streams
     ]
     return {
-        **_device(detail.use),
+        **_device(detail.use, by),
         **{name: getattr(detail, name) for name in ("ranks", "idle_ns", "idle_share")},
         "idle_causes": _causes(detail.idle_causes),
         "streams": streams,
@@ -206,7 +222,9 @@ def report_json(report: Report) -> dict[str, Any]:
         "failures": [_failure(row, report.by) for row in report.failures],
         "iterations": [_iterations(row) for row in report.iterations],
         "executors": [_executor(use) for use in report.executors],
-        "devices": [_device_detail(detail) for detail in report.device_details],
+        "devices": [_device_detail(detail, report.by) for detail in report.device_details],
+        "health": [_health(each) for each in report.health],
+        "bill": [] if report.by is None else [_cost(row, report.by) for row in bill(report.devices)],
         "ranks": [_rank(row) for row in report.ranks],
         "critical_paths": [_critical_path(path) for path in report.critical_paths],
         "findings": [_finding(finding) for finding in report.findings],

@@ -9,14 +9,17 @@ from gputrace.analysis.table.table import shorten
 from .terminal import Terminal, TextColumn
 
 
+def by_column(by: str, values: Sequence[object]) -> TextColumn:
+    return TextColumn(by, ["-" if value is None else shorten(str(value)) for value in values], left=True)
+
+
 def group_columns(report: Report, groups: Sequence[Group]) -> list[TextColumn]:
     columns = [
         TextColumn("model", [shorten(group.label.model or "-") for group in groups], left=True),
         TextColumn("action", [shorten(group.label.action or "-") for group in groups], left=True),
     ]
     if report.by is not None:
-        values = ["-" if group.by_value is None else shorten(str(group.by_value)) for group in groups]
-        columns.append(TextColumn(report.by, values, left=True))
+        columns.append(by_column(report.by, [group.by_value for group in groups]))
     return columns
 
 

@@ -1,10 +1,9 @@
 """What the report says in words about devices and ranks, and what it then leaves unsaid."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from gputrace.analysis.devices import DeviceDetail
+from gputrace.analysis.devices import DeviceDetail, DeviceVerdict
 from gputrace.analysis.explanation import CALM, Explanation, Sentence
 from gputrace.analysis.findings import Finding
 from gputrace.analysis.idle_words import doing, idle_advice, idle_cell
@@ -20,15 +19,7 @@ _MOST_NAMED = 4
 _CALM_KERNELS = "Nothing stands out: no device was idle for long, or held up by copies or collectives."
 
 
-class _Verdict(NamedTuple):
-    kind: str
-    text: str  # follows the device's name
-    advice: str | None
-    lost: float  # the share of the time
-    lost_ns: float = 0
-
-
-def _idle(device: DeviceDetail) -> Iterator[_Verdict]:
+def _idle(device: DeviceDetail) -> Iterator[DeviceVerdict]:
     if not device.idle_ns or (share := device.idle_share or 0) < _IDLE:
         return
     cause, text = device.idle_causes[0], f"was idle for {percent(share)} of the time."
@@ -44,18 +35,18 @@ def _idle(device: DeviceDetail) -> Iterator[_Verdict]:
         return
     if cause.share < 0.5:
         parts = "; ".join(map(idle_cell, device.idle_causes[:3]))
-        yield _Verdict("idle_device", f"{text} No one cause has half of that: {parts}.", None, share)
+        yield DeviceVerdict("idle_device", f"{text} No one cause has half of that: {parts}.", None, share)
     elif cause.kind == "unknown":
         text += f" The recording cannot tell what the host did for {percent(cause.share)} of that."
-        yield _Verdict("idle_device", text, None, share)
+        yield DeviceVerdict("idle_device", text, None, share)
     else:
         text += f" For {percent(cause.share)} of that the host was {doing(cause)}."
         # A profiler's range may be any operator, or a whole step.
         advice = None if device.kernels and cause.kind == "work" else idle_advice(cause)
-        yield _Verdict("idle_device", text, advice, share)
+        yield DeviceVerdict("idle_device", text, advice, share)
 
 
-def _exposed(device: DeviceDetail) -> Iterator[_Verdict]:
+def _exposed(device: DeviceDetail) -> Iterator[DeviceVerdict]:
     """Copies and collectives that kept compute waiting."""
     if not (overlap := device.overlap) or (overlap.inferred and not overlap.compute_ns) or not device.span_ns:
         return
@@ -69,13 +60,13 @@ def _exposed(device: DeviceDetail) -> Iterator[_Verdict]:
         return  # the compute stream may be mostly gaps
     if hidden <= _HIDDEN * min(copy, compute) and min(copy, compute) >= _WORTH_HIDING and copy + compute >= _LOADED:
         advice = "copy the next batch on its own stream while this one computes, and do not synchronise after each."
-        yield _Verdict("no_overlap", f"{text}, hardly ever at once.", advice, min(copy, compute))
+        yield DeviceVerdict("no_overlap", f"{text}, hardly ever at once.", advice, min(copy, compute))
     elif copy - hidden >= 0.5:
         advice = "copy less (smaller types, or data that stays on the device), and from pinned memory."
-        yield _Verdict("copy_bound", f"{text}: the copies set its pace.", advice, copy - hidden)
+        yield DeviceVerdict("copy_bound", f"{text}: the copies set its pace.", advice, copy - hidden)
     if (alone := (overlap.collective_ns - overlap.collective_hidden_ns) / device.span_ns) >= _WORTH_HIDING:
         text = f"spent {percent(alone)} of the time in collectives with no compute beside them."
-        yield _Verdict("exposed_collectives", f"{text} That includes any wait for other ranks.", None, alone)
+        yield DeviceVerdict("exposed_collectives", f"{text} That includes any wait for other ranks.", None, alone)
 
 
 def _device_name(device: DeviceDetail, is_alone: bool) -> str:
@@ -87,11 +78,17 @@ def _device_name(device: DeviceDetail, is_alone: bool) -> str:
     return name if host is None else f"{name} on {shorten(str(host))}"
 
 
-def _verdicts(devices: Sequence[DeviceDetail]) -> list[_Verdict]:
+def _of_work(device: DeviceDetail) -> Iterable[DeviceVerdict]:
+    return (*_idle(device), *_exposed(device)) if device.execs >= _FEWEST_EXECS else ()
+
+
+def _verdicts(
+    devices: Sequence[DeviceDetail], judge: Callable[[DeviceDetail], Iterable[DeviceVerdict]]
+) -> list[DeviceVerdict]:
     """One of each kind, on the device that lost most, with the costliest last."""
-    by_kind: dict[str, list[tuple[_Verdict, DeviceDetail]]] = {}
+    by_kind: dict[str, list[tuple[DeviceVerdict, DeviceDetail]]] = {}
     for device in devices:
-        for verdict in (*_idle(device), *_exposed(device)) if device.execs >= _FEWEST_EXECS else ():
+        for verdict in judge(device):
             by_kind.setdefault(verdict.kind, []).append((verdict, device))
     found = []
     for alike in by_kind.values():
@@ -138,19 +135,23 @@ def _about_straggler(late: Straggler, is_sample: bool) -> tuple[str, str | None]
 
 
 def with_devices(
-    explanation: Explanation, table: Table, devices: Sequence[DeviceDetail], straggler: Straggler | None
+    explanation: Explanation,
+    table: Table,
+    devices: Sequence[DeviceDetail],
+    straggler: Straggler | None,
+    health: Mapping[int, Sequence[DeviceVerdict]],
 ) -> Explanation:
-    """Add the findings on devices and ranks to an explanation."""
+    """Add the findings on devices and ranks to an explanation. `health` has those from each device's readings."""
+    verdicts = _verdicts(devices, lambda device: health.get(device.use.code, ()))
     if straggler:
         # All else that could be said mixes the late rank's figures with those of its victims.
         text, advice = _about_straggler(straggler, table.weighted)
-        return Explanation(
-            (), advice, (Finding("straggler", text, straggler.late_ns, straggler.rank, is_advised=True),)
-        )
-    if table.dropped:  # work that was lost would look like idle time
-        return explanation
-    if not (verdicts := _verdicts(devices)):
-        is_silent = not (explanation.sentences or explanation.findings)
+        late = Finding("straggler", text, straggler.late_ns, straggler.rank, is_advised=True)
+        return Explanation((), advice, (late, *(Finding(each.kind, each.text, each.lost_ns) for each in verdicts)))
+    if not table.dropped:  # work that was lost would look like idle time
+        verdicts = sorted([*verdicts, *_verdicts(devices, _of_work)], key=lambda verdict: verdict.lost)
+    if not verdicts:
+        is_silent = not (explanation.sentences or explanation.findings or table.dropped)
         if is_silent and any(device.kernels and device.execs >= _FEWEST_EXECS for device in devices):
             return replace(explanation, sentences=(Sentence(_CALM_KERNELS),))
         return explanation

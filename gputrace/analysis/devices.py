@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,16 @@ class DeviceDetail:
     @property
     def idle_share(self) -> float | None:
         return None if self.idle_ns is None else self.idle_ns / max(1, self.span_ns)
+
+
+class DeviceVerdict(NamedTuple):
+    """Something that cost a device time, on its way to being a finding."""
+
+    kind: str
+    text: str  # follows the device's name
+    advice: str | None
+    lost: float  # the share of the time
+    lost_ns: float = 0
 
 
 def own_period(table: Table, rows: Ints, period: tuple[int, int]) -> tuple[int, int]:

@@ -14,9 +14,12 @@ from gputrace.analysis.explanation import Explanation, Sentence, explain
 from gputrace.analysis.failures import FailureRow, summarise_failures
 from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
+from gputrace.analysis.health import DeviceHealth, device_health
+from gputrace.analysis.health_findings import health_verdicts
 from gputrace.analysis.iterations import IterationRow, summarise_iterations
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
 from gputrace.analysis.ranks import RankRow, summarise_ranks
+from gputrace.analysis.readings import reading_series
 from gputrace.analysis.refusals import is_refused
 from gputrace.analysis.starvation import with_starvation
 from gputrace.analysis.steps import outside_loops
@@ -49,6 +52,7 @@ class Report:
     executors: tuple[ExecutorUse, ...]
     devices: tuple[DeviceUse, ...]
     device_details: tuple[DeviceDetail, ...]  # one for each of `devices`
+    health: tuple[DeviceHealth, ...]  # of the devices that were read
     ranks: tuple[RankRow, ...]
     straggler: Straggler | None
     critical_paths: tuple[CriticalPath, ...]
@@ -178,7 +182,10 @@ def analyse(
     blame = Blame(table)
     causes = Causes(blame)
     units, groups = summarise_units(causes, selection), summarise_groups(causes, rows)
-    devices = device_use(blame, rows, replace(selection, models=(), actions=()).rows(table), period)
+    readings = list(reading_series(table, period))
+    health = tuple(device_health(table, series) for series in readings)
+    energies_j = {each.code: each.energy_j for each in health}
+    devices = device_use(blame, rows, replace(selection, models=(), actions=()).rows(table), period, energies_j)
     details = device_details(causes, devices, period)
     ranks = summarise_ranks(causes, details, period)
     straggler = find_straggler(causes, ranks)
@@ -186,7 +193,8 @@ def analyse(
     serving_rows = serving_rows[table.kernel[serving_rows] == ABSENT]
     findings = find_causes(blame, _without_kernels(table, serving_groups), serving_rows, period)
     explanation = with_starvation(_explain_tasks(causes, units, groups, findings), blame, serving_rows)
-    explanation = with_devices(explanation, table, details, straggler)
+    verdicts = {series.code: health_verdicts(table, series) for series in readings}
+    explanation = with_devices(explanation, table, details, straggler, verdicts)
     weights = table.weight[rows]
     iterations = summarise_iterations(table, rows, period)
     return Report(
@@ -204,6 +212,7 @@ def analyse(
         failures=summarise_failures(causes, selection),
         devices=devices,
         device_details=details,
+        health=health,
         ranks=ranks,
         straggler=straggler,
         iterations=iterations,

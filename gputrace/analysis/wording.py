@@ -1,5 +1,7 @@
 """Format durations, shares and counts for people to read."""
 
+import math
+
 
 def duration(time_ns: float | None) -> str:
     """A time as three figures and a unit, or `-` if it was not measured."""
@@ -17,6 +19,18 @@ def percent(share: float | None) -> str:
     if share is None:
         return "-"
     return "<1%" if 0 < share <= 0.005 else f"{share:.0%}"
+
+
+def energy(joules: float | None) -> str:
+    if joules is None:
+        return "-"
+    watt_hours = joules / 3600
+    return f"{three_figures(watt_hours / 1000)} kWh" if watt_hours >= 1000 else f"{three_figures(watt_hours)} Wh"
+
+
+def three_figures(value: float) -> str:
+    """At least three figures, and never an exponent."""
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(value))) if value > 0 else 0}f}"
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

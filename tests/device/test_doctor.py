@@ -23,7 +23,7 @@ def doctor(cli):
 def test_each_gpu_and_destination_is_checked(doctor, kind):
     output = doctor("--export", "file:traces", kind=kind)
     assert "CUDA 13.0 driver, 2 GPUs" in output and "FAILED" not in output
-    assert output.count("cuda:0") == output.count("cuda:1") == 3 and "traces" in output
+    assert output.count("cuda:0") == output.count("cuda:1") == 4 and "traces" in output
 
 
 def test_it_says_whether_the_extension_is_in_use(cli):

@@ -167,3 +167,15 @@ def test_run_takes_the_readings_for_an_environment_without_the_bindings(nvml, cl
     assert {(each.device, each.power_mw, each.resource["process.pid"]) for each in found} == {
         ("cuda:1", 400_000, int(done.stdout))
     }
+
+
+@pytest.mark.full
+def test_doctor_says_what_each_gpu_gives_or_why_there_is_nothing(nvml, cli):
+    nvml.set(power=None)
+    lines = [line for line in cli("doctor", env=nvml.env, status=None).stdout.splitlines() if line.startswith("Health")]
+    assert [line.partition("): ")[2] for line in lines] == [
+        "NVML gives utilisation, memory, clock, throttling, processes; not power, energy."
+    ] * 2
+    nvml.set(init_error=9)
+    done = cli("doctor", env=nvml.env | {"SIMULATED_DEVICES": 1}, status=None)
+    assert "no readings, as NVML cannot be used: Driver Not Loaded." in done.stdout

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from gputrace.analysis.table.columns import CauseColumns, Codes, Column, SparseColumns
 from gputrace.analysis.table.generation_columns import GenerationColumns
+from gputrace.analysis.table.readings import ReadingColumns
 from gputrace.analysis.table.table import (
     ABSENT,
     KEPT,
@@ -106,6 +107,7 @@ class TableBuilder:
         self.action_ids: list[tuple[int, bytes]] = []
         self.losses: dict[str, tuple[str, int]] = {}
         self.hidden: dict[str, int] = {}
+        self.readings = ReadingColumns()
 
     def _spans(self, records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
@@ -113,6 +115,8 @@ class TableBuilder:
                 yield record
             elif record.kind == "loss" and record.dropped:
                 self.losses[record.trace_id + record.span_id] = record.action or "unknown", record.dropped
+            elif record.kind == "device":
+                self.readings.add(record)
             elif record.kind == "hidden":
                 self.hidden[record.trace_id + record.span_id] = record.size or 0
 
@@ -145,6 +149,7 @@ class TableBuilder:
         self.action_ids += [(row + self.rows, chunk) for row, chunk in other.action_ids]
         self.losses |= other.losses
         self.hidden |= other.hidden
+        self.readings.merge(other.readings)
         self.rows += other.rows
 
     def has_duplicates(self) -> bool:
@@ -288,6 +293,7 @@ class TableBuilder:
             has_weight=self.has_weight.finish().view(bool),
             stored=self.causes.finish(),
             generations=self.generations.finish(),
+            readings=self.readings.finish(),
             no_watchdog=sorted(self.no_watchdog),
             label=self.coded["label"].finish(),
             labels=[Label(*key) for key in self.codes["label"]],

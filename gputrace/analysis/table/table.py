@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gputrace.analysis.table.generation_columns import GenerationTables
+from gputrace.analysis.table.readings import ReadingSource
 from gputrace.schema.causes import Cause
 from gputrace.schema.record import AttributeValue, Result
 
@@ -139,6 +140,7 @@ class Table:
     timings: Mapping[str, Sparse]  # the user's integer attributes that end in `_ns`
     stored: StoredCauses
     generations: GenerationTables
+    readings: Mapping[ReadingSource, Ints]
 
     labels: Sequence[Label]
     executors: Sequence[ExecutorId]
