@@ -1,21 +1,71 @@
 """One measurement for overhead.py, in a process of its own: python contestants.py TRACER SHAPE DESTINATION RATE TASKS
 
-Prints the CPU time a task on the calling thread, and in the whole process up to the end of a flush, as JSON.
+Prints the CPU time a call on the calling thread, and in the whole process up to the end of a flush, as JSON.
 """
 
 import functools
 import json
+import os
 import sys
 import threading
 import time
 from collections import deque
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from support import simulated_cuda
 
 MODEL, ACTION = "resnet50", "infer"
-WARM_UP = 2000
+BATCH, TOKENS = 256, 512  # the tasks in an iteration, and how many iterations each takes
+LOOP_TASK_NS = 1_000_000
 
 
 def body(x):
     return x
+
+
+def warm_up_calls(calls):
+    return calls // 10
+
+
+def simulator_kind():
+    return "small" if simulated_cuda.why_unavailable("strict") else "strict"
+
+
+def simulated_stream():
+    return simulated_cuda.load(simulator_kind()).stream()
+
+
+def one_ms_body(stream=None):
+    """It uses the same CPU time whatever else runs, and holds the GIL, which is the worst case for background work."""
+
+    def work(x):
+        until_ns = time.thread_time_ns() + LOOP_TASK_NS
+        if stream:
+            stream.launch(0.0009)
+        while time.thread_time_ns() < until_ns:
+            sum(range(50))
+
+    return work
+
+
+def engine_step(enqueue, iteration):
+    """An engine that keeps its batch full: each task ends after its last token, and others take their places."""
+    tasks, sizes = [], [1] * BATCH
+
+    def step(number):
+        if not tasks:
+            tasks.extend(enqueue(model=MODEL, action="generate", size=20) for _ in range(BATCH))
+        with iteration(tasks, sizes=sizes, model=MODEL, action="step"):
+            body(number)
+        for task in tasks:
+            task.token()
+        if number % TOKENS == 0:
+            while tasks:
+                tasks.pop().complete()
+
+    return step
 
 
 def gputrace_task(shape, destination, rate):
@@ -23,12 +73,27 @@ def gputrace_task(shape, destination, rate):
 
     if destination != "off":
         gputrace.configure(export=destination, sample_rate=rate, phase_spans=False)
+    trace = functools.partial(gputrace.trace, model=MODEL, action=ACTION)
+
+    def nested():
+        inner = trace()(body)
+        return trace(action="outer")(lambda x: inner(x))
 
     def by_hand(x):
         task = gputrace.enqueue(model=MODEL, action=ACTION)
         task.dequeue()
         with task.exec():
             return body(x)
+
+    def with_phases():
+        phases = gputrace.phases(model=MODEL, action=ACTION)
+        submit, take, handle = phases.enqueue(body), phases.dequeue(body), phases.exec(body)
+
+        def serve(x):
+            submit(request := {"id": x})
+            return handle(take(request))
+
+        return serve
 
     def block(x):
         with gputrace.trace(model=MODEL, action=ACTION) as task:
@@ -39,8 +104,18 @@ def gputrace_task(shape, destination, rate):
         assert gputrace.flush(120)
         return gputrace.stats()
 
-    shapes = {"decorator": gputrace.trace(model=MODEL, action=ACTION)(body), "by hand": by_hand, "block": block}
-    return shapes[shape], finish
+    makers = {
+        "decorator": lambda: trace()(body),
+        "nested": nested,
+        "by hand": lambda: by_hand,
+        "phases": with_phases,
+        "block": lambda: block,
+        "device": lambda: trace(stream=simulated_stream())(body),
+        "iteration": lambda: engine_step(gputrace.enqueue, gputrace.iteration),
+        "loop": lambda: trace()(one_ms_body()),
+        "device loop": lambda: trace(stream=(stream := simulated_stream()))(one_ms_body(stream)),
+    }
+    return makers[shape](), finish
 
 
 def sdk_exporter(destination):
@@ -83,6 +158,13 @@ def sdk_task(shape, destination, rate):
             span.set_attribute("gputrace.exec_ns", now() - started)
             return result
 
+    def nested(x):
+        with tracer.start_as_current_span(f"outer {MODEL}", attributes=with_function) as span:
+            started = now()
+            result = decorated(x)
+            span.set_attribute("gputrace.exec_ns", now() - started)
+            return result
+
     def by_hand(x):
         enqueued, span = now(), tracer.start_span(name, attributes=fixed)
         dequeued = now()
@@ -100,7 +182,47 @@ def sdk_task(shape, destination, rate):
             span.set_attributes({"rows": x, "tenant": "acme", "gputrace.exec_ns": now() - started})
             return result
 
-    return {"decorator": decorated, "by hand": by_hand, "block": block}[shape], provider.force_flush
+    return {"decorator": decorated, "nested": nested, "by hand": by_hand, "block": block}[shape], provider.force_flush
+
+
+def ddtrace_task(shape, destination, rate):
+    """It talks to the loopback receiver and to nothing else."""
+    address = destination.partition(":")[2]
+    turned_off = (
+        *("INSTRUMENTATION_TELEMETRY", "REMOTE_CONFIGURATION", "CRASHTRACKING", "RUNTIME_METRICS"),
+        *("TRACE_HEALTH_METRICS", "TRACE_STATS_COMPUTATION", "TRACE_GIT_METADATA"),
+    )
+    for name in [name for name in os.environ if name.startswith("DD_")]:
+        del os.environ[name]
+    os.environ |= {f"DD_{name}_ENABLED": "false" for name in turned_off}
+    os.environ |= {"DD_TRACE_AGENT_URL": address, "DD_DOGSTATSD_URL": address.replace("http", "udp")}
+    from ddtrace.trace import tracer
+
+    tags = {"gputrace.model": MODEL, "gputrace.action": ACTION, "gputrace.executor": "MainThread"}
+
+    def task(x):
+        with tracer.trace(ACTION, resource=MODEL) as span:
+            span.set_tags(tags)
+            return body(x)
+
+    return task, tracer.flush
+
+
+class UntracedEngine:
+    """The calls of `engine_step`, doing nothing."""
+
+    def __call__(self, *_, **__):
+        return self
+
+    __enter__ = complete = lambda self: None
+    __exit__ = lambda self, *_: None  # noqa: E731
+    token = int
+
+
+def untraced_task(shape, *_):
+    if shape == "iteration":
+        return engine_step(UntracedEngine(), UntracedEngine()), dict
+    return one_ms_body(simulated_stream() if shape == "device loop" else None), dict
 
 
 def wrapper_task(*_):
@@ -161,6 +283,8 @@ def record_function_task(shape, destination, rate):
 TRACERS = {
     "gputrace": gputrace_task,
     "sdk": sdk_task,
+    "ddtrace": ddtrace_task,
+    "untraced": untraced_task,
     "wrapper": wrapper_task,
     "floor": floor_task,
     "viztracer": viztracer_task,
@@ -174,11 +298,11 @@ def main(tracer, shape, destination, rate, tasks):
 
         shape = "decorator"
     task, finish = TRACERS[tracer](shape, destination, float(rate))
-    for number in range(WARM_UP):
+    for number in reversed(range(warm_up_calls(int(tasks)))):
         task(number)
-    if tracer in ("gputrace", "sdk"):  # the profilers can finish only once
+    if tracer in ("gputrace", "sdk", "ddtrace"):  # the profilers can finish only once
         finish()
-    numbers = range(int(tasks))
+    numbers = range(1, int(tasks) + 1)
     process_ns, thread_ns = time.process_time_ns(), time.thread_time_ns()
     for number in numbers:
         task(number)

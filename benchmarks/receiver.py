@@ -1,4 +1,7 @@
-"""A loopback OTLP/HTTP receiver for the benchmarks. It keeps the requests, and decodes them when asked."""
+"""A loopback OTLP/HTTP receiver for the benchmarks. It keeps the requests, and decodes them when asked.
+
+It also stands in for ddtrace's agent, and counts the traces that it is sent as such.
+"""
 
 import gzip
 import threading
@@ -12,6 +15,7 @@ class Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.up = True
+        self.agent_traces = 0
         self._bodies = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -31,12 +35,16 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         length, up = int(self.headers["Content-Length"]), self.server.up
         body = self.rfile.read(length)
-        if up and len(body) == length:
+        if not self.path.endswith(("/v1/traces", "/v1/metrics")):
+            self.server.agent_traces += int(self.headers.get("X-Datadog-Trace-Count", 0))
+        elif up and len(body) == length:
             self.server._bodies.append((self.headers["Content-Encoding"], body))
         self.send_response(200 if up else 503)
         self.send_header("Content-Type", "application/x-protobuf")
         self.send_header("Content-Length", "0")
         self.end_headers()
+
+    do_PUT = do_POST
 
     def log_message(self, *_):
         pass
