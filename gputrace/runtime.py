@@ -12,7 +12,7 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-from gputrace.capture import device_timing
+from gputrace.capture import allocator, device_timing, nvtx_ranges
 from gputrace.core import open_spans
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import otel
@@ -116,6 +116,8 @@ class Runtime:
                 exit.watch_atexit(self._begin_exit, self._finish_exit)
                 exit.watch_os(self._finish_exit, self._resume)
                 fork.restart_in_child(self._after_fork)
+                allocator.watch_allocator()
+                nvtx_ranges.watch_for_profiler()
         else:
             self.pipeline.retune(settings)
         self._instrument(settings.instrument)

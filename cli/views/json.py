@@ -22,6 +22,7 @@ from gputrace.analysis.report import Report
 from gputrace.analysis.requests import Nested, SpanDetail, TokenDetail
 from gputrace.analysis.statistics import Figures
 from gputrace.analysis.steps import LoopFigures
+from gputrace.analysis.table.memory_columns import OutOfMemory
 from gputrace.analysis.table.table import PHASES, Ints, Label
 from gputrace.analysis.units import UnitRow
 
@@ -85,6 +86,10 @@ def _group(group: Group, by: str | None) -> dict[str, Any]:
     }
 
 
+def _out_of_memory(noted: OutOfMemory | None) -> dict[str, Any] | None:
+    return None if noted is None else noted._asdict() | {"running": list(noted.running)}
+
+
 def _failure(row: FailureRow, by: str | None) -> dict[str, Any]:
     return {
         "kind": row.kind,
@@ -92,6 +97,7 @@ def _failure(row: FailureRow, by: str | None) -> dict[str, Any]:
         **({} if by is None else {"by": row.by_value}),
         **{name: getattr(row, name) for name in ("error_type", "count", "estimated", "never_ran")},
         "trace_ids": list(row.trace_ids),
+        "out_of_memory": _out_of_memory(row.out_of_memory),
     }
 
 
@@ -199,6 +205,8 @@ def requests_json(requests: Sequence[SpanDetail]) -> list[dict[str, Any]]:
             **dict.fromkeys(f"{phase}_ns" for phase in PHASES),
             **{f"{phase}_ns": end - start for phase, (start, end) in request.phases.items()},
             "marks": request.marks,
+            **{name: getattr(request, name) for name in ("allocator_retries", "allocator_peak_bytes")},
+            "out_of_memory": _out_of_memory(request.out_of_memory),
             "causes": _causes(request.causes),
             "blocked_by": [
                 {**a.label._asdict(), "phase": a.phase, "blocked_ns": a.blocked_ns, "trace_id": a.trace_id}

@@ -12,9 +12,10 @@ from rich.cells import cell_len
 from gputrace.analysis.cause_words import at_place, cause_cell
 from gputrace.analysis.causes import Share
 from gputrace.analysis.generation_course import WAITING, Course, Stretch
+from gputrace.analysis.memory_words import at_failure, memory_advice
 from gputrace.analysis.requests import SpanDetail, TokenDetail, Waterfall
 from gputrace.analysis.table.table import shorten
-from gputrace.analysis.wording import counted, duration, percent
+from gputrace.analysis.wording import counted, duration, memory_size, percent
 from gputrace.schema.causes import prefill_parts
 
 from .terminal import Terminal, TextColumn, fit
@@ -105,6 +106,8 @@ def _facts(request: SpanDetail) -> str:
         request.executor and f"on {shorten(request.executor)}",
         request.size is not None and f"size {request.size:,}",
         (request.batch_size or 0) > 1 and f"batch of {request.batch_size:,}",
+        request.allocator_retries and counted(request.allocator_retries, "allocator retry", "allocator retries"),
+        request.allocator_peak_bytes and f"new peak of {memory_size(request.allocator_peak_bytes)}",
         request.prefill and request.prefill[0] and f"{request.prefill[0]:,} in prefill",
         tokens and tokens.output_tokens is not None and counted(tokens.output_tokens, "token"),
         tokens and tokens.iterations and counted(tokens.iterations, "iteration"),
@@ -194,6 +197,15 @@ def _sentences(request: SpanDetail, tokens: TokenDetail) -> Iterator[str]:
         )
 
 
+def _print_out_of_memory(terminal: Terminal, requests: Sequence[SpanDetail]) -> None:
+    """The spans around one that ran out fail with it, so only the deepest are spoken of."""
+    failed = [(each, each.out_of_memory) for each in requests if each.out_of_memory]
+    deepest = max((each.depth for each, _ in failed), default=0)
+    for request, noted in [pair for pair in failed if pair[0].depth == deepest][:_MOST_EXPLAINED]:
+        terminal.line()
+        terminal.sentence(f"{request.label} ran out of device memory. {at_failure(noted)}{memory_advice(noted)}")
+
+
 def print_waterfall(terminal: Terminal, waterfall: Waterfall) -> None:
     requests = waterfall.spans
     origin = min(request.start_ns for request in requests)
@@ -221,6 +233,7 @@ def print_waterfall(terminal: Terminal, waterfall: Waterfall) -> None:
         terminal.line("* on the critical path of its group", "dim")
     if has_thin:
         terminal.line(f"{_THIN} for less than half of that column's time", "dim")
+    _print_out_of_memory(terminal, requests)
     generations = [(each, each.tokens) for each in requests if each.kind == "task" and each.tokens]
     generations.sort(key=lambda each: -(each[1].token_gap_max_ns or 0))
     for request, tokens in generations[:_MOST_EXPLAINED]:

@@ -7,6 +7,7 @@ import numpy as np
 from gputrace.analysis.causes import Causes
 from gputrace.analysis.groups import group_name, value_order
 from gputrace.analysis.intervals import split_by
+from gputrace.analysis.table.memory_columns import OutOfMemory
 from gputrace.analysis.table.selection import Selection, split_groups
 from gputrace.analysis.table.table import ABSENT, GROUP, KINDS, REQUEST, RESULTS, STEP, TASK, Floats, Ints, Label, Table
 from gputrace.schema.record import AttributeValue
@@ -30,6 +31,7 @@ class FailureRow:
     estimated: bool  # sampling may have left some out
     never_ran: int | None  # how many failed before an exec; None where that cannot be known
     trace_ids: tuple[str, ...]  # of the earliest
+    out_of_memory: OutOfMemory | None  # of the earliest that ran out of device memory
     rows: Ints = field(repr=False, compare=False)  # earliest first
 
 
@@ -70,6 +72,7 @@ def _row(causes: Causes, label: Label, value: AttributeValue | None, rows: Ints)
         estimated=bool((weights != 1).any()),
         never_ran=count(weights[unstarted]) if kind == TASK and error_type != _LOST_WITH_WORKER else None,
         trace_ids=_trace_ids(table, rows),
+        out_of_memory=next(filter(None, map(table.out_of_memory.get, rows.tolist())), None),
         rows=rows,
     )
 

@@ -17,6 +17,7 @@ from gputrace.analysis.groups import Group, summarise_groups
 from gputrace.analysis.health import DeviceHealth, device_health
 from gputrace.analysis.health_findings import health_verdicts
 from gputrace.analysis.iterations import IterationRow, summarise_iterations
+from gputrace.analysis.memory import with_memory_findings
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
 from gputrace.analysis.ranks import RankRow, summarise_ranks
 from gputrace.analysis.readings import reading_series
@@ -195,6 +196,7 @@ def analyse(
     explanation = with_starvation(_explain_tasks(causes, units, groups, findings), blame, serving_rows)
     verdicts = {series.code: health_verdicts(table, series) for series in readings}
     explanation = with_devices(explanation, table, details, straggler, verdicts)
+    explanation = with_memory_findings(explanation, causes, selection)
     weights = table.weight[rows]
     iterations = summarise_iterations(table, rows, period)
     return Report(

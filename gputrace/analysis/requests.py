@@ -15,6 +15,7 @@ from gputrace.analysis.generations import own_entries
 from gputrace.analysis.intervals import split_by
 from gputrace.analysis.iterations import prefill_of
 from gputrace.analysis.table.generation_columns import SHARE_UNIT
+from gputrace.analysis.table.memory_columns import OutOfMemory
 from gputrace.analysis.table.table import (
     ABSENT,
     GROUP,
@@ -31,6 +32,7 @@ from gputrace.analysis.table.table import (
 )
 from gputrace.analysis.tail import TAIL_PHASES, exclusive_ns, slowest_first
 from gputrace.errors import InputError
+from gputrace.schema.memory import PEAK_KEY, RETRIES_KEY
 
 _MOST_BLOCKERS, _MOST_NESTED = 3, 3
 _DEEPEST = 64  # also ends a cycle of parents in a corrupt file
@@ -97,6 +99,9 @@ class SpanDetail:
     prefill: tuple[int, int] | None = None  # of an iteration: its tasks that were prefilling, and their time
     course: Course | None = None  # this and the next are a generation's, in a waterfall
     nested: tuple[Nested, ...] = ()
+    out_of_memory: OutOfMemory | None = None
+    allocator_retries: int | None = None
+    allocator_peak_bytes: int | None = None  # if it raised the peak
 
 
 class Waterfall(NamedTuple):
@@ -170,6 +175,7 @@ def describe_span(causes: Causes, row: int, depth: int = 0, critical: bool = Fal
     ahead = _ahead(causes.blame, row) if table.kind[row] < GROUP else ()
     explained = table.kind[row] == TASK or causes.members.is_unit[row]
     complete = not table.estimated or table.kept[row] == KEPT.index("slow")
+    allocator = _values_of(table.allocator, row)
     return SpanDetail(
         kind=KINDS[table.kind[row]],
         label=table.labels[table.label[row]],
@@ -193,6 +199,9 @@ def describe_span(causes: Causes, row: int, depth: int = 0, critical: bool = Fal
         critical=critical,
         tokens=_tokens(causes, row),
         prefill=_prefill(table, row),
+        out_of_memory=table.out_of_memory.get(row),
+        allocator_retries=allocator.get(RETRIES_KEY),
+        allocator_peak_bytes=allocator.get(PEAK_KEY),
     )
 
 

@@ -35,3 +35,11 @@ def three_figures(value: float) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def memory_size(size_bytes: int) -> str:
+    """An amount of memory in the binary units that allocators and nvidia-smi use."""
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if size_bytes >= size:
+            return f"{size_bytes / size:,.{2 if size_bytes < 10 * size else 1}f} {unit}"
+    return counted(size_bytes, "byte")

@@ -59,7 +59,8 @@ class Training:
             return
         loop.step, timeline = None, self.likely_end or loop.cut()
         if self.has_trained and (timeline[0] or step.children):
-            step.kind = "step" if self.has_backward and self.leader is None else "remainder"
+            is_whole = self.has_backward and self.leader is None
+            step.kind = "step" if is_whole or step.result == "failed" else "remainder"
             step.close(loop, timeline[0][-1][1] if timeline[0] else step.enqueued_ns, timeline)
         else:
             step.discard()
@@ -261,6 +262,13 @@ def end_optimiser(part: OpenPart, address: int | None) -> None:
     part.leave()
     if address is not None:
         part.training.note_optimiser(address)
+
+
+def note_error(error: Exception) -> None:
+    """Fail the step whose backward pass raised, as no task would show that."""
+    loop = loop_here()
+    if loop and not loop.is_manual and loop.step and loop.open and loop.open[-1] is PARTS["backward"]:
+        loop.step.note_error(error)
 
 
 def note_zeroed_gradients() -> None:

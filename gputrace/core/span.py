@@ -16,6 +16,7 @@ from gputrace.core import observers, values
 from gputrace.core.buffer import buffer
 from gputrace.core.contextvar_guard import pin_context
 from gputrace.core.generations import Generation, pending_iterations
+from gputrace.core.out_of_memory import OutOfMemoryFailure, with_memory
 from gputrace.core.worker import Worker, this_thread
 from gputrace.native.twins import bind, twin
 from gputrace.process.threads import report_fault, warn
@@ -348,7 +349,7 @@ class Span(SpanFields):
             if values.is_cancellation(error) or type(error).__name__ in self.cancelled_by:
                 self.note_result("cancelled", None)
             else:
-                self.note_result("failed", values.describe(error))
+                self.note_result("failed", with_memory(values.describe(error), error, self, running))
         except Exception:
             self.note_result("failed", None)
             report_fault()
@@ -357,6 +358,8 @@ class Span(SpanFields):
     def note_result(self, result: Result, failure: Failure | None) -> None:
         if self.stage < SENT and (self.result == "ok" or self.result == "abandoned"):
             self.result, self.failure, self.detailed = result, failure, True
+            if type(failure) is OutOfMemoryFailure:
+                self.add_attributes(failure.attributes)
 
     def stop_holding(self) -> None:
         """Stop waiting for the program: for a hold, or for what was given to `complete_when`."""

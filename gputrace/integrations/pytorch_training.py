@@ -53,6 +53,9 @@ def around(original: Function, begin: Function, end: Function = lambda part, _: 
             result = original(*args, **kwargs)
             has_succeeded = True
             return result
+        except Exception as error:
+            _aside(training.note_error, error)
+            raise
         finally:
             _aside(end, begun, has_succeeded)
 

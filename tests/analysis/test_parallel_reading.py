@@ -34,6 +34,8 @@ def test_parts_add_up_to_the_whole(tmp_path, copied):
         if number % 50 == 0:
             record.trace_id, record.parent_span_id = run.trace_id, run.span_id
             record.links = (Link(run.trace_id, records[number - 50].span_id, "after"),)
+    slowest = max((record for record in records[200:] if record.kind == "task"), key=lambda record: record.total_ns)
+    slowest.result, slowest.attributes = "failed", {"oom.allocator": "CuPy", "allocator.retries": 2}
     records += [run, span(0, kind="loss", dropped=7)]
     for part in range(4):
         (file,) = save(tmp_path / str(part), records[part * 200 : part * 200 + 200]).glob("*.jsonl")
@@ -45,6 +47,7 @@ def test_parts_add_up_to_the_whole(tmp_path, copied):
     *expected, _ = result(lambda recording: build_table(recording, "tenant"), tmp_path)
     *found, steps = result(lambda recording: read_table(recording, "tenant", part_bytes=1), tmp_path)
     assert found == expected
+    assert any(each["out_of_memory"] and each["allocator_retries"] for each in found[1])
     assert (found[0]["tasks"], found[0]["dropped"], found[0]["skipped_records"]) == (600, 7, 4 + copied)
     if len(os.sched_getaffinity(0)) > 1:
         assert (steps == sorted(steps)) != copied  # only a copy makes it start again

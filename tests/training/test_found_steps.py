@@ -79,6 +79,12 @@ def test_the_pause_between_two_runs_is_in_neither(loops, name, thread):
     assert sum(time_ns for cause, time_ns in times.items() if cause.kind != "gc") < len(steps) * 0.05e9 + 0.5e9
 
 
+def test_a_backward_pass_that_runs_out_of_memory_fails_its_step(loops):
+    steps, _ = times_of(loops[1], "out_of_memory")
+    found = [(step.error_type, step.attributes.get("oom.requested_bytes")) for step in steps]
+    assert found == [(None, None), ("torch.OutOfMemoryError", 2 << 30)]
+
+
 def test_threads_that_have_ended_make_room_for_new_loops(loops):
     assert len(times_of(loops[1], "many_threads")[0]) == loops[0]["many_threads"]
 

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from gputrace.analysis.table.columns import CauseColumns, Codes, Column, SparseColumns
 from gputrace.analysis.table.generation_columns import GenerationColumns
+from gputrace.analysis.table.memory_columns import OutOfMemory, count_in, out_of_memory_in
 from gputrace.analysis.table.readings import ReadingColumns
 from gputrace.analysis.table.table import (
     ABSENT,
@@ -36,6 +37,7 @@ from gputrace.errors import InputError
 from gputrace.readers.recording import Recording
 from gputrace.schema.attributes import BY_FIELD, BY_KEY, RANK_KEY
 from gputrace.schema.kernels import NAME_KEY, OPERATOR_KEY, ROLE_KEY
+from gputrace.schema.memory import ALLOCATOR_KEY, PEAK_KEY, RETRIES_KEY
 from gputrace.schema.record import AttributeValue, Record
 
 _INTEGERS = (*(f"{phase}_ns" for phase in PHASES), "gpu_share_ns", "size", "batch_size", "blocker_ns", "step_number")
@@ -48,6 +50,7 @@ _HEAVIEST = 2.0**56  # the smallest share that a sampling threshold can express
 _NO_SPAN = "0" * 16
 
 _PROCESS = ("host.name", "process.pid", "service.instance.id")  # an import may have only the last
+_ALLOCATOR_KEYS = frozenset((RETRIES_KEY, PEAK_KEY))
 _WATCHDOG = "gputrace.watchdog"
 _STATE = attrgetter("kind", "result", "kept", "holds_executor", "queue_inferred", "error_type", "gpu_overlapped")
 _PLACE = attrgetter("executor", "pool", "thread_id", "device", "device_uuid", "stream")
@@ -103,6 +106,8 @@ class TableBuilder:
         self.coded: dict[str, Column] = {name: Column(np.int32) for name in _CODED}
         self.codes: dict[str, Codes] = defaultdict(Codes)
         self.marks, self.timings = SparseColumns(), SparseColumns()
+        self.allocator = SparseColumns()
+        self.out_of_memory: dict[int, OutOfMemory] = {}
         self.after_rows, self.after_spans = array("i"), array("Q")
         self.action_ids: list[tuple[int, bytes]] = []
         self.losses: dict[str, tuple[str, int]] = {}
@@ -144,6 +149,8 @@ class TableBuilder:
         self._check_by()
         self.marks.merge(other.marks, self.rows)
         self.timings.merge(other.timings, self.rows)
+        self.allocator.merge(other.allocator, self.rows)
+        self.out_of_memory |= {row + self.rows: noted for row, noted in other.out_of_memory.items()}
         self.after_rows.extend(row + self.rows for row in other.after_rows)
         self.after_spans.extend(other.after_spans)
         self.action_ids += [(row + self.rows, chunk) for row, chunk in other.action_ids]
@@ -202,6 +209,10 @@ class TableBuilder:
                 for key, value in record.attributes.items():
                     if type(value) is int and key.endswith("_ns"):
                         self.timings.add(key, row, value)
+                    elif key in _ALLOCATOR_KEYS and (count := count_in(record.attributes, key)):
+                        self.allocator.add(key, row, count)
+                if record.result == "failed" and ALLOCATOR_KEY in record.attributes:
+                    self.out_of_memory[row] = out_of_memory_in(record.attributes)
             for name, time_ns in record.marks:
                 self.marks.add(name, row, time_ns - record.start_ns)
             for link in record.links:
@@ -308,6 +319,8 @@ class TableBuilder:
             action_ids=self.action_ids,
             marks=self.marks.finish(),
             timings=self.timings.finish(),
+            allocator=self.allocator.finish(),
+            out_of_memory=self.out_of_memory,
             dropped=dict(dropped),
             hidden=max(0, sum(self.hidden.values())),
             weighted=bool((((weight != 1) | (states["kept"] != ABSENT)) & counted).any()),

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gputrace.analysis.table.generation_columns import GenerationTables
+from gputrace.analysis.table.memory_columns import OutOfMemory
 from gputrace.analysis.table.readings import ReadingSource
 from gputrace.schema.causes import Cause
 from gputrace.schema.record import AttributeValue, Result
@@ -138,6 +139,8 @@ class Table:
     action_ids: Sequence[tuple[int, bytes]]  # first rows and JSON lists, as a million `str` would not fit
     marks: Mapping[str, Sparse]  # the time from the start to the first mark of each name
     timings: Mapping[str, Sparse]  # the user's integer attributes that end in `_ns`
+    allocator: Mapping[str, Sparse]  # retries and new peaks, by their attributes
+    out_of_memory: Mapping[int, OutOfMemory]  # by row
     stored: StoredCauses
     generations: GenerationTables
     readings: Mapping[ReadingSource, Ints]

@@ -4,11 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import zip_longest
 
 from gputrace.readers.context import ReadContext
 from gputrace.readers.nsight.database import Database
 from gputrace.readers.profiles.events import ABSENT, WORK_WIDTH, Events, rows
 from gputrace.readers.profiles.range_kinds import call_kind, is_launch
+from gputrace.schema import nvtx
 
 KERNELS, CALLS, RANGES = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_RUNTIME", "NVTX_EVENTS"
 _COPIES, _MEMSETS, _GRAPHS = (f"CUPTI_ACTIVITY_KIND_{kind}" for kind in ("MEMCPY", "MEMSET", "GRAPH_TRACE"))
@@ -18,7 +20,7 @@ _WORK_COLUMNS = "start end deviceId streamId correlationId globalPid bytes"
 _ID_BITS, _ID_MASK = 24, (1 << 24) - 1
 _LATEST_NS, _EARLIEST_NS = 2**60, -86_400 * 10**9
 _MOST_PROCESSES = 16_384
-_PUSHED_RANGE = 59
+_PUSHED_RANGE, _STARTED_RANGE, _NEW_DOMAIN = 59, 60, 75
 
 # Copies are named as PyTorch's profiler names them, by the numbers of Nsight's ENUM tables.
 _DIRECTIONS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
@@ -29,6 +31,8 @@ _API_VERSION = re.compile(r"(?:_v\d+|_pt[sd][sz])+$")
 _PYTORCH_DETAILS = re.compile(r", (?:(seq|stashed seq)|op_id|sizes|input_op_ids) = ")
 _OPERATOR = re.compile(r"_?[a-z][a-z0-9_]*::|record_param_comms$|\w+(?:_|Backward\d*)$")
 _NCCL_CALL = re.compile(r"nccl(?:(Group)|[A-Z])")
+
+_Exec = tuple[int, int, str, int | None]  # the start, end, label and payload of a range of gputrace's
 
 
 class Export:
@@ -97,17 +101,42 @@ class Export:
         names = self._database.strings(RANGES, "textId")
         ends_ns = (int(rows(events.work, WORK_WIDTH)[:, :2].sum(axis=1).max()) for events in self.processes.values())
         last_ns = max(ends_ns, default=0) - self._shift_ns
-        for start, end, kind, global_tid, name, text in self._database.select(
-            RANGES, "start end eventType globalTid textId", "text"
+        ours, suspending = self._our_domains(), defaultdict[int, list[_Exec]](list)
+        for start, end, kind, global_tid, name, domain, payload, text in self._database.select(
+            RANGES, "start end eventType globalTid textId domainId int64Value", "text"
         ):
+            is_ours = kind == _STARTED_RANGE and ((global_tid or 0) >> _ID_BITS, domain) in ours
             # A mark has no end, and nor has a range that was still open when the session stopped.
-            times = self._times(start, last_ns if end is None and kind == _PUSHED_RANGE else end)
+            times = self._times(start, last_ns if end is None and (is_ours or kind == _PUSHED_RANGE) else end)
             if times and (text := text or names.get(name)) and (place := self._thread(global_tid)):
+                if is_ours and text.endswith(nvtx.SUSPENDING):
+                    suspending[global_tid].append((*times, text.removesuffix(nvtx.SUSPENDING), payload))
+                    continue
+                if is_ours:
+                    self._add_exec(global_tid, *times, text, payload)
+                    continue
                 events, thread = place
                 details = _PYTORCH_DETAILS.search(text)
                 label = text[: details.start()] if details else text
                 sort = _sort_of_range(label, by_pytorch=bool(details), has_gradient=bool(details and details[1]))
                 getattr(events, sort)[thread].extend((*times, events.name(label)))
+        for global_tid, found in suspending.items():
+            for each in _apart(found):
+                self._add_exec(global_tid, *each)
+
+    def _our_domains(self) -> set[tuple[int, int | None]]:
+        """The processes that gputrace traced too, each with the number of its domain there."""
+        if "eventType" not in self._database.columns(RANGES):
+            return set()
+        domains = self._database.select(RANGES, "globalTid domainId", "text", f"eventType = {_NEW_DOMAIN}")
+        return {((tid or 0) >> _ID_BITS, domain) for tid, domain, text in domains if text == nvtx.DOMAIN}
+
+    def _add_exec(self, global_tid: int, start: int, end: int, label: str, payload: int | None) -> None:
+        if place := self._thread(global_tid):
+            events, thread = place
+            events.annotations[thread].extend(key := (start, end, events.name(label)))
+            if payload is not None:
+                events.span_ids[key] = nvtx.span_id_of(payload)
 
     def _describe(self) -> None:
         database = self._database
@@ -140,6 +169,15 @@ class Export:
         if global_tid is None or not (events := self.processes.get(global_tid >> _ID_BITS) or self.processes.get(0)):
             return None
         return events, events.threads[str(global_tid >> _ID_BITS & _ID_MASK), str(global_tid & _ID_MASK)]
+
+
+def _apart(execs: list[_Exec]) -> Iterator[_Exec]:
+    """The suspending execs of a thread that overlap no other. Of two that do, either may have launched a kernel."""
+    execs, reach = sorted(execs, key=lambda each: each[:2]), 0
+    for each, following in zip_longest(execs, execs[1:]):
+        if each[0] >= reach and (following is None or following[0] >= each[1]):
+            yield each
+        reach = max(reach, each[1])
 
 
 def _count(value: int | None) -> int:

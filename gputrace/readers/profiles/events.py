@@ -52,6 +52,9 @@ class Events:
     annotations: "dict[int, array[int]]" = field(default_factory=lambda: defaultdict(column))
     others: "dict[int, array[int]]" = field(default_factory=lambda: defaultdict(column))
 
+    # The id of the traced span that an annotation stands for, by its start, end and name.
+    span_ids: dict[tuple[int, ...], str] = field(default_factory=dict)
+
     def name(self, text: object) -> int:
         return self.names[valid_text(str(text or "")[:LONGEST_LABEL])]
 

@@ -207,7 +207,7 @@ class _Trace:
                 resource=self._resource,
                 kind="group",
                 model="ProfilerStep" if step else self._names[name],
-                action_id=step[0][1:] if step else None,
+                action_id=step[0][1:] if step else self._events.span_ids.get((start_ns, end_ns, name)),
                 result="unknown",
             )
         return self._groups.get(innermost)

@@ -138,6 +138,21 @@ def closure():
 
 
 @loop
+def out_of_memory():
+    def run_out(gradient):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    net, optimizer = parts()
+    train(net, optimizer)
+    loss = net(torch.ones(4)).sum()
+    loss.register_hook(run_out)
+    try:
+        loss.backward()
+    except torch.OutOfMemoryError:
+        return 2
+
+
+@loop
 def raising_step():
     net, optimizer = parts(PAUSE_S)
     train(net, optimizer)
