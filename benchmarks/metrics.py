@@ -70,7 +70,7 @@ def main():
     picker, records = ExemplarPicker(totals), [record for record, _ in tasks]
     exemplar_us = cpu_s(lambda: picker.note(records)) / len(tasks) * 1e6
     sdk_us = cpu_s(with_the_sdk(tasks[:2000])) / 2000 * 1e6
-    series = totals.snapshot({}, {})
+    series = totals.snapshot({}, {}, {})
     scrape_ms = cpu_s(lambda: scrape_page.render(series, {})) * 1e3
     push_ms = cpu_s(lambda: otlp.request(series, {}, 0, 1)) * 1e3
     print(f"counting a task with every phase: {ours_us:.1f} µs (target {TARGET_US}); the SDK: {sdk_us:.0f} µs")

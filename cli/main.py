@@ -10,7 +10,7 @@ import click
 from gputrace.errors import ConfigError, InputError, printable
 from gputrace.version import VERSION
 
-_COMMANDS = ("run", "demo", "report", "diff", "export", "dashboards", "doctor")
+_COMMANDS = ("run", "demo", "top", "report", "diff", "export", "dashboards", "doctor")
 
 
 class _Commands(click.Group):

@@ -256,6 +256,7 @@ class Runtime:
             if not device_timing.settle(0):
                 pipeline.begin_flush(deadlines.network)
                 device_timing.settle(deadlines.network - (deadlines.network - time.monotonic()) / 3)
+            pipeline.report_stuck_at_exit(deadlines.network)
             open_spans.abandon_all()
             device_timing.give_up()
             pipeline.close_by(deadlines)

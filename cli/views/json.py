@@ -26,11 +26,13 @@ from gputrace.analysis.table.memory_columns import OutOfMemory
 from gputrace.analysis.table.table import PHASES, Ints, Label
 from gputrace.analysis.units import UnitRow
 
+from .open_work import open_json
+
 VERSION = 1
 
 
-def print_json(value: dict[str, Any]) -> None:
-    click.echo(json.dumps(value, indent=2, allow_nan=False))
+def print_json(value: dict[str, Any], *, one_line: bool = False) -> None:
+    click.echo(json.dumps(value, indent=None if one_line else 2, allow_nan=False))
 
 
 def _figures(figures: Figures | None) -> dict[str, float] | None:
@@ -225,6 +227,7 @@ def report_json(report: Report) -> dict[str, Any]:
     return {
         "version": VERSION,
         **{name: getattr(report, name) for name in plain},
+        "open": [open_json(row) for row in report.open],
         "units": [_unit(unit, report.by) for unit in report.units],
         "groups": [_group(group, report.by) for group in report.groups],
         "failures": [_failure(row, report.by) for row in report.failures],

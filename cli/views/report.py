@@ -19,6 +19,7 @@ from .details import print_details
 from .devices import MOST_RANKS, print_job_profile, print_ranks
 from .failures import print_failures
 from .generations import print_generations, print_iterations
+from .open_work import print_open_work
 from .rows import group_columns, say_hidden
 from .terminal import Terminal, TextColumn
 from .waterfall import print_slowest
@@ -74,6 +75,7 @@ def _task_counts(report: Report) -> str:
 
 
 def print_overview(terminal: Terminal, report: Report, most_rows: int = MOST_ROWS) -> None:
+    print_open_work(terminal, report.open)
     about = "about " if report.blame.table.weighted else ""
     counts = _unit_counts(report) if report.units else _task_counts(report)
     terminal.sentence(f"gputrace: {about}{counts}, over {duration(report.end_ns - report.start_ns)}", "bold")

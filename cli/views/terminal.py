@@ -78,6 +78,7 @@ class Terminal:
         self._console = Console(file=stream, highlight=False, soft_wrap=True, force_jupyter=False)
         sized = stream.isatty() or os.environ.get("COLUMNS", "").isdigit()
         self.width = max(_NARROWEST, self._console.width) if sized else _PIPE_WIDTH
+        self.lines_written = 0
         self._plain = bool(os.environ.get("NO_COLOR") or file)
 
     def safe(self, text: str) -> str:
@@ -90,7 +91,11 @@ class Terminal:
         return self.safe(text) == text
 
     def line(self, text: str = "", style: str = "") -> None:
-        self._console.print(Text(self.safe(text).rstrip(), "" if self._plain else style))
+        self.lines_written += 1
+        self.write(Text(self.safe(text).rstrip(), "" if self._plain else style))
+
+    def write(self, line: Text) -> None:
+        self._console.print(line)
 
     def sentence(self, text: str, style: str = "") -> None:
         glued = Text(_BEFORE_UNIT.sub(_GLUE, self.safe(text)))

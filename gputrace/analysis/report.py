@@ -10,7 +10,7 @@ from gputrace.analysis.causes import Causes
 from gputrace.analysis.critical_path import CriticalPath, critical_paths
 from gputrace.analysis.device_findings import with_devices
 from gputrace.analysis.devices import DeviceDetail, device_details
-from gputrace.analysis.explanation import Explanation, Sentence, explain
+from gputrace.analysis.explanation import CALM, Explanation, Sentence, explain
 from gputrace.analysis.failures import FailureRow, summarise_failures
 from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
@@ -19,6 +19,7 @@ from gputrace.analysis.health_findings import health_verdicts
 from gputrace.analysis.iterations import IterationRow, summarise_iterations
 from gputrace.analysis.memory import with_memory_findings
 from gputrace.analysis.occupancy import DeviceUse, ExecutorUse, device_use, executor_use
+from gputrace.analysis.open_work import OpenRow, staleness, still_open
 from gputrace.analysis.ranks import RankRow, summarise_ranks
 from gputrace.analysis.readings import reading_series
 from gputrace.analysis.refusals import is_refused
@@ -46,6 +47,7 @@ class Report:
     start_ns: int  # the period that is reported, since the Unix epoch
     end_ns: int
     by: str | None
+    open: tuple[OpenRow, ...]  # what was stuck when the recording ended, and what waited
     units: tuple[UnitRow, ...]
     groups: tuple[Group, ...]
     failures: tuple[FailureRow, ...]
@@ -197,7 +199,7 @@ def analyse(
     verdicts = {series.code: health_verdicts(table, series) for series in readings}
     explanation = with_devices(explanation, table, details, straggler, verdicts)
     explanation = with_memory_findings(explanation, causes, selection)
-    weights = table.weight[rows]
+    weights, open_rows = table.weight[rows], still_open(table, selection)
     iterations = summarise_iterations(table, rows, period)
     return Report(
         tasks=round(float(weights.sum())),
@@ -209,6 +211,7 @@ def analyse(
         start_ns=period[0],
         end_ns=period[1],
         by=table.by,
+        open=open_rows,
         units=units,
         groups=groups,
         failures=summarise_failures(causes, selection),
@@ -220,9 +223,9 @@ def analyse(
         iterations=iterations,
         executors=executor_use(blame, np.concatenate([rows, *(each.rows for each in iterations)]), period),
         critical_paths=critical_paths(table, selection.rows(table, GROUP)),
-        warnings=tuple(loss_warnings(table, skipped)),
+        warnings=(*staleness(table), *loss_warnings(table, skipped)),
         notes=(*notes, *_notes(table, rows, serving_rows)),
-        sentences=explanation.sentences,
+        sentences=tuple(each for each in explanation.sentences if not (open_rows and each.text == CALM)),
         advice=explanation.advice,
         findings=tuple(sorted(explanation.findings, key=lambda finding: -finding.cost_ns)),
         rows=rows,

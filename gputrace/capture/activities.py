@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from time import monotonic_ns
 from types import CoroutineType, GeneratorType
 from typing import Any, Protocol
 
@@ -74,6 +75,8 @@ class Resumptions:
         self._outside = None
 
     def passed(self, item: Any) -> Any:
+        if self._inside is not None:
+            self._inside.progress_ns = monotonic_ns()
         if self.produced is not None:
             self.produced(item)
         return item

@@ -69,6 +69,11 @@ def is_wanted(span: Span) -> bool:
     return setting == "all" or (setting == "sampled" and any(identity_of(s).sampled for s in span.members or [span]))
 
 
+def waits_for_device(span: Span) -> bool:
+    """Whether its exec has ended, and its stream has yet to be seen to finish the work."""
+    return span.stage == WAITING and _DEVICE in (span.waits or ())
+
+
 def stop_timing(span: Span) -> None:
     timings, span.timings = span.timings, ()
     for timing in timings:

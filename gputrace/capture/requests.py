@@ -124,8 +124,10 @@ class RequestSpan(Span):
         self.unit.action = self.site.action
 
     def note_first_byte(self) -> None:
+        """Note that a part of the response was sent, and that more is to come."""
+        self.progress_ns = monotonic_ns()
         if self.marks is None and self.stage == RUNNING:
-            self.marks = [("first_byte", monotonic_ns())]
+            self.marks = [("first_byte", self.progress_ns)]
 
     def finish(self, error: BaseException | None = None, is_disconnected: bool = False) -> None:
         """End it, unless it has ended. `error` is what kept the response from being made or completed."""

@@ -82,7 +82,7 @@ class Task:
         """Note an instant, such as a first token, as a span event."""
         if (span := self._open("mark")) is None:
             return
-        now = monotonic_ns()
+        span.progress_ns = now = monotonic_ns()
         if span.marks is None:
             span.marks, span.detailed = [], True
         if len(span.marks) < _MOST_MARKS:

@@ -8,7 +8,7 @@ from gputrace.core.span import QUEUED, STEP_KINDS, Span, idle, innermost, runnin
 from gputrace.core.worker import this_thread
 
 
-def _open_spans() -> list[Span]:
+def listed() -> list[Span]:
     while True:
         try:
             # The plain dict's view, as it is copied without running any Python code.
@@ -19,11 +19,11 @@ def _open_spans() -> list[Span]:
 
 def pending() -> int:
     """Tasks that have started and not ended."""
-    return sum([span.kind == "task" for span in _open_spans()])
+    return sum([span.kind == "task" for span in listed()])
 
 
 def queue_depths() -> Counter[Label]:
-    return Counter([s.site.label for s in _open_spans() if s.stage == QUEUED and s.dequeued_ns is None])
+    return Counter([s.site.label for s in listed() if s.stage == QUEUED and s.dequeued_ns is None])
 
 
 def abandon_all() -> None:
@@ -31,7 +31,7 @@ def abandon_all() -> None:
     for end_loops in loops.on_abandon:
         end_loops()
     loops.loops.clear()
-    spans = _open_spans()
+    spans = listed()
     for kind in ("iteration", "batch", "task", "part", "group", "request", *STEP_KINDS):
         for span in spans:
             if span.kind == kind:
@@ -40,7 +40,7 @@ def abandon_all() -> None:
 
 def disown_all() -> None:
     """Leave the open spans to the parent, in a forked child."""
-    for span in _open_spans():
+    for span in listed():
         span.disown()
     running.clear()
     idle.clear()

@@ -127,6 +127,7 @@ class Span(SpanFields):
     __slots__ = ("__dict__",)
 
     batch: Span | None = None
+    progress_ns = 0  # when it last made a mark, yielded or sent a part of its response
     cancelled_by: tuple[str, ...] = ()  # names of further exceptions that mean no failure
     in_loop: Any = None  # during its exec on a training loop's thread: that loop, and its depth there
     children: Sequence[Span] = ()  # of a step

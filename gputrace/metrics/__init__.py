@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Mapping
 
 from gputrace.metrics.exemplars import ExemplarPicker
-from gputrace.metrics.totals import Series, Totals
+from gputrace.metrics.totals import ByLabel, Series, Totals
 from gputrace.process.service import Service
 from gputrace.schema.metrics import START_TIME
 from gputrace.schema.record import Attributes
 
-# Reads the queue depth of each model and action, and the tasks that each destination has dropped.
-Gauges = Callable[[], tuple[Mapping[tuple[str | None, str | None], int], Mapping[str, int]]]
+# Reads the queue depth of each model and action, the tasks that each destination has dropped, and what is stuck.
+Gauges = Callable[[], tuple[ByLabel, Mapping[str, int], ByLabel]]
 
 
 class Metrics(Service):

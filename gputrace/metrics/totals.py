@@ -17,6 +17,7 @@ from gputrace.schema.token_gaps import totals_of
 
 Key: TypeAlias = tuple[str, ...]  # an instrument's name, then the value of each of its labels
 Series: TypeAlias = dict[Key, list[int]]  # one figure; a histogram's buckets and its sum; or as in `figures_of`
+ByLabel: TypeAlias = Mapping[tuple[str | None, str | None], int]  # a figure for each model and action
 _Labels: TypeAlias = Iterable[Iterable[str]]
 _TaskFigures: TypeAlias = tuple[list[int], list[int], list[int], list[list[int]]]  # count, busy, batch, durations
 
@@ -188,14 +189,15 @@ class Totals:
         with self._lock:
             self._figures(metrics.TASKS, model, action, result)[0] += tasks
 
-    def snapshot(self, depths: Mapping[tuple[str | None, str | None], int], dropped: Mapping[str, int]) -> Series:
+    def snapshot(self, depths: ByLabel, dropped: Mapping[str, int], stuck: ByLabel) -> Series:
         """Return a copy of the totals, without the empty histograms: nothing of their kind was measured."""
         with self._lock:
             series = {key: figures.copy() for key, figures in self._series.items() if len(figures) == 1 or any(figures)}
-            for (model, action), depth in depths.items():
-                key = self._key(metrics.QUEUE_DEPTH, model, action)
-                self._series.setdefault(key, [0])  # so that it reads 0 once the queue is empty
-                add_to(series, key, [max(depth, 0)])
+            for gauge, counts in (metrics.QUEUE_DEPTH, depths), (metrics.STUCK, stuck):
+                for (model, action), count in counts.items():
+                    key = self._key(gauge, model, action)
+                    self._series.setdefault(key, [0])  # so that it reads 0 once there are none
+                    add_to(series, key, [max(count, 0)])
             for destination, tasks in dropped.items():
                 add_to(series, self._key(metrics.DROPPED, destination), [tasks])
             for key, figures in self._readings.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -42,6 +42,7 @@ class CauseFinder:
         self.window = window
         self.watchdog: Watchdog | None = None
         self.slow_ns = SLOW_NS
+        self.on_explained: Callable[[Record], None] = lambda _: None
         self._recent: deque[Span] = deque(maxlen=_RECENT)
         self._running: Sequence[Span] = ()
         self._credit_ns, self._credited_ns = float(_MOST_CREDIT_NS), time.monotonic_ns()
@@ -88,6 +89,7 @@ class CauseFinder:
         [(largest, record.cause_ns)] = by_name.most_common(1)
         record.cause_kind, record.cause_name = largest
         record.cause_where = max((cause for cause in times if cause[:2] == largest), key=times.__getitem__).where
+        self.on_explained(record)
 
     def _divide(self, period: tuple[int, int], unit: Unit | None, tasks: list[Span] | None) -> dict[Cause, int] | None:
         now_ns, cpu_ns = time.monotonic_ns(), time.thread_time_ns()

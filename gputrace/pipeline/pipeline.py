@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from gputrace.core import open_spans
 from gputrace.core.buffer import buffer
+from gputrace.core.sites import Label
 from gputrace.delivery.closing import Deadlines, close_all, wait_for_end, write_on
 from gputrace.delivery.destination import Destination
 from gputrace.errors import ConfigError
+from gputrace.pipeline.live import LiveView
 from gputrace.pipeline.processor import Processor, Route
 from gputrace.probes.device_health import DeviceSampler
 from gputrace.probes.watchdog import Watchdog
@@ -58,6 +61,7 @@ class Pipeline(Service):
         buffer.reset(self.wake)
         buffer.resize(settings.buffer_size, settings.payload_limit)
         self.processor = Processor(resource)
+        self._live_view = LiveView(self.processor)
         self._services: dict[str, Service] = {}
         self._is_open = False
         self._status_due = time.monotonic() + (settings.stats_interval or 0)
@@ -109,13 +113,16 @@ class Pipeline(Service):
         replaced = [service for name, service in old_services.items() if name in changed]
         _close([route for route in old_routes if route not in routes], replaced, before.exit_timeout)
 
-    def gauges(self) -> tuple[Mapping[tuple[str | None, str | None], int], dict[str, int]]:
+    def gauges(self) -> tuple[Mapping[Label, int], dict[str, int], Mapping[Label, int]]:
         dropped = {route.destination.name: route.destination.counts().dropped for route in self.processor.routes}
-        return open_spans.queue_depths(), dropped
+        return open_spans.queue_depths(), dropped, self.processor.stuck.counts
 
     def tick(self) -> float:
         self.processor.drain(yield_s=_LATE_AGE * self.settings.flush_interval)
         self._pass_on_readings()
+        if buffer.on and self.has_thread:
+            self.processor.report_stuck(self.settings.stuck_after)
+            self._live_view.poll()
         threads.log_unsaid()
         if self.has_thread:
             start_missing_threads()
@@ -163,6 +170,15 @@ class Pipeline(Service):
 
     def after_fork(self) -> None:
         self.processor.routes, self.processor.metrics, self._services = [], None, {}
+
+    def report_stuck_at_exit(self, deadline: float) -> None:
+        """Bring the last report up to date, before the open spans are abandoned."""
+        if self.processor.stuck.is_reported or self.processor.stuck.stuck:
+            report = functools.partial(self.processor.report_stuck, self.settings.stuck_after, is_last=True)
+            self.call(report, time.monotonic() + (deadline - time.monotonic()) / 4)
+
+    def on_stop(self) -> None:
+        self._live_view.close()
 
     def close_by(self, deadlines: Deadlines) -> None:
         """Deliver what can be by the deadlines, and say how much could not."""

@@ -17,9 +17,11 @@ from gputrace.pipeline.blame import Window
 from gputrace.pipeline.causes import CauseFinder, times_by_kind
 from gputrace.pipeline.generations import Generations
 from gputrace.pipeline.hidden import HIDDEN_WARNING
+from gputrace.pipeline.recent import RecentSpans
 from gputrace.pipeline.sampling import WEIGHED, Choice, Sampler
 from gputrace.pipeline.statistics import Statistics, busy_ns
 from gputrace.pipeline.steps import Steps
+from gputrace.pipeline.stuck import StuckFinder
 from gputrace.pipeline.to_record import Recorder
 from gputrace.process import threads
 from gputrace.schema.attributes import RANK_KEY
@@ -57,8 +59,11 @@ class Processor:
         self.stop_at = float("inf")  # after which no round begins; any thread may set it
         self.causes = CauseFinder(self.sampler.window)
         self.generations, self._steps = Generations(), Steps()
+        self.stuck = StuckFinder()
+        self.recent = RecentSpans(self.stuck.progress)
+        self.causes.on_explained = self.recent.add_explained
         self._recorder = Recorder(resource, self.causes)
-        self._resource = resource
+        self.resource = resource
         self._finished, self._overflow = buffer.entries, buffer.overflow
         self._overflow_counted: Overflow = {}
         self._kept_payloads = KeptPayloads()
@@ -74,7 +79,7 @@ class Processor:
         self.routes = routes
 
     def set_rank(self, rank: int) -> None:
-        self._resource = self._recorder.resource = {**self._resource, RANK_KEY: rank}
+        self.resource = self._recorder.resource = {**self.resource, RANK_KEY: rank}
 
     def drain(self, *, yield_s: float = 0, deadline: float = float("inf")) -> bool:
         """Process what is in the buffer now, and return whether that was done by the deadline.
@@ -143,6 +148,7 @@ class Processor:
                 self._offer(records, size)
                 records, size = [], 0
         self._offer(records, size)
+        self.recent.add(spans)
         self.causes.finish(spans)
         if payload_size:
             self._kept_payloads.add(spans)
@@ -185,12 +191,19 @@ class Processor:
                 route.destination.offer(records, tasks, payload_size, self._since)
 
     def _report_hidden(self, at_once: bool) -> None:
-        if (record := self.sampler.hidden.record(self._resource, at_once=at_once)) is not None:
+        if (record := self.sampler.hidden.record(self.resource, at_once=at_once)) is not None:
             for route in self.routes:
                 if route.destination.name.startswith(RECORDINGS):
                     route.destination.offer([record], 0, 0, self._since)
                 else:
                     threads.warn("hidden", HIDDEN_WARNING)
+
+    def report_stuck(self, after_s: float | None, *, is_last: bool = False) -> None:
+        """Send a report of stuck work if one is due, and at once: the process may be about to be killed."""
+        report = self.stuck.check(after_s, self.resource, is_last=is_last)
+        for route in self.routes if report else ():
+            route.destination.offer(report, 0, 0, self._since)
+            route.destination.begin_flush()
 
     def offer_readings(self, readings: list[Record]) -> None:
         if self.metrics is not None:

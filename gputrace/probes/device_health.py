@@ -7,13 +7,13 @@ import json
 import os
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gputrace.cuda.context import devices_in_use
 from gputrace.process.descriptors import HeldFile
 from gputrace.process.fork import reset_in_child
 from gputrace.process.service import Service
-from gputrace.schema.attributes import READING_FIELDS
+from gputrace.schema.live import DeviceState
 from gputrace.schema.record import READING_INTERVAL_S, STALE_READING_NS, Attributes, Record
 from gputrace.settings import run_plan
 
@@ -29,21 +29,11 @@ reset_in_child(devices_in_use.clear)
 reset_in_child(_latest.clear)
 
 
-def latest() -> list[dict[str, Any]]:
-    """The latest reading of each device in use, as `plain` gives it, unless that is stale. Any thread may ask."""
-    return [plain(record) for record in _latest.copy().values() if time.time_ns() - record.end_ns < STALE_READING_NS]
-
-
-def plain(reading: Record) -> dict[str, Any]:
-    """A `device` record as data for JSON. Each key is always there, and holds None for what was not measured."""
-    return {
-        "name": reading.device,
-        "uuid": reading.device_uuid,
-        "product": reading.attributes.get("hw.model"),
-        "start_ns": reading.start_ns,
-        "end_ns": reading.end_ns,
-        **{field: getattr(reading, field) for field in READING_FIELDS},
-    }
+def latest() -> list[DeviceState]:
+    """Each device in use, with its latest reading unless that is stale. Any thread may ask."""
+    fresh = {uuid: it for uuid, it in _latest.copy().items() if time.time_ns() - it.end_ns < STALE_READING_NS}
+    in_use = devices_in_use.copy().items()
+    return [DeviceState.of(fresh[uuid]) if uuid in fresh else DeviceState(uuid, name) for uuid, name in in_use]
 
 
 class DeviceSampler(Service):

@@ -148,6 +148,15 @@ def place(stack: Stack) -> tuple[str, str] | None:
     return None
 
 
+def library_place(stack: Stack) -> tuple[str, str]:
+    """As `place`, for a stack with no frame of the program's: that of a library's innermost, or of the innermost."""
+    return next((frame for each in stack if (frame := _frame(*each)).owner == "library"), _frame(*stack[0])).place
+
+
+def full_place(code: CodeType, offset: int) -> str:
+    return os.path.join(os.path.dirname(code.co_filename), _frame(code, offset).place[1])
+
+
 def function(stack: Stack) -> str | None:
     """The module and name of the innermost function of a library, or else of the innermost of all."""
     for position in takewhile(_is_served, stack):
@@ -286,6 +295,17 @@ def waits_for_device(stack: Stack) -> bool:
     """Whether the program has called something that takes time only while a device is busy."""
     own = next((position for position in stack if origin_of(position[0].co_filename).owner == "program"), None)
     return own is not None and _operation(*own).text.endswith(_SYNCHRONISING)
+
+
+def synchronises(stack: Stack) -> bool:
+    """Whether its innermost frame, or the program's, has called something that waits for a device."""
+    return waits_for_device(stack) or _operation(*stack[0]).text.lower().endswith(_SYNCHRONISING)
+
+
+def is_serving_forever(stack: Stack) -> bool:
+    """Whether it is a server of the standard library, or one of its pools' threads, with nothing to do."""
+    names = _machinery(stack)
+    return "socketserver.BaseServer.serve_forever" in names[:2] or names[:1] == ["concurrent.futures.thread._worker"]
 
 
 def awaits_thread(stack: Stack) -> bool:

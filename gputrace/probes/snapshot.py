@@ -21,6 +21,7 @@ SLEEPING = "sleeping"
 
 _MOST_TASKS = 16  # of one unit's asyncio tasks, the latest
 _MOST_SUSPECTS = 512
+_MOST_COROUTINES = 2048
 _ORDER = {kind: at for at, kind in enumerate(("lock", "code", "event_loop", AWAITING_LOCK, AWAITING, WAITING))}
 
 Sighting = tuple[Cause, object]  # with a value that changes whenever the unit moves on
@@ -52,6 +53,14 @@ class Snapshot:
     def stack(self, ident: int) -> Stack:
         self.take({ident})
         return self._stacks[ident]
+
+    @functools.cached_property
+    def coroutines(self) -> list[Stack]:
+        """The await chains of the process's asyncio tasks, as far as this Python lists them for another thread."""
+        module = vars(sys.modules["asyncio.tasks"]) if "asyncio.tasks" in sys.modules else {}
+        listed = module.get("_all_tasks") or module.get("_scheduled_tasks")
+        tasks = [reference() for reference in list(listed.data)[:_MOST_COROUTINES]] if listed else []
+        return [stacks.of_coroutine(task.get_coro()) for task in tasks if task is not None]
 
     def busy_threads(self) -> set[int]:
         return set(self._tasks)

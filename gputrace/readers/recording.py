@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -49,6 +50,7 @@ class Recording:
         self.notes: list[str] = []
         self.unclosed: list[str] = []
         self.needs_whole = False  # a pass met requests whose spans may lie in different files
+        self._found_at_ns = time.time_ns()
         self._bounded = bounded
         self._marks = FileMarks()
         self._open_parts: list[File] = []  # an `ndjson:` file has no marks, but is renamed when it is closed
@@ -72,6 +74,11 @@ class Recording:
     def size(self) -> int:
         """The bytes in its files."""
         return sum(file.size for file in self._files)
+
+    @property
+    def written_at_ns(self) -> int | None:
+        """When its files were found, if a full pass has shown that some process is still writing them."""
+        return self._found_at_ns if self._marks.is_being_written() else None
 
     def parts(self, least_bytes: int) -> list["Recording"]:
         """Runs of whole files that other processes can read, or none if a format must be read in one piece.
@@ -98,7 +105,7 @@ class Recording:
         for part in parts:
             marks.opened |= part._marks.opened
             marks.closed |= part._marks.closed
-        self.skipped, self.unclosed = sum(part.skipped for part in parts), marks.remarks()
+        self.skipped, self._marks, self.unclosed = sum(part.skipped for part in parts), marks, marks.remarks()
         others = dict.fromkeys(note for part in parts for note in part.notes if note not in part.unclosed)
         self.notes = [*self.unclosed, *others]
 

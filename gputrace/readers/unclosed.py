@@ -23,6 +23,9 @@ class FileMarks:
         elif state == "closed":
             self.closed.add(name)
 
+    def is_being_written(self) -> bool:
+        return any(_is_being_written(self.opened[name]) for name in self.opened.keys() - self.closed)
+
     def remarks(self) -> list[str]:
         """A sentence on the processes that left a file open, and one on those that are still writing."""
         gone, writing = set[str](), set[str]()

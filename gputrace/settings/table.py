@@ -146,6 +146,9 @@ class Settings:
     stall_after: float | None = _setting(
         _optional(units.positive_duration), "20ms", "When the watchdog starts to look at an open request or group"
     )
+    stuck_after: float | None = _setting(
+        _optional(units.positive_duration), "5s", "When open work that makes no progress is reported, with its stack"
+    )
     phase_spans: bool | None = _setting(
         _optional(units.boolean, ("auto", "none")), "auto", "Child spans for the phases; auto is on for OTLP and SDK"
     )

@@ -21,13 +21,16 @@ from support.simulated_nvml import GIB, HEALTHY, UUIDS
 from support.waiting import wait_until
 
 START = """
-import ctypes, json, os, pathlib, sys, time
+import ctypes, dataclasses, json, os, pathlib, sys, time
 import gputrace
 from gputrace.probes.device_health import latest
 from support import simulated_cuda
 from support.waiting import wait_until
 sim = simulated_cuda.load()
 figures = pathlib.Path(os.environ["SIMULATED_NVML"])
+
+def read():
+    return [dataclasses.asdict(device) for device in latest() if device.memory_used_bytes]
 
 def work(device=0):
     sim.use(device)
@@ -58,10 +61,10 @@ def test_the_device_in_use_is_read_for_recordings_and_metrics_and_not_for_a_stor
         time.sleep(0.15)  # long enough for the writer to have looked
         assert "pynvml" not in sys.modules and latest() == []
         work(device=1)
-        print(json.dumps(wait_until(latest)))
+        print(json.dumps(wait_until(read)))
         gputrace.shutdown()
         library = ctypes.CDLL("libnvidia-ml.so.1")
-        assert (library.simulated_users(), library.simulated_lists(), latest()) == (0, 1, [])
+        assert (library.simulated_users(), library.simulated_lists(), read()) == (0, 1, [])
         assert gputrace.stats()["exported"] == 1
     """
     with OtlpStub() as stub:
@@ -70,10 +73,11 @@ def test_the_device_in_use_is_read_for_recordings_and_metrics_and_not_for_a_stor
         assert not any(b"gputrace.power_mw" in request.body for request in stub.requests)
         metrics = points(stub)
     [shown] = json.loads(done.stdout)
-    assert (shown["name"], shown["uuid"], shown["product"], done.stderr) == ("cuda:1", UUIDS[1], "Simulated H100", "")
+    assert (shown["device"], shown["device_uuid"], done.stderr) == ("cuda:1", UUIDS[1], "")
     first, *_, before, last = [readings(tmp_path / "out")[0], *readings(tmp_path / "out")]
     assert readings(tmp_path / "documents") == readings(tmp_path / "out") and len(gputrace.load(tmp_path / "out")) == 1
     assert (last.device, last.device_uuid, last.start_ns) == ("cuda:1", UUIDS[1], before.end_ns)
+    assert last.attributes == {"hw.model": "Simulated H100"}
     assert (last.utilization_percent, last.memory_used_bytes, last.memory_total_bytes) == (41, 20 * GIB, 80 * GIB)
     assert (last.power_mw, last.power_limit_mw, last.clock_mhz, last.clock_max_mhz) == (400_000, 700_000, 1200, 1980)
     assert (last.throttled_heat_ns, last.throttled_hardware_ns, last.device_processes) == (last.total_ns, 0, 3)
@@ -94,14 +98,14 @@ def test_what_a_mig_instance_or_an_old_driver_does_not_give_is_absent(nvml, pyth
     nvml.set(**dict.fromkeys(HEALTHY) | {"mig": 1, "memory_used": GIB, "memory_total": 10 * GIB, "processes": 0})
     source = """
         work()
-        print(json.dumps(wait_until(latest)))
+        print(json.dumps(wait_until(read)))
         (figures / "old_reasons").write_text("4")
     """
     done = python(program(source), env=nvml.env | {"SIMULATED_MIG": 1, "GPUTRACE_EXPORT": "file:out"})
     [shown] = json.loads(done.stdout)
-    assert shown["uuid"].startswith("MIG-") and done.stderr == ""
+    assert shown["device_uuid"].startswith("MIG-") and done.stderr == ""
     measured = {key for key, value in shown.items() if value is not None}
-    assert measured == {"name", "uuid", "product", "start_ns", "end_ns", "memory_used_bytes", "memory_total_bytes"}
+    assert measured == {"device", "device_uuid", "throttled", "memory_used_bytes", "memory_total_bytes"}
     last = readings(tmp_path / "out")[-1]
     assert last.throttled_power_ns == last.total_ns > 0
 
@@ -123,7 +127,7 @@ def test_with_no_readings_the_program_is_traced_in_silence_and_exits(nvml, pytho
 @pytest.mark.full
 def test_a_port_gives_one_figure_for_a_device_that_two_workers_read_and_needs_no_other_setting(nvml, script, tmp_path):
     [port] = free_ports(1)
-    path = script(program("work(); wait_until(latest); print(flush=True); input()"))
+    path = script(program("work(); wait_until(read); print(flush=True); input()"))
     settings = {"GPUTRACE_METRICS": f"prometheus:{port}", "TMPDIR": str(tmp_path), "PYTHONPATH": str(ROOT / "tests")}
     options = {"env": os.environ | nvml.env | settings, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 

@@ -190,7 +190,7 @@ def test_the_page_passes_promtool_and_is_what_the_sdk_would_serve(run):
     totals.observe([(record, 0) for record in records if record.kind == "task"])
     totals.observe_units([(gputrace.Record("", "", 0, 10**7, kind="step", action="train"), {"data": 10**7})])
     totals.observe_iterations([record for record in records if record.kind == "iteration"])
-    series = totals.snapshot({("embed", "infer"): 3}, {"file:traces": 5})
+    series = totals.snapshot({("embed", "infer"): 3}, {"file:traces": 5}, {("embed", "infer"): 1})
     for name in INSTRUMENTS.keys() - {key[0] for key in series}:  # those that no task gives
         series[name, *INSTRUMENTS[name].labels] = [7]
     ours = scrape_page.render(series, {}).decode()

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import os
 import signal
 import socket
@@ -41,6 +42,11 @@ class Server:
                 stderr=log,
                 start_new_session=True,
             )
+
+    def top(self):
+        """What `gputrace top` says of the server and its workers."""
+        command = [GPUTRACE, "top", str(self._process.pid), "--once", "--json"]
+        return json.loads(subprocess.run(command, capture_output=True).stdout or "null")
 
     def __enter__(self):
         return self

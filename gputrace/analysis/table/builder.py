@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from gputrace.analysis.table.columns import CauseColumns, Codes, Column, SparseColumns
 from gputrace.analysis.table.generation_columns import GenerationColumns
 from gputrace.analysis.table.memory_columns import OutOfMemory, count_in, out_of_memory_in
+from gputrace.analysis.table.open_reports import PROCESS_KEYS, OpenReports
 from gputrace.analysis.table.readings import ReadingColumns
 from gputrace.analysis.table.table import (
     ABSENT,
@@ -49,7 +50,6 @@ _MOST_BY_VALUES = 10_000
 _HEAVIEST = 2.0**56  # the smallest share that a sampling threshold can express
 _NO_SPAN = "0" * 16
 
-_PROCESS = ("host.name", "process.pid", "service.instance.id")  # an import may have only the last
 _ALLOCATOR_KEYS = frozenset((RETRIES_KEY, PEAK_KEY))
 _WATCHDOG = "gputrace.watchdog"
 _STATE = attrgetter("kind", "result", "kept", "holds_executor", "queue_inferred", "error_type", "gpu_overlapped")
@@ -113,6 +113,8 @@ class TableBuilder:
         self.losses: dict[str, tuple[str, int]] = {}
         self.hidden: dict[str, int] = {}
         self.readings = ReadingColumns()
+        self.open_reports = OpenReports()
+        self.written_at_ns: int | None = None
 
     def _spans(self, records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
@@ -122,6 +124,8 @@ class TableBuilder:
                 self.losses[record.trace_id + record.span_id] = record.action or "unknown", record.dropped
             elif record.kind == "device":
                 self.readings.add(record)
+            elif record.kind == "open":
+                self.open_reports.add(record)
             elif record.kind == "hidden":
                 self.hidden[record.trace_id + record.span_id] = record.size or 0
 
@@ -133,6 +137,7 @@ class TableBuilder:
                     self._add(chunk)
         except OverflowError:
             raise InputError("The recording has a time or a size that does not fit 64 bits.") from None
+        self.written_at_ns = records.written_at_ns if isinstance(records, Recording) else None
         return self
 
     def merge(self, other: Self) -> None:
@@ -157,6 +162,7 @@ class TableBuilder:
         self.losses |= other.losses
         self.hidden |= other.hidden
         self.readings.merge(other.readings)
+        self.open_reports.merge(other.open_reports)
         self.rows += other.rows
 
     def has_duplicates(self) -> bool:
@@ -184,7 +190,7 @@ class TableBuilder:
         self.coded["state"].extend([states[state] for state in map(_STATE, chunk)])
         resources = {id(r.resource): r.resource for r in chunk}
         self.no_watchdog.update(str(each[_WATCHDOG]) for each in resources.values() if each.get(_WATCHDOG))
-        processes = {key: tuple(map(resource.get, _PROCESS)) for key, resource in resources.items()}
+        processes = {key: tuple(map(resource.get, PROCESS_KEYS)) for key, resource in resources.items()}
         self.coded["place"].extend([places[processes[id(r.resource)], _PLACE(r)] for r in chunk])
         ranks = {key: _rank(resource.get(RANK_KEY)) for key, resource in resources.items()}
         self.integers["rank"].extend([ranks[id(r.resource)] for r in chunk])
@@ -322,6 +328,8 @@ class TableBuilder:
             allocator=self.allocator.finish(),
             out_of_memory=self.out_of_memory,
             dropped=dict(dropped),
+            open_reports=self.open_reports,
+            written_at_ns=self.written_at_ns,
             hidden=max(0, sum(self.hidden.values())),
             weighted=bool((((weight != 1) | (states["kept"] != ABSENT)) & counted).any()),
         )

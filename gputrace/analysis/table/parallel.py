@@ -68,6 +68,7 @@ def _read_parts(recording: Recording, parts: Sequence[Recording], by: str | None
     if whole.has_duplicates():
         return None
     recording.gather(done)
+    whole.written_at_ns = recording.written_at_ns
     return whole.finish()
 
 

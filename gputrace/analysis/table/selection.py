@@ -10,7 +10,7 @@ import numpy as np
 from gputrace.analysis.intervals import split_by
 from gputrace.analysis.table.table import ABSENT, GROUP, REQUEST, STEP, TASK, Ints, Label, Table, shorten
 from gputrace.errors import InputError
-from gputrace.schema.record import AttributeValue
+from gputrace.schema.record import AttributeValue, Record
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +58,12 @@ class Selection:
             chosen &= (table.start_ns >= since) & (table.start_ns < until)
         return np.flatnonzero(chosen).astype(np.int32)
 
+    def admits(self, table: Table, open_work: Record) -> bool:
+        """Whether an `open` span has the labels, and was open in the period."""
+        _, _, since, until = self._bounds(table)
+        has_labels = _matches(open_work.model, self.models) and _matches(open_work.action, self.actions)
+        return has_labels and open_work.start_ns < until and open_work.end_ns >= since
+
     def check(self, table: Table) -> None:
         """Refuse filters that leave nothing of a recording, and say what it has."""
         if not len(table):
@@ -65,6 +71,8 @@ class Selection:
         if table.by is not None and not table.by_values:
             raise InputError(f"No task has the attribute {table.by}.")
         if self == EVERYTHING or any(len(self.rows(table, kind)) for kind in (TASK, GROUP, REQUEST, STEP)):
+            return
+        if any(each.open_count and self.admits(table, each) for it in table.open_reports.values() for each in it):
             return
         for part, patterns in (("model", self.models), ("action", self.actions)):
             names = sorted({getattr(label, part) or "-" for label in table.labels})

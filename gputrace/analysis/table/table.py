@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gputrace.analysis.table.generation_columns import GenerationTables
 from gputrace.analysis.table.memory_columns import OutOfMemory
+from gputrace.analysis.table.open_reports import OpenReports
 from gputrace.analysis.table.readings import ReadingSource
 from gputrace.schema.causes import Cause
 from gputrace.schema.record import AttributeValue, Result
@@ -156,6 +157,8 @@ class Table:
     by_values: Sequence[AttributeValue]
     dropped: Mapping[str, int]  # by reason
     hidden: int  # tasks that unsampled parents hid, and for which no weight accounts
+    open_reports: OpenReports
+    written_at_ns: int | None  # when its files were found, if some process was still writing them
     no_watchdog: Sequence[str]  # why some processes had none
     weighted: bool  # some tasks or requests stand for others, or for none
 

@@ -1,0 +1,77 @@
+"""Answer `gputrace top` with this process's state. Until it asks, that costs one system call at each poll."""
+
+import dataclasses
+import json
+import os
+import threading
+import time
+
+from gputrace.core.span import Span
+from gputrace.pipeline.processor import Processor
+from gputrace.pipeline.survey import Survey
+from gputrace.probes import device_health, frames
+from gputrace.probes.places import place_on
+from gputrace.probes.snapshot import Snapshot
+from gputrace.process import live_file, threads
+from gputrace.schema.attributes import RANK_KEY
+from gputrace.schema.causes import task_name
+from gputrace.schema.live import ProcessState, ThreadState
+from gputrace.schema.record import RECORDINGS, Attributes
+
+_POLL_S, _STARVED_POLL_S = 0.25, 2.0  # a poll lets go of the GIL, which beside busy threads delays the records
+_MOST_ROWS, _MOST_THREADS = 200, 256
+
+
+class LiveView:
+    """Only the writer uses it."""
+
+    def __init__(self, processor: Processor) -> None:
+        self._processor = processor
+        self._due = 0.0
+
+    def poll(self) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + (_STARVED_POLL_S if threads.is_starved() else _POLL_S)
+            if (file := live_file.asked()) is not None:
+                state = json.dumps(self._state(self._processor.resource), default=_fields, separators=(",", ":"))
+                file.answer(state.encode())
+
+    def close(self) -> None:
+        live_file.close()
+
+    def _state(self, resource: Attributes) -> ProcessState:
+        processor, survey, now_ns = self._processor, Survey(), time.time_ns()
+        finder = processor.stuck
+        rows = survey.rows(survey.listed(), finder.stuck, finder.progress, now_ns - time.monotonic_ns())
+        targets = [route.target for route in processor.routes if isinstance(route.target, str)]
+        return ProcessState(
+            os.getpid(),
+            str(resource.get("host.name")),
+            str(resource.get("service.name")),
+            now_ns,
+            *processor.recent.last_minute(),
+            open=rows[:_MOST_ROWS],
+            threads=_threads(survey.snapshot),
+            devices=device_health.latest(),
+            rank=rank if type(rank := resource.get(RANK_KEY)) is int else None,
+            recordings=[target.partition(":")[2] for target in targets if target.startswith(RECORDINGS)],
+        )
+
+
+def _fields(value: ProcessState) -> dict[str, object]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def _threads(snapshot: Snapshot) -> list[ThreadState]:
+    """The threads that are in a task or in the program's code, and those of pools. The longest exec comes first."""
+    snapshot.take_all()
+    found, now_ns = [], time.monotonic_ns()
+    for ident, thread in list(threading._active.items()):  # type: ignore[attr-defined]
+        span: Span | None = snapshot.task_on(ident)
+        place = place_on(stack := snapshot.stack(ident))
+        if span is not None or place.waits_for == "item" or frames.place(stack) is not None:
+            task, age_ns = (task_name(*span.site.label), now_ns - (span.started_ns or now_ns)) if span else (None, None)
+            name = thread.name.encode("utf-8", "backslashreplace").decode()
+            is_idle = place.waits_for == "item"
+            found.append(ThreadState(name, task, age_ns, None if is_idle else place.where, is_idle))
+    return sorted(found, key=lambda each: (each.is_idle, -(each.age_ns or 0)))[:_MOST_THREADS]

@@ -1,0 +1,70 @@
+"""The counts, lengths and causes of the spans that ended in the last minute, whatever the sample rate."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from random import Random
+
+from gputrace.core.sites import Site
+from gputrace.core.span import Span
+from gputrace.pipeline.progress import Key, Progress, key_of, start_of
+from gputrace.schema.live import SHOWN_KINDS, WINDOW_NS, Latencies
+from gputrace.schema.metrics import OTHER
+from gputrace.schema.record import Record
+
+_SLICE_NS = 5_000_000_000
+_MOST_KEYS = 200
+_MOST_LENGTHS = 32  # of one key in one round; more are sampled, so that a busy process pays little for each span
+
+
+class RecentSpans:
+    """Only the writer uses it. It also tells `progress` what has ended, to sort the spans only once."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._since_ns = time.monotonic_ns()
+        self._slices: deque[tuple[int, dict[Key, Latencies]]] = deque(maxlen=WINDOW_NS // _SLICE_NS + 1)
+        self._first_among = Random().randrange
+
+    def add(self, spans: Sequence[Span]) -> None:
+        now_ns = time.monotonic_ns()
+        by_kind: defaultdict[str, defaultdict[Site, list[Span]]] = defaultdict(lambda: defaultdict(list))
+        for span in spans:
+            by_kind[span.kind][span.site].append(span)
+        for kind, by_site in by_kind.items():
+            for alike in by_site.values():
+                self._progress.note_ended(alike, now_ns)
+                if kind in SHOWN_KINDS:
+                    self._count(self._latencies(key_of(alike[0]), now_ns), alike)
+
+    def _count(self, latencies: Latencies, spans: list[Span]) -> None:
+        latencies.count += len(spans)
+        latencies.failed += [span.result for span in spans if span.detailed].count("failed")
+        step = (len(spans) - 1) // _MOST_LENGTHS + 1
+        for span in spans[self._first_among(step) :: step] if step > 1 else spans:
+            latencies.add_length(max(span.ended_ns or 0, span.completed_ns or 0) - start_of(span), step)
+
+    def add_explained(self, record: Record) -> None:
+        if record.cause_kind is not None and record.kind in SHOWN_KINDS:
+            cause = record.cause_kind, record.cause_name, record.cause_where, record.cause_ns or 0
+            key = record.kind, (record.model, record.action)
+            self._latencies(key, time.monotonic_ns()).add_slow((record.total_ns, *cause))
+
+    def _latencies(self, key: Key, now_ns: int) -> Latencies:
+        if not self._slices or now_ns - self._slices[-1][0] >= _SLICE_NS:
+            self._slices.append((now_ns, {}))
+        by_key = self._slices[-1][1]
+        if key not in by_key and len(by_key) >= _MOST_KEYS:
+            key = key[0], (OTHER, OTHER)
+        return by_key.get(key) or by_key.setdefault(key, Latencies(key[0], *key[1]))
+
+    def last_minute(self) -> tuple[int, list[Latencies]]:
+        """Return how long a period the figures cover, up to now, and the figures."""
+        now_ns, totals = time.monotonic_ns(), dict[Key, Latencies]()
+        since_ns = max(self._since_ns, now_ns - WINDOW_NS)
+        for start_ns, by_key in self._slices:
+            if start_ns + _SLICE_NS > now_ns - WINDOW_NS:
+                since_ns = min(since_ns, start_ns)
+                for key, latencies in by_key.items():
+                    totals.setdefault(key, Latencies(key[0], *key[1])).add(latencies)
+        return now_ns - since_ns, list(totals.values())

@@ -1,0 +1,146 @@
+"""One look at all the open spans: which of them are the innermost, where each is, and the rows that list them."""
+
+import functools
+from collections.abc import Iterable, Mapping
+
+from gputrace.capture.device_timing import waits_for_device
+from gputrace.core import open_spans
+from gputrace.core.loops import loops
+from gputrace.core.span import QUEUED, RUNNING, SCOPES, SENT, Span
+from gputrace.pipeline.progress import Key, Progress, key_of, start_of
+from gputrace.probes.places import Position, place_of
+from gputrace.probes.snapshot import Snapshot
+from gputrace.schema.open_work import OpenWork
+
+_MOST_PLACES = 128  # beyond these, a span is taken to be where the last one with its labels was
+_MOST_PARENTS = 20_000
+
+
+class Survey:
+    """Holds spans and code objects, so it is dropped after the look."""
+
+    def __init__(self) -> None:
+        spans = open_spans.listed()
+        self.queued = [span for span in spans if span.stage == QUEUED and span.dequeued_ns is None]
+        others = [span for span in spans if span.stage != QUEUED or span.dequeued_ns is not None]
+        members = {member for span in others if span.kind == "batch" for member in span.members}
+        self.active = [span for span in others if span not in members and _stands_for_itself(span)]
+        self.on_device = sorted(filter(waits_for_device, self.active), key=lambda span: span.completed_ns or 0)
+        self.snapshot = Snapshot()
+        self._places: dict[Span, Position] = {}
+        self._usual_places: dict[Key, Position] = {}
+
+    @functools.cached_property
+    def _above_work(self) -> set[object]:
+        """The spans that have a child in an exec or on the device, which says more of where they are."""
+        return _ancestors([span for span in self.active if span.stage == RUNNING] + self.on_device[-_MOST_PARENTS:])
+
+    @functools.cached_property
+    def _above_waiting(self) -> set[object]:
+        return _ancestors(self.queued[:_MOST_PARENTS] + [span for span in self.active if span.stage != RUNNING])
+
+    def is_innermost(self, span: Span) -> bool:
+        return span not in self._above_work and span.ids()[1] not in self._above_work
+
+    def waits_for_child(self, span: Span) -> bool:
+        """Whether it only waits for a task of its own that is not running, and is listed for that."""
+        is_above = span in self._above_waiting or span.ids()[1] in self._above_waiting
+        return is_above and self.place(span).waits_for in ("answer", "item", "loop")
+
+    def waits_its_turn(self, span: Span) -> bool:
+        """Whether other work holds it up. A request that awaits an answer is usually in a queue that we cannot see."""
+        wait = self.place(span).waits_for
+        return wait in ("lock", "loop") or (wait == "answer" and span.kind in ("request", "group"))
+
+    def is_idle(self, span: Span) -> bool:
+        """Whether it is open by design, as a consumer in a pool is, or whatever follows the last step of a loop."""
+        if span.kind != "step":
+            return span.automatic and self.place(span).waits_for == "item"
+        if span.worker is None or (loop := loops.get(span.worker)) is None or not loop.is_watched:
+            return True
+        if loop.is_manual or loop.open or any(each[2].kind in ("forward", "backward") for each in loop.segments[-8:]):
+            return False
+        return not self.place(span).is_in_loop_of_program()
+
+    def place(self, span: Span) -> Position:
+        if span.stage != RUNNING:
+            return Position()
+        if span not in self._places:
+            if len(self._places) >= _MOST_PLACES:
+                return self._usual_places.get(key_of(span), Position())
+            place = place_of(span, self.snapshot, bool(self.on_device or span.timings))
+            self._places[span] = self._usual_places[key_of(span)] = place
+        return self._places[span]
+
+    def listed(self) -> list[Span]:
+        """The open spans, without those that another stands for."""
+        innermost = sorted(filter(self.is_innermost, self.active), key=start_of)
+        shown = [span for span in innermost if not self.is_idle(span)]
+        return [span for span in shown if span.kind not in SCOPES or not self.waits_for_child(span)] + self.queued
+
+    def phase(self, span: Span, is_stuck: bool) -> str:
+        if span.stage == QUEUED:
+            return "queue" if span.dequeued_ns is None else "prepare"
+        if span.stage == RUNNING:
+            return "queue" if not is_stuck and self.waits_its_turn(span) else "exec"
+        if waits_for_device(span):
+            return "gpu" if span in self.on_device[:1] else "gpu_wait"
+        return "exec" if span.iterating else "async"
+
+    def rows(
+        self, spans: Iterable[Span], stuck: Mapping[Span, str], progress: Progress, offset_ns: int
+    ) -> list[OpenWork]:
+        """Group spans, stuck ones first and then by age. `offset_ns` is from the monotonic clock to wall time."""
+        alike: dict[tuple[Key, str, str | None, str | None], list[Span]] = {}
+        for span in spans:
+            side = stuck.get(span)
+            alike.setdefault((key_of(span), self.phase(span, bool(side)), self.place(span).where, side), []).append(
+                span
+            )
+        rows = []
+        for ((kind, label), phase, where, side), same in alike.items():
+            oldest = min(same, key=start_of)
+            count = sum([len(span.members) or 1 for span in same]) if kind == "batch" else len(same)
+            times_ns = start_of(oldest) + offset_ns, progress.last_ns(oldest) + offset_ns
+            stack = self.place(oldest).stack_text() if side else None
+            trace_id, span_id = _ids(oldest)
+            ids = f"{trace_id:032x}", f"{span_id:016x}"
+            rows.append(
+                OpenWork("task" if kind == "batch" else kind, *label, phase, count, *times_ns, where, stack, side, *ids)
+            )
+        return sorted(rows, key=lambda row: (row.stuck_on is None, row.stuck_on != "device", row.start_ns))
+
+
+def _stands_for_itself(span: Span) -> bool:
+    """Whether it is more than a scope that waits for its tasks, or the task in which a server's pool runs a request."""
+    if span.stage >= SENT or not start_of(span):
+        return False
+    if span.kind in SCOPES:
+        return span.stage == RUNNING
+    unit = span.within
+    return not (
+        span.automatic and unit is not None and unit.worker is span.worker and unit.begun_ns > (span.started_ns or 0)
+    )
+
+
+def _ancestors(spans: Iterable[Span]) -> set[object]:
+    """The spans around these, and the ids of their parents."""
+    found: set[object] = set()
+    for span in spans:
+        if span.parent is not None:
+            found.add(span.parent.span_id)
+        if span.within is not None and span.within.span is not span:
+            found.add(span.within.span)
+        outer = span.outer
+        while outer is not None and outer not in found:
+            found.add(outer)
+            outer = outer.outer
+    return found
+
+
+def _ids(span: Span) -> tuple[int, int]:
+    """Its ids, without settling its sampling, which is for the program's thread to do."""
+    trace_id, span_id = span.ids()
+    if span.parent is None and (parent := span.pending_parent) is not None:
+        trace_id = _ids(parent)[0] if isinstance(parent, Span) else parent.trace_id
+    return trace_id, span_id

@@ -1,0 +1,294 @@
+"""Work that is reported while it is open, and work that must not be."""
+
+import asyncio
+import contextlib
+import json
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import gputrace
+from gputrace.readers.recording import NothingRecorded, Recording
+
+from support.scraping import scrape
+from support.servers import free_ports
+from support.waiting import wait_until
+
+
+class Scene:
+    def __init__(self, directory):
+        self.directory, self.over, self._threads = directory, threading.Event(), []
+
+    def configure(self, stuck_after="100ms", **settings):
+        settings = {"export": f"file:{self.directory}", "flush_interval": "40ms"} | settings
+        gputrace.configure(stuck_after=stuck_after, **settings)
+
+    def start(self, work):
+        self._threads.append(threading.Thread(target=work))
+        self._threads[-1].start()
+
+    def hang(self):
+        self.over.wait()
+
+    def end(self):
+        self.over.set()
+        for thread in self._threads:
+            thread.join()
+
+    def open_spans(self):
+        with contextlib.suppress(NothingRecorded):
+            return [record for record in Recording([self.directory]) if record.kind == "open"]
+        return []
+
+    def report(self):
+        return gputrace.report(self.directory).to_dict()
+
+    def open_rows(self, count=1):
+        """The report's rows, once it has this many."""
+        wait_until(self.open_spans)
+        return wait_until(lambda: len(rows := self.report()["open"]) >= count and rows)
+
+    def ever_stuck(self):
+        return {record.model for record in self.open_spans() if record.stuck_on}
+
+
+@pytest.fixture
+def scene(tmp_path, warnings_logged):
+    yield (scene := Scene(tmp_path / "out"))
+    scene.end()
+
+
+def summary(rows):
+    return [(row["model"], row["phase"], row["count"], row["stuck_on"]) for row in rows]
+
+
+def test_a_hung_call_is_reported_with_its_line_whatever_the_sample_rate_and_withdrawn_when_it_ends(scene):
+    port = free_ports(1)[0]
+    scene.configure(sample_rate=0, instrument="futures", metrics=f"prometheus:{port}")
+    load = gputrace.trace(model="loader")(lambda: scene.hang())
+    waiting = [gputrace.enqueue(model="embed") for _ in range(19)]
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(load)
+        try:
+            stuck, behind = scene.open_rows(2)
+            gauge = wait_until(lambda: (page := scrape(port)).sum("stuck_tasks") and page)
+        finally:
+            scene.over.set()
+    assert summary([stuck, behind]) == [("loader", "exec", 1, "host"), ("embed", "queue", 19, None)]
+    assert stuck["where"] == f"test_stuck.py:{Scene.hang.__code__.co_firstlineno + 1} in hang"
+    assert any(frame.startswith(__file__) and "<lambda>" in frame for frame in stuck["stack"])
+    assert stuck["age_ns"] >= stuck["silence_ns"] >= 100_000_000
+    assert behind["where"] is None
+    assert gauge.sum("stuck_tasks") == gauge.sum("stuck_tasks", model="loader") == 1
+
+    for task in waiting:
+        task.cancel()
+    gputrace.shutdown()
+    assert scene.report()["open"] == []
+
+
+def test_a_task_that_ends_later_counts_once_and_few_reports_are_sent(scene):
+    scene.configure("20ms")
+    began = time.monotonic()
+    with gputrace.trace(model="slow"):
+        wait_until(lambda: len(scene.open_spans()) >= 3 and time.monotonic() > began + 0.5)
+    gputrace.shutdown()
+    report, [task] = scene.report(), gputrace.load(scene.directory)
+    assert (report["tasks"], report["open"]) == (1, [])
+    *reports, withdrawal = scene.open_spans()
+    assert len(reports) <= 4
+    assert {(each.trace_id, each.parent_span_id) for each in reports} == {(task.trace_id, task.span_id)}
+    assert withdrawal.open_count == 0
+
+
+def test_only_the_hung_call_is_stuck_among_long_work_that_makes_progress(scene):
+    scene.configure("400ms", instrument="futures")
+
+    def steps():
+        while not scene.over.wait(0.02):
+            yield
+
+    def marks():
+        with gputrace.trace(model="marks") as task:
+            for _ in steps():
+                for _ in range(50):  # soon beyond the marks that a task keeps
+                    task.mark("row")
+
+    def tokens():
+        with gputrace.trace(model="tokens") as task:
+            for _ in steps():
+                task.token()
+
+    def engine():
+        task = gputrace.enqueue(model="prefill")
+        for _ in steps():
+            with gputrace.iteration([task]):
+                pass
+        task.complete()
+
+    def nested(scope):
+        with scope:
+            for _ in steps():
+                with gputrace.trace(model="inner"):
+                    pass
+
+    def coordinator():
+        with gputrace.trace(model="coordinator") as task, ThreadPoolExecutor(1) as pool:
+            for _ in steps():
+                pool.submit(gputrace.trace(model="part", parent=task)(lambda: None)).result()
+
+    def generator():
+        list(gputrace.trace(model="generator")(steps)())
+
+    for work in marks, tokens, engine, coordinator, generator:
+        scene.start(work)
+    for scope in gputrace.trace(model="outer"), gputrace.group(model="group"), gputrace.step(model="step"):
+        scene.start(lambda scope=scope: nested(scope))
+    items = queue.Queue()
+    with ThreadPoolExecutor(1) as consumers:
+        consumers.submit(items.get)
+        scene.start(gputrace.trace(model="hung")(scene.hang))
+        try:
+            wait_until(lambda: len({record.end_ns for record in scene.open_spans()}) >= 2)
+        finally:
+            items.put(None)
+    assert scene.ever_stuck() == {"hung"}
+
+
+def test_work_that_always_takes_long_is_stuck_only_the_first_time_or_when_it_takes_far_longer(scene):
+    scene.configure("60ms")
+    ends_ns = []
+    for _ in range(3):
+        with gputrace.trace(model="render", action="draw"):
+            time.sleep(0.25)
+        ends_ns.append(time.time_ns())
+    scene.start(gputrace.trace(model="render", action="draw")(scene.hang))
+    [later, *_] = wait_until(lambda: [it for it in scene.open_spans() if it.stuck_on and it.start_ns > ends_ns[0]])
+    assert later.start_ns > ends_ns[-1]
+    assert later.total_ns > 500_000_000
+
+
+def test_those_that_wait_for_the_lock_of_a_hung_call_are_only_counted(scene):
+    scene.configure()
+    lock = threading.Lock()
+
+    @gputrace.trace(model="cache")
+    def update():
+        with lock:
+            scene.hang()
+
+    for _ in range(4):
+        scene.start(update)
+    rows = wait_until(lambda: sum(row["count"] for row in scene.open_rows()) == 4 and scene.open_rows())
+    assert summary(rows) == [("cache", "exec", 1, "host"), ("cache", "queue", 3, None)]
+    assert [row["where"].split()[-1] for row in rows] == ["hang", "update"]
+
+
+def test_a_pool_task_that_waits_for_its_own_worker_is_stuck(scene):
+    scene.configure(instrument="futures")
+    inner = []
+
+    def outer():
+        inner.append(pool.submit(print))
+        with contextlib.suppress(BaseException):
+            inner[0].result()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(outer)
+        try:
+            stuck = scene.open_rows()[0]
+        finally:
+            inner[0].cancel()
+    assert (stuck["stuck_on"], stuck["where"].split()[-1]) == ("host", "outer")
+
+
+@pytest.mark.parametrize("phase", ["queue", "prepare", "async"])
+def test_a_task_that_nothing_runs_or_completes_is_stuck_in_that_phase(scene, phase):
+    scene.configure()
+    task = gputrace.enqueue(model="lost")
+    if phase != "queue":
+        task.dequeue()
+    if phase == "async":
+        with task.exec(hold=True):
+            pass
+    assert summary(scene.open_rows()) == [("lost", phase, 1, "host")]
+
+
+def test_a_hung_batch_counts_its_members(scene):
+    scene.configure()
+    with gputrace.batch([gputrace.enqueue(model="embed") for _ in range(8)]):
+        assert summary(scene.open_rows()) == [("embed", "exec", 8, "host")]
+
+
+def test_generations_wait_behind_a_hung_iteration(scene):
+    scene.configure()
+    with gputrace.iteration([gputrace.enqueue(model="llm") for _ in range(3)]):
+        rows = scene.open_rows(2)
+    assert [(row["kind"], row["count"], row["stuck_on"]) for row in rows] == [
+        ("iteration", 1, "host"),
+        ("task", 3, None),
+    ]
+
+
+def test_a_hung_coroutine_has_its_line(scene):
+    scene.configure()
+
+    @gputrace.trace(model="fetch")
+    async def fetch():
+        await asyncio.sleep(60)
+
+    async def main():
+        task = asyncio.create_task(fetch())
+        rows = await asyncio.to_thread(scene.open_rows)
+        task.cancel()
+        return rows
+
+    assert asyncio.run(main())[0]["where"].endswith(" in fetch")
+
+
+def test_a_step_is_stuck_in_its_own_code(scene):
+    scene.configure()
+
+    def train():
+        with gputrace.step(model="net"):
+            scene.hang()
+
+    scene.start(train)
+    [row] = scene.open_rows()
+    assert (row["kind"], row["action"], row["where"].split()[-1]) == ("step", "train", "hang")
+
+
+def test_with_stuck_after_off_nothing_is_reported_until_it_is_turned_on(scene):
+    scene.configure("off")
+    with gputrace.trace(model="slow"):
+        time.sleep(0.3)
+        turned_on_ns = time.time_ns()
+        scene.configure("50ms")
+        assert wait_until(scene.open_spans)[0].end_ns > turned_on_ns
+
+
+def test_a_stream_that_finishes_nothing_is_told_from_one_that_is_only_far_behind(python):
+    source = """
+        import json, os, time, gputrace
+        from support import simulated_cuda
+        from support.waiting import wait_until
+
+        def open_rows():
+            gputrace.flush(0.01)
+            return gputrace.report("out").to_dict()["open"]
+
+        stream = simulated_cuda.load().stream()
+        gputrace.configure(export="file:out", stuck_after="400ms", flush_interval="40ms")
+        for model, seconds in [("behind", 0.02)] * 40 + [("hung", 60), ("next", 0.001), ("next", 0.001)]:
+            with gputrace.trace(model=model, stream=stream):
+                stream.launch(seconds)
+        wait_until(lambda: gputrace.stats()["processed"] == 40)
+        print(json.dumps(wait_until(open_rows)), flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    rows = json.loads(python(source, status=-9).stdout)
+    assert summary(rows) == [("hung", "gpu", 1, "device"), ("next", "gpu_wait", 2, None)]
