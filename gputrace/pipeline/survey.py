@@ -8,7 +8,7 @@ from gputrace.core import open_spans
 from gputrace.core.loops import loops
 from gputrace.core.span import QUEUED, RUNNING, SCOPES, SENT, Span
 from gputrace.pipeline.progress import Key, Progress, key_of, start_of
-from gputrace.probes.places import Position, place_of
+from gputrace.probes.places import Whereabouts, place_of
 from gputrace.probes.snapshot import Snapshot
 from gputrace.schema.open_work import OpenWork
 
@@ -27,8 +27,8 @@ class Survey:
         self.active = [span for span in others if span not in members and _stands_for_itself(span)]
         self.on_device = sorted(filter(waits_for_device, self.active), key=lambda span: span.completed_ns or 0)
         self.snapshot = Snapshot()
-        self._places: dict[Span, Position] = {}
-        self._usual_places: dict[Key, Position] = {}
+        self._places: dict[Span, Whereabouts] = {}
+        self._usual_places: dict[Key, Whereabouts] = {}
 
     @functools.cached_property
     def _above_work(self) -> set[object]:
@@ -62,12 +62,12 @@ class Survey:
             return False
         return not self.place(span).is_in_loop_of_program()
 
-    def place(self, span: Span) -> Position:
+    def place(self, span: Span) -> Whereabouts:
         if span.stage != RUNNING:
-            return Position()
+            return Whereabouts()
         if span not in self._places:
             if len(self._places) >= _MOST_PLACES:
-                return self._usual_places.get(key_of(span), Position())
+                return self._usual_places.get(key_of(span), Whereabouts())
             place = place_of(span, self.snapshot, bool(self.on_device or span.timings))
             self._places[span] = self._usual_places[key_of(span)] = place
         return self._places[span]

@@ -17,7 +17,7 @@ _FRAMEWORKS = ("torch", "cupy", "jax")
 Wait = Literal["device", "lock", "answer", "item", "loop"]
 
 
-class Position(NamedTuple):
+class Whereabouts(NamedTuple):
     where: str | None = None
     stack: Stack = ()
     waits_for: Wait | None = None  # None if it runs, sleeps or does I/O
@@ -43,9 +43,9 @@ def _valid(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode()  # a path may hold any bytes
 
 
-def place_on(stack: Stack, uses_device: bool = False) -> Position:
+def place_on(stack: Stack, uses_device: bool = False) -> Whereabouts:
     if not stack:
-        return Position()
+        return Whereabouts()
     where = _valid((frames.place(stack) or frames.library_place(stack))[1])
     wait: Wait | None = None
     if frames.is_idle_loop(stack) or frames.waits_for_item(stack) or frames.is_serving_forever(stack):
@@ -56,17 +56,17 @@ def place_on(stack: Stack, uses_device: bool = False) -> Position:
         wait = "answer"
     elif (uses_device or any(name in sys.modules for name in _FRAMEWORKS)) and frames.synchronises(stack):
         wait = "device"
-    return Position(where, stack, wait)
+    return Whereabouts(where, stack, wait)
 
 
-def place_of(span: Span, snapshot: Snapshot, uses_device: bool) -> Position:
+def place_of(span: Span, snapshot: Snapshot, uses_device: bool) -> Whereabouts:
     """Return where a span is. One that is in a queue, or that waits after its exec, is nowhere."""
     if span.stage != RUNNING:
-        return Position()
+        return Whereabouts()
     if span.kind in ("request", "group"):
-        return _of_unit(unit, snapshot, uses_device) if (unit := span.unit or span.within) else Position()
+        return _of_unit(unit, snapshot, uses_device) if (unit := span.unit or span.within) else Whereabouts()
     if span.worker is None:
-        return Position()
+        return Whereabouts()
     stack = snapshot.stack(span.worker.ident)
     if span.holds_executor or span.kind in ("part", "step") or _runs(span, stack):
         return place_on(stack, uses_device)
@@ -74,7 +74,7 @@ def place_of(span: Span, snapshot: Snapshot, uses_device: bool) -> Position:
         return _of_unit(span.within, snapshot, uses_device)
     # A span does not know its coroutine, so its place is known only if all that run its function agree.
     found = [place_on(each) for each in snapshot.coroutines if _runs(span, each)]
-    return found[0] if len({place.where for place in found}) == 1 else Position()
+    return found[0] if len({place.where for place in found}) == 1 else Whereabouts()
 
 
 def _runs(span: Span, stack: Stack) -> bool:
@@ -82,7 +82,7 @@ def _runs(span: Span, stack: Stack) -> bool:
     return function is not None and any(function.endswith(f".{code.co_qualname}") for code, _ in stack)
 
 
-def _of_unit(unit: Unit, snapshot: Snapshot, uses_device: bool) -> Position:
+def _of_unit(unit: Unit, snapshot: Snapshot, uses_device: bool) -> Whereabouts:
     """Of a unit's threads and coroutines, take one that does more than wait for another, in the program's code."""
     found = [snapshot.stack(ident) for ident in threads_of(unit)]
     blocker = snapshot.blocker_of(unit.worker) if unit.asyncio_tasks else None
@@ -93,7 +93,7 @@ def _of_unit(unit: Unit, snapshot: Snapshot, uses_device: bool) -> Position:
             found.append(stack or snapshot.stack(unit.worker.ident))  # one that is running has no chain of its own
             is_ready |= bool(stack) and blocker is not None
     places = [place_on(stack, uses_device) for stack in found if stack]
-    best = min(places, key=lambda it: (frames.place(it.stack) is None, it.waits_for == "answer"), default=Position())
+    best = min(places, key=lambda it: (frames.place(it.stack) is None, it.waits_for == "answer"), default=Whereabouts())
     if frames.awaits_thread(best.stack) and not threads_of(unit):
         return best._replace(waits_for="lock")
     is_running = best.stack is snapshot.stack(unit.worker.ident) or threads_of(unit)
