@@ -78,10 +78,10 @@ class Summary:
         files = list(self.directory.glob(FILES))
         if not self.directory.is_dir():
             _say(f"No summary, as {self.directory} is no longer there.")
-        elif not files:
-            _say(f"Nothing was recorded: {_why_nothing(self.notes, self.wanted, self.ending.status)}")
         elif self.ending.was_stopped and sum(path.stat().st_size for path in files) > _HURRIED_BYTES:
             _say(self._left_out("the command was asked to stop and the recording is large"))
+        elif not files or _has_only_readings(self.directory):
+            _say(f"Nothing was recorded: {_why_nothing(self.notes, self.wanted, self.ending.status)}")
         else:
             # Only now: NumPy starts threads, which in the wrapper would take the signals that it waits for.
             from .views.report import print_summary
@@ -108,6 +108,16 @@ class Summary:
                     before, grew_at = sizes, now
                     show_progress()
             time.sleep(0.02)
+
+
+def _has_only_readings(directory: Path) -> bool:
+    """A GPU is read even where sampling skips every task. Any other recording answers at its first records."""
+    from gputrace.readers.recording import Recording
+
+    with contextlib.suppress(InputError):  # which the summary will give
+        kinds = (record.kind for record in Recording([directory]))
+        return next(kinds, None) == "device" and all(kind == "device" for kind in kinds)
+    return False
 
 
 def _say(text: str) -> None:
