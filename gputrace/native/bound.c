@@ -15,7 +15,8 @@ static const struct { const char *name; PyObject **object; } objects[] = {BOUND_
                                                              texts[] = {NAMES(NAME_ROW)};
 static const struct { const char *kind, *name; Py_ssize_t *offset; } slots[] = {BOUND_SLOTS(SLOT_ROW)};
 
-#define TABLES(X) X(span) X(stage) X(exec) X(start)
+#define TABLES(X) X(record) X(group) \
+    X(span) X(stage) X(exec) X(start)
 #define DECLARE_TABLE(name) extern PyMethodDef gputrace_##name##_twins[];
 #define TABLE_ROW(name) gputrace_##name##_twins,
 TABLES(DECLARE_TABLE)

@@ -9,6 +9,7 @@ from gputrace.core.buffer import OTHER
 from gputrace.core.span import Span
 from gputrace.core.worker import Worker
 from gputrace.cuda.timeline import Times
+from gputrace.pipeline.span_groups import by_kind_and_site, time_held
 from gputrace.process import threads
 
 _HOUR_NS = 3600e9
@@ -106,36 +107,36 @@ class Statistics:
         return self._models.get(model) or self._models.setdefault(model, Tally())
 
     def count(self, spans: Sequence[Span]) -> None:
-        models, tasks = self._models, 0
+        for alike in by_kind_and_site(spans):
+            site, kind = alike[0].site, alike[0].kind
+            if kind == "task" or kind == "iteration":
+                held_ns, workers = time_held(alike)
+                for worker in workers:
+                    if worker.counted_in is not self:
+                        self._count_worker(worker, site.executor)
+            if kind == "task":
+                tally = self._models.get(site.model) or self._tally(site.model)
+                tally.processed += len(alike)
+                tally.busy_ns += held_ns
+                self.processed += len(alike)
         for span in spans:
-            if span.kind != "task":
-                if span.kind == "iteration":
-                    self._count_iteration(span)
-                elif span.kind == "part" and span.device is not None:
-                    self._count_device(span.device)
-                continue
-            tasks += 1
-            tally = models.get(span.site.model) or self._tally(span.site.model)
-            tally.processed += 1
-            if span.outermost and (worker := span.worker) is not None:
-                tally.busy_ns += busy_ns(span)
-                if worker.counted_in is not self:
-                    self._count_worker(worker, span.site.executor)
             if span.detailed:
-                tally.count_result(span.result, 1)
-                if span.device is not None:
-                    tally.gpu_ns += span.device.share_ns
-                    self._count_device(span.device)
-                if span.generation is not None and (summary := span.generation.summary) is not None:
-                    tally.busy_ns += 0 if span.outermost else summary.busy_ns
-                    tally.gpu_ns += summary.device.share_ns if summary.device else 0
-        self.processed += tasks
+                self._count_details(span)
 
-    def _count_iteration(self, span: Span) -> None:
-        if span.outermost and span.worker is not None and span.worker.counted_in is not self:
-            self._count_worker(span.worker, span.site.executor)
-        if span.device is not None and span.parent is None:  # or the exec around it covers it
-            self._count_device(span.device)
+    def _count_details(self, span: Span) -> None:
+        kind, device = span.kind, span.device
+        # An iteration that has a parent is covered by the exec around it.
+        if device is not None and (kind == "task" or kind == "part" or (kind == "iteration" and span.parent is None)):
+            self._count_device(device)
+        if kind == "task":
+            tally = self._models.get(span.site.model) or self._tally(span.site.model)
+            if span.result != "ok":
+                tally.count_result(span.result, 1)
+            if device is not None:
+                tally.gpu_ns += device.share_ns
+            if span.generation is not None and (summary := span.generation.summary) is not None:
+                tally.busy_ns += 0 if span.outermost else summary.busy_ns
+                tally.gpu_ns += summary.device.share_ns if summary.device else 0
 
     def _count_worker(self, worker: Worker, name: str | None) -> None:
         """Count a new worker. Threads that were given one executor's name count as one."""

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 
 from gputrace.core.span import Span
+from gputrace.native.twins import bind, twin
 from gputrace.pipeline.causes import CauseFinder
 from gputrace.pipeline.generations import add_to_record
 from gputrace.pipeline.sampling import Choice
@@ -30,69 +31,84 @@ class Recorder:
             self._wall_offset_ns = offset_ns
 
     def records(self, choices: Iterable[Choice]) -> list[Record]:
-        records = []
-        resource, offset_ns, slow_ns = self.resource, self._wall_offset_ns, self._causes.slow_ns
-        for span, weight, trace_state, kept in choices:
-            site, worker, executor = span.site, span.worker, span.executor
-            enqueued, dequeued, started = span.enqueued_ns, span.dequeued_ns, span.started_ns
-            queue = prepare = run = wait = None
-            if started is not None:
-                start, end = enqueued or dequeued or started, span.completed_ns or started
-                run = end - started
-                if enqueued is not None:
-                    queue = (dequeued or started) - enqueued
-                if dequeued is not None:
-                    prepare = started - dequeued
-                if span.ended_ns is not None:
-                    wait = max(0, span.ended_ns - end)
-                    end += wait
-            else:
-                start, end, queue, prepare, wait = _without_exec(span)
-            if executor is None or not executor.isascii():  # a thread's name is whatever the program made it
-                executor = executor.encode("utf-8", "backslashreplace").decode() if executor else site.executor
-            digits = span.random_ids.to_bytes(24).hex()
-            # By position, as keywords would cost as much as all the rest.
-            record = Record(
-                digits[16:],
-                digits[:16],
-                start + offset_ns,
-                end + offset_ns,
-                resource,
-                span.kind,
-                site.model,
-                site.action,
-                site.model_version,
-                site.function,
-                executor,
-                site.pool or (worker.pool if worker and not site.executor else None),
-                worker.thread_id if worker else None,
-                span.holds_executor,
-                span.result if span.detailed else "ok",
-                weight,
-                trace_state,
-                queue,
-                prepare,
-                run,
-                wait,
-                span.attributes or _NO_ATTRIBUTES,
-            )
-            if (parent := span.parent) is not None:
-                record.trace_id, record.parent_span_id = f"{parent.trace_id:032x}", f"{parent.span_id:016x}"
-                if parent.flags & RANDOM_ID:
-                    record.random_trace_id = True
-            if kept is not None:
-                record.kept = kept
-            if span.detailed:
-                _add_details(record, span, offset_ns)
-                queue = (queue or 0) + (record.gpu_wait_ns or 0)
-            if queue is not None and queue >= _BLAME_FROM_NS and span.kind == "task":
+        offset_ns, slow_ns = self._wall_offset_ns, self._causes.slow_ns
+        records, notable = make_records(choices, self.resource, offset_ns, _BLAME_FROM_NS, slow_ns)
+        for span, record in notable:
+            if span.kind == "task" and (record.queue_ns or 0) + (record.gpu_wait_ns or 0) >= _BLAME_FROM_NS:
                 self.blamed = True
                 if (blocker := self._causes.window.longest_blocker(span)) is not None:
                     (record.blocker_model, record.blocker_action), record.blocker_ns = blocker
-            if end - start >= slow_ns or (span.detailed and span.times_ns):
+            if record.end_ns - record.start_ns >= slow_ns or span.times_ns:
                 guarded(self._causes.explain, span, record, offset_ns)
-            records.append(record)
         return records
+
+
+@twin
+def make_records(
+    choices: Iterable[Choice], resource: Attributes, offset_ns: int, long_wait_ns: int, slow_ns: int, /
+) -> tuple[list[Record], list[tuple[Span, Record]]]:
+    """Return the records; and with their spans, those that waited or took this long, or have their time by cause."""
+    records, notable = [], []
+    for span, weight, trace_state, kept in choices:
+        site, worker, executor = span.site, span.worker, span.executor
+        enqueued, dequeued, started = span.enqueued_ns, span.dequeued_ns, span.started_ns
+        queue = prepare = run = wait = None
+        if started is not None:
+            start, end = enqueued or dequeued or started, span.completed_ns or started
+            run = end - started
+            if enqueued is not None:
+                queue = (dequeued or started) - enqueued
+            if dequeued is not None:
+                prepare = started - dequeued
+            if span.ended_ns is not None:
+                wait = max(0, span.ended_ns - end)
+                end += wait
+        else:
+            start, end, queue, prepare, wait = _without_exec(span)
+        digits = span.random_ids.to_bytes(24).hex()
+        # By position, as keywords would cost as much as all the rest.
+        record = Record(
+            digits[16:],
+            digits[:16],
+            start + offset_ns,
+            end + offset_ns,
+            resource,
+            span.kind,
+            site.model,
+            site.action,
+            site.model_version,
+            site.function,
+            site.executor if executor is None else executor if executor.isascii() else _valid_name(executor),
+            site.pool or (worker.pool if worker and not site.executor else None),
+            worker.thread_id if worker else None,
+            span.holds_executor,
+            span.result if span.detailed else "ok",
+            weight,
+            trace_state,
+            queue,
+            prepare,
+            run,
+            wait,
+            span.attributes or _NO_ATTRIBUTES,
+        )
+        if (parent := span.parent) is not None:
+            record.trace_id, record.parent_span_id = f"{parent.trace_id:032x}", f"{parent.span_id:016x}"
+            if parent.flags & RANDOM_ID:
+                record.random_trace_id = True
+        if kept is not None:
+            record.kept = kept
+        if span.detailed:
+            _add_details(record, span, offset_ns)
+            queue = (queue or 0) + (record.gpu_wait_ns or 0)
+        records.append(record)
+        if (queue or 0) >= long_wait_ns or end - start >= slow_ns or (span.detailed and span.times_ns is not None):
+            notable.append((span, record))
+    return records, notable
+
+
+def _valid_name(name: str) -> str:
+    """A thread's name is whatever the program made it."""
+    return name.encode("utf-8", "backslashreplace").decode()
 
 
 def _wall_offset_ns() -> int:
@@ -135,7 +151,16 @@ def _add_details(record: Record, span: Span, offset_ns: int) -> None:
         record.gpu_overlapped = device.overlapped or None
         if span.kind == "task":
             record.gpu_share_ns = device.share_ns
+    if span.generation is not None or span.prefill is not None:
+        _add_generation(record, span, offset_ns)
+
+
+def _add_generation(record: Record, span: Span, offset_ns: int) -> None:
     if span.generation is not None and (summary := span.generation.summary) is not None:
         add_to_record(record, span, summary, record.start_ns - offset_ns)
     elif span.prefill is not None:
         record.prefill_tasks, record.prefill_ns = span.prefill
+
+
+bind(Record=Record, blank_record=Record("", "", 0, 0, attributes=_NO_ATTRIBUTES), Mark=Mark, Link=Link)
+bind(valid_name=_valid_name, add_generation=_add_generation)
