@@ -20,6 +20,7 @@ from gputrace.core.out_of_memory import OutOfMemoryFailure, with_memory
 from gputrace.core.worker import Worker, this_thread
 from gputrace.native.twins import bind, twin
 from gputrace.process.threads import report_fault, warn
+from gputrace.schema.tracecontext import RANDOM_BITS
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -119,6 +120,11 @@ class SpanFields:
         self.payload_size = 0  # once it is in the buffer
         if buffer.needs_writer:
             buffer.start_writer()
+
+    @property
+    def randomness(self) -> int:
+        """The bits of its own trace's id that decide whether that is sampled."""
+        return self.random_ids & RANDOM_BITS
 
 
 class Span(SpanFields):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from gputrace.exporting import Exporter, Outcome
 from gputrace.process import threads
+from gputrace.process.slices import SliceSize
 from gputrace.schema.record import Record
 
-_SLICE_S = 0.0003
 _FIRST_BACKOFF_S = 0.1
 _LONGEST_BACKOFF_S = 5.0
 _LONGEST_RETRY_AFTER_S = 300.0
@@ -47,7 +47,7 @@ class Sender:
         self.retry_at = 0.0  # when the backoff ends
         self.allowed_at = 0.0  # when the receiver's own delay ends, which no flush may cut short
         self._backoff_s = _FIRST_BACKOFF_S
-        self._slice = 64
+        self._slice = SliceSize(fewest=4, most=512)
 
     @property
     def due_at(self) -> float:
@@ -58,15 +58,13 @@ class Sender:
         """Encode the records for `attempt`, releasing the GIL between slices as long as `yield_gil()`."""
         items: list[Any] = []
         while len(items) < len(records):
-            part = records[len(items) : len(items) + self._slice]
-            began = time.thread_time()
+            part = records[len(items) : len(items) + self._slice.items]
+            self._slice.begin()
             encoded = self._encode(part)
             if encoded is None:
                 return self._prepare_singly(records)
             items += encoded
-            if len(part) == self._slice:
-                fitting = int(len(part) * _SLICE_S / max(time.thread_time() - began, 1e-6))
-                self._slice = max(4, min(fitting, 2 * self._slice, 512))
+            self._slice.end(len(part))
             if yield_gil():
                 threads.pause()
         # Small writes also show exit that a slow disk is making progress. But each costs a turn at the GIL.

@@ -61,6 +61,10 @@ static int set_random_ids(PyObject *self, PyObject *ids, void *Py_UNUSED(closure
     return 0;
 }
 
+static PyObject *get_randomness(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyLong_FromUnsignedLongLong(((Span *)self)->trace_low << 8 >> 8);
+}
+
 static PyObject *allocate(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {
     Span *span = (Span *)PyType_GenericAlloc(type, 0);
     if (!span) return NULL;
@@ -131,7 +135,11 @@ static PyMemberDef members[] = {
     {NULL, 0, 0, 0, NULL},
 };
 
-static PyGetSetDef properties[] = {{"random_ids", get_random_ids, set_random_ids, NULL, NULL}, {0}};
+static PyGetSetDef properties[] = {
+    {"random_ids", get_random_ids, set_random_ids, NULL, NULL},
+    {"randomness", get_randomness, NULL, NULL, NULL},
+    {0},
+};
 
 static PyType_Slot slots[] = {
     {Py_tp_new, allocate},      {Py_tp_init, initialise}, {Py_tp_traverse, traverse}, {Py_tp_clear, clear},

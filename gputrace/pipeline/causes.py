@@ -55,8 +55,8 @@ class CauseFinder:
         self._running = running
 
     def finish(self, spans: Sequence[Span]) -> None:
-        """Drop what processed units hold. Each forms a cycle with its tasks."""
-        for span in [span for span in spans if span.kind in SCOPES]:
+        """Drop what the units of these processed scopes hold. Each forms a cycle with its tasks."""
+        for span in spans:
             if (unit := span.unit) is not None:
                 for task in unit.tasks:
                     if task.generation is not None and task.generation.summary is not None:

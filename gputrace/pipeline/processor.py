@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import repeat, starmap
 from typing import TYPE_CHECKING, Any
 
 from gputrace.core.buffer import Overflow, buffer
@@ -19,11 +20,13 @@ from gputrace.pipeline.generations import Generations
 from gputrace.pipeline.hidden import HIDDEN_WARNING
 from gputrace.pipeline.recent import RecentSpans
 from gputrace.pipeline.sampling import WEIGHED, Choice, Sampler
+from gputrace.pipeline.span_groups import by_kind_and_site
 from gputrace.pipeline.statistics import Statistics, busy_ns
 from gputrace.pipeline.steps import Steps
 from gputrace.pipeline.stuck import StuckFinder
 from gputrace.pipeline.to_record import Recorder
 from gputrace.process import threads
+from gputrace.process.slices import SLICE_S, SliceSize
 from gputrace.schema.attributes import RANK_KEY
 from gputrace.schema.record import RECORDINGS, TAKES_READINGS, Attributes, Record
 
@@ -32,8 +35,8 @@ if TYPE_CHECKING:
     from gputrace.metrics import Metrics
 
 _ROUND = 2048  # spans that go into the window together, so that a task can be blamed on one that ended after it
-_SLICE_S = 0.0003  # well under a millisecond, as the cost of a span varies
-_STEP = 32
+_HOLDS_IN_A_STEP = 32
+_LONGEST_STEP = 512  # spans, which then stay in the processor's cache from one pass to the next
 _WAIT_S, _MOST_WAITING_S = 0.003, 0.015
 
 
@@ -67,6 +70,7 @@ class Processor:
         self._finished, self._overflow = buffer.entries, buffer.overflow
         self._overflow_counted: Overflow = {}
         self._kept_payloads = KeptPayloads()
+        self._slice = SliceSize(fewest=8, most=192)
         self._slice_ends = self._late_at = 0.0
         self._since = time.monotonic()  # about when the oldest span in the buffer ended
 
@@ -90,10 +94,10 @@ class Processor:
         self._recorder.follow_wall_clock()
         before = self.generations.before_drain() if with_chunks else None
         began, spans, left, still_running = time.monotonic(), self._finished, len(self._finished), list(running)
-        self._slice_ends, self._late_at = time.perf_counter() + _SLICE_S, self._since + yield_s
+        self._slice_ends, self._late_at = time.perf_counter() + SLICE_S, self._since + yield_s
         while left > 0 and time.monotonic() < min(deadline, self.stop_at):
             self._let_destinations_catch_up()
-            taken = [spans.popleft() for _ in range(min(left, _ROUND))]
+            taken = list(starmap(spans.popleft, repeat((), min(left, _ROUND))))
             left -= len(taken)
             size = sum([span.payload_size for span in taken if type(span) is not list]) if buffer.payload_size else 0
             try:
@@ -126,16 +130,17 @@ class Processor:
         self.causes.add(taken, still_running)
         if self._recorder.blamed:  # so a question is likely, which would otherwise index them all in one go
             self._recorder.blamed = False
-            while yield_gil and window.index(_STEP):
+            while yield_gil and window.index(_HOLDS_IN_A_STEP):
                 self._share_gil()
         records: list[Record] = []
-        size, step = 0, _STEP if yield_gil else _ROUND
+        size, at, most = 0, 0, _LONGEST_STEP
         if payload_size > REQUEST_BYTES:  # so that no offer is much larger than a request
-            step = max(1, min(step, REQUEST_BYTES // max([span.payload_size for span in spans])))
-        for at in range(0, len(spans), step):
+            most = max(1, min(most, REQUEST_BYTES // max([span.payload_size for span in spans])))
+        while some := spans[at : at + (min(most, self._slice.items) if yield_gil else most)]:
+            at += len(some)
             if yield_gil:
                 self._share_gil()
-            some = spans[at : at + step]
+            self._slice.begin()
             if Usage.any_generation:
                 self.generations.engines.keeps_stalls = self.sampler.keeps_slow
                 self.generations.add(some)
@@ -144,19 +149,22 @@ class Processor:
             self.statistics.count(some)
             choices = self.sampler.choose(some)
             records += self._records(some, choices)
+            self._slice.end(len(some))
             if payload_size and (size := size + sum([choice[0].payload_size for choice in choices])) >= REQUEST_BYTES:
                 self._offer(records, size)
                 records, size = [], 0
         self._offer(records, size)
-        self.recent.add(spans)
-        self.causes.finish(spans)
+        for alike in by_kind_and_site(spans):
+            self.recent.add(alike)
+            if alike[0].kind in SCOPES:
+                self.causes.finish(alike)
         if payload_size:
             self._kept_payloads.add(spans)
 
     def _share_gil(self) -> None:
         if time.perf_counter() > self._slice_ends and time.monotonic() < self._late_at:
             threads.pause()
-            self._slice_ends = time.perf_counter() + _SLICE_S
+            self._slice_ends = time.perf_counter() + SLICE_S
 
     def _records(self, spans: list[Span], choices: list[Choice]) -> list[Record]:
         records = self._recorder.records(choices)

@@ -1,11 +1,9 @@
 """The counts, lengths and causes of the spans that ended in the last minute, whatever the sample rate."""
 
 import time
-from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections import deque
 from random import Random
 
-from gputrace.core.sites import Site
 from gputrace.core.span import Span
 from gputrace.pipeline.progress import Key, Progress, key_of, start_of
 from gputrace.schema.live import SHOWN_KINDS, WINDOW_NS, Latencies
@@ -18,7 +16,7 @@ _MOST_LENGTHS = 32  # of one key in one round; more are sampled, so that a busy 
 
 
 class RecentSpans:
-    """Only the writer uses it. It also tells `progress` what has ended, to sort the spans only once."""
+    """Only the writer uses it. It also tells `progress` what has ended."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -26,20 +24,16 @@ class RecentSpans:
         self._slices: deque[tuple[int, dict[Key, Latencies]]] = deque(maxlen=WINDOW_NS // _SLICE_NS + 1)
         self._first_among = Random().randrange
 
-    def add(self, spans: Sequence[Span]) -> None:
+    def add(self, spans: list[Span]) -> None:
+        """Take spans that have one kind and one site."""
         now_ns = time.monotonic_ns()
-        by_kind: defaultdict[str, defaultdict[Site, list[Span]]] = defaultdict(lambda: defaultdict(list))
-        for span in spans:
-            by_kind[span.kind][span.site].append(span)
-        for kind, by_site in by_kind.items():
-            for alike in by_site.values():
-                self._progress.note_ended(alike, now_ns)
-                if kind in SHOWN_KINDS:
-                    self._count(self._latencies(key_of(alike[0]), now_ns), alike)
+        self._progress.note_ended(spans, now_ns)
+        if spans[0].kind in SHOWN_KINDS:
+            self._count(self._latencies(key_of(spans[0]), now_ns), spans)
 
     def _count(self, latencies: Latencies, spans: list[Span]) -> None:
         latencies.count += len(spans)
-        latencies.failed += [span.result for span in spans if span.detailed].count("failed")
+        latencies.failed += [span.result for span in spans].count("failed")
         step = (len(spans) - 1) // _MOST_LENGTHS + 1
         for span in spans[self._first_among(step) :: step] if step > 1 else spans:
             latencies.add_length(max(span.ended_ns or 0, span.completed_ns or 0) - start_of(span), step)

@@ -10,7 +10,7 @@ from gputrace.core.sites import Label
 from gputrace.core.span import Span
 from gputrace.pipeline.blame import Window
 from gputrace.pipeline.hidden import HiddenTasks
-from gputrace.schema.tracecontext import RANDOM_BITS, ParentPolicy, threshold_of, weight_of, with_threshold
+from gputrace.schema.tracecontext import ParentPolicy, threshold_of, weight_of, with_threshold
 from gputrace.settings.table import Settings
 
 Kept = Literal["error", "slow", "blocker"] | None
@@ -90,55 +90,61 @@ class Sampler:
         chosen: list[Choice] = []
         thresholds, slowness = buffer.thresholds, self._slowness
         default, per_model = thresholds["*"], len(thresholds) > 1
+        # Most spans have the weight and the trace state of the one before.
+        last_threshold, last_state, last_shows, weight, trace_state = -1, "", False, 1.0, ""
         for span in spans:
             if (source := span.identity or span.parent) is not None:
-                _, _, sampled, threshold, state, _, shows_threshold, parent_weight, hidden = source
-                by_parent = hidden or parent_weight > 1
+                sampled, threshold, state, _, shows, parent_weight, hidden = source[2:]
+                by_parent = hidden or parent_weight > 1.0
                 if by_parent and span.kind == "task" and not (self._keep_errors and span.result == "failed"):
                     self.hidden.count(source)
             else:
                 threshold = thresholds.get(span.site.model, default) if per_model else default
-                sampled, state, shows_threshold = span.random_ids & RANDOM_BITS >= threshold, "", True
+                sampled, state, shows = not threshold or span.randomness >= threshold, "", True
+            if sampled and (threshold != last_threshold or state != last_state or shows is not last_shows):
+                last_threshold, last_state, last_shows = threshold, state, shows
+                weight, trace_state = weight_of(threshold), with_threshold(state, threshold if shows else None)
             if span.kind != "task":
-                if span.kind == "request" or span.kind == "step":
-                    state = with_threshold(state, threshold if shows_threshold else None)
-                    self._choose_request(span, weight_of(threshold) if sampled else None, state, chosen)
-                elif span.kind == "remainder":
-                    self._choose_container(span, chosen)
-                    span.children = ()
-                elif span.kind == "part" and not sampled:
-                    span.exported = False
-                elif span.kind == "iteration":
-                    self._choose_iteration(span, chosen)
-                # A batch's own trace has nothing else in it unless it has a parent or a child, so its members decide.
-                elif span.wanted or (sampled and (source is not None or span.kind == "group")):
-                    self._choose_container(span, chosen)
+                self._choose_other(span, weight if sampled else None, trace_state, chosen)
                 continue
             slow = slowness is not None and slowness.is_slow(span.site.label, _total_ns(span))
             if sampled:
                 span.exported = True
-                certain = not threshold or (self._keep_errors and span.result == "failed")
-                state = with_threshold(state, threshold if shows_threshold else None)
-                chosen.append((span, 1.0 if certain else weight_of(threshold), state, None))
-            elif span.detailed and self._keep_errors and span.result == "failed":
+                chosen.append((span, 1.0 if span.result == "failed" and self._keep_errors else weight, trace_state, None))
+            elif span.result == "failed" and self._keep_errors:
                 self._keep(span, "error", chosen)
             elif slowness is not None and (slow or span.wanted or (span.batch is not None and span.batch.wanted)):
                 self._keep(span, "slow" if slow else "blocker", chosen)
             else:
                 span.exported = False
                 self.sampled_out += 1
-            if span.detailed and span.batch is not None:
-                self._follow_member(span, span.batch, chosen)
-            if slow:
-                for blocker in self._waited_for(span):
-                    self._rescue(blocker, chosen)
-            if (
-                span.detailed
-                and (summary := span.generation and span.generation.summary)
-                and not (span.unit and span.unit.tasks)
-            ):
-                summary.stalls.clear()  # or each generation would keep all the earlier ones
+            if slow or span.batch_size is not None or span.generation is not None:
+                self._follow_task(span, slow, chosen)
         return chosen
+
+    def _follow_task(self, task: Span, slow: bool, chosen: list[Choice]) -> None:
+        """Choose what goes with a task that has been decided on: its batch, and if it is slow, its blockers."""
+        if task.batch is not None:
+            self._follow_member(task, task.batch, chosen)
+        for blocker in self._waited_for(task) if slow else ():
+            self._rescue(blocker, chosen)
+        if (summary := task.generation and task.generation.summary) and not (task.unit and task.unit.tasks):
+            summary.stalls.clear()  # or each generation would keep all the earlier ones
+
+    def _choose_other(self, span: Span, weight: float | None, state: str, chosen: list[Choice]) -> None:
+        """Decide on a span that is no task, with its `weight` if its trace is sampled."""
+        if span.kind == "request" or span.kind == "step":
+            self._choose_request(span, weight, state, chosen)
+        elif span.kind == "remainder":
+            self._choose_container(span, chosen)
+            span.children = ()
+        elif span.kind == "part" and weight is None:
+            span.exported = False
+        elif span.kind == "iteration":
+            self._choose_iteration(span, chosen)
+        # A batch's own trace has nothing else in it unless it has a parent or a child, so its members decide.
+        elif span.wanted or (weight is not None and (span.identity or span.parent or span.kind == "group")):
+            self._choose_container(span, chosen)
 
     def _choose_request(self, span: Span, weight: float | None, state: str, chosen: list[Choice]) -> None:
         """Decide on a request or a step, with its `weight` if it is sampled. A slow one brings what it waited for."""
@@ -187,7 +193,7 @@ class Sampler:
             state = source.trace_state
         else:
             threshold = buffer.threshold(span.site.model)
-            state = with_threshold("", threshold if span.random_ids & RANDOM_BITS >= threshold else None)
+            state = with_threshold("", threshold if span.randomness >= threshold else None)
         chosen.append((span, None, state, None))
 
     def _follow_member(self, member: Span, batch: Span, chosen: list[Choice]) -> None:

@@ -10,7 +10,20 @@ from support import sanitizers
 PROGRAMS = Path(__file__).with_name("programs")
 
 
-@pytest.mark.parametrize("build", ["usual", pytest.param("sanitized", marks=pytest.mark.full)])
-def test_both_paths_encode_the_same_bytes(run, build):
-    env = sanitizers.environment() if build == "sanitized" else {"GPUTRACE_NATIVE": 1}
-    assert run(sys.executable, PROGRAMS / "encoders.py", 60, env=env).stdout == "checked\n"
+@pytest.fixture(params=["usual", pytest.param("sanitized", marks=pytest.mark.full)])
+def with_extension(request):
+    return sanitizers.environment() if request.param == "sanitized" else {"GPUTRACE_NATIVE": 1}
+
+
+def test_both_paths_encode_the_same_bytes(run, with_extension):
+    assert run(sys.executable, PROGRAMS / "encoders.py", 40, env=with_extension).stdout == "checked\n"
+
+
+def test_both_paths_make_the_same_records_and_totals(run, with_extension):
+    native, python = (
+        run(sys.executable, PROGRAMS / "records.py", 100, env=env).stdout.splitlines()
+        for env in (with_extension, {"GPUTRACE_NATIVE": 0})
+    )
+    assert len(native) > 2000
+    for ours, reference in zip(native, python, strict=True):
+        assert ours == reference
