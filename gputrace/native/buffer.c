@@ -20,7 +20,7 @@ static bool has_payload(Span *span) {
 
 enum { DEEPEST = 16 };
 
-/* Only units, steps, batches and engines list tasks. So a task that has none of them above it is in no lasting cycle. */
+/* Only units, steps, batches and engines list tasks. So a task with none of them above it is in no lasting cycle. */
 static bool is_acyclic(Span *span) {
     if (span->kind != names.task) return false;
     for (int depth = 0; depth < DEEPEST; depth++) {

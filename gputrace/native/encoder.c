@@ -75,9 +75,9 @@ static PyObject *encode(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "Op", &given, &with_phases)) return NULL;
     Filling filling = {.encoder = (Encoder *)self};
     Remembered remembered[REMEMBERED] = {0};
-    PyObject *records = PySequence_Tuple(given), *items = records ? PyList_New(0) : NULL;
-    for (Py_ssize_t at = 0, count = items ? PyTuple_Size(records) : 0; items && at < count; at++) {
-        filling.record = PyTuple_GetItem(records, at);
+    PyObject *records = copy_as_list(given), *items = records ? PyList_New(0) : NULL;
+    for (Py_ssize_t at = 0, count = items ? PyList_Size(records) : 0; items && at < count; at++) {
+        filling.record = PyList_GetItem(records, at);
         PyObject *item = encode_record(&filling, remembered, with_phases);
         if (!item || PyList_Append(items, item) < 0) Py_CLEAR(items);
         Py_XDECREF(item);

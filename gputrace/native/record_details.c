@@ -54,7 +54,7 @@ static PyObject *link_of(PyObject *raw, int64_t offset_ns UNUSED) {
 
 /* `tuple(map(convert, given))`. It works on a copy, as the program may still be adding to the list. */
 static PyObject *converted(PyObject *given, PyObject *(*convert)(PyObject *, int64_t), int64_t offset_ns) {
-    OWNED PyObject *held = Py_NewRef(given), *raws = PySequence_List(held);
+    OWNED PyObject *held = Py_NewRef(given), *raws = copy_as_list(held);
     for (Py_ssize_t at = 0; raws && at < PyList_Size(raws); at++) {
         OWNED PyObject *raw = Py_NewRef(PyList_GetItem(raws, at));
         PyObject *item = convert(raw, offset_ns);

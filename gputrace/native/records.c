@@ -132,7 +132,7 @@ static int add_record(const Work *work, PyObject *choice) {
 }
 
 static int add_records(Work *work, PyObject *const *args) {
-    OWNED PyObject *choices = PySequence_Tuple(args[0]);
+    OWNED PyObject *choices = copy_as_list(args[0]);
     if (!choices) return -1;
     if (OBJECT(Py_TYPE(bound.blank_record)) != bound.Record) return wrong_type("a blank record"), -1;
     work->fields = PyType_GetSlot((PyTypeObject *)bound.Record, Py_tp_members);
@@ -141,8 +141,8 @@ static int add_records(Work *work, PyObject *const *args) {
     TRY(read_integer(args[3], &work->long_wait_ns));
     TRY(read_integer(args[4], &work->slow_ns));
     work->offset_ns = clamped(work->offset_ns, 2 * LONGEST_NS);
-    for (Py_ssize_t at = 0, count = PyTuple_Size(choices); at < count; at++)
-        TRY(add_record(work, PyTuple_GetItem(choices, at)));
+    for (Py_ssize_t at = 0, count = PyList_Size(choices); at < count; at++)
+        TRY(add_record(work, PyList_GetItem(choices, at)));
     return 0;
 }
 

@@ -21,5 +21,8 @@ static inline PyObject *slot_value(PyObject *owner, Slot slot) {
     return value ? value : Py_None;
 }
 
+/* Not as a tuple: on 3.11, making one from a list reads freed memory if a finaliser shortens the list meanwhile. */
+static inline PyObject *copy_as_list(PyObject *items) { return PySequence_List(items); }
+
 #pragma GCC visibility pop
 #endif

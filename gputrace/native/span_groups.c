@@ -24,8 +24,8 @@ static int find_group(PyObject *groups, Span *span, Group *group) {
 
 static int sort_into(PyObject *groups, PyObject *spans) {
     Group recent[RECENT_GROUPS] = {0};
-    for (Py_ssize_t at = 0, count = PyTuple_Size(spans); at < count; at++) {
-        Span *span = as_span(PyTuple_GetItem(spans, at));
+    for (Py_ssize_t at = 0, count = PyList_Size(spans); at < count; at++) {
+        Span *span = as_span(PyList_GetItem(spans, at));
         if (!span) return -1;
         Group *group = &recent[((uintptr_t)span->site * 0x9E3779B97F4A7C15u >> 32) % RECENT_GROUPS];
         if (group->site != span->site || group->kind != span->kind) TRY(find_group(groups, span, group));
@@ -36,7 +36,7 @@ static int sort_into(PyObject *groups, PyObject *spans) {
 
 TWIN(by_kind_and_site) {
     if (!takes(count, 1, 1)) return NULL;
-    OWNED PyObject *spans = PySequence_Tuple(args[0]), *groups = spans ? PyDict_New() : NULL;
+    OWNED PyObject *spans = copy_as_list(args[0]), *groups = spans ? PyDict_New() : NULL;
     return !groups || sort_into(groups, spans) < 0 ? NULL : PyDict_Values(groups);
 }
 
@@ -57,12 +57,12 @@ static int add_held(Span *span, int64_t *total_ns, PyObject *workers, PyObject *
 
 TWIN(time_held) {
     if (!takes(count, 1, 1)) return NULL;
-    OWNED PyObject *spans = PySequence_Tuple(args[0]), *workers = spans ? PySet_New(NULL) : NULL;
+    OWNED PyObject *spans = copy_as_list(args[0]), *workers = spans ? PySet_New(NULL) : NULL;
     PyObject *last_worker = NULL;
     int64_t total_ns = 0;
     if (!workers) return NULL;
-    for (Py_ssize_t at = 0, size = PyTuple_Size(spans); at < size; at++) {
-        Span *span = as_span(PyTuple_GetItem(spans, at));
+    for (Py_ssize_t at = 0, size = PyList_Size(spans); at < size; at++) {
+        Span *span = as_span(PyList_GetItem(spans, at));
         if (!span || add_held(span, &total_ns, workers, &last_worker) < 0) return NULL;
     }
     return Py_BuildValue("LO", (long long)total_ns, workers);

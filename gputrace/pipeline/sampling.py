@@ -110,7 +110,9 @@ class Sampler:
             slow = slowness is not None and slowness.is_slow(span.site.label, _total_ns(span))
             if sampled:
                 span.exported = True
-                chosen.append((span, 1.0 if span.result == "failed" and self._keep_errors else weight, trace_state, None))
+                chosen.append(
+                    (span, 1.0 if span.result == "failed" and self._keep_errors else weight, trace_state, None)
+                )
             elif span.result == "failed" and self._keep_errors:
                 self._keep(span, "error", chosen)
             elif slowness is not None and (slow or span.wanted or (span.batch is not None and span.batch.wanted)):
