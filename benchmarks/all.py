@@ -17,6 +17,7 @@ NAMES = (
     "outage",
     "kill_lag",
     "watchdog",
+    "live_view",
     "report",
     "ranks",
     "triton_read",
