@@ -85,7 +85,7 @@ def _cause(row: RateRow) -> str:
 
 
 def _named(kind: str, label: object) -> str:
-    return f"{label} ({kind})" if kind not in ("task", "request") else str(label)
+    return f"{label} ({kind})" if kind not in ("task", "request", "item") else str(label)
 
 
 def _rate_columns(rows: Sequence[RateRow]) -> list[TextColumn]:

@@ -120,7 +120,10 @@ def open_sentences(rows: Sequence[OpenRow]) -> list[str]:
     if more := sum(row.spans for row in stuck[_MOST_SENTENCES:]):
         sentences.append(f"{more:,} more {'is' if more == 1 else 'are'} stuck; --json lists them.")
     if waiting := [row for row in waiting if row.phase in _WAITING_PHASES or row.kind == "task"]:
-        parts = [f"{counted(row.spans, row.kind)} of {row.label}" for row in waiting[:_MOST_SENTENCES]]
+        parts = [
+            f"{counted(row.spans, row.kind)} {'in' if row.kind == 'item' else 'of'} {row.label}"
+            for row in waiting[:_MOST_SENTENCES]
+        ]
         if others := sum(row.spans for row in waiting[_MOST_SENTENCES:]):
             parts.append(f"{others:,} more")
         sentences.append(f"Waiting: {', '.join(parts)}, for up to {duration(max(row.age_ns for row in waiting))}.")

@@ -22,6 +22,7 @@ from gputrace.core.span import QUEUED, Span, innermost, inside_explicit_task
 from gputrace.core.units import Unit
 from gputrace.process.threads import report_fault
 from gputrace.queue_waits import consumers
+from gputrace.queue_waits.backlog import pool_calls
 from gputrace.queue_waits.consumers import Arrival
 from gputrace.schema.tracecontext import Identity
 
@@ -100,12 +101,15 @@ class Submission:
             if crosses_processes:
                 parents = [parent and portable(parent, self._labels.model) for parent in parents]
             self._offer = [wait._replace(parent=parent) for wait, parent in zip(waits, parents, strict=True)]
+            if not crosses_processes:
+                pool_calls[id(self._offer)] = self._labels[:2], self._offer
         else:
             self._tasks = _queued(labels, full_name_of(inner), waits)
         return True
 
     def refuse(self, error: BaseException) -> None:
         """Fail the tasks, as the pool would not take the call."""
+        pool_calls.pop(id(self._offer), None)
         for task in self._tasks:
             task.__exit__(None, error, None)
 
@@ -132,6 +136,7 @@ class Submission:
             scope.within = self._unit
         innermost.set(scope)
         consumers.of_thread.consumer.offer = self._offer
+        pool_calls.pop(id(self._offer), None)
         spans = [task._span for task in self._tasks if task._span is not None]
         if len(spans) > 1:
             span = begin_batch(spans, Labels(stream=False), spans[0].site.function, False, True, False)
@@ -161,6 +166,7 @@ def _end_unrun(
     tasks: list[Task], labels: Labels, offer: list[Arrival] | None, error: BaseException | None, is_lost: bool
 ) -> None:
     """End the tasks that the pool never ran, or whose process died."""
+    pool_calls.pop(id(offer), None)
     for task in _queued(labels, None, offer) if offer and is_lost else tasks:
         if (span := task._span) is not None and (span.take_back() if is_lost and error else span.stage == QUEUED):
             task.cancel() if error is None else task.fail(error)

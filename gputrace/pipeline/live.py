@@ -40,18 +40,19 @@ class LiveView:
         live_file.close()
 
     def _state(self, resource: Attributes) -> ProcessState:
-        processor, survey, now_ns = self._processor, Survey(), time.time_ns()
+        processor, survey = self._processor, Survey()
         finder = processor.stuck
-        rows = survey.rows(survey.listed(), finder.stuck, finder.progress, now_ns - time.monotonic_ns())
+        rows = survey.rows(survey.listed(), finder.stuck, finder.progress, time.time_ns() - time.monotonic_ns())
+        threads_now = _threads(survey.snapshot)
         targets = [route.target for route in processor.routes if isinstance(route.target, str)]
         return ProcessState(
             os.getpid(),
             str(resource.get("host.name")),
             str(resource.get("service.name")),
-            now_ns,
+            time.time_ns(),
             *processor.recent.last_minute(),
             open=rows[:_MOST_ROWS],
-            threads=_threads(survey.snapshot),
+            threads=threads_now,
             devices=device_health.latest(),
             rank=rank if type(rank := resource.get(RANK_KEY)) is int else None,
             recordings=[target.partition(":")[2] for target in targets if target.startswith(RECORDINGS)],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
@@ -19,6 +20,7 @@ from gputrace.probes.device_health import DeviceSampler
 from gputrace.probes.watchdog import Watchdog
 from gputrace.process import threads
 from gputrace.process.service import Service, start_missing_threads
+from gputrace.queue_waits import backlog
 from gputrace.schema.record import Attributes
 from gputrace.settings.table import Settings
 
@@ -115,7 +117,8 @@ class Pipeline(Service):
 
     def gauges(self) -> tuple[Mapping[Label, int], dict[str, int], Mapping[Label, int]]:
         dropped = {route.destination.name: route.destination.counts().dropped for route in self.processor.routes}
-        return open_spans.queue_depths(), dropped, self.processor.stuck.counts
+        depths = open_spans.queue_depths() + Counter({each.label: each.number for each in backlog.in_pools()})
+        return depths, dropped, self.processor.stuck.counts
 
     def tick(self) -> float:
         self.processor.drain(yield_s=_LATE_AGE * self.settings.flush_interval)

@@ -7,6 +7,7 @@ from gputrace.core import generations
 from gputrace.core.loops import loops
 from gputrace.core.sites import Label
 from gputrace.core.span import ENDED, SENT, Span
+from gputrace.probes.places import is_on_thread
 
 Key = tuple[str, Label]  # a kind, a model and an action
 
@@ -62,7 +63,7 @@ class Progress:
         self.all = History()
         self.watched: dict[Span, _Watch] = {}
         self._histories: dict[Key, History] = {}
-        self._parents: set[object] = set()  # the ids and the outer spans of what has ended since the last look
+        self._parents: set[object] = set()  # of what has ended since the last look: ids, outer spans and workers
         self._first_on_device: tuple[Span | None, int] = None, 0  # and since when it has been the first
 
     def history(self, key: Key) -> History:
@@ -79,7 +80,8 @@ class Progress:
             history.ended += len(spans)
             history.last_end_ns, history.latest_start_ns = now_ns, max(history.latest_start_ns, start_ns)
         if self.watched:
-            self._parents.update([span.outer for span in spans], [span.parent[1] for span in spans if span.parent])
+            self._parents.update([span.parent[1] for span in spans if span.parent])
+            self._parents.update([span.outer for span in spans], [span.worker for span in spans if span.holds_executor])
 
     def look(self, spans: Sequence[Span], first_on_device: Span | None, now_ns: int) -> None:
         """Watch these spans, and learn from those that have ended since the last look."""
@@ -88,14 +90,16 @@ class Progress:
             if span.stage == ENDED and span.result == "ok":
                 silence_ns = max(span.completed_ns or 0, span.ended_ns or 0) - watch.progress_ns
                 history = self.history(watch.key)
-                history.silences.append((history.ended, max(watch.longest_ns, 0 if span in parents else silence_ns)))
+                history.silences.append(
+                    (history.ended, max(watch.longest_ns, 0 if watch.span_id in parents else silence_ns))
+                )
         if first_on_device is not self._first_on_device[0]:
             self._first_on_device = first_on_device, now_ns
         iterated_ns = _latest_iterations(now_ns) if any(span.generation for span in spans) else {}
         self.watched = {span: before.get(span) or _Watch(span) for span in spans if span.stage < SENT}
         for span, watch in self.watched.items():
             tokens = span.generation.tokens if span.generation else 0
-            if tokens != watch.tokens or span in parents or watch.span_id in parents:
+            if tokens != watch.tokens or _is_among(span, watch, parents):
                 watch.tokens, watch.progress_ns = tokens, now_ns
             else:
                 reached_ns = self._first_on_device[1] if span is first_on_device else 0
@@ -113,6 +117,11 @@ class Progress:
             if (silence_ns := now_ns - watch.progress_ns) >= least_ns
             and silence_ns >= _MUCH_LONGER * self.history(watch.key).usual_silence_ns()
         ]
+
+
+def _is_among(span: Span, watch: _Watch, parents: set[object]) -> bool:
+    """A consumer's loop is not the parent of the tasks that it runs, which belong to their producers' traces."""
+    return span in parents or watch.span_id in parents or (is_on_thread(span) and span.worker in parents)
 
 
 def _latest_iterations(now_ns: int) -> dict[Span, int]:

@@ -1,6 +1,8 @@
 """One look at all the open spans: which of them are the innermost, where each is, and the rows that list them."""
 
 import functools
+import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from gputrace.capture.device_timing import waits_for_device
@@ -8,11 +10,13 @@ from gputrace.core import open_spans
 from gputrace.core.loops import loops
 from gputrace.core.span import QUEUED, RUNNING, SCOPES, SENT, Span
 from gputrace.pipeline.progress import Key, Progress, key_of, start_of
-from gputrace.probes.places import Whereabouts, place_of
+from gputrace.probes.places import Whereabouts, is_on_thread, place_of
 from gputrace.probes.snapshot import Snapshot
+from gputrace.queue_waits import backlog
 from gputrace.schema.open_work import OpenWork
 
-_MOST_PLACES = 128  # beyond these, a span is taken to be where the last one with its labels was
+# Beyond these, a span is taken to be where the last one with its labels was.
+_MOST_PLACES, _MOST_PLACES_OF_KEY = 256, 64
 _MOST_PARENTS = 20_000
 
 
@@ -28,12 +32,17 @@ class Survey:
         self.on_device = sorted(filter(waits_for_device, self.active), key=lambda span: span.completed_ns or 0)
         self.snapshot = Snapshot()
         self._places: dict[Span, Whereabouts] = {}
+        self._looks: Counter[Key] = Counter()
         self._usual_places: dict[Key, Whereabouts] = {}
 
     @functools.cached_property
     def _above_work(self) -> set[object]:
         """The spans that have a child in an exec or on the device, which says more of where they are."""
-        return _ancestors([span for span in self.active if span.stage == RUNNING] + self.on_device[-_MOST_PARENTS:])
+        running = [span for span in self.active if span.stage == RUNNING]
+        holding = [span for span in running if is_on_thread(span)]
+        innermost = {span.worker: span for span in holding}
+        around = {span for span in holding if span is not innermost[span.worker]}
+        return around | _ancestors(running + self.on_device[-_MOST_PARENTS:])
 
     @functools.cached_property
     def _above_waiting(self) -> set[object]:
@@ -66,7 +75,8 @@ class Survey:
         if span.stage != RUNNING:
             return Whereabouts()
         if span not in self._places:
-            if len(self._places) >= _MOST_PLACES:
+            self._looks[key_of(span)] += 1
+            if len(self._places) >= _MOST_PLACES or self._looks[key_of(span)] > _MOST_PLACES_OF_KEY:
                 return self._usual_places.get(key_of(span), Whereabouts())
             place = place_of(span, self.snapshot, bool(self.on_device or span.timings))
             self._places[span] = self._usual_places[key_of(span)] = place
@@ -90,7 +100,7 @@ class Survey:
     def rows(
         self, spans: Iterable[Span], stuck: Mapping[Span, str], progress: Progress, offset_ns: int
     ) -> list[OpenWork]:
-        """Group spans, stuck ones first and then by age. `offset_ns` is from the monotonic clock to wall time."""
+        """Group spans, and add what waits with none. `offset_ns` is from the monotonic clock to wall time."""
         alike: dict[tuple[Key, str, str | None, str | None], list[Span]] = {}
         for span in spans:
             side = stuck.get(span)
@@ -108,6 +118,9 @@ class Survey:
             rows.append(
                 OpenWork("task" if kind == "batch" else kind, *label, phase, count, *times_ns, where, stack, side, *ids)
             )
+        for kind, label, count, since_ns in (*backlog.in_pools(), *backlog.in_queues()):
+            start_ns, no_span = since_ns + offset_ns, (os.urandom(16).hex(), None)
+            rows.append(OpenWork(kind, *label, "queue", count, start_ns, start_ns, None, None, None, *no_span))
         return sorted(rows, key=lambda row: (row.stuck_on is None, row.stuck_on != "device", row.start_ns))
 
 

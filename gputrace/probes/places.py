@@ -24,6 +24,8 @@ class Whereabouts(NamedTuple):
 
     def stack_text(self) -> str | None:
         shown = [each for each in self.stack if origin_of(each[0].co_filename).owner != "gputrace"]
+        while len(shown) > 1 and origin_of(shown[-1][0].co_filename).owner == "standard":  # as every thread begins
+            shown.pop()
         # The outer frames are the program's, which a deep library must not crowd out.
         if len(shown) > _MOST_FRAMES:
             shown = shown[: _MOST_FRAMES // 2] + shown[-_MOST_FRAMES // 2 :]
@@ -59,6 +61,11 @@ def place_on(stack: Stack, uses_device: bool = False) -> Whereabouts:
     return Whereabouts(where, stack, wait)
 
 
+def is_on_thread(span: Span) -> bool:
+    """Whether its exec has a thread to itself, as a pool task that is a consumer's loop has, without holding it."""
+    return bool(span.holds_executor or span.automatic)
+
+
 def place_of(span: Span, snapshot: Snapshot, uses_device: bool) -> Whereabouts:
     """Return where a span is. One that is in a queue, or that waits after its exec, is nowhere."""
     if span.stage != RUNNING:
@@ -68,7 +75,7 @@ def place_of(span: Span, snapshot: Snapshot, uses_device: bool) -> Whereabouts:
     if span.worker is None:
         return Whereabouts()
     stack = snapshot.stack(span.worker.ident)
-    if span.holds_executor or span.kind in ("part", "step") or _runs(span, stack):
+    if is_on_thread(span) or span.kind in ("part", "step") or _runs(span, stack):
         return place_on(stack, uses_device)
     if span.within is not None and span.within.asyncio_tasks:
         return _of_unit(span.within, snapshot, uses_device)

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class QueueState:
     """What is known of one queue."""
 
     name: str
-    watch: object  # the weak reference that forgets this when the queue is freed
+    watch: Callable[[], object]  # the weak reference that forgets this when the queue is freed
     pool: str | None = None
     ignored: bool = False
     one_at_a_time: bool = False  # its consumer is known to finish with each item before taking the next
@@ -68,6 +68,16 @@ class QueueState:
             earlier.append(stamp)
         else:
             stamps[address] = deque((earlier, stamp), _MOST_ITEMS)
+
+    def waiting(self) -> tuple[int, int] | None:
+        """How many items it holds, and when the oldest was put. It takes no lock of the queue's."""
+        stamps: list[Stamp] = []
+        for found in list(self._stamps.values()):
+            stamps += found if isinstance(found, deque) else [found]
+        times_ns = sorted([stamp.enqueued_ns for stamp in stamps if stamp.enqueued_ns is not None])
+        if isinstance(items := getattr(self.watch(), "__dict__", {}).get("queue"), deque | list):
+            times_ns = times_ns[max(0, len(times_ns) - len(items)) :]  # the program may have cleared it
+        return (len(times_ns), times_ns[0]) if times_ns else None
 
     def unstamp(self, address: int, newest: bool) -> Stamp:
         stamps = self._stamps

@@ -22,7 +22,7 @@ class OpenWork(NamedTuple):
     stack: str | None  # a line for each frame, innermost first
     stuck_on: str | None  # `host` or `device`, if it is stuck
     trace_id: str
-    span_id: str
+    span_id: str | None  # None for what gets its span only when it leaves its queue
 
     def to_record(self, resource: Attributes, now_ns: int) -> Record:
         return Record(
@@ -58,7 +58,7 @@ class OpenWork(NamedTuple):
             record.open_stack,
             record.stuck_on,
             record.trace_id,
-            record.parent_span_id or record.span_id,
+            record.parent_span_id,
         )
 
 

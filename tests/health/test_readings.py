@@ -190,3 +190,18 @@ def test_run_says_why_there_are_readings_and_no_tasks(nvml, cli, script, tmp_pat
     command = sys.executable, script(program("work(); wait_until(latest)"))
     done = cli("run", "-o", "out", "--sample-rate", "0", "--", *command, env=nvml.env)
     assert readings(tmp_path / "out") and "sampling skipped every task" in done.stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("setting", ["auto", "off"])
+def test_top_shows_the_device_and_reads_it_itself_if_the_program_does_not(nvml, python, setting):
+    nvml.set(reasons=0x4)
+    source = """
+        import subprocess
+        work()
+        wait_until(lambda: gputrace.stats()["processed"] and (read() or os.environ["GPUTRACE_DEVICE_METRICS"] == "off"))
+        top = [sys.executable, "-m", "gputrace", "top", str(os.getpid()), "--once"]
+        subprocess.run(top, env=os.environ | {"GPUTRACE_DISABLED": "1"})
+    """
+    done = python(program(source), env=nvml.env | {"GPUTRACE_EXPORT": "file:out", "GPUTRACE_DEVICE_METRICS": setting})
+    assert done.stdout.splitlines()[-1].split()[:6] == ["cuda:0", UUIDS[0][:12], "97%", "20.0/80.0", "400", "W"]

@@ -91,6 +91,31 @@ def test_a_hung_call_is_reported_with_its_line_whatever_the_sample_rate_and_with
     assert scene.report()["open"] == []
 
 
+def test_what_waits_in_a_pool_or_a_plain_queue_is_counted_though_it_has_no_span_yet(scene):
+    port = free_ports(1)[0]
+    scene.configure(instrument="auto", metrics=f"prometheus:{port}")
+    items, embed = queue.Queue(), gputrace.trace(model="embed")(lambda item: item and scene.hang())
+
+    def consume():
+        while (item := items.get()) is not None:
+            embed(item[0])
+
+    for item in [[False], [True], *([False] for _ in range(5)), None]:
+        items.put(item)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(consume)
+        calls = [pool.submit(embed, False) for _ in range(8)]
+        calls[0].cancel()
+        try:
+            stuck, *waiting = scene.open_rows(3)
+            wait_until(lambda: scrape(port).sum("queue_depth", model="embed") == 7)
+        finally:
+            scene.over.set()
+    assert (stuck["model"], stuck["stuck_on"]) == ("embed", "host")
+    assert [(row["kind"], row["model"], row["count"]) for row in waiting] == [("item", None, 5), ("task", "embed", 7)]
+    wait_until(lambda: scrape(port).sum("queue_depth", model="embed") == 0)
+
+
 def test_a_task_that_ends_later_counts_once_and_few_reports_are_sent(scene):
     scene.configure("20ms")
     began = time.monotonic()
@@ -106,7 +131,7 @@ def test_a_task_that_ends_later_counts_once_and_few_reports_are_sent(scene):
 
 
 def test_only_the_hung_call_is_stuck_among_long_work_that_makes_progress(scene):
-    scene.configure("400ms", instrument="futures")
+    scene.configure("400ms", instrument="futures,queues")
 
     def steps():
         while not scene.over.wait(0.02):
@@ -141,6 +166,17 @@ def test_only_the_hung_call_is_stuck_among_long_work_that_makes_progress(scene):
             for _ in steps():
                 pool.submit(gputrace.trace(model="part", parent=task)(lambda: None)).result()
 
+    def consume(work):
+        for item in iter(work.get, None):
+            gputrace.trace(model="item")(len)(item)
+            time.sleep(0.03)
+
+    def produce(work):
+        for _ in steps():
+            gputrace.current_task().mark("put")
+            work.put([1])
+        work.put(None)
+
     def generator():
         list(gputrace.trace(model="generator")(steps)())
 
@@ -149,14 +185,18 @@ def test_only_the_hung_call_is_stuck_among_long_work_that_makes_progress(scene):
     for scope in gputrace.trace(model="outer"), gputrace.group(model="group"), gputrace.step(model="step"):
         scene.start(lambda scope=scope: nested(scope))
     items = queue.Queue()
-    with ThreadPoolExecutor(1) as consumers:
+    with ThreadPoolExecutor(3) as consumers:
         consumers.submit(items.get)
+        consumers.submit(consume, work := queue.Queue())
+        consumers.submit(produce, work)
         scene.start(gputrace.trace(model="hung")(scene.hang))
         try:
             wait_until(lambda: len({record.end_ns for record in scene.open_spans()}) >= 2)
         finally:
+            stuck = scene.ever_stuck()
+            scene.over.set()
             items.put(None)
-    assert scene.ever_stuck() == {"hung"}
+    assert stuck == {"hung"}
 
 
 def test_work_that_always_takes_long_is_stuck_only_the_first_time_or_when_it_takes_far_longer(scene):
@@ -273,7 +313,7 @@ def test_with_stuck_after_off_nothing_is_reported_until_it_is_turned_on(scene):
 
 def test_a_stream_that_finishes_nothing_is_told_from_one_that_is_only_far_behind(python):
     source = """
-        import json, os, time, gputrace
+        import json, os, threading, gputrace
         from support import simulated_cuda
         from support.waiting import wait_until
 
@@ -286,9 +326,14 @@ def test_a_stream_that_finishes_nothing_is_told_from_one_that_is_only_far_behind
         for model, seconds in [("behind", 0.02)] * 40 + [("hung", 60), ("next", 0.001), ("next", 0.001)]:
             with gputrace.trace(model=model, stream=stream):
                 stream.launch(seconds)
+        threading.Thread(target=gputrace.trace(model="waits", stream=False)(lambda: stream.synchronize())).start()
         wait_until(lambda: gputrace.stats()["processed"] == 40)
-        print(json.dumps(wait_until(open_rows)), flush=True)
+        print(json.dumps(wait_until(lambda: len(rows := open_rows()) == 3 and rows)), flush=True)
         os.kill(os.getpid(), 9)
     """
     rows = json.loads(python(source, status=-9).stdout)
-    assert summary(rows) == [("hung", "gpu", 1, "device"), ("next", "gpu_wait", 2, None)]
+    assert summary(rows) == [
+        ("hung", "gpu", 1, "device"),
+        ("waits", "exec", 1, "device"),
+        ("next", "gpu_wait", 2, None),
+    ]
