@@ -1,9 +1,9 @@
 # A stack to try gputrace's dashboards on one machine. It has no passwords, so every port is on loopback.
 #
 #   docker compose up -d        (Compose 2.23.1 or later)
-#   GPUTRACE_EXPORT=elasticsearch:http://localhost:9200 GPUTRACE_METRICS=otlp python serve.py
+#   GPUTRACE_EXPORT=elasticsearch:http://localhost:9200,otlp GPUTRACE_METRICS=otlp python serve.py
 #
-# Grafana is at http://localhost:3000, and Kibana at http://localhost:5601.
+# Grafana is at http://localhost:3000, Kibana at :5601, Jaeger at :16686, and the alerts at :9090/alerts.
 name: gputrace
 
 services:
@@ -17,8 +17,20 @@ services:
     image: prom/prometheus:v3.5.0
     ports: ["127.0.0.1:9090:9090"]
     volumes: ["prometheus:/prometheus"]
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --enable-feature=exemplar-storage
     configs:
+      - { source: prometheus-rules.yaml, target: /etc/prometheus/prometheus-rules.yaml }
       - { source: prometheus, target: /etc/prometheus/prometheus.yml }
+
+  # It keeps traces in memory, so a restart empties it.
+  jaeger:
+    image: jaegertracing/jaeger:2.11.0
+    ports: ["127.0.0.1:16686:16686"]
+    environment:
+      JAEGER_LISTEN_HOST: 0.0.0.0
 
   elasticsearch:
     image: docker.elastic.co/elasticsearch/elasticsearch:8.19.4
@@ -63,6 +75,7 @@ services:
     image: grafana/grafana:12.2.0
     ports: ["127.0.0.1:3000:3000"]
     environment:
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_ANONYMOUS_ORG_ROLE: Editor
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/gputrace/prometheus.json
@@ -79,10 +92,11 @@ volumes:
 configs:
   index-template.json: { file: ./generated/index-template.json }
   kibana.ndjson: { file: ./generated/kibana.ndjson }
+  prometheus-rules.yaml: { file: ./generated/prometheus-rules.yaml }
   grafana-prometheus.json: { file: ./generated/grafana-prometheus.json }
   grafana-elasticsearch.json: { file: ./generated/grafana-elasticsearch.json }
 
-  # Spans that come by OTLP are stored in the Collector's own layout, for Discover. The dashboards read gputrace's.
+  # Spans that come by OTLP go to Jaeger. The dashboards of spans read what gputrace writes to Elasticsearch itself.
   collector:
     content: |
       receivers:
@@ -91,15 +105,16 @@ configs:
             grpc: { endpoint: "0.0.0.0:4317" }
             http: { endpoint: "0.0.0.0:4318" }
       exporters:
-        prometheus: { endpoint: "0.0.0.0:8889", metric_expiration: 1m }
-        elasticsearch: { endpoint: "http://elasticsearch:9200" }
+        prometheus: { endpoint: "0.0.0.0:8889", metric_expiration: 1m, enable_open_metrics: true }
+        otlp: { endpoint: "jaeger:4317", tls: { insecure: true } }
       service:
         pipelines:
           metrics: { receivers: [otlp], exporters: [prometheus] }
-          traces: { receivers: [otlp], exporters: [elasticsearch] }
+          traces: { receivers: [otlp], exporters: [otlp] }
 
   prometheus:
     content: |
+      rule_files: [prometheus-rules.yaml]
       scrape_configs:
         - job_name: collector
           scrape_interval: 10s
@@ -116,7 +131,14 @@ configs:
           access: proxy
           url: http://prometheus:9090
           isDefault: true
-          jsonData: { timeInterval: 10s }
+          jsonData:
+            timeInterval: 10s
+            exemplarTraceIdDestinations: [{ name: trace_id, datasourceUid: jaeger }]
+        - name: Jaeger
+          uid: jaeger
+          type: jaeger
+          access: proxy
+          url: http://jaeger:16686
         - name: Elasticsearch
           type: elasticsearch
           access: proxy

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from . import grafana_elasticsearch, grafana_prometheus, kibana
+from . import grafana_elasticsearch, grafana_prometheus, kibana, prometheus_rules
 
 
 @click.command(help=__doc__)
@@ -19,6 +19,7 @@ def command(kibana_python: str, output: Path) -> None:
         "grafana-prometheus.json": grafana_prometheus.build(),
         "grafana-elasticsearch.json": grafana_elasticsearch.build(),
         "kibana.ndjson": kibana.build(kibana_python),
+        "prometheus-rules.yaml": prometheus_rules.build(),
         "index-template.json": json.dumps(template, indent=2) + "\n",
     }
     output.mkdir(parents=True, exist_ok=True)

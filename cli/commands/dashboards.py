@@ -21,7 +21,10 @@ from gputrace.settings.table import Settings
 from ..options import given_settings, setting_flags
 
 _DEFAULT_DIRECTORY = Path("gputrace-dashboards")
-_GENERATED = ("grafana-prometheus.json", "grafana-elasticsearch.json", "kibana.ndjson", "index-template.json")
+_GENERATED = (
+    *("grafana-prometheus.json", "grafana-elasticsearch.json", "kibana.ndjson"),
+    *("prometheus-rules.yaml", "index-template.json"),
+)
 # The exporters' own client, so that URLs, proxies, TLS and secrets are treated as they are in `export`.
 _endpoint, _http, _index_setup = (
     importlib.import_module(f"gputrace.exporters.{name}")
@@ -52,6 +55,7 @@ def _write(directory: Path, contents: dict[str, bytes], *, force: bool) -> None:
     shown = "".join(char if char.isprintable() else "?" for char in str(directory))
     click.echo(f"Wrote to {shown}: {', '.join(contents)}")
     click.echo("Install them:  gputrace dashboards --grafana URL --kibana URL --elasticsearch URL")
+    click.echo("For alerts:    name prometheus-rules.yaml under rule_files in prometheus.yml")
     click.echo(f"Or start all:  docker compose -f {shlex.quote(f'{shown}/compose.yaml')} up -d")
 
 
@@ -59,7 +63,7 @@ def _write(directory: Path, contents: dict[str, bytes], *, force: bool) -> None:
 @click.option("-o", "--output", metavar="DIR", help=f"Where to write them [{_DEFAULT_DIRECTORY}, unless installing]")
 @click.option("--force", is_flag=True, help="Replace files that differ")
 @click.option("--grafana", metavar="URL", help="Install both Grafana dashboards here")
-@click.option("--kibana", metavar="URL", help="Install the Kibana dashboard and its data view here")
+@click.option("--kibana", metavar="URL", help="Install the Kibana dashboards and their data view here")
 @click.option("--elasticsearch", metavar="URL", help="Install the index template here, or in OpenSearch")
 @click.option("--grafana-token", metavar="VALUE", envvar="GPUTRACE_GRAFANA_TOKEN", help="A service account's token")
 @setting_flags("elasticsearch_api_key", "elasticsearch_ca_file")
@@ -72,7 +76,9 @@ def command(
     grafana_token: str | None,
     **flags: object,
 ) -> int:
-    """Write out the Grafana and Kibana dashboards, the index template and a compose file, or install them.
+    """Write out the Grafana and Kibana dashboards, Prometheus's rules, the index template and a compose file.
+
+    With a URL, it installs the dashboards or the template there.
 
     A URL may hold USER:PASSWORD@. Secrets are better given as GPUTRACE_GRAFANA_TOKEN and
     GPUTRACE_ELASTICSEARCH_API_KEY; Kibana takes the same key and authority as Elasticsearch.

@@ -20,6 +20,8 @@ processors:
   - fingerprint: { fields: [trace_id, span_id], target_field: "@metadata._id" }
   - drop_fields: { fields: [agent, ecs, input, log], ignore_missing: true }
 
+timestamp.precision: nanosecond # the default cuts each start to a millisecond
+
 setup.template.enabled: false
 setup.ilm.enabled: false
 

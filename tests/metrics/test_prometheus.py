@@ -181,10 +181,10 @@ def test_the_page_passes_promtool_and_is_what_the_sdk_would_serve(run):
     from gputrace.schema.metrics import INSTRUMENTS
 
     from support.engine_scenes import stalled
-    from support.known_workload import every_task
+    from support.known_workload import whole
 
     totals = Totals('an "odd"\\\nservice')
-    totals.observe([(task, task.exec_ns) for task in every_task("unused", 0)])
+    totals.observe([(task, task.exec_ns) for task in whole("unused", 0) if task.kind == "task"])
     totals.observe_units([(gputrace.Record("", "", 0, 10**7, kind="request", action="GET /"), {"lock": 10**7})])
     records = stalled()[0]
     totals.observe([(record, 0) for record in records if record.kind == "task"])

@@ -209,11 +209,27 @@ def prometheus(targets):
     if url := given("PROMETHEUS"):
         yield url
         return
-    program = program_from_debian("prometheus", "prometheus")
-    address = f"127.0.0.1:{free_ports(1)[0]}"
+    job = f"{{job_name: test, scrape_interval: 250ms, static_configs: [{{targets: {list(targets)}}}]}}"
+    with _scratch() as folder, _prometheus_in(folder, job, "--enable-feature=exemplar-storage") as url:
+        yield url
+
+
+@contextlib.contextmanager
+def prometheus_holding(open_metrics, scrape_interval_s):
+    """The URL of a Prometheus that scrapes nothing, and has the samples of this text, each with its own time."""
     with _scratch() as folder:
-        job = f"{{job_name: test, scrape_interval: 250ms, static_configs: [{{targets: {list(targets)}}}]}}"
-        (folder / "config.yml").write_text(f"scrape_configs: [{job}]")
-        command = [program, "--config.file=config.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
-        with _running(command, f"http://{address}/-/ready", folder):
-            yield f"http://{address}"
+        (folder / "history").write_text(open_metrics)
+        load = [promtool(), "tsdb", "create-blocks-from", "openmetrics", "history", "data"]
+        subprocess.run(load, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        # A failed scrape would have ended each series at once. Loaded samples have no such marks.
+        with _prometheus_in(folder, "", f"--query.lookback-delta={scrape_interval_s}s") as url:
+            yield url
+
+
+@contextlib.contextmanager
+def _prometheus_in(folder, job, *flags):
+    program, address = program_from_debian("prometheus", "prometheus"), f"127.0.0.1:{free_ports(1)[0]}"
+    (folder / "config.yml").write_text(f"scrape_configs: [{job}]")
+    command = [program, "--config.file=config.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+    with _running([*command, *flags], f"http://{address}/-/ready", folder):
+        yield f"http://{address}"
