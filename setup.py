@@ -10,6 +10,7 @@ setup(
             "gputrace.native._extension",
             sources=sorted(glob("gputrace/native/*.c")),
             depends=sorted(glob("gputrace/native/*.h")),
+            extra_compile_args=["-fno-exceptions", "-fno-plt"],  # twins.h says why it needs the first
             py_limited_api=True,
             optional=True,  # without a compiler the install goes on, and the Python path is used
         )

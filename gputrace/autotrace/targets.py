@@ -13,12 +13,12 @@ from gputrace.capture.activities import Activity, Begin
 from gputrace.capture.calls import begin_call
 from gputrace.capture.completion import complete_with_arrays
 from gputrace.capture.control_flow import failure_in
-from gputrace.capture.labels import Labels, site_of
 from gputrace.capture.model_calls import is_hook
 from gputrace.capture.placement import device_of_arguments
 from gputrace.capture.wrappers import Function
 from gputrace.capture.wrapping import full_name_of, is_traced, wrap
 from gputrace.core.arguments import rows_of, subject_of
+from gputrace.core.sites import site_for
 from gputrace.core.span import Span
 from gputrace.cuda.streams import CurrentOn
 from gputrace.process.import_hooks import when_imported
@@ -104,8 +104,9 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
                     args = args if _holds_several(actual) else args[1:]
                 size = rows_of(subject_of(args, kwargs, lists=True))
                 stream = _stream_of(args, kwargs)
-                labels = Labels(None if actual is None else actual.__name__, action, size=size, stream=stream)
-                span = begin_call(site_of(labels, full_name), labels, args, kwargs, holds, in_coroutine)
+                site = site_for(None if actual is None else actual.__name__, action, None, full_name, None, None)
+                labels = (None, None, None, None, None, None, size, None, None, None, stream)
+                span = begin_call(site, labels, args, kwargs, holds, in_coroutine)
                 if is_generate:
                     span.is_target = True
                 return _TargetCall(span)

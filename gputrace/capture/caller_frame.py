@@ -4,6 +4,8 @@ import contextlib
 from sys import modules
 from types import FrameType
 
+from gputrace.native.twins import bind
+
 _GENERATOR, _COROUTINE = 0x20, 0x80 | 0x200  # flags of a code object; the last is an async generator's
 _CONTEXTLIB = vars(contextlib)
 
@@ -25,3 +27,6 @@ def style_of(frame: FrameType) -> tuple[bool, bool]:
     if caller is not None and (frame.f_globals is _CONTEXTLIB or caller.f_globals is _CONTEXTLIB):
         return style_of(caller)
     return False, False
+
+
+bind(style_of=style_of, contextlib_globals=_CONTEXTLIB)

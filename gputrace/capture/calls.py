@@ -5,11 +5,11 @@ from typing import Any
 
 from gputrace.capture import device_timing
 from gputrace.capture.batches import begin_batch
-from gputrace.capture.labels import Labels, site_of
+from gputrace.capture.labels import Labels
 from gputrace.capture.placement import check_stream
 from gputrace.capture.start import start
 from gputrace.capture.task import handle_of
-from gputrace.core.sites import Site
+from gputrace.core.sites import Site, site_for
 from gputrace.core.span import HOLD, Span, innermost
 from gputrace.core.worker import this_thread
 from gputrace.native.twins import bind, twin
@@ -61,20 +61,38 @@ def _begin_for_held(
 ) -> Span | None:
     if (consumer := consumers.with_items()) is None:
         return None
-    given = Labels(site.model, site.action, *labels[2:])
-    if not (waits := consumers.claim(site.label, given.size, args, kwargs)):
+    if not (waits := consumer.claim(site.label, labels[6], args, kwargs)):
         return None
-    span = _begin_for_items(waits, given, site.function, holds_executor, in_coroutine)
-    consumer.work = span if len(waits) == 1 else consumer.work
+    release_worker_loop()
+    site = _site_of_work(site, waits[0])
+    if len(waits) > 1:
+        given = Labels(site.model, site.action, site.model_version, site.executor, site.pool, *labels[5:])
+        member = given._replace(size=None, attributes=None, after=None)
+        members = [start_waited(site, member, arrival) for arrival in waits]
+        return begin_batch(members, given, site.function, False, holds_executor, in_coroutine)
+    span = consumer.work = start_waited(site, labels, waits[0])
+    span.enter(labels[-1], holds_executor, in_coroutine)
     return span
 
 
-def start_waited(labels: Labels, function: str | None, arrival: Arrival) -> Span:
+def _site_of_work(site: Site, first: Arrival) -> Site:
+    """Work for a queue's items runs in the pool of that queue's consumers, unless it names a place of its own."""
+    if site.pool is not None or site.executor is not None:
+        return site
+    thread, worker = this_thread.current
+    if first.pool is not None:
+        return site_for(site.model, site.action, site.model_version, site.function, None, first.pool)
+    if worker.pool is not None:  # the other threads of its pool do not serve this queue
+        return site_for(site.model, site.action, site.model_version, site.function, first.executor or thread.name, None)
+    return site
+
+
+def start_waited(site: Site, labels: tuple[Any, ...], arrival: Arrival) -> Span:
     """Start the task of an item whose wait has been measured."""
-    with_parent = labels if labels.parent is not None else (*labels[:9], arrival.parent, None)
-    span = start(site_of(labels, function), with_parent)
-    span.enqueued_ns, span.dequeued_ns = arrival.enqueued_ns, arrival.dequeued_ns
-    if arrival.inferred:
+    enqueued_ns, dequeued_ns, parent, _, inferred, _, _ = arrival
+    span = start(site, labels if parent is None or labels[9] is not None else (*labels[:9], parent, None))
+    span.enqueued_ns, span.dequeued_ns = enqueued_ns, dequeued_ns
+    if inferred:
         span.queue_inferred = span.detailed = True
     return span
 
@@ -90,23 +108,4 @@ def release_worker_loop() -> None:
             innermost.set(scope.outer)
 
 
-def _begin_for_items(
-    waits: list[Arrival], labels: Labels, function: str | None, holds_executor: bool, in_coroutine: bool
-) -> Span | None:
-    thread, worker = this_thread.current
-    release_worker_loop()
-    if labels.pool is None and labels.executor is None:
-        if waits[0].pool is not None:
-            labels = labels._replace(pool=waits[0].pool)
-        elif worker.pool is not None:  # the other threads of its pool do not serve this queue
-            labels = labels._replace(executor=waits[0].executor or thread.name)
-    if len(waits) > 1:
-        member = labels._replace(size=None, attributes=None, after=None)
-        members = [start_waited(member, function, arrival) for arrival in waits]
-        return begin_batch(members, labels, function, False, holds_executor, in_coroutine)
-    span = start_waited(labels, function, waits[0])
-    span.enter(labels.stream, holds_executor, in_coroutine)
-    return span
-
-
-bind(consumers=consumers, begin_for_held=_begin_for_held, hold_open=_hold_open, check_stream=check_stream)
+bind(consumer_globals=vars(consumers), begin_for_held=_begin_for_held, hold_open=_hold_open, check_stream=check_stream)

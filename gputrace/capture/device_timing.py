@@ -17,6 +17,7 @@ from gputrace.core.identity import identity_of
 from gputrace.core.observers import Observer
 from gputrace.core.span import RUNNING, SENT, WAITING, Span
 from gputrace.cuda import streams
+from gputrace.native.twins import bind, twin
 from gputrace.process import threads
 from gputrace.process.fork import reset_in_child
 
@@ -45,22 +46,57 @@ _untimed = 0
 class _DeviceObserver(Observer):
     """Times each exec that has a stream, and keeps its span open until the device has finished."""
 
-    def on_start(self, span: Span | None, stream: object, in_coroutine: bool) -> None:
-        if stream is False or (stream is None and "torch" not in _modules and "cupy" not in _modules) or span is None:
+    @twin
+    def on_start(self, span: Span | None, stream: object, in_coroutine: bool, /) -> None:
+        is_current = stream is None or type(stream) is streams.CurrentOn
+        if stream is False or span is None or (is_current and not _may_use_cuda()):
             return
         if is_wanted(span) and (timing := begin(stream, in_coroutine)) is not None:
             span.timings = (timing,)
 
-    def on_end(self, span: Span) -> None:
-        if not (timings := span.timings):
-            return
-        if span.stage != RUNNING:  # abandoned meanwhile, but its events must go back
-            stop_timing(span)
-            return
-        span.timings = ()
-        span.keep_open(_DEVICE)
-        done = functools.partial(_device_done, span)
+    @twin
+    def on_end(self, span: Span, /) -> None:
+        if span.timings:
+            _end_timings(span)
+
+
+def _may_use_cuda() -> bool:
+    """Whether a framework may have a current stream."""
+    try:
+        return "cupy" in _modules or ("torch" in _modules and bool(_modules["torch"].cuda.is_initialized()))
+    except Exception:  # half imported
+        return False
+
+
+def _end_timings(span: Span) -> None:
+    if span.stage != RUNNING:  # abandoned meanwhile, but its events must go back
+        stop_timing(span)
+        return
+    timings, span.timings = span.timings, ()
+    span.keep_open(_DEVICE)
+    done = functools.partial(_device_done, span)
+    if timings:
         end(timings[0], done) if len(timings) == 1 else _end_all(timings, done)
+    else:  # another thread has stopped its timing meanwhile
+        done(None)
+
+
+def _end_refused(span: Span, timing: Timing, event: int, code: int) -> None:
+    """Go on with an `end` whose second event the extension could not record."""
+    failure = None
+    try:
+        if _timer is not None:
+            _timer.refuse_end(timing, event, code)
+    except Exception as error:
+        failure = count_failure(error)
+    finally:
+        poller.withdraw(timing.interval)
+        drop(timing)
+        threads.guarded(_device_done, span, failure)
+
+
+def _device_failed(span: Span, error: Exception | None) -> None:
+    _device_done(span, None if error is None else count_failure(error))
 
 
 def is_wanted(span: Span) -> bool:
@@ -120,13 +156,7 @@ def begin(stream: object, in_coroutine: bool, basis: int = 0) -> Timing | None:
 def start(stream: object, has_start: bool, basis: int = 0) -> Timing | None:
     """As `begin`, but it raises what the driver reports. Without `has_start`, it only finds the stream."""
     if stream is None or type(stream) is streams.CurrentOn:
-        if "cupy" not in _modules:
-            try:
-                if not _modules["torch"].cuda.is_initialized():
-                    return None
-            except Exception:  # absent, or half imported
-                return None
-        if (timer := _timer or _find_driver(not has_start)) is None:
+        if not _may_use_cuda() or (timer := _timer or _find_driver(not has_start)) is None:
             return None
         located = streams.current(bool(timer.device_count) or timer.has_context(), stream)
         return None if located is None else timer.begin(located, False, has_start, basis)
@@ -267,6 +297,13 @@ def count_failure(error: Exception | str) -> DeviceError | None:
     return None
 
 
+def _count_raised(error: Exception) -> None:
+    try:
+        raise error
+    except Exception:  # in here, so that a fault of our own is logged with its traceback
+        count_failure(error)
+
+
 def fault(error: Exception) -> DeviceError:
     threads.warn(
         ("device fault", str(error)),
@@ -307,3 +344,7 @@ def _forget_parent() -> None:
 poller = Poller(_read_devices)
 observer = _DeviceObserver()
 observers.everywhere.append(observer)
+bind(device_observer=observer, poller=poller, device_globals=globals(), DEVICE=_DEVICE, modules=_modules)
+bind(CurrentOn=streams.CurrentOn, locate_stream=streams.locate, current_stream=streams.current, is_wanted=is_wanted)
+bind(begin_timing=begin, end_timings=_end_timings, end_refused=_end_refused, device_failed=_device_failed)
+bind(count_raised=_count_raised)

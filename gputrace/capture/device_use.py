@@ -3,7 +3,6 @@
 A pool runs all kinds of work. Timing a task that only waits would give it the stream time of other threads' work.
 """
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping
@@ -22,7 +21,6 @@ from gputrace.process.patching import patch
 from gputrace.process.threads import report_fault
 
 _MOST_NOTED = 8
-_UNWATCHED = contextlib.nullcontext()
 
 
 class _Watching(threading.local):
@@ -83,7 +81,10 @@ def traced_call(
     if span is None:
         return function(*args, **kwargs)
     try:
-        with _watch(span, function, args, kwargs) if span.automatic else _UNWATCHED:
+        if span.automatic and ("torch" in modules or "cupy" in modules) and device_timing.is_wanted(span):
+            with _watch(span, function, args, kwargs):
+                result = function(*args, **kwargs)
+        else:
             result = function(*args, **kwargs)
     except BaseException as error:
         leave(span, failure_in(error))
@@ -95,11 +96,7 @@ def traced_call(
     return result
 
 
-def _watch(
-    span: Span, function: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> contextlib.AbstractContextManager[None]:
-    if ("torch" not in modules and "cupy" not in modules) or not device_timing.is_wanted(span):
-        return _UNWATCHED
+def _watch(span: Span, function: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Watch:
     watching = Watch(span)
     try:
         _hook_frameworks()

@@ -23,7 +23,9 @@ _BOOKKEEPING = ("COPY_FREE_VARS", "KW_NAMES", "PRECALL", "PUSH_NULL", "RESUME", 
 
 def is_wait(function: Any) -> bool:
     """Whether it is a wait of the standard library's, or a lambda that only calls one."""
-    if type(function) is FunctionType and function.__name__ == "<lambda>":
+    if type(function) is FunctionType and function.__name__ not in _NAMES:
+        if function.__name__ != "<lambda>":
+            return False
         function = _callee_of(function)
     if not issubclass(type(function), FunctionType | MethodType | BuiltinFunctionType):
         return False

@@ -21,6 +21,7 @@ from gputrace.core.sites import Site, completed
 from gputrace.core.span import HOLD, QUEUED, RUNNING, SENT, WAITING, Span, first_open, get_innermost
 from gputrace.core.units import announce_work, on_first_unit
 from gputrace.core.worker import this_thread
+from gputrace.native.twins import twin
 from gputrace.process.threads import warn
 from gputrace.queue_waits import consumers
 
@@ -88,8 +89,8 @@ def begin_iteration(
 ) -> Span | None:
     """Enter an iteration of these tasks, which the caller must `leave`. It keeps both lists."""
     check_room()
-    others = [span for span in spans if not span.iterating]
-    if ended := {span for span in others if not _can_iterate(span)}:
+    others = _not_iterating(spans)
+    if others and (ended := {span for span in others if not _can_iterate(span)}):
         sizes = sizes and [size for span, size in zip(spans, sizes, strict=True) if span not in ended]
         spans, others = [span for span in spans if span not in ended], [s for s in others if s not in ended]
     if not spans:
@@ -100,7 +101,7 @@ def begin_iteration(
         span.runner, span.runner_id = ref(runner), id(runner)
     if span.host is None:
         _take_thread(span, holds_executor)
-    if first := [member for member in others if member.generation is None]:
+    if others and (first := [member for member in others if member.generation is None]):
         span.links = tuple([(*member.ids(), "member") for member in first[:_MOST_LINKS]])
     pending_iterations[span] = None
     span.enter(labels.stream, holds_executor, in_coroutine)
@@ -109,6 +110,11 @@ def begin_iteration(
     if on_first_unit and span.host is None:
         announce_work()
     return span
+
+
+@twin
+def _not_iterating(spans: list[Span], /) -> list[Span]:
+    return [span for span in spans if not span.iterating]
 
 
 def _asyncio_task() -> object:
@@ -182,14 +188,25 @@ def _plain_sizes(sizes: Any, count: int) -> list[Any] | None:
             sizes = sizes.tolist()
         if not hasattr(sizes, "shape"):
             given = list(sizes)
-            if not {int}.issuperset(map(type, given)):
-                given = list(map(values.size, given))
-            if len(given) == count and min(given, default=0) >= 0 and sum(given) < 1 << 63:
+            if not (are_counts := _are_counts(given)) and not {int}.issuperset(map(type, given)):
+                are_counts = _are_counts(given := list(map(values.size, given)))
+            if are_counts and len(given) == count:
                 return given
     except Exception:
         pass
     warn("sizes", "sizes must have a number on the host for each task, and none below 0; it is left out")
     return None
+
+
+@twin
+def _are_counts(sizes: list[Any], /) -> bool:
+    return {int}.issuperset(map(type, sizes)) and min(sizes, default=0) >= 0 and sum(sizes) < 1 << 63
+
+
+@twin
+def _spans_if_all_traced(tasks: list[Any], /) -> list[Any] | None:
+    spans = [task._span for task in tasks if type(task) is Task]
+    return spans if len(spans) == len(tasks) and all(spans) else None
 
 
 class _Iteration:
@@ -219,8 +236,7 @@ class _Iteration:
     def _members(self) -> tuple[list[Span], list[Any] | None]:
         tasks = self._tasks
         sizes = None if self._sizes is None else _plain_sizes(self._sizes, len(tasks))
-        spans: list[Any] = [task._span for task in tasks if type(task) is Task]
-        if len(spans) == len(tasks) and all(spans):
+        if (spans := _spans_if_all_traced(tasks)) is not None:
             return spans, sizes
         are_traced = [isinstance(task, Task) and task._span is not None for task in tasks]
         return spans_of(tasks, "iteration"), sizes and [s for s, is_in in zip(sizes, are_traced, strict=True) if is_in]

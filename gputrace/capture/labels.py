@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from gputrace.core.sites import Site, site_for
+from gputrace.native.twins import twin
 from gputrace.process.threads import warn
 
 Text: TypeAlias = str | int | Callable[..., object] | None
@@ -32,7 +33,8 @@ class Labels(NamedTuple):
 NO_LABELS = Labels()
 
 
-def site_of(labels: tuple[Any, ...], function: str | None = None, action: str | None = None) -> Site:
+@twin
+def site_of(labels: tuple[Any, ...], function: str | None = None, action: str | None = None, /) -> Site:
     """The site of labels that are all values. `action` is the default for its label."""
     return site_for(labels[0], action if labels[1] is None else labels[1], labels[2], function, labels[3], labels[4])
 

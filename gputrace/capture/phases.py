@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
@@ -30,6 +31,7 @@ Finder = Callable[[tuple[Any, ...], dict[str, Any]], object]
 Keyed = list[tuple[Hashable, Task]]
 
 _MOST_FAILED = 4096
+_NO_KEYWORDS: dict[str, Any] = {}
 
 
 class _Decorator(Protocol):
@@ -66,6 +68,22 @@ class _Then:
         self.leave, self.produced, self.span = leave, produced, span
 
 
+class _Put:
+    """The activity of an `enqueue`, whose exception fails its tasks. It has no `__init__`, which would cost more."""
+
+    __slots__ = ("phases", "started")
+
+    phases: Phases
+    started: Keyed
+
+    def leave(self, error: BaseException | None, result: object = None) -> None:
+        if error is not None:
+            for key, task in self.started:
+                task.__exit__(None, error, None)
+                if task._span and task._span.stage >= SENT:
+                    self.phases._forget(key, task)
+
+
 def _finder(function: Function, request: Request) -> Finder:
     """How to get the request from a call's arguments."""
     if callable(request):
@@ -93,6 +111,7 @@ class Phases:
 
     def __init__(self, labels: Labels, key: Callable[[Any], Hashable], hold: bool) -> None:
         self._evaluate, self._stream = Evaluator(labels._replace(stream=None)), Evaluator(Labels(stream=labels.stream))
+        self._labels, self._site = labels, None if self._evaluate.computed else site_of(labels)
         self._key, self._hold = key, hold
         self._tasks: OrderedDict[Hashable, Task] = OrderedDict()
         self._failed: deque[int] = deque(maxlen=_MOST_FAILED)
@@ -108,8 +127,8 @@ class Phases:
         except Exception as error:
             warn(("request", id(self)), f"the function for request raised {type(error).__name__}; the call is untraced")
             return [], False
-        requests = []
-        for request in found if isinstance(found, list) else [found]:
+        requests, several = [], isinstance(found, list)
+        for request in found if several else (found,):  # type: ignore[attr-defined]
             try:
                 if request is not None:
                     hash(key := self._key(request))
@@ -117,22 +136,24 @@ class Phases:
             except Exception as error:
                 message = f"key raised {type(error).__name__} for a {type(request).__name__}, which is left untraced"
                 warn(("key", id(self)), message)
-        return requests, isinstance(found, list)
+        return requests, several
 
     def _start(self, key: Hashable, request: object, enqueued_ns: int | None) -> Task:
-        task = queued(start(site_of(labels := self._evaluate((request,), {})), labels), enqueued_ns)
-        if (older := self._tasks.pop(key, None)) is not None:
+        labels = self._labels if self._site else self._evaluate((request,), {})
+        task, tasks = queued(start(self._site or site_of(labels), labels), enqueued_ns), self._tasks
+        if key in tasks and (older := tasks.pop(key, None)) is not None:
             older.__del__()  # nothing can reach it any more
-        self._tasks[key] = task
-        if len(self._tasks) > buffer.limit:
+        tasks[key] = task
+        if len(tasks) > buffer.limit:
             with contextlib.suppress(KeyError):
-                self._tasks.popitem(last=False)
+                tasks.popitem(last=False)
         return task
 
     def _waiting(self, key: Hashable, request: object) -> Task:
         """The task that is open under this key, or else a new one."""
         task = self._tasks.get(key)
-        return task if task and task._span and task._span.stage < SENT else self._start(key, request, None)
+        is_open = task is not None and task._span is not None and task._span.stage < SENT
+        return task if is_open else self._start(key, request, None)  # type: ignore[return-value]
 
     def _forget(self, key: Hashable, task: Task) -> None:
         if self._tasks.get(key) is task:
@@ -141,18 +162,14 @@ class Phases:
     def _prepare_enqueue(self, function: Function, request: Request = None) -> Begin:
         find = _finder(function, request)
 
-        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], *_: bool) -> Activity:
-            now = monotonic_ns()
-            started = [(key, self._start(key, item, now)) for key, item in self._requests(find, args, kwargs)[0]]
-            return _Then(lambda error, result=None: self._put(started, error))
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds: bool, in_coroutine: bool) -> Activity:
+            now, put = monotonic_ns(), _Put()
+            put.phases, put.started = self, []
+            for key, item in self._requests(find, args, kwargs)[0]:
+                put.started.append((key, self._start(key, item, now)))
+            return put
 
         return begin
-
-    def _put(self, started: Keyed, error: BaseException | None) -> None:
-        for key, task in started if error is not None else ():
-            task.__exit__(None, error, None)
-            if task._span and task._span.stage >= SENT:
-                self._forget(key, task)
 
     def _prepare_dequeue(self, function: Function, request: Request = None) -> Begin:
         def take(find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -161,46 +178,57 @@ class Phases:
 
         if isinstance(request, str):
             find = _finder(function, request)
-            return lambda args, kwargs, *_: take(find, args, kwargs)
+            return lambda args, kwargs, holds, in_coroutine: take(find, args, kwargs)
 
-        def taken(result: object) -> None:
+        in_result: Finder = (lambda args, _: request(args[0])) if request else (lambda args, _: args[0])
+
+        def taken(error: BaseException | None, result: object = None) -> None:
             if result is not None:
-                take(lambda *_: request(result) if request else result, (), {})
+                take(in_result, (result,), _NO_KEYWORDS)
 
-        activity = _Then(lambda error, result=None: taken(result), taken)
-        return lambda *_: activity
+        activity = _Then(taken, functools.partial(taken, None))
+        return lambda args, kwargs, holds, in_coroutine: activity
 
     def _prepare_exec(self, function: Function, request: Request = None, stream: object = None) -> Begin:
         find, name, full_name = _finder(function, request), name_of(function), full_name_of(function)
-        own_stream = Evaluator(Labels(stream=stream), function)
+        streams = self._stream if stream is None else Evaluator(Labels(stream=stream), function)
+        fixed_stream = None if streams.computed else streams((), {})[-1]
+        fixed_site = self._site and completed(self._site, action=name, function=full_name)
 
         def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds: bool, in_coroutine: bool) -> Activity | None:
             requests, several = self._requests(find, args, kwargs)
             if not requests:
                 return None
-            if (consumer := consumers.with_items()) is not None:  # the program accounts for these items itself
-                consumer.drop()
-            tasks = {key: self._waiting(key, item) for key, item in requests}
-            spans = [task._span for task in tasks.values() if task._span]
-            for span in spans:
-                span.site = completed(span.site, action=name, function=full_name)
-            if not self._hold:
-                for key, task in tasks.items():
-                    self._forget(key, task)
-            chosen = (self._stream((requests[0][1],), {}) if stream is None else own_stream(args, kwargs))[-1]
+            if consumers.is_tracking and (consumer := consumers.with_items()) is not None:
+                consumer.drop()  # the program accounts for these items itself
+            tasks: dict[Hashable, Task] = {}
+            for key, item in requests:
+                if key not in tasks:
+                    task = tasks[key] = self._waiting(key, item)
+                    if (span := task._span) is not None:
+                        is_fixed = fixed_site and span.site is self._site
+                        span.site = fixed_site if is_fixed else completed(span.site, None, name, None, full_name)  # type: ignore[assignment]
+                    if not self._hold:
+                        self._forget(key, task)
+            chosen = fixed_stream
+            if streams.computed:
+                chosen = (streams((requests[0][1],), {}) if stream is None else streams(args, kwargs))[-1]
             if several:
+                spans = [each._span for each in tasks.values() if each._span]
                 begun = begin_batch(spans, Labels(stream=chosen), full_name, self._hold, holds, in_coroutine)
             else:
-                begun = begin_exec(tasks[requests[0][0]], chosen, self._hold, holds, in_coroutine)
+                begun = begin_exec(task, chosen, self._hold, holds, in_coroutine)
             if begun is not None and begun.timings:
                 check_stream(begun, args, kwargs, chosen)
             if begun is None or not self._hold:
                 return begun
-            return _Then(lambda error, result=None: self._leave_held(begun, tasks, error), span=begun)
+            return _Then(functools.partial(self._leave_held, begun, tasks), span=begun)
 
         return begin
 
-    def _leave_held(self, span: Span, tasks: dict[Hashable, Task], error: BaseException | None) -> None:
+    def _leave_held(
+        self, span: Span, tasks: dict[Hashable, Task], error: BaseException | None, result: object = None
+    ) -> None:
         """A request that failed may or may not get a reply. Only its key's hash waits for one."""
         span.leave(error)
         for key, task in tasks.items():

@@ -13,6 +13,7 @@ from gputrace.process.threads import warn
 CPU = -1
 
 _MOST_MODULES = 128
+_ALWAYS_CHECKED, _CHECKED_EVERY = 100, 61  # a prime, so that calls which take turns at the devices are all seen
 
 
 def device_of(value: Any) -> int | None:
@@ -75,7 +76,16 @@ def stream_of_module(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, An
 
 
 def check_stream(span: Span, args: tuple[Any, ...], kwargs: Mapping[str, Any], stream: object) -> None:
-    """Warn if a timed call's arrays are on another device than the stream that it is timed on."""
+    """Warn if a timed call's arrays are on another device than the stream that it is timed on.
+
+    That costs as much as the rest of the task, so after a function's first calls only some are looked at.
+    """
+    site = span.site
+    if site.checks_to_skip > 0:
+        site.checks_to_skip -= 1
+        return
+    site.checks += 1
+    site.checks_to_skip = 0 if site.checks < _ALWAYS_CHECKED else _CHECKED_EVERY - 1
     try:
         if not device_timing.has_several_devices() or (ordinal := device_of_arguments(args, kwargs)) is None:
             return

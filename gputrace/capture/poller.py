@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from time import monotonic
 from typing import Any
 
+from gputrace.native.twins import bind, twin
 from gputrace.process import threads
 from gputrace.process.service import Service
 
@@ -12,7 +13,7 @@ from gputrace.process.service import Service
 _PROMPT_S, _FREQUENT_S, _LAZY_S = 0.0004, 0.002, 0.025
 _WORTH_WAKING_FOR = 48
 _LINGER_S = 0.1  # between the tasks of a steady load, ticking on is cheaper than being woken for each
-_SLICE_S = 0.0006
+_SLICE_S, _STEP = 0.0006, 16
 _STARVED_S, _HANDOVER_S = 0.015, 0.00002
 _FALLING_BEHIND = 512
 _MOST_CONDITIONS = 8192
@@ -24,6 +25,8 @@ Source = Callable[[], tuple[Finished, bool, bool]]
 
 class Poller(Service):
     """Polls a source, and any conditions that it is given. Its thread starts when it is first needed."""
+
+    __slots__ = ("_callbacks", "_conditions", "_delivering", "_due", "_is_asleep", "_prompt", "_wake_at")
 
     def __init__(self, source: Source) -> None:
         super().__init__()
@@ -145,11 +148,16 @@ class Poller(Service):
 
     def _deliver_all(self, finished: Finished) -> None:
         slice_end = monotonic() + _SLICE_S
-        for ticket, value in finished:
+        for at in range(0, len(finished), _STEP):
             if monotonic() > slice_end and len(self._callbacks) < _FALLING_BEHIND:
                 self._due = monotonic()
                 threads.pause()
                 slice_end = monotonic() + _SLICE_S
+            self._deliver_each(list(finished[at : at + _STEP]))
+
+    @twin
+    def _deliver_each(self, finished: list[tuple[Hashable, Any]], /) -> None:
+        for ticket, value in finished:
             self._delivering = ticket, threads.get_ident()
             self._deliver(ticket, value)
             self._delivering = None
@@ -162,3 +170,13 @@ class Poller(Service):
         except (Exception, SystemExit):  # a future's callback may call sys.exit, which would end this thread
             threads.report_fault()
         return True
+
+
+def _report_raised(error: BaseException) -> None:
+    try:
+        raise error
+    except BaseException:
+        threads.report_fault()
+
+
+bind(Poller=Poller, STARVED_S=_STARVED_S, report_raised=_report_raised)

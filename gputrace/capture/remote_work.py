@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gputrace.capture.batches import begin_batch
 from gputrace.capture.calls import start_waited
 from gputrace.capture.labels import Labels
+from gputrace.core.sites import site_for
 from gputrace.core.span import Span
 from gputrace.queue_waits import consumers
 from gputrace.queue_waits.consumers import Arrival
@@ -15,7 +16,8 @@ Names = tuple[str | None, str, str | None]  # the model, action and function
 def start_arrived(names: Names, arrival: Arrival, action_id: str | None) -> Span:
     """Start the task of one request, which is still in its queue."""
     model, action, function = names
-    return start_waited(Labels(model, action, pool=arrival.pool, action_id=action_id), function, arrival)
+    site = site_for(model, action, None, function, None, arrival.pool)
+    return start_waited(site, Labels(action_id=action_id), arrival)
 
 
 def begin_arrived(spans: Sequence[Span], is_batch: bool = False, in_coroutine: bool = False) -> Span | None:

@@ -165,4 +165,4 @@ def spans_of(tasks: Iterable[object], parameter: str) -> list[Span]:
     return [task._span for task in given if isinstance(task, Task) and task._span is not None]
 
 
-bind(Task=Task, NO_LABELS=NO_LABELS, adopt_foreign=_adopt_foreign, adopt_outer=_adopt_outer, add_details=add_details)
+bind(NO_LABELS=NO_LABELS, adopt_foreign=_adopt_foreign, adopt_outer=_adopt_outer, add_details=add_details)

@@ -10,21 +10,23 @@ from gputrace.capture.batches import begin_batch
 from gputrace.capture.calls import start_waited
 from gputrace.capture.device_use import traced_call
 from gputrace.capture.idle_waits import is_wait
-from gputrace.capture.labels import Labels
+from gputrace.capture.labels import NO_LABELS, Labels, site_of
 from gputrace.capture.model_calls import is_hooked
 from gputrace.capture.start import queued
 from gputrace.capture.task import Task, begin_exec
 from gputrace.capture.trace import labels_of_wrapper
 from gputrace.capture.wrapping import full_name_of, is_traced, name_of
 from gputrace.core.identity import identity_of, portable, surrounding_parent
-from gputrace.core.sites import site_for
-from gputrace.core.span import QUEUED, Span, innermost, inside_explicit_task
+from gputrace.core.sites import Site, site_for
+from gputrace.core.span import QUEUED, Span, get_innermost, innermost, inside_explicit_task
 from gputrace.core.units import Unit
 from gputrace.process.threads import report_fault
 from gputrace.queue_waits import consumers
 from gputrace.queue_waits.backlog import pool_calls
 from gputrace.queue_waits.consumers import Arrival
 from gputrace.schema.tracecontext import Identity
+
+_new_tuple = tuple.__new__  # half the cost of calling a named tuple's class
 
 
 class Origin(NamedTuple):
@@ -57,7 +59,7 @@ class Submission:
         self.function, self.args, self.kwargs = function, args, kwargs
         self._origin = origin
         self._offer: list[Arrival] | None = None  # the waits, for a function that is a task already
-        self._labels = Labels()
+        self._labels = NO_LABELS
         self._parent: Identity | None = None  # for a call that is not recorded
         self._unit: Unit | None = None  # and the unit that it is part of
         self._tasks: list[Task] = []
@@ -73,10 +75,11 @@ class Submission:
         now, is_task = monotonic_ns(), is_task_already(inner)
         if not is_task and is_wait(inner):  # no task, but its thread must forget what it takes from a queue
             return not crosses_processes
-        origin, self._origin = self._origin or Origin(now, None, inside_explicit_task()), None
-        if (is_task and is_chunk) or (not is_task and origin.is_inside_task):
-            if type(origin.parent) is Identity:
-                self._parent = origin.parent
+        enqueued_ns, parent, is_inside_task = self._origin or (now, None, inside_explicit_task())
+        self._origin = None
+        if (is_task and is_chunk) or (not is_task and is_inside_task):
+            if type(parent) is Identity:
+                self._parent = parent
             elif (scope := innermost.get()) is not None and scope.mutes:
                 return False
             elif scope is not None and (scope.kind != "request" or scope.ended_ns is None):
@@ -86,25 +89,25 @@ class Submission:
                 elif scope.within is not None:
                     scope.within.is_elsewhere = True
             return self._parent is not None
-        labels = Labels(action=name_of(inner), pool=pool)
-        claimed = consumers.claim(labels[:2], None, bound + self.args, self.kwargs)
-        waits = claimed or [Arrival(origin.enqueued_ns, None, origin.parent, None, False)]
-        if waits[0].queue is not None and is_elastic:
-            labels = labels._replace(pool=None, executor=waits[0].queue)
-        waits = [
-            Arrival(wait.enqueued_ns or now, None, wait.parent, labels.pool, wait.inferred, executor=labels.executor)
-            for wait in waits
-        ]
+        action, executor = name_of(inner), None
+        place: str | None = pool
+        if claimed := consumers.claim((None, action), None, bound + self.args, self.kwargs):
+            if claimed[0].queue is not None and is_elastic:
+                executor, place = claimed[0].queue, None
+            waits = [Arrival(w.enqueued_ns or now, None, w.parent, place, w.inferred, None, executor) for w in claimed]
+        else:
+            waits = [_new_tuple(Arrival, (enqueued_ns or now, None, parent, pool, False, None, None))]
         if is_task:
-            self._labels, around = _own_labels(inner, labels), surrounding_parent()
+            self._labels = _own_labels(inner, Labels(None, action, None, executor, place))
+            around = surrounding_parent()
             parents = [wait.parent or around for wait in waits]
             if crosses_processes:
-                parents = [parent and portable(parent, self._labels.model) for parent in parents]
-            self._offer = [wait._replace(parent=parent) for wait, parent in zip(waits, parents, strict=True)]
+                parents = [each and portable(each, self._labels.model) for each in parents]
+            self._offer = [wait._replace(parent=each) for wait, each in zip(waits, parents, strict=True)]
             if not crosses_processes:
                 pool_calls[id(self._offer)] = self._labels[:2], self._offer
         else:
-            self._tasks = _queued(labels, full_name_of(inner), waits)
+            self._tasks = _queued(site_for(None, action, None, full_name_of(inner), executor, place), waits)
         return True
 
     def refuse(self, error: BaseException) -> None:
@@ -118,37 +121,39 @@ class Submission:
         return functools.partial(_end_unrun, list(self._tasks), self._labels, self._offer)
 
     def __call__(self) -> Any:
-        span, before = None, innermost.get()
+        span, before = None, get_innermost()
         try:
-            span = self._begin()
+            span = self._begin(before)
         except Exception:
             report_fault()
         try:
             return traced_call(span, self.function, self.args, self.kwargs)
         finally:
             consumers.of_thread.consumer.drop()
-            innermost.set(before)
+            if get_innermost() is not before:
+                innermost.set(before)
 
-    def _begin(self) -> Span | None:
+    def _begin(self, before: Span | None) -> Span | None:
         # `to_thread` brings along the context of its caller, whose exec this thread is not inside.
         scope = self._parent and Span.scope_of(site_for(*[None] * 6), self._parent)
         if scope is not None and self._unit is not None:
             scope.within = self._unit
-        innermost.set(scope)
+        if scope is not before:
+            innermost.set(scope)
         consumers.of_thread.consumer.offer = self._offer
         pool_calls.pop(id(self._offer), None)
-        spans = [task._span for task in self._tasks if task._span is not None]
-        if len(spans) > 1:
+        tasks = self._tasks
+        if len(tasks) > 1 and len(spans := [task._span for task in tasks if task._span is not None]) > 1:
             span = begin_batch(spans, Labels(stream=False), spans[0].site.function, False, True, False)
         else:
-            span = begin_exec(self._tasks[0], False, False, True, False) if spans else None
+            span = begin_exec(tasks[0], False, False, True, False) if tasks else None
         if span is not None:
             span.automatic = True
         return span
 
 
-def _queued(labels: Labels, function: str | None, waits: list[Arrival]) -> list[Task]:
-    return [queued(start_waited(labels, function, wait), wait.enqueued_ns) for wait in waits]
+def _queued(site: Site, waits: list[Arrival]) -> list[Task]:
+    return [queued(start_waited(site, NO_LABELS, wait), wait.enqueued_ns) for wait in waits]
 
 
 def _own_labels(function: Any, fallback: Labels) -> Labels:
@@ -167,7 +172,7 @@ def _end_unrun(
 ) -> None:
     """End the tasks that the pool never ran, or whose process died."""
     pool_calls.pop(id(offer), None)
-    for task in _queued(labels, None, offer) if offer and is_lost else tasks:
+    for task in _queued(site_of(labels), offer) if offer and is_lost else tasks:
         if (span := task._span) is not None and (span.take_back() if is_lost and error else span.stage == QUEUED):
             task.cancel() if error is None else task.fail(error)
     tasks.clear()

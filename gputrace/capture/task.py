@@ -14,6 +14,7 @@ from gputrace.core import identity, observers, values
 from gputrace.core.generations import CHUNK, add_tokens
 from gputrace.core.identity import otel
 from gputrace.core.span import ENDED, HOLD, QUEUED, RUNNING, SCOPES, SENT, Span, first_open, get_innermost
+from gputrace.native.twins import bind, twin
 from gputrace.process.threads import warn
 
 _MOST_MARKS = 128
@@ -54,10 +55,7 @@ class Task:
     def exec(self, *, stream: object = None, hold: bool = False) -> AbstractContextManager[Task, None]:
         """The block that submits the work. With `hold`, the task stays open until its `async_complete` block ends."""
         if self._span is not None:
-            block = _Exec()
-            block.task, block.stream = self, stream
-            block.hold, block.entered = hold, None
-            return block
+            return _exec_block(self, stream, hold)
         if not compiling() and observers.of_thread:
             observers.tell_thread(None, stream)
         return self
@@ -92,14 +90,24 @@ class Task:
 
     def token(self, count: int = 1) -> None:
         """Note that output was produced now. On a batch's or an iteration's own task, each member gets it."""
-        if ("torch._dynamo" in modules and compiling()) or (span := self._span) is None:
-            return
-        if span.iterating and count is _ONE:  # an engine calls this for every token, so it is spelled out
+        # An engine calls this for every token, so `compiling` is spelled out.
+        if "torch._dynamo" not in modules or not modules["torch"].compiler.is_dynamo_compiling():
+            self._note_tokens(count)
+
+    @twin
+    def _note_tokens(self, count: int, /) -> None:
+        if (span := self._span) is not None and span.iterating and count is _ONE:
             times = (generation := span.generation).times  # type: ignore[union-attr]
             times.append(monotonic_ns())
             if len(times) > CHUNK:
                 generation.cut(span)  # type: ignore[union-attr]
-        elif span.result == "ok" and self._open("token") is not None and (tokens := values.size(count, "count")):
+        else:
+            self._add_tokens(count)
+
+    def _add_tokens(self, count: int) -> None:
+        if (span := self._span) is None or span.result != "ok":
+            return
+        if self._open("token") is not None and (tokens := values.size(count, "count")):
             for member in span.members or (span,):
                 if member.kind == "task" and member.stage < SENT:
                     add_tokens(member, tokens)
@@ -156,18 +164,22 @@ class Task:
         site = self._span and self._span.site
         return f"<Task model={site.model!r} action={site.action!r}>" if site else "<Task that records nothing>"
 
+    @twin
     def __del__(self) -> None:
-        span = self._span
-        if span is None or span.stage >= SENT:
+        if (span := self._span) is not None and span.stage < SENT:
+            try:  # noqa: SIM105, as `suppress` needs stack too
+                self._give_up()
+            except RecursionError:  # which Python would print
+                pass
+
+    def _give_up(self) -> None:
+        if (span := self._span) is None:
             return
-        try:
-            if span.stage == QUEUED and not span.waits:
-                span.abandon()
-            elif span.waits and HOLD in span.waits:
-                span.note_result("abandoned", None)
-                span.release(HOLD, monotonic_ns())
-        except RecursionError:  # which Python would print
-            pass
+        if span.stage == QUEUED and not span.waits:
+            span.abandon()
+        elif span.waits and HOLD in span.waits:
+            span.note_result("abandoned", None)
+            span.release(HOLD, monotonic_ns())
 
 
 class CompiledTask(Task):
@@ -186,7 +198,8 @@ def _unpickle(sent: tuple[Any, ...]) -> Task:
     return Task(pickling.receive(sent))
 
 
-def handle_of(span: Span) -> Task:
+@twin
+def handle_of(span: Span, /) -> Task:
     """The one handle of a span whose exec is open."""
     task: Task | None = span.handle
     if task is None:
@@ -204,7 +217,8 @@ def current_task() -> Task:
     return NO_TASK if scope is None else handle_of(scope)
 
 
-def begin_exec(task: Task, stream: object, hold: bool, holds_executor: bool, in_coroutine: bool) -> Span | None:
+@twin
+def begin_exec(task: Task, stream: object, hold: bool, holds_executor: bool, in_coroutine: bool, /) -> Span | None:
     """Enter the exec of a task that was enqueued. The caller must `leave` the span that it gets."""
     span = task._span
     if span is None or not span.start_exec():
@@ -246,6 +260,14 @@ class _Exec:
                 leave(span, None)
 
 
+@twin
+def _exec_block(task: Task, stream: object, hold: bool, /) -> _Exec:
+    block = _Exec()
+    block.task, block.stream = task, stream
+    block.hold, block.entered = hold, None
+    return block
+
+
 def end_hold(task: Task, error: BaseException | None) -> None:
     """End a held task, as the program has finished waiting for its result."""
     span = task._span
@@ -271,3 +293,6 @@ class _AsyncComplete:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         end_hold(self._task, error)
+
+
+bind(Task=Task, leave_activity=leave)

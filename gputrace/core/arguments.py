@@ -1,12 +1,13 @@
 """What a call's arguments say about its work. Only types and shapes are read, never data."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 LARGEST_BATCH = 4096
 
 _MOST_SEARCHED = 8
+_DICT_WRAPPERS = ("BatchEncoding", "BatchFeature")  # Hugging Face's
 _LIBRARIES = ("torch", "numpy", "cupy", "jaxlib")
 
 _is_array: dict[type, bool] = {}
@@ -29,15 +30,16 @@ def subject_of(args: tuple[Any, ...], kwargs: Mapping[str, Any], *, lists: bool)
         if is_array(kind) or (lists and kind is list):
             return value
     for value in given:
-        for part in values_of(value):
-            if is_array(type(part)):
-                return part
+        if type(value) is dict or type(value).__name__ in _DICT_WRAPPERS:
+            for part in values_of(value):
+                if is_array(type(part)):
+                    return part
     return None
 
 
 def values_of(value: Any) -> list[object]:
     """The first few values of a dict."""
-    if type(value).__name__ in ("BatchEncoding", "BatchFeature"):  # Hugging Face's wrappers of one
+    if type(value).__name__ in _DICT_WRAPPERS:
         value = value.data
     return list(islice(value.values(), _MOST_SEARCHED)) if type(value) is dict else []
 
@@ -57,9 +59,11 @@ def rows_of(subject: Any) -> int | None:
     return rows if type(rows) is int else None
 
 
-def given_to(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Any]:
+def given_to(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
     """Each argument, and each element of one that is a list or a tuple."""
-    for value in (*args, *kwargs.values()):
-        yield value
+    given = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        given.append(value)
         if type(value) is list or type(value) is tuple:
-            yield from value[:LARGEST_BATCH]
+            given += value[:LARGEST_BATCH]
+    return given

@@ -8,6 +8,7 @@ from time import monotonic_ns
 from typing import Any
 
 from gputrace.core.worker import Worker
+from gputrace.native.twins import bind
 from gputrace.schema.token_gaps import GapHistogram, LongGap
 
 CHUNK = 128  # token times that go to the writer together
@@ -107,3 +108,6 @@ def forget_all() -> None:
     pending_iterations.clear()
     latest_iterations.clear()
     with_chunks.clear()
+
+
+bind(Generation=Generation, CHUNK=CHUNK)

@@ -52,7 +52,7 @@ class _Otel:
 
 
 otel = _Otel()
-bind(otel=otel, root_identity=Identity(0, 0, False, 0, ""), RANDOM_BITS=RANDOM_BITS)
+bind(Otel=_Otel, otel=otel, root_identity=Identity(0, 0, False, 0, ""), RANDOM_BITS=RANDOM_BITS)
 
 
 def identity_of(span: Span, first_model: str | None = None) -> Identity:

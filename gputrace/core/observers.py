@@ -9,10 +9,10 @@ from gputrace.native.twins import bind
 class Observer:
     """Something that follows execs. It runs on the program's threads, so it must be quick and must not raise."""
 
-    def on_start(self, span: Any, stream: object, in_coroutine: bool) -> None:
+    def on_start(self, span: Any, stream: object, in_coroutine: bool, /) -> None:
         """An exec has begun on `stream`: None is the current one, and False none. With tracing off, `span` is None."""
 
-    def on_end(self, span: Any) -> None:
+    def on_end(self, span: Any, /) -> None:
         """The exec has returned. To keep the span open for its work, call its `keep_open`, and later `release`."""
 
     def on_awaited(self, awaited: object) -> None:

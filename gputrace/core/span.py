@@ -398,6 +398,8 @@ class Span(SpanFields):
             self.attributes = {}
         try:
             values.add_attributes(self.attributes, attributes)
+        except RecursionError:
+            pass
         except Exception:
             warn("mapping", f"attributes must be a mapping, not a {type(attributes).__name__}; they are left out")
 
@@ -463,6 +465,7 @@ def first_open(scope: Span | None) -> Span | None:
     return scope
 
 
+@twin
 def inside_explicit_task() -> bool:
     """Whether the caller is inside any exec but a pool's or Dask's. There the automatic hooks record nothing."""
     scope = get_innermost()
@@ -485,5 +488,5 @@ def _abandon_oldest() -> None:
 
 
 bind(Span=Span, HOLD=HOLD, running=running, idle=idle, abandon_oldest=_abandon_oldest, pin_context=pin_context)
-bind(get_innermost=innermost.get, set_innermost=innermost.set, reset_innermost=innermost.reset)
+bind(SCOPES=SCOPES, get_innermost=innermost.get, set_innermost=innermost.set, reset_innermost=innermost.reset)
 renew_ids()

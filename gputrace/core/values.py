@@ -10,6 +10,7 @@ from itertools import islice
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
+from gputrace.core.recursion import check_room
 from gputrace.process.threads import warn
 from gputrace.schema.attributes import BY_KEY
 from gputrace.schema.record import AttributeValue, Scalar
@@ -20,6 +21,7 @@ LONGEST_LABEL = 256
 _MOST_ITEMS = 128
 _MOST_NESTED_ITEMS = 512
 _DEEPEST = 4
+_FRAMES_TO_CONVERT = 20
 _INT64 = 1 << 63
 _ARRAY_SIGNS = ("__cuda_array_interface__", "__dlpack__", "__array__", "shape")
 _MOST_FRAMES = 40
@@ -71,6 +73,9 @@ def add_attributes(into: dict[str, AttributeValue], given: Mapping[Any, Any]) ->
             try:
                 value = None if value is None else convert(value)
             except Exception as error:
+                check_room(
+                    _FRAMES_TO_CONVERT
+                )  # or it is the caller that is at the limit, and the value is not at fault
                 warn(("value", key), f"attribute {key} is left out: showing it raised {type(error).__name__}")
                 value = None
             if value is None:

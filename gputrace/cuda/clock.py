@@ -11,6 +11,7 @@ from time import monotonic_ns
 from gputrace.cuda.driver import NOT_READY, Driver, DriverError
 from gputrace.cuda.event_calls import EventCalls
 from gputrace.cuda.events import EventPool
+from gputrace.native.twins import bind
 
 _DRIFT = 10_000  # the clocks are trusted to one part in this, so a bound counts for less as it ages
 _RENEW_NS = 250_000_000
@@ -22,6 +23,11 @@ _FIXED_FOR_NS = 5_000_000_000
 
 class Clock:
     """The relation of one context's clock to the host's. One thread at a time uses it."""
+
+    __slots__ = (
+        *("_driver", "_calls", "_pool", "_context", "anchor", "anchor_position", "_known_position", "_known_ns"),
+        *("_fixed_until_ns", "_stream", "_probe", "_probe_recorded_ns", "_due_ns"),
+    )
 
     def __init__(self, driver: Driver, calls: EventCalls, pool: EventPool, context: int, context_id: int) -> None:
         self._driver, self._calls, self._pool, self._context = driver, calls, pool, (context, context_id)
@@ -40,7 +46,10 @@ class Clock:
         return monotonic_ns() < self._fixed_until_ns
 
     def host_time_ns(self, position: int, earliest_ns: int, latest_ns: int) -> int:
-        """When an event ran, given the bounds that are known for it. They also improve the clock."""
+        """When an event ran, given the bounds that are known for it. They also improve the clock.
+
+        native/timeline.c has a copy.
+        """
         distance = position - self._known_position
         time_ns = expected_ns = self._known_ns + distance
         is_close = latest_ns - earliest_ns < _CLOSE_NS
@@ -106,3 +115,6 @@ class Clock:
         self.anchor, self._probe = self._probe, 0 if self.anchor == self._pool.withheld else self.anchor
         self.anchor_position += elapsed_ns
         self.host_time_ns(self.anchor_position, recorded_ns, seen_ns)
+
+
+bind(Clock=Clock, DRIFT=_DRIFT, CLOSE_NS=_CLOSE_NS, FIXED_FOR_NS=_FIXED_FOR_NS)

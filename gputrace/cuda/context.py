@@ -9,6 +9,7 @@ from gputrace.cuda.event_calls import EventCalls
 from gputrace.cuda.events import EventPool
 from gputrace.cuda.streams import LEGACY_STREAM, PER_THREAD_STREAM
 from gputrace.cuda.timeline import SUSPECTED, Timeline
+from gputrace.native.twins import bind
 
 _MOST_KEPT = 1024
 
@@ -17,6 +18,11 @@ devices_in_use: dict[str, str] = {}  # the name of each UUID on which an exec ha
 
 class Context:
     """A context of the program's. A green context has none of its own, and uses that of its device's primary one."""
+
+    __slots__ = (
+        *("handle", "id", "ordinal", "_names", "has_blocking_stream", "pool_has_blocking_stream"),
+        *("error", "pool", "clock"),
+    )
 
     def __init__(self, driver: Driver, calls: EventCalls, handle: int, unique_id: int) -> None:
         self.handle, self.id = handle, unique_id
@@ -59,6 +65,8 @@ class StreamRoute:
 
 class Routes:
     """Finds routes. That takes many driver calls, so the answers are kept."""
+
+    __slots__ = ("_calls", "_contexts", "_driver", "_sweep_at", "_timelines", "known", "likeliest")
 
     def __init__(self, driver: Driver, calls: EventCalls) -> None:
         self._driver, self._calls = driver, calls
@@ -119,3 +127,6 @@ class Routes:
             if self._contexts.get(handle) is known:
                 self._contexts[handle] = context
         return self._contexts.setdefault(handle, context)
+
+
+bind(Context=Context, Routes=Routes, StreamRoute=StreamRoute)

@@ -20,6 +20,8 @@ _LONGEST_CREATION_NS = 3_000_000  # beside a busy thread, each event can cost a 
 Request = tuple[int, int, list[list[int]]]
 # The code that ended the reading of a stream, the host time then, and the device time of each pair that was read.
 Reading = tuple[int, int, list[int]]
+# What `record` returns.
+Answer = tuple[int, int, int, tuple[int, bool] | None]
 
 
 class EventCalls:
@@ -28,7 +30,7 @@ class EventCalls:
 
     def record(
         self, context: int, context_id: int, event: int, stream: int, stream_id: int | None, required_id: int | None, /
-    ) -> tuple[int, int, int, tuple[int, bool] | None]:
+    ) -> Answer:
         """Record `event`, unless it is 0, on a stream of `context` that is not being captured.
 
         With `required_id`, that must be the id of the thread's context. With `stream_id`, any other stream is checked

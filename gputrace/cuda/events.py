@@ -2,6 +2,7 @@
 
 from gputrace.cuda.driver import Driver
 from gputrace.cuda.event_calls import EventCalls
+from gputrace.native.twins import bind
 
 MOST_EVENTS = 32_768
 _SMALLEST_STEP, _LARGEST_STEP = 256, 512
@@ -12,6 +13,8 @@ class EventPool:
 
     No event is ever destroyed: that is unsafe after a fork or a reset, and the driver frees them with the context.
     """
+
+    __slots__ = ("_calls", "_context", "_created", "_driver", "_free", "withheld")
 
     def __init__(self, driver: Driver, calls: EventCalls, context: int, context_id: int) -> None:
         self._driver, self._calls, self._context = driver, calls, (context, context_id)
@@ -41,3 +44,6 @@ class EventPool:
         self._free += events
         if not events:
             self._driver.check(code)
+
+
+bind(EventPool=EventPool)

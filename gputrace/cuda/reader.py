@@ -4,6 +4,7 @@ from gputrace.cuda.context import Context
 from gputrace.cuda.driver import NOT_READY, Driver, DriverError
 from gputrace.cuda.event_calls import EventCalls, Reading
 from gputrace.cuda.timeline import Interval, Timeline
+from gputrace.native.twins import bind
 
 PATIENCE_NS = 2_000_000_000  # how long a read is tried again, after an error that leaves its context usable
 
@@ -13,6 +14,8 @@ Finished = list[tuple[Interval, object]]
 
 class Reader:
     """Reads the timelines in `busy`. Any thread may add one, and one thread at a time reads."""
+
+    __slots__ = ("_calls", "_driver", "busy")
 
     def __init__(self, driver: Driver, calls: EventCalls) -> None:
         self._driver, self._calls = driver, calls
@@ -73,3 +76,6 @@ def _adopt_anchor(context: Context, asked: list[list[int]], readings: list[Readi
             context.clock.adopt(pairs[0])
             return True
     return False
+
+
+bind(Reader=Reader)

@@ -1,12 +1,14 @@
 """The events on one stream, in the order of their records, and the times that they give."""
 
 from collections import deque
+from itertools import repeat
 from typing import NamedTuple
 
 from gputrace.cuda.clock import Clock
 from gputrace.cuda.driver import NOT_READY
 from gputrace.cuda.event_calls import Reading
 from gputrace.cuda.events import EventPool
+from gputrace.native.twins import bind, twin
 
 MOST_PENDING = 8192
 
@@ -33,6 +35,7 @@ class Times(NamedTuple):
     stream: str
 
 
+@twin
 class Interval:
     """One exec's pair of events. Without a start event, it only tells when the work is done."""
 
@@ -41,7 +44,7 @@ class Interval:
         *("has_end_mark", "is_dropped", "overlapped", "position", "start_ns", "share_ns"),
     )  # fmt: skip
 
-    def __init__(self, thread: int, start: int, recorded_ns: int, basis: int) -> None:
+    def __init__(self, thread: int, start: int, recorded_ns: int, basis: int, /) -> None:
         self.thread, self.start, self.start_recorded_ns = thread, start, recorded_ns
         self.basis = basis
         self.lead_ns = 0  # of the exec before its first event; like any other gap in the stream, it counts in gpu_ns
@@ -54,6 +57,11 @@ class Timeline:
 
     A start is marked after its record and an end before it, so execs that overlap here overlapped on the stream.
     """
+
+    __slots__ = (
+        *("_pool", "_clock", "_names", "stream_id", "is_blocking", "pending", "failing_since_ns", "_marks"),
+        *("_reading", "_window", "_not_ready_ns", "_open", "_cursor", "_last_ended"),
+    )
 
     def __init__(
         self, pool: EventPool, clock: Clock, stream_id: int, is_blocking: bool, names: tuple[str, str, str]
@@ -93,11 +101,15 @@ class Timeline:
 
     def next_pairs(self) -> list[int]:
         """What to ask the driver for, to be followed by `take`. With no anchor, an event is paired with itself."""
-        reading, marks, anchor = self._reading, self._marks, self._clock.anchor
-        while marks and len(reading) < self._window:
-            reading.append(marks.popleft())
+        reading, marks = self._reading, self._marks
+        reading += map(deque.popleft, repeat(marks, min(len(marks), self._window - len(reading))))
         while len(reading) > self._window:
             marks.appendleft(reading.pop())
+        return self._pairs(self._clock.anchor)
+
+    @twin
+    def _pairs(self, anchor: int, /) -> list[int]:
+        reading = self._reading
         pairs: list[int] = []
         for at, (kind, interval) in enumerate(reading):
             if kind == _START:
@@ -113,20 +125,7 @@ class Timeline:
     def take(self, reading: Reading, finished: list[tuple[Interval, object]]) -> bool:
         """Add the execs that the reading shows to have finished, with their times. Returns whether more may have."""
         code, at_ns, elapsed = reading
-        taken = used = 0
-        for kind, interval in self._reading:
-            if kind == _DROP:
-                self._close(interval)
-            elif used == len(elapsed):
-                break
-            else:
-                if kind == _START:
-                    self._take_start(interval, elapsed[used], at_ns)
-                else:
-                    finished.append((interval, self._take_end(interval, elapsed[used], at_ns)))
-                used += 1
-                self._not_ready_ns = 0
-            taken += 1
+        taken = self._take_marks(elapsed, at_ns, finished)
         del self._reading[:taken]
         if code == NOT_READY:
             self._not_ready_ns = at_ns
@@ -152,6 +151,24 @@ class Timeline:
                 interval.start = interval.end = 0
             self._close(interval)
         return [interval for interval in ended if not interval.is_dropped]
+
+    @twin
+    def _take_marks(self, elapsed: list[int], at_ns: int, finished: list[tuple[Interval, object]], /) -> int:
+        taken = used = 0
+        for kind, interval in self._reading:
+            if kind == _DROP:
+                self._close(interval)
+            elif used == len(elapsed):
+                break
+            else:
+                if kind == _START:
+                    self._take_start(interval, elapsed[used], at_ns)
+                else:
+                    finished.append((interval, self._take_end(interval, elapsed[used], at_ns)))
+                used += 1
+                self._not_ready_ns = 0
+            taken += 1
+        return taken
 
     def _take_start(self, interval: Interval, offset_ns: int, seen_ns: int) -> None:
         position = interval.position = self._clock.anchor_position + offset_ns
@@ -201,3 +218,6 @@ class Timeline:
                 self._open[depth - 1].share_ns += interval.share_ns
         self._pool.give_back(interval.start)
         self._pool.give_back(interval.end)
+
+
+bind(Timeline=Timeline, Times=Times, MOST_PENDING=MOST_PENDING, LONG_NS=_LONG_NS, ROUNDING_NS=_ROUNDING_NS)

@@ -5,10 +5,11 @@ import threading
 
 from gputrace.cuda.context import Routes, StreamRoute
 from gputrace.cuda.driver import CONTEXT_IS_DESTROYED, Driver, DriverError
-from gputrace.cuda.event_calls import CAPTURING, FOREIGN_STREAM, THREAD_MOVED, event_calls
+from gputrace.cuda.event_calls import CAPTURING, FOREIGN_STREAM, THREAD_MOVED, Answer, event_calls
 from gputrace.cuda.reader import Reader
 from gputrace.cuda.streams import LEGACY_STREAM, PER_THREAD_STREAM, Located
 from gputrace.cuda.timeline import CHOSEN, MOST_PENDING, SUSPECTED, Interval, Timeline
+from gputrace.native.twins import bind, twin
 
 _get_ident = _thread.get_ident
 
@@ -29,7 +30,9 @@ class Timing:
             self.is_open = False
             self.timeline.drop(self.interval)
 
-    __del__ = drop
+    @twin
+    def __del__(self) -> None:
+        self.drop()
 
 
 class _LastContext(threading.local):
@@ -37,7 +40,12 @@ class _LastContext(threading.local):
 
 
 class Timer:
-    """Records execs' events. Once a stream is known, each end of an exec is one group of driver calls."""
+    """Records execs' events. Once a stream is known, each end of an exec is one group of driver calls.
+
+    native/timer.c follows `begin` and `end` for such a stream, and calls back here for all else.
+    """
+
+    __slots__ = ("_calls", "_routes", "_thread", "device_count", "driver", "has_seen_cuda", "reader")
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
@@ -74,10 +82,25 @@ class Timer:
             except DriverError as error:  # the route may be out of date, and then a fault is not its context's
                 if not error.ends_context:
                     raise
+        return self._begin_afresh(located, is_named, has_start, basis)
+
+    def resume_begin(
+        self, route: StreamRoute, located: Located, is_named: bool, event: int, answer: Answer
+    ) -> Timing | None:
+        """Go on with a `begin` whose record the extension has made, and which failed or found another stream."""
+        try:
+            return self._open(route, located, is_named, CHOSEN, event, answer, is_barrier=False)
+        except DriverError as error:
+            if not error.ends_context:
+                raise
+        return self._begin_afresh(located, is_named, True, CHOSEN)
+
+    def _begin_afresh(self, located: Located, is_named: bool, has_start: bool, basis: int) -> Timing | None:
+        handle, device, _ = located
         if not self.has_context() or (current := self.driver.current_context()) is None:
             return None
         self._thread.context_id = current and self.driver.context_id()
-        if (route := routes.find(handle, device, current)) is None:
+        if (route := self._routes.find(handle, device, current)) is None:
             return None
         return self._begin_by(route, located, is_named, has_start, basis)
 
@@ -98,14 +121,18 @@ class Timer:
         )
         self._thread.context_id = current_id
         if code or (interval.basis == SUSPECTED and not current_id):  # any launch leaves its thread with a context
-            context.pool.give_back(event)
-            if code > 0:
-                context.note(error := self.driver.error(code))
-                raise error
+            self.refuse_end(timing, event, code)
             return None
         timing.is_open = False
         interval.end_recorded_ns, interval.end = recorded_ns, event
         return True
+
+    def refuse_end(self, timing: Timing, event: int, code: int) -> None:
+        """Take back a second event that will not be read. If the code is an error of the driver's, raise that."""
+        timing.context.pool.give_back(event)
+        if code > 0:
+            timing.context.note(error := self.driver.error(code))
+            raise error
 
     def is_idle(self, timing: Timing) -> bool:
         """Whether the stream has finished all its work: for an exec that has no end event. Any thread may ask."""
@@ -117,17 +144,31 @@ class Timer:
     def _begin_by(
         self, route: StreamRoute, located: Located, is_named: bool, has_start: bool, basis: int
     ) -> Timing | None:
-        handle, device, _ = located
-        context, timeline, thread = route.context, route.timeline, self._thread
-        is_default = handle <= LEGACY_STREAM and not is_named
-        is_barrier = is_default and context.is_barrier(basis)
+        handle, context, timeline = located[0], route.context, route.timeline
+        is_barrier = handle <= LEGACY_STREAM and not is_named and context.is_barrier(basis)
         has_room = timeline is None or timeline.pending < MOST_PENDING
         event = context.pool.take() if has_start and has_room and not is_barrier else 0
-        required_id = thread.context_id if handle <= PER_THREAD_STREAM else None
+        required_id = self._thread.context_id if handle <= PER_THREAD_STREAM else None
         entered, entered_id = route.green or (context.handle, context.id)
-        code, recorded_ns, thread.context_id, found = self._calls.record(
+        answer = self._calls.record(
             entered, entered_id, event, handle, timeline.stream_id if timeline else 0, required_id
         )
+        return self._open(route, located, is_named, basis, event, answer, is_barrier)
+
+    def _open(
+        self,
+        route: StreamRoute,
+        located: Located,
+        is_named: bool,
+        basis: int,
+        event: int,
+        answer: Answer,
+        is_barrier: bool,
+    ) -> Timing | None:
+        handle, device, _ = located
+        context, timeline = route.context, route.timeline
+        code, recorded_ns, current_id, found = answer
+        self._thread.context_id = current_id
         if code:
             context.pool.give_back(event)
             if code == CAPTURING:
@@ -137,14 +178,17 @@ class Timer:
             timeline = self._routes.timeline(context, handle, *found)
             route = StreamRoute(context, timeline, route.green)
         assert timeline is not None
-        self._routes.known[handle if required_id is None else (handle, device, required_id)] = route
+        self._routes.known[handle if handle > PER_THREAD_STREAM else (handle, device, current_id)] = route
         if timeline.is_blocking:
             context.has_blocking_stream |= basis == CHOSEN
             context.pool_has_blocking_stream = True
         if is_barrier:
             return None
         timing = Timing(route, timeline, Interval(_get_ident(), event, recorded_ns, basis), located)
-        timing.is_default = is_default
+        timing.is_default = handle <= LEGACY_STREAM and not is_named
         if event:
             timeline.mark_start(timing.interval)
         return timing
+
+
+bind(Timer=Timer, Timing=Timing)

@@ -6,7 +6,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import BrokenExecutor, CancelledError, Future
 from contextvars import Context
 from types import BuiltinMethodType, FunctionType
 from typing import Any
@@ -25,10 +25,12 @@ _process_pools: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictiona
 
 def install_threads(module: Any, hooks: api.Hooks) -> None:
     def name_pool(executor: Any) -> str | None:
-        with hooks.expecting_shape():
+        try:
             # From Python 3.14 a subclass runs its calls in other interpreters.
             return None if type(executor).__name__ == "InterpreterPoolExecutor" else str(executor._thread_name_prefix)
-        return None
+        except Exception as error:
+            hooks.stand_down_for(error)
+            return None
 
     hooks.patch(module.ThreadPoolExecutor, "submit", lambda submit: _traced_submit(submit, name_pool, False))
 
@@ -121,5 +123,9 @@ def _prepare(call: api.Submission, pool: str, crosses_processes: bool) -> bool:
 
 
 def _future_done(end: Callable[[BaseException | None, bool], None], future: Future[Any]) -> None:
-    error = None if future.cancelled() else future.exception()
-    end(error, future.cancelled() or isinstance(error, BrokenExecutor))
+    try:
+        error = future.exception()  # each question takes the future's lock, so `cancelled` is not asked too
+    except CancelledError:
+        end(None, True)
+    else:
+        end(error, isinstance(error, BrokenExecutor))

@@ -55,6 +55,12 @@ class SpanEncoder:
         """One item for each record, or None if any has a value of another type or range than `Record` promises."""
 
 @final
+class Interval:
+    """`gputrace.cuda.timeline.Interval`, laid out as in timeline.h."""
+
+    def __init__(self, thread: int, start: int, recorded_ns: int, basis: int, /) -> None: ...
+
+@final
 class EventCalls:
     """`gputrace.cuda.event_calls.EventCalls`, which describes each method, with one release of the GIL a call."""
 

@@ -1,7 +1,6 @@
 /* `bind`, which fills the tables of bound.h, and `find_twin`. */
-#include "span.h"
-
-#include <structmember.h>
+#include "slots.h"
+#include "timer.h"
 
 struct Bound bound;
 struct Offsets offsets;
@@ -16,11 +15,16 @@ static const struct { const char *name; PyObject **object; } objects[] = {BOUND_
 static const struct { const char *kind, *name; Py_ssize_t *offset; } slots[] = {BOUND_SLOTS(SLOT_ROW)};
 
 #define TABLES(X) X(record) X(group) \
-    X(span) X(stage) X(exec) X(start)
+    X(timeline) X(timer) X(poller) X(device) \
+    X(span) X(stage) X(exec) X(start) X(site) X(task) X(block) X(iteration)
 #define DECLARE_TABLE(name) extern PyMethodDef gputrace_##name##_twins[];
 #define TABLE_ROW(name) gputrace_##name##_twins,
 TABLES(DECLARE_TABLE)
 static PyMethodDef *const tables[] = {TABLES(TABLE_ROW)};
+
+static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
+    return (*type = (PyTypeObject *)PyType_FromSpec(spec)) ? PyModule_AddType(module, *type) : -1;
+}
 
 int gputrace_prepare_twins(PyObject *module) {
     for (Py_ssize_t at = 0; at < COUNT(objects); at++) assign(objects[at].object, Py_None);
@@ -28,16 +32,17 @@ int gputrace_prepare_twins(PyObject *module) {
         TRY(give(texts[at].object, PyUnicode_InternFromString(texts[at].name)));
     TRY(give(&bound.empty, PyTuple_New(0)));
     TRY(give(&bound.any_model, PyUnicode_InternFromString("*")));
-    if (!(gputrace_span_fields = (PyTypeObject *)PyType_FromSpec(&gputrace_span_spec))) return -1;
-    return PyModule_AddType(module, gputrace_span_fields);
+    TRY(give(&bound.zero, PyLong_FromLong(0)));
+    TRY(give(&bound.one, PyLong_FromLong(1)));
+    TRY(add_type(module, &gputrace_span_spec, &gputrace_span_fields));
+    TRY(add_type(module, &gputrace_exec_block_spec, &gputrace_exec_block));
+    return add_type(module, &gputrace_interval_spec, &gputrace_interval);
 }
 
 static int find_slot(PyObject *kind, const char *name, Py_ssize_t *offset) {
-    PyMemberDef *member = PyType_Check(kind) ? PyType_GetSlot((PyTypeObject *)kind, Py_tp_members) : NULL;
-    for (; member && member->name; member++)
-        if (member->type == T_OBJECT_EX && !strcmp(member->name, name)) return *offset = member->offset, 0;
-    PyErr_Format(PyExc_TypeError, "%R has no slot named %s", kind, name);
-    return -1;
+    Slot found = PyType_Check(kind) ? slot_named((PyTypeObject *)kind, name) : (wrong_type("a class"), -1);
+    if (found >= 0) *offset = found;
+    return found < 0 ? -1 : 0;
 }
 
 /* Whether the twins can use an object as they do without a test of their own. */

@@ -10,13 +10,23 @@
 #define BOUND_OBJECTS(X) \
     /* pipeline */ \
     X(Record) X(blank_record) X(Mark) X(Link) X(valid_name) X(add_generation) \
+    /* cuda */ \
+    X(Clock) X(DRIFT) X(CLOSE_NS) X(FIXED_FOR_NS) X(EventPool) X(Context) X(Routes) X(StreamRoute) X(Reader) \
+    X(Timeline) X(Times) X(MOST_PENDING) X(LONG_NS) X(ROUNDING_NS) X(Timer) X(Timing) \
     /* core */ \
-    X(Buffer) X(buffer) X(Site) X(Worker) X(this_thread) X(observers_everywhere) X(observers_of_thread) X(tell_thread) \
-    X(Span) X(HOLD) X(get_innermost) X(set_innermost) X(reset_innermost) X(running) X(idle) \
-    X(abandon_oldest) X(pin_context) X(otel) X(root_identity) X(RANDOM_BITS) \
+    X(Buffer) X(buffer) X(Site) X(sites) X(new_site) X(Worker) X(this_thread) \
+    X(observers_everywhere) X(observers_of_thread) X(tell_thread) \
+    X(Span) X(HOLD) X(SCOPES) X(running) X(idle) X(abandon_oldest) X(pin_context) \
+    X(get_innermost) X(set_innermost) X(reset_innermost) \
+    X(Otel) X(otel) X(root_identity) X(RANDOM_BITS) X(Generation) X(CHUNK) \
     /* capture */ \
-    X(Task) X(NO_LABELS) X(adopt_foreign) X(adopt_outer) X(add_details) X(consumers) X(begin_for_held) \
-    X(hold_open) X(check_stream)
+    X(Task) X(leave_activity) X(style_of) X(contextlib_globals) \
+    X(NO_LABELS) X(adopt_foreign) X(adopt_outer) X(add_details) \
+    X(consumer_globals) X(begin_for_held) X(hold_open) X(check_stream) \
+    /* device timing */ \
+    X(Poller) X(poller) X(STARVED_S) X(report_raised) X(device_observer) X(device_globals) X(DEVICE) X(modules) \
+    X(CurrentOn) X(locate_stream) X(current_stream) X(is_wanted) X(begin_timing) X(end_timings) X(end_refused) \
+    X(device_failed) X(count_raised)
 
 /* The slots that are read in place, by class. */
 #define BOUND_SLOTS(X) \
@@ -30,21 +40,37 @@
     X(Record, links) X(Record, gpu_wait_ns) X(Record, gpu_ns) X(Record, gpu_share_ns) X(Record, gpu_overlapped) \
     X(Record, device) X(Record, device_uuid) X(Record, stream) \
     X(Site, action) X(Site, model_version) X(Site, function) X(Site, pool) X(Worker, thread_id) X(Worker, pool) \
+    X(Clock, anchor_position) X(Clock, _known_position) X(Clock, _known_ns) X(Clock, _fixed_until_ns) \
+    X(EventPool, _free) X(EventPool, withheld) X(Reader, busy) X(Routes, known) \
+    X(Context, handle) X(Context, id) X(Context, error) X(Context, pool) \
+    X(Context, has_blocking_stream) X(Context, pool_has_blocking_stream) \
+    X(StreamRoute, context) X(StreamRoute, timeline) X(StreamRoute, green) \
+    X(Timeline, _pool) X(Timeline, _clock) X(Timeline, _names) X(Timeline, stream_id) X(Timeline, is_blocking) \
+    X(Timeline, pending) X(Timeline, _marks) X(Timeline, _reading) X(Timeline, _not_ready_ns) X(Timeline, _open) \
+    X(Timeline, _cursor) X(Timeline, _last_ended) \
+    X(Timer, _calls) X(Timer, _routes) X(Timer, _thread) X(Timer, reader) X(Timer, device_count) \
+    X(Timing, context) X(Timing, green) X(Timing, timeline) X(Timing, interval) X(Timing, handle) X(Timing, owner) \
+    X(Timing, is_open) X(Timing, is_default) \
     X(Buffer, entries) X(Buffer, limit) X(Buffer, roomy) X(Buffer, needs_writer) X(Buffer, thresholds) \
-    X(Site, model) X(Site, executor) X(Worker, holder) X(Task, _span)
+    X(Buffer, gpu_timing) X(Site, model) X(Site, executor) X(Site, checks_to_skip) X(Worker, holder) X(Task, _span) \
+    X(Otel, current) X(Generation, times) \
+    X(Poller, _callbacks) X(Poller, _prompt) X(Poller, _conditions) X(Poller, _delivering) X(Poller, _is_asleep) \
+    X(Poller, _due) X(Poller, _wake_at)
 
 /* Names of attributes and methods, and texts that fields are compared with. */
 #define NAMES(X) \
-    X(_count_overflow) X(_end_iterating) X(_name) X(_take_payload) X(append) X(current) X(deliver) X(exec) X(failed) \
-    X(is_tracking) X(leave) X(leave_group) X(leave_scope) X(misuse) X(note_error) X(ok) X(on_end) X(on_start) \
-    X(release) X(request) X(start_writer) X(take_back) X(task) X(wake)
+    X(_add_tokens) X(_count_overflow) X(_end_iterating) X(_give_up) X(_name) X(_take_payload) X(_timer) X(all) \
+    X(append) X(attend) X(begin) X(co_flags) X(context_id) X(cuda) X(cupy) X(current) X(cut) X(deliver) X(drop) \
+    X(exec) X(failed) X(is_initialized) X(is_tracking) X(leave) X(leave_group) X(leave_scope) X(misuse) X(note_error) \
+    X(ok) X(on_end) X(on_start) X(release) X(request) X(resume_begin) X(start_writer) X(take_back) X(task) X(torch) \
+    X(wake)
 
 #define DECLARE_OBJECT(name) PyObject *name;
 #define DECLARE_OFFSET(kind, name) Py_ssize_t kind##_##name;
 
 extern struct Bound {
     BOUND_OBJECTS(DECLARE_OBJECT)
-    PyObject *empty, *any_model; /* () and "*" */
+    PyObject *empty, *zero, *one, *any_model; /* (), 0, 1 and "*" */
 } bound;
 extern struct Offsets { BOUND_SLOTS(DECLARE_OFFSET) } offsets;
 extern struct Names { NAMES(DECLARE_OBJECT) } names;

@@ -63,9 +63,11 @@ typedef struct {
     int64_t at_ns;
 } Sequence;
 
+#pragma GCC visibility push(hidden)
 int gputrace_record(const Driver *driver, Context context, Recording *recording);
 int gputrace_create(const Driver *driver, Context context, Handle *events, size_t wanted, size_t *made);
 int gputrace_probe(const Driver *driver, Context context, Probe *probe);
 void gputrace_read(const Driver *driver, Context context, Sequence *sequences, size_t count);
+#pragma GCC visibility pop
 
 #endif

@@ -1,7 +1,5 @@
 /* The type `EventCalls`: each method converts its arguments, and releases the GIL once around cuda_events.c. */
-#include "extension.h"
-
-#include "cuda_events.h"
+#include "timer.h"
 
 enum { MOST_CREATED = 512 };
 
@@ -64,6 +62,17 @@ static PyObject *new_calls(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     return self;
 }
 
+const Driver *driver_of(PyObject *calls) {
+    return PyType_GetSlot(Py_TYPE(calls), Py_tp_new) == (void *)new_calls ? DRIVER(calls) : NULL;
+}
+
+/* What `record` returns. */
+PyObject *answer_of(int code, const Recording *r) {
+    long long recorded_ns = r->recorded_ns;
+    if (!r->is_new_stream) return Py_BuildValue("iLKO", code, recorded_ns, r->current_id, Py_None);
+    return Py_BuildValue("iLK(KO)", code, recorded_ns, r->current_id, r->stream_id, BOOL(r->is_blocking));
+}
+
 static PyObject *record(PyObject *self, PyObject *args) {
     Context context;
     Recording r = {0};
@@ -77,9 +86,7 @@ static PyObject *record(PyObject *self, PyObject *args) {
     Py_BEGIN_ALLOW_THREADS
     code = gputrace_record(DRIVER(self), context, &r);
     Py_END_ALLOW_THREADS
-    long long recorded_ns = r.recorded_ns;
-    if (!r.is_new_stream) return Py_BuildValue("iLKO", code, recorded_ns, r.current_id, Py_None);
-    return Py_BuildValue("iLK(KO)", code, recorded_ns, r.current_id, r.stream_id, r.is_blocking ? Py_True : Py_False);
+    return answer_of(code, &r);
 }
 
 /* Put a new reference in a new list. If it is NULL, release the list and return NULL. */
@@ -163,7 +170,8 @@ static PyObject *build_reading(const Sequence *sequence) {
 
 static PyObject *build_readings(const Request *request) {
     PyObject *list = PyList_New((Py_ssize_t)request->count);
-    for (size_t at = 0; list && at < request->count; at++) list = fill(list, at, build_reading(&request->sequences[at]));
+    for (size_t at = 0; list && at < request->count; at++)
+        list = fill(list, at, build_reading(&request->sequences[at]));
     return list;
 }
 

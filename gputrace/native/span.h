@@ -69,5 +69,19 @@ int buffer_notice(Span *span);
 int span_look_around(Span *span);
 Span *span_start(PyObject *site, PyObject *labels, PyObject *kind);
 
+/* task.c and exec_block.c */
+typedef struct {
+    bool holds_executor, in_coroutine;
+} Style;
+
+extern PyType_Spec gputrace_exec_block_spec;
+extern PyTypeObject *gputrace_exec_block;
+PyObject *task_new(Span *span);
+int task_begin_exec(PyObject *task, PyObject *stream, bool hold, Style style, Span **begun);
+
+/* device_timing.c */
+int device_on_start(Span *span, PyObject *stream, bool in_coroutine);
+int device_on_end(Span *span);
+
 #pragma GCC visibility pop
 #endif

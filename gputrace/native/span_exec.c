@@ -8,7 +8,9 @@ PyObject *get_innermost(void) { return PyObject_CallNoArgs(bound.get_innermost);
 static int tell_observers(PyObject *method, Span *span, PyObject *stream, bool in_coroutine) {
     for (Py_ssize_t at = 0; at < PyList_Size(bound.observers_everywhere); at++) {
         OWNED PyObject *observer = Py_NewRef(PyList_GetItem(bound.observers_everywhere, at));
-        TRY(done(CALL_METHOD(observer, method, span, stream, BOOL(in_coroutine))));
+        if (observer == bound.device_observer)
+            TRY(stream ? device_on_start(span, stream, in_coroutine) : device_on_end(span));
+        else TRY(done(CALL_METHOD(observer, method, span, stream, BOOL(in_coroutine))));
     }
     return PyErr_Occurred() ? -1 : 0;
 }
@@ -118,4 +120,4 @@ TWIN(leave) {
     return none_unless_failed(leave((Span *)self, args[0]));
 }
 
-PyMethodDef gputrace_exec_twins[] = {ROW("enter", enter), ROW("leave", leave), LAST_ROW};
+PyMethodDef gputrace_exec_twins[] = {ROW("Span.enter", enter), ROW("Span.leave", leave), LAST_ROW};

@@ -1,6 +1,8 @@
 /* The twins of the methods of `Span` in gputrace/core/span.py that take it from its queue to the buffer. */
 #include "span.h"
 
+enum { MOST_NESTED = 16 };
+
 /* A borrowed reference. */
 PyObject *first_open(PyObject *scope) {
     while (scope != Py_None && is_span(scope) && ((Span *)scope)->stage >= SENT) scope = ((Span *)scope)->outer;
@@ -35,9 +37,25 @@ int span_keep_open(Span *span, PyObject *reason) {
 
 static bool has_waits(Span *span) { return PySet_CheckExact(span->waits) && PySet_Size(span->waits); }
 
+/* Whether nothing that it refers to can come to refer back to it: it is a lone task, or is inside only such tasks. */
+static bool is_free_of_cycles(Span *span) {
+    for (int depth = 0; depth < MOST_NESTED; depth++, span = (Span *)span->outer) {
+        if (!is_plain(span) || !is_text(span->kind, names.task)) return false;
+        PyObject *shared[] = {span->group,          span->within,     span->unit,
+                              span->pending_parent, span->batch_size, span->generation};
+        for (Py_ssize_t at = 0; at < COUNT(shared); at++)
+            if (shared[at] != Py_None) return false;
+        if (span->outer == Py_None) return true;
+    }
+    return false;
+}
+
 static int deliver(Span *span, bool leaves_group) {
     if (span->outer != Py_None) assign(&span->outer, first_open(span->outer));
     assign(&span->otel_context, Py_None);
+    if (span->waits != Py_None && !has_waits(span)) assign(&span->waits, Py_None);
+    /* Thousands wait for the writer, and each collection that went through them would be at the program's cost. */
+    if (is_free_of_cycles(span)) PyObject_GC_UnTrack(span);
     TRY(buffer_put(span));
     return span->group != Py_None && leaves_group ? done(CALL_METHOD(OBJECT(span), names.leave_group)) : 0;
 }
@@ -113,8 +131,20 @@ TWIN(release) {
     return bool_unless_failed(release((Span *)self, args[0], args[1], count < 3 || args[2] == Py_True));
 }
 
+static bool is_explicit(Span *span) {
+    if (span->mutes) return true;
+    return span->stage == RUNNING && !span->automatic && PySequence_Contains(bound.SCOPES, span->kind) == 0;
+}
+
+TWIN(inside_explicit_task) {
+    OWNED PyObject *innermost = takes(count, 0, 0) ? get_innermost() : NULL;
+    for (PyObject *scope = innermost; scope && is_span(scope); scope = ((Span *)scope)->outer)
+        if (is_explicit((Span *)scope)) return Py_NewRef(Py_True);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+}
+
 PyMethodDef gputrace_stage_twins[] = {
-    ROW("wait_in_queue", wait_in_queue), ROW("start_exec", start_exec), ROW("keep_open", keep_open),
-    ROW("stop_running", stop_running),   ROW("deliver", deliver),       ROW("release", release),
-    LAST_ROW,
+    ROW("Span.wait_in_queue", wait_in_queue), ROW("Span.start_exec", start_exec), ROW("Span.keep_open", keep_open),
+    ROW("Span.stop_running", stop_running),   ROW("Span.deliver", deliver),       ROW("Span.release", release),
+    ROW("inside_explicit_task", inside_explicit_task), LAST_ROW,
 };

@@ -4,10 +4,6 @@
 enum { ACTION_ID = 5, SIZE, ATTRIBUTES, AFTER, PARENT, STREAM }; /* places in `Labels` */
 enum { TRACE_ID, SPAN_ID, SAMPLED, THRESHOLD };                  /* and in `Identity` */
 
-static int replace(PyObject *items, Py_ssize_t at, PyObject *item) {
-    return item ? PyTuple_SetItem(items, at, item) : -1;
-}
-
 static int fill_root(Span *span, PyObject *items) {
     int64_t least, random_bits;
     EXPECT(span->site, Site);
@@ -16,11 +12,11 @@ static int fill_root(Span *span, PyObject *items) {
     OWNED PyObject *model = Py_NewRef(GET(span->site, Site, model));
     int has_own = PySequence_Contains(thresholds, model);
     TRY(has_own);
-    TRY(replace(items, THRESHOLD, PyObject_GetItem(thresholds, has_own ? model : bound.any_model)));
+    TRY(set_item(items, THRESHOLD, PyObject_GetItem(thresholds, has_own ? model : bound.any_model)));
     TRY(read_integer(PyTuple_GetItem(items, THRESHOLD), &least));
     TRY(read_integer(bound.RANDOM_BITS, &random_bits));
-    TRY(replace(items, SAMPLED, PyBool_FromLong((int64_t)(span->trace_low & (uint64_t)random_bits) >= least)));
-    return replace(items, TRACE_ID, span_trace_id(span));
+    TRY(set_item(items, SAMPLED, PyBool_FromLong((int64_t)(span->trace_low & (uint64_t)random_bits) >= least)));
+    return set_item(items, TRACE_ID, span_trace_id(span));
 }
 
 /* What `identity_of` in gputrace/core/identity.py does for a task with no pending parent. */
@@ -30,8 +26,8 @@ static int work_out_identity(Span *task) {
     Py_ssize_t count = PyTuple_Size(like);
     OWNED PyObject *items = count < 0 ? NULL : PyTuple_New(count);
     if (!items) return -1;
-    for (Py_ssize_t at = 0; at < count; at++) TRY(replace(items, at, Py_NewRef(PyTuple_GetItem(like, at))));
-    TRY(replace(items, SPAN_ID, PyLong_FromUnsignedLongLong(task->span_id)));
+    for (Py_ssize_t at = 0; at < count; at++) TRY(set_item(items, at, Py_NewRef(PyTuple_GetItem(like, at))));
+    TRY(set_item(items, SPAN_ID, PyLong_FromUnsignedLongLong(task->span_id)));
     if (is_root) TRY(fill_root(task, items));
     OWNED PyObject *identity = new_named_tuple(OBJECT(Py_TYPE(bound.root_identity)), Py_NewRef(items));
     if (!identity) return -1;
@@ -49,8 +45,9 @@ static int adopt_outer(Span *span, Span *outer) {
 
 /* Note the innermost open scope and OpenTelemetry's context. */
 int span_look_around(Span *span) {
-    OWNED PyObject *current = PyObject_GetAttr(bound.otel, names.current);
-    TRY(give(&span->otel_context, current ? PyObject_CallNoArgs(current) : NULL));
+    EXPECT(bound.otel, Otel);
+    OWNED PyObject *current = Py_NewRef(GET(bound.otel, Otel, current));
+    TRY(give(&span->otel_context, PyObject_CallNoArgs(current)));
     OWNED PyObject *scope = get_innermost();
     if (!scope) return -1;
     if (scope != Py_None) assign(&span->outer, first_open(scope));
@@ -92,10 +89,7 @@ TWIN(queued) {
     assign(&span->enqueued_ns, args[1]);
     assign(&span->outer, Py_None);
     assign(&span->otel_context, Py_None);
-    if (span_wait_in_queue(span) < 0) return NULL;
-    PyObject *task = PyType_Check(bound.Task) ? PyType_GenericAlloc((PyTypeObject *)bound.Task, 0) : wrong_type("Task");
-    if (task) assign(SLOT(task, Task, _span), OBJECT(span));
-    return task;
+    return span_wait_in_queue(span) < 0 ? NULL : task_new(span);
 }
 
 typedef struct {
@@ -104,10 +98,18 @@ typedef struct {
 
 /* The span of a call for items that its consumer holds, or None. */
 static PyObject *begin_for_held(Call call) {
-    int is_tracking = truth(PyObject_GetAttr(bound.consumers, names.is_tracking));
-    if (is_tracking <= 0) return none_unless_failed(is_tracking);
+    if (PyDict_GetItem(bound.consumer_globals, names.is_tracking) != Py_True) return Py_NewRef(Py_None);
     return CALL(bound.begin_for_held, call.site, call.labels, call.args, call.kwargs, call.holds_executor,
                 call.in_coroutine);
+}
+
+static int check_stream(Span *span, Call call, PyObject *stream) {
+    int64_t skipped;
+    EXPECT(span->site, Site);
+    READ(span->site, Site, checks_to_skip, &skipped);
+    if (skipped <= 0) return done(CALL(bound.check_stream, span, call.args, call.kwargs, stream));
+    WRITE(span->site, Site, checks_to_skip, skipped - 1);
+    return 0;
 }
 
 static int begin_call(Call call, PyObject **begun) {
@@ -123,8 +125,7 @@ static int begin_call(Call call, PyObject **begun) {
     }
     Span *span = as_span(*begun);
     if (!span) return -1;
-    if (is_unset(span->timings) || done(CALL(bound.check_stream, span, call.args, call.kwargs, stream)) == 0) return 0;
-    return span_leave_raising(span);
+    return is_unset(span->timings) || check_stream(span, call, stream) == 0 ? 0 : span_leave_raising(span);
 }
 
 TWIN(begin_call) {

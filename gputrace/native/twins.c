@@ -22,6 +22,14 @@ int ignore_raised(PyObject *type) {
     return 0;
 }
 
+/* Catch the exception, and call `handler` with it. */
+int handle_raised(PyObject *handler) {
+    Raised raised = catch_raised();
+    OWNED PyObject *type = raised.type, *error = raised.value, *traceback = raised.traceback;
+    if (traceback) TRY(PyException_SetTraceback(error, traceback));
+    return done(CALL(handler, error));
+}
+
 /* Raise RecursionError now, unless the calls that end an exec will fit. On 3.11 those in C count toward the limit. */
 int check_room(void) {
     int entered = 0;
@@ -50,12 +58,20 @@ int discard_key(PyObject *mapping, PyObject *key) {
     return PyObject_DelItem(mapping, key) < 0 ? ignore_raised(PyExc_KeyError) : 0;
 }
 
-/* `tuple.__new__(kind, items)`. It takes over the reference to `items`, which may be NULL. */
+/* `object.__new__(kind)`, for a bound class. */
+PyObject *new_instance(PyObject *kind) {
+    return PyType_Check(kind) ? PyType_GenericAlloc((PyTypeObject *)kind, 0) : wrong_type("a class");
+}
+
+/* `tuple.__new__(kind, items)`. It takes over the reference to `items`, which may be NULL.
+ * They are numbers and texts, so the collector need not see it, as it would see any instance of a subclass. */
 PyObject *new_named_tuple(PyObject *kind, PyObject *items) {
     OWNED PyObject *arguments = items ? PyTuple_Pack(1, items) : NULL;
     Py_XDECREF(items);
     if (!arguments) return NULL;
     if (!PyType_Check(kind) || !PyType_IsSubtype((PyTypeObject *)kind, &PyTuple_Type))
         return wrong_type("a tuple's class");
-    return ((newfunc)PyType_GetSlot(&PyTuple_Type, Py_tp_new))((PyTypeObject *)kind, arguments, NULL);
+    PyObject *made = ((newfunc)PyType_GetSlot(&PyTuple_Type, Py_tp_new))((PyTypeObject *)kind, arguments, NULL);
+    if (made) PyObject_GC_UnTrack(made);
+    return made;
 }

@@ -22,6 +22,9 @@
 #define COUNT(array) ((Py_ssize_t)(sizeof(array) / sizeof *(array)))
 
 /* Marks a variable that holds a reference, or NULL, until the end of its block. */
+#ifdef __EXCEPTIONS
+#error "Build with -fno-exceptions, or a daemon thread that Python ends at exit releases these without the GIL."
+#endif
 #define OWNED __attribute__((cleanup(release_variable)))
 static inline void release_variable(void *variable) {
     PyObject *object;
@@ -62,9 +65,16 @@ static inline int give(PyObject **field, PyObject *value) {
 
 static inline void assign(PyObject **field, PyObject *value) { give(field, Py_NewRef(value)); }
 
+/* Put a new reference in a new tuple. */
+static inline int set_item(PyObject *tuple, Py_ssize_t at, PyObject *item) {
+    return item ? PyTuple_SetItem(tuple, at, item) : -1;
+}
+
 /* A slot of an instance of a bound class. It reads as None while it is unset. */
 #define SLOT(object, kind, name) ((PyObject **)((char *)(object) + offsets.kind##_##name))
 #define GET(object, kind, name) (*SLOT(object, kind, name) ? *SLOT(object, kind, name) : Py_None)
+#define READ(object, kind, name, number) TRY(read_integer(GET(object, kind, name), number))
+#define WRITE(object, kind, name, number) TRY(give(SLOT(object, kind, name), PyLong_FromLongLong(number)))
 #define IS(object, kind) PyObject_TypeCheck(object, (PyTypeObject *)bound.kind)
 #define EXPECT(object, kind) do { if (!IS(object, kind)) return wrong_type("a " #kind), -1; } while (0)
 
@@ -91,12 +101,14 @@ typedef struct {
 Raised catch_raised(void);
 int raise_again(Raised raised); /* gives -1 */
 int ignore_raised(PyObject *type);
+int handle_raised(PyObject *handler);
 
 int check_room(void);
 void *wrong_type(const char *expected); /* raises TypeError, and gives NULL */
 bool takes(Py_ssize_t count, Py_ssize_t least, Py_ssize_t most);
 int read_integer(PyObject *number, int64_t *value);
 int discard_key(PyObject *mapping, PyObject *key);
+PyObject *new_instance(PyObject *kind);
 PyObject *new_named_tuple(PyObject *kind, PyObject *items);
 
 /* A twin's definition, and a row for it in its file's table. Its arguments are all positional. */

@@ -18,7 +18,7 @@ class _TwinMethod:
     """Stands in a class's body until the class exists, as a method in C must know its class."""
 
     def __set_name__(self, owner: type, name: str) -> None:
-        setattr(owner, name, _extension.find_twin(name, owner))
+        setattr(owner, name, _extension.find_twin(f"{owner.__name__}.{name}", owner))
 
 
 def twin(reference: Reference) -> Reference:

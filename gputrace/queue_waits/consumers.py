@@ -17,6 +17,8 @@ from gputrace.queue_waits.items import DequeuedItem, key_of
 
 _MOST_LEFT_OVER = 256
 _FEW = 8
+_NOBODY: frozenset[int] = frozenset()
+_new_tuple = tuple.__new__  # half the cost of calling a named tuple's class
 
 _numbers = itertools.count(1)
 is_tracking = False  # whether any integration is on; until then a traced call need not look for items
@@ -42,7 +44,7 @@ class Consumer:
     def __init__(self, owner: object = None) -> None:
         self.owner = owner
         self.number = next(_numbers) << 32 | os.getpid()  # it is sent with items to other processes
-        self.served: frozenset[int] = frozenset()  # the other consumers whose items its latest work was for
+        self.served: frozenset[int] = _NOBODY  # the other consumers whose items its latest work was for
         self.held: list[DequeuedItem] = []
         self.offer: list[Arrival] | None = None  # from a pool, to the traced function that it is about to call
         self.standing: list[Arrival] | None = None  # the offer to each later call, where all work is for one batch
@@ -112,12 +114,42 @@ class Consumer:
         ):
             work.enqueued_ns = work.dequeued_ns = work.queue_inferred = None
 
-    def claim(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], name: str, rows: int | None) -> list[Arrival]:
-        """Remove the items that a call is the work for, and return their waits."""
+    def claim(
+        self, label: tuple[Any, ...], size: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> list[Arrival]:
+        """Remove the items that a call with this model and action is the work for, and return their waits."""
+        try:
+            if inside_explicit_task():
+                return []
+            if (offer := self.offer) is not None:
+                self.offer = self.standing
+                return offer
+            if len(self.held) == 1:
+                return self._claim_only_item(args, kwargs)
+            name = " ".join([part for part in label if type(part) is str])
+            return self._claim_some(args, kwargs, name, size if type(size) is int else None)
+        except Exception:
+            self.drop()
+            report_fault()
+            return []
+
+    def _claim_only_item(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Arrival]:
+        """What `_claim_some` comes to with one item, for which neither the call's name nor its rows matter."""
+        taken = self.held.pop()
+        self._spent, self._is_untraced = [taken], False
+        if inferred := not matching.is_argument(taken, args, kwargs):
+            self.surplus = 0
+            if taken.queue_state.lends:
+                self.served = _NOBODY
+                return []
+        producer = taken.stamp.producer
+        self.served = _NOBODY if producer == self.number else frozenset((producer,))
+        return [_arrival_of(taken, inferred)]
+
+    def _claim_some(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], name: str, rows: int | None
+    ) -> list[Arrival]:
         held = self.held
-        if (offer := self.offer) is not None:
-            self.offer = self.standing
-            return offer
         subject = subject_of(args, kwargs, lists=True)
         rows = rows_of(subject) if rows is None else rows
         if not held:
@@ -136,18 +168,18 @@ class Consumer:
         self._is_untraced = False
         self.served = frozenset([taken.stamp.producer for taken in chosen]) - {self.number}
         held[:] = later
-        return [
-            Arrival(
-                t.stamp.enqueued_ns, t.dequeued_ns, t.stamp.parent, t.queue_state.pool, inferred, t.queue_state.name
-            )
-            for t in chosen
-        ]
+        return [_arrival_of(taken, inferred) for taken in chosen]
 
     def _note_further_work(self, rows: int | None) -> None:
         """Note a later call. If the calls' rows add up to the items taken, the consumer divides its batches."""
         if rows == self.surplus and self._spent:
             self._spent[-1].queue_state.splits = True
         self.surplus = max(self.surplus - rows, 0) if rows else 0
+
+
+def _arrival_of(taken: DequeuedItem, inferred: bool) -> Arrival:
+    stamp, state = taken.stamp, taken.queue_state
+    return _new_tuple(Arrival, (stamp[0], taken.dequeued_ns, stamp[1], state.pool, inferred, state.name, None))
 
 
 class _ThreadConsumers(threading.local):
@@ -172,15 +204,7 @@ def with_items() -> Consumer | None:
 
 def claim(label: tuple[Any, ...], size: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Arrival]:
     """Return the waits of the items that a call with this model and action is the work for."""
-    if (consumer := with_items()) is None or inside_explicit_task():
-        return []
-    try:
-        name = " ".join(part for part in label if type(part) is str)
-        return consumer.claim(args, kwargs, name, size if type(size) is int else None)
-    except Exception:
-        consumer.drop()
-        report_fault()
-        return []
+    return [] if (consumer := with_items()) is None else consumer.claim(label, size, args, kwargs)
 
 
 def _forget_parent() -> None:

@@ -25,14 +25,27 @@ def by_identity(
         return []
     by_key: dict[Hashable, list[DequeuedItem]] = {}
     for taken in sorted(held, key=lambda taken: taken.left_over)[::-1]:  # so this round's oldest is popped first
-        borrowed = taken.queue_state.lends and not (taken.is_signal or is_array(taken.kind))
-        if not (taken.is_gone or borrowed):
+        if _can_be_work(taken):
             by_key.setdefault(taken.key, []).append(taken)
     chosen = [same.pop() for value in values if (same := by_key.get(key_of(value)))]
     # Equal small numbers are one object, so `top_k=3` is the item 3. A row for each item shows that to be chance.
     if rows and len(chosen) < rows == len(_of_this_round(held)) and all(taken.kind is int for taken in chosen):
         return []
     return chosen
+
+
+def is_argument(taken: DequeuedItem, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """`by_identity`, for a consumer that holds one item."""
+    kind = taken.kind
+    for value in (*given_to(args, kwargs), args) if kind is tuple else given_to(args, kwargs):
+        if type(value) is kind and key_of(value) == taken.key:
+            return _can_be_work(taken)
+    return False
+
+
+def _can_be_work(taken: DequeuedItem) -> bool:
+    is_borrowed = taken.queue_state.lends and not (taken.is_signal or is_array(taken.kind))
+    return not (is_borrowed or taken.is_gone)
 
 
 def by_inference(

@@ -14,7 +14,7 @@ from weakref import ref
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import otel, parent_from, plain_parent, surrounding_parent, unit_of
 from gputrace.core.loops import loops
-from gputrace.core.span import Span, innermost, inside_explicit_task
+from gputrace.core.span import Span, get_innermost, inside_explicit_task
 from gputrace.core.unit_context import current_asyncio_task, served_units
 from gputrace.core.worker import this_thread
 from gputrace.process.threads import on_own_thread, report_fault
@@ -32,6 +32,7 @@ _QUEUE_MODULES = (
     *("queue", "asyncio.queues", "multiprocessing.queues"),
     *("gputrace.integrations.queues", "gputrace.integrations.multiprocessing", __name__),
 )
+_new_tuple = tuple.__new__  # half the cost of calling a named tuple's class
 
 # Up to Python 3.11, `wait_for(queue.get(), ...)` runs the `get` as a task of its own, as `create_task` always does.
 _asker: ContextVar[Consumer | None] = ContextVar("gputrace.asker", default=None)
@@ -108,9 +109,11 @@ def serving_batch(stamps: list[Stamp]) -> Iterator[None]:
 def _stamp_of(item: object, state: QueueState, consumer: Consumer | None) -> Stamp:
     if consumer is not None and (first := consumer.give(item, state)) is not None:
         return first
-    parent = _parent_of_items() if innermost.get() is not None or otel.current() else None
+    parent = _parent_of_items() if get_innermost() is not None or otel.current() else None
     now = monotonic_ns()
-    return Stamp(now, parent) if consumer is None else Stamp(now, parent, consumer.number, consumer.served)
+    if consumer is None:
+        return Stamp(now, parent)
+    return _new_tuple(Stamp, (now, parent, consumer.number, consumer.served))
 
 
 def before_send(queue: object, item: object) -> tuple[Any, ...] | None:
@@ -170,7 +173,7 @@ def after_get(
     try:
         stamp = state.unstamp(id(item), last_in_first_out)
         # Nobody waits for a batch that was loaded ahead of a training loop.
-        if buffer.on and not is_prefetched and (innermost.get() is None or not inside_explicit_task()):
+        if buffer.on and not is_prefetched and not inside_explicit_task():
             consumer = of_thread.consumer
             if asyncio_get is not None and (task := current_asyncio_task()) is not None:
                 is_on_behalf = getattr(task.get_coro(), "cr_code", None) is asyncio_get

@@ -68,10 +68,12 @@ def test_an_interrupt_in_a_blocked_record_leaves_the_stream_timed(simulated):
 
         stream, is_held, main = sim.stream(), threading.Event(), threading.get_ident()
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        is_native = os.environ["GPUTRACE_NATIVE"] == "1"  # whose record is over before the handler runs
 
         def interrupt():
             is_held.set()
-            wait_until(lambda: os.sep + "cuda" + os.sep in sys._current_frames()[main].f_code.co_filename)
+            place = f"capture{os.sep}trace.py" if is_native else f"{os.sep}cuda{os.sep}"
+            wait_until(lambda: place in sys._current_frames()[main].f_code.co_filename)
             signal.pthread_kill(main, signal.SIGINT)
 
         with gputrace.testing.capture() as records:
@@ -83,7 +85,7 @@ def test_an_interrupt_in_a_blocked_record_leaves_the_stream_timed(simulated):
                 kept = error  # with its frames, as a notebook does
             run_task(stream, model="next")
             assert gputrace.flush(30) and kept
-        assert {task.model: task.gpu_ns is not None for task in records} == {"interrupted": False, "next": True}
+        assert {task.model: task.gpu_ns is not None for task in records} == {"interrupted": is_native, "next": True}
     """)
 
 
