@@ -14,7 +14,7 @@ from gputrace.core.span import HOLD, Span, innermost
 from gputrace.core.worker import this_thread
 from gputrace.native.twins import bind, twin
 from gputrace.queue_waits import consumers
-from gputrace.queue_waits.consumers import Arrival
+from gputrace.queue_waits.consumers import Arrival, Consumer
 
 
 @twin
@@ -30,8 +30,8 @@ def begin_call(
 ) -> Span:
     """Start a span, or a batch for several items, and enter its exec. The caller must `leave` it."""
     span = None
-    if consumers.is_tracking and not hold:
-        span = _begin_for_held(site, labels, args, kwargs, holds_executor, in_coroutine)
+    if consumers.is_tracking and not hold and (consumer := consumers.with_items()) is not None:
+        span = _begin_for_held(consumer, site, labels, args, kwargs, holds_executor, in_coroutine)
     if span is None:
         span = start(site, labels)
         if hold:
@@ -52,6 +52,7 @@ def _hold_open(span: Span) -> None:
 
 
 def _begin_for_held(
+    consumer: Consumer,
     site: Site,
     labels: tuple[Any, ...],
     args: tuple[Any, ...],
@@ -59,8 +60,6 @@ def _begin_for_held(
     holds_executor: bool,
     in_coroutine: bool,
 ) -> Span | None:
-    if (consumer := consumers.with_items()) is None:
-        return None
     if not (waits := consumer.claim(site.label, labels[6], args, kwargs)):
         return None
     release_worker_loop()

@@ -172,11 +172,4 @@ class Poller(Service):
         return True
 
 
-def _report_raised(error: BaseException) -> None:
-    try:
-        raise error
-    except BaseException:
-        threads.report_fault()
-
-
-bind(Poller=Poller, STARVED_S=_STARVED_S, report_raised=_report_raised)
+bind(Poller=Poller, STARVED_S=_STARVED_S)

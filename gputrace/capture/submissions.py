@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from time import monotonic_ns
+from types import FunctionType
 from typing import Any, NamedTuple, Self
 
 from gputrace.capture.batches import begin_batch
@@ -43,6 +44,8 @@ class Origin(NamedTuple):
 
 
 def is_task_already(function: object) -> bool:
+    if type(function) is FunctionType:
+        return is_traced(function)
     return (
         is_traced(function)
         or is_hooked(function)
@@ -91,7 +94,8 @@ class Submission:
             return self._parent is not None
         action, executor = name_of(inner), None
         place: str | None = pool
-        if claimed := consumers.claim((None, action), None, bound + self.args, self.kwargs):
+        consumer = consumers.with_items()
+        if consumer and (claimed := consumer.claim((None, action), None, bound + self.args, self.kwargs)):
             if claimed[0].queue is not None and is_elastic:
                 executor, place = claimed[0].queue, None
             waits = [Arrival(w.enqueued_ns or now, None, w.parent, place, w.inferred, None, executor) for w in claimed]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from types import WrapperDescriptorType
+from types import FunctionType, WrapperDescriptorType
 from typing import Any
 
 from gputrace.capture import wrappers
@@ -15,6 +15,7 @@ from gputrace.capture.proxy import Proxy
 from gputrace.capture.wrappers import Function
 from gputrace.process.threads import warn
 
+_WRAPPERS_FILE = wrappers.for_plain.__code__.co_filename
 _IMMUTABLE_TYPE = 1 << 8  # a flag of the classes that are written in C
 
 
@@ -100,17 +101,22 @@ def _inherited_init(cls: Any) -> Function:
 
 
 def name_of(function: Function) -> str:
+    if type(function) is FunctionType:
+        return function.__name__
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))
 
 
 def full_name_of(function: Function) -> str:
-    name, module = getattr(function, "__qualname__", name_of(function)), getattr(function, "__module__", None)
+    name = function.__qualname__ if hasattr(function, "__qualname__") else name_of(function)
+    module = getattr(function, "__module__", None)
     return f"{module}.{name}" if module else name
 
 
 def is_traced(function: object) -> bool:
     """Whether a call of this is a task already, which a hook must not count again."""
+    if type(function) is FunctionType:
+        return function.__code__.co_filename == _WRAPPERS_FILE
     code = getattr(getattr(function, "__func__", function), "__code__", None)
-    return getattr(code, "co_filename", None) == wrappers.for_plain.__code__.co_filename
+    return getattr(code, "co_filename", None) == _WRAPPERS_FILE

@@ -68,7 +68,7 @@ def _traced_submit(submit: Any, name_pool: Callable[[Any], str | None], crosses_
         context, call = None, api.Submission(fn, args, kwargs)
         if type(fn) is functools.partial and _runs_in_context(fn.func) and fn.args:
             context, call = fn.func, api.Submission(fn.args[0], fn.args[1:] + args, fn.keywords | kwargs)  # `to_thread`
-        elif _runs_in_context(fn) and args:
+        elif args and _runs_in_context(fn):
             context, call = fn, api.Submission(args[0], args[1:], kwargs)
         try:
             pool = name_pool(self) if api.is_on() and not api.on_own_thread() and not _is_from_vllm() else None
@@ -112,10 +112,11 @@ def _prepare(call: api.Submission, pool: str, crosses_processes: bool) -> bool:
         function, bound = function.func, function.args + bound
         if type(function) is FunctionType and function.__name__ == "_process_chunk" and bound:  # a process pool's `map`
             function, bound, is_chunk = bound[0], (), True
-    if type(function).__module__ == "unittest.mock":  # it would record our look at its name among its calls
-        return False
-    if api.is_traced(type(function).__call__):
-        function = function.__call__
+    if type(function) is not FunctionType:
+        if type(function).__module__ == "unittest.mock":  # it would record our look at its name among its calls
+            return False
+        if api.is_traced(type(function).__call__):
+            function = function.__call__
     if f"{getattr(function, '__module__', None)}.".startswith(_IGNORED) and not api.is_wait(function):
         return False
     # asyncio's own pool has threads to spare, so nothing waits for it.

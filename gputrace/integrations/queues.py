@@ -75,7 +75,7 @@ def _timed_get(get: Method, stack: type) -> Method:
             item = get(self, *args, **kwargs)
         finally:
             part.leave()
-        queue_waits.after_get(self, item, isinstance(self, stack), is_prefetched=True)
+        queue_waits.after_get(self, item, isinstance(self, stack), None, True)  # for a training loop, ahead of its need
         return item
 
     return timed

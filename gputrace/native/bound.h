@@ -19,6 +19,11 @@
     X(Span) X(HOLD) X(SCOPES) X(running) X(idle) X(abandon_oldest) X(pin_context) \
     X(get_innermost) X(set_innermost) X(reset_innermost) \
     X(Otel) X(otel) X(root_identity) X(RANDOM_BITS) X(Generation) X(CHUNK) \
+    /* queue_waits */ \
+    X(QueueState) X(queue_states) X(Stamp) X(STAMPS_SLACK) X(MOST_STAMPS) \
+    X(DequeuedItem) X(known_traits) X(traits_of) X(says_stop) X(rows_of) X(get_referents) \
+    X(Consumer) X(of_thread) X(get_consumer_of_task) \
+    X(LogRecord) X(first_use) X(stamp_of) X(parent_of_items) X(note_getter) X(asyncio_consumer) \
     /* capture */ \
     X(Task) X(leave_activity) X(style_of) X(contextlib_globals) \
     X(NO_LABELS) X(adopt_foreign) X(adopt_outer) X(add_details) \
@@ -53,17 +58,25 @@
     X(Timing, is_open) X(Timing, is_default) \
     X(Buffer, entries) X(Buffer, limit) X(Buffer, roomy) X(Buffer, needs_writer) X(Buffer, thresholds) \
     X(Buffer, gpu_timing) X(Site, model) X(Site, executor) X(Site, checks_to_skip) X(Worker, holder) X(Task, _span) \
-    X(Otel, current) X(Generation, times) \
+    X(Buffer, on) X(Otel, current) X(Generation, times) \
+    X(QueueState, pool) X(QueueState, ignored) X(QueueState, one_at_a_time) X(QueueState, kept) \
+    X(QueueState, _stamps) X(QueueState, _consumers) \
+    X(DequeuedItem, kind) X(DequeuedItem, address) X(DequeuedItem, key) X(DequeuedItem, queue_state) \
+    X(DequeuedItem, stamp) X(DequeuedItem, dequeued_ns) X(DequeuedItem, itself) X(DequeuedItem, parts) \
+    X(DequeuedItem, futures) X(DequeuedItem, tags) X(DequeuedItem, left_over) X(DequeuedItem, rows) \
+    X(DequeuedItem, is_result) X(DequeuedItem, acknowledged) X(DequeuedItem, says_stop) \
+    X(Consumer, number) X(Consumer, served) X(Consumer, held) X(Consumer, offer) X(Consumer, work) \
+    X(Consumer, _spent) X(Consumer, surplus) X(Consumer, _is_untraced) \
     X(Poller, _callbacks) X(Poller, _prompt) X(Poller, _conditions) X(Poller, _delivering) X(Poller, _is_asleep) \
     X(Poller, _due) X(Poller, _wake_at)
 
 /* Names of attributes and methods, and texts that fields are compared with. */
 #define NAMES(X) \
-    X(_add_tokens) X(_count_overflow) X(_end_iterating) X(_give_up) X(_name) X(_take_payload) X(_timer) X(all) \
-    X(append) X(attend) X(begin) X(co_flags) X(context_id) X(cuda) X(cupy) X(current) X(cut) X(deliver) X(drop) \
-    X(exec) X(failed) X(is_initialized) X(is_tracking) X(leave) X(leave_group) X(leave_scope) X(misuse) X(note_error) \
-    X(ok) X(on_end) X(on_start) X(release) X(request) X(resume_begin) X(start_writer) X(take_back) X(task) X(torch) \
-    X(wake)
+    X(_add_tokens) X(_begin_round) X(_count_overflow) X(_end_iterating) X(_give_up) X(_make_room) X(_name) \
+    X(_take_payload) X(_timer) X(all) X(append) X(attend) X(begin) X(co_flags) X(consumer) X(context_id) X(cuda) \
+    X(cupy) X(current) X(cut) X(deliver) X(drop) X(exec) X(failed) X(is_initialized) X(is_tracking) X(leave) \
+    X(leave_group) X(leave_scope) X(misuse) X(note_error) X(ok) X(on_end) X(on_start) X(release) X(request) \
+    X(resume_begin) X(stamp) X(start_writer) X(take_back) X(task) X(torch) X(unstamp) X(wake)
 
 #define DECLARE_OBJECT(name) PyObject *name;
 #define DECLARE_OFFSET(kind, name) Py_ssize_t kind##_##name;

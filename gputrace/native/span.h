@@ -49,6 +49,7 @@ PyObject *span_trace_id(Span *span);
 
 /* span_stages.c. Like all that return an int here, they give -1 with an exception. */
 PyObject *first_open(PyObject *scope);
+int inside_explicit_task(void);
 int span_wait_in_queue(Span *span);
 int span_start_exec(Span *span);
 int span_stop_running(Span *span);

@@ -136,12 +136,14 @@ static bool is_explicit(Span *span) {
     return span->stage == RUNNING && !span->automatic && PySequence_Contains(bound.SCOPES, span->kind) == 0;
 }
 
-TWIN(inside_explicit_task) {
-    OWNED PyObject *innermost = takes(count, 0, 0) ? get_innermost() : NULL;
+int inside_explicit_task(void) {
+    OWNED PyObject *innermost = get_innermost();
     for (PyObject *scope = innermost; scope && is_span(scope); scope = ((Span *)scope)->outer)
-        if (is_explicit((Span *)scope)) return Py_NewRef(Py_True);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+        if (is_explicit((Span *)scope)) return 1;
+    return PyErr_Occurred() ? -1 : 0;
 }
+
+TWIN(inside_explicit_task) { return takes(count, 0, 0) ? bool_unless_failed(inside_explicit_task()) : NULL; }
 
 PyMethodDef gputrace_stage_twins[] = {
     ROW("Span.wait_in_queue", wait_in_queue), ROW("Span.start_exec", start_exec), ROW("Span.keep_open", keep_open),

@@ -1,5 +1,5 @@
 /* The twins of `start` and `queued` in gputrace/capture/start.py, and of `begin_call` in calls.py. */
-#include "span.h"
+#include "queue_waits.h"
 
 enum { ACTION_ID = 5, SIZE, ATTRIBUTES, AFTER, PARENT, STREAM }; /* places in `Labels` */
 enum { TRACE_ID, SPAN_ID, SAMPLED, THRESHOLD };                  /* and in `Identity` */
@@ -99,7 +99,9 @@ typedef struct {
 /* The span of a call for items that its consumer holds, or None. */
 static PyObject *begin_for_held(Call call) {
     if (PyDict_GetItem(bound.consumer_globals, names.is_tracking) != Py_True) return Py_NewRef(Py_None);
-    return CALL(bound.begin_for_held, call.site, call.labels, call.args, call.kwargs, call.holds_executor,
+    OWNED PyObject *consumer = consumer_with_items();
+    if (!consumer || consumer == Py_None) return Py_XNewRef(consumer);
+    return CALL(bound.begin_for_held, consumer, call.site, call.labels, call.args, call.kwargs, call.holds_executor,
                 call.in_coroutine);
 }
 

@@ -64,7 +64,7 @@ PyObject *new_instance(PyObject *kind) {
 }
 
 /* `tuple.__new__(kind, items)`. It takes over the reference to `items`, which may be NULL.
- * They are numbers and texts, so the collector need not see it, as it would see any instance of a subclass. */
+ * The collector stops following a plain tuple of numbers and texts by itself, but never one of a subclass. */
 PyObject *new_named_tuple(PyObject *kind, PyObject *items) {
     OWNED PyObject *arguments = items ? PyTuple_Pack(1, items) : NULL;
     Py_XDECREF(items);
@@ -72,6 +72,9 @@ PyObject *new_named_tuple(PyObject *kind, PyObject *items) {
     if (!PyType_Check(kind) || !PyType_IsSubtype((PyTypeObject *)kind, &PyTuple_Type))
         return wrong_type("a tuple's class");
     PyObject *made = ((newfunc)PyType_GetSlot(&PyTuple_Type, Py_tp_new))((PyTypeObject *)kind, arguments, NULL);
-    if (made) PyObject_GC_UnTrack(made);
+    bool is_atomic = made != NULL;
+    for (Py_ssize_t at = 0; is_atomic && at < PyTuple_Size(made); at++)
+        is_atomic = !PyType_HasFeature(Py_TYPE(PyTuple_GetItem(made, at)), Py_TPFLAGS_HAVE_GC);
+    if (is_atomic) PyObject_GC_UnTrack(made);
     return made;
 }

@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar, TypeVarTuple
 
 from gputrace.errors import printable
+from gputrace.native.twins import bind
 from gputrace.process import log_streams
 
 
@@ -209,6 +210,14 @@ def report_fault() -> None:
     warn("fault", "internal error; the program is unaffected", every_s=60, exc_info=True)
 
 
+def _report_raised(error: BaseException) -> None:
+    """`report_fault`, for an exception that the extension has caught."""
+    try:
+        raise error
+    except BaseException:
+        report_fault()
+
+
 def guarded(work: Callable[[*_Args], _Result], *args: *_Args) -> _Result | None:
     """Return the result of `work(*args)`; or, if it raises, report the fault and return `None`."""
     try:
@@ -216,3 +225,6 @@ def guarded(work: Callable[[*_Args], _Result], *args: *_Args) -> _Result | None:
     except Exception:
         report_fault()
         return None
+
+
+bind(report_raised=_report_raised)

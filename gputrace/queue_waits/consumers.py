@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gputrace.core.arguments import LARGEST_BATCH, rows_of, subject_of
 from gputrace.core.span import Span, inside_explicit_task
+from gputrace.native.twins import bind, twin
 from gputrace.process.fork import reset_in_child
 from gputrace.process.threads import report_fault
 from gputrace.queue_waits import matching
@@ -54,18 +55,23 @@ class Consumer:
         self._is_untraced = False  # it has taken many items without ever starting a traced task
 
     def take(self, item: object, queue_state: QueueState, stamp: Stamp, now_ns: int) -> None:
-        held, taken = self.held, DequeuedItem(item, queue_state, stamp, now_ns)
+        """Note an item that it has taken. native/consumers.c does the same."""
+        taken = DequeuedItem(item, queue_state, stamp, now_ns)
         if not self._is_untraced and taken.look_inside(item):  # the program traces this item's wait itself
             return
         taken.is_result = self.number in stamp.answers
         if self._spent:
             self._begin_round()
+        self._make_room(queue_state)
+        self.held.append(taken)
+
+    def _make_room(self, queue_state: QueueState) -> None:
+        held = self.held
         if queue_state.one_at_a_time:
             held.clear()
         elif len(held) >= (_FEW if self._is_untraced else LARGEST_BATCH):
             self._is_untraced = True
             del held[: -_FEW // 2]
-        held.append(taken)
 
     def _begin_round(self) -> None:
         for taken in self._spent:
@@ -192,6 +198,7 @@ of_thread = _ThreadConsumers()
 of_task: ContextVar[Consumer | None] = ContextVar("gputrace.consumer", default=None)
 
 
+@twin
 def with_items() -> Consumer | None:
     """The consumer whose items the next traced call here may be for, if there is one."""
     own, consumer = of_thread.consumer, of_task.get()
@@ -213,3 +220,4 @@ def _forget_parent() -> None:
 
 
 reset_in_child(_forget_parent)
+bind(Consumer=Consumer, of_thread=of_thread, get_consumer_of_task=of_task.get)

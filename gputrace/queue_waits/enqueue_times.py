@@ -7,6 +7,8 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gputrace.native.twins import bind
+
 _MOST_ITEMS = 100_000  # in one queue; later ones are counted, but their wait is absent
 _MOST_CONSUMERS = 2  # enough to tell that it is a pool
 _SLACK = 1024
@@ -104,3 +106,6 @@ def new_queue_state(queue: object) -> QueueState:
     address, forget = id(queue), queue_states.pop
     watch = weakref.ref(queue, lambda _: forget(address, None))
     return queue_states.setdefault(address, QueueState(f"queue-{next(_numbers)}", watch))
+
+
+bind(QueueState=QueueState, queue_states=queue_states, Stamp=Stamp, STAMPS_SLACK=_SLACK, MOST_STAMPS=_MOST_ITEMS)

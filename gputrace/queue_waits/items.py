@@ -8,6 +8,7 @@ from typing import Any
 from weakref import ref
 
 from gputrace.core.arguments import is_array, rows_of
+from gputrace.native.twins import bind, twin
 from gputrace.queue_waits.enqueue_times import QueueState, Stamp
 
 _MOST_PARTS = 8
@@ -16,9 +17,14 @@ _SCALARS = (str, int, float, bytes)
 _SIGNALS = (str, int, float, bytes, enum.Enum, BaseException, type, type(...))
 _STOP_WORDS = frozenset(("stop", "done", "end", "eof", "exit", "quit", "shutdown", "sentinel", "flush"))
 _FUTURES = ("concurrent.futures._base", "_asyncio")
+_IS_WEAK, _IS_TASK, _IS_FUTURE, _IS_ARRAY = 1, 2, 4, 8  # the first: it can have a weak reference
+_MOST_KINDS = 1024
+
+_known_traits: dict[type, int] = {}
 
 
-def key_of(item: Any) -> Hashable:
+@twin
+def key_of(item: Any, /) -> Hashable:
     """A key that tells objects apart. An address alone does not, as a new object may get that of a dead one."""
     kind: Any = type(item)
     if kind is tuple:
@@ -52,7 +58,7 @@ def _says_stop(item: Any) -> bool:
 
 
 class DequeuedItem:
-    """An item that a consumer has taken from a queue."""
+    """An item that a consumer has taken from a queue. native/queue_items.c makes one in the same way."""
 
     __slots__ = (
         "acknowledged",
@@ -88,7 +94,7 @@ class DequeuedItem:
 
     def look_inside(self, item: object) -> bool:
         """Note its parts, and return whether it is or holds a task."""
-        if is_array(self.kind):
+        if (own := _traits_of(self.kind)) & _IS_ARRAY:
             self.rows = rows_of(item)
             return False
         for part in () if self.kind in _SCALARS else _parts_of(item):
@@ -96,15 +102,15 @@ class DequeuedItem:
             if kind is str:
                 if len(part) <= _LONGEST_TAG:
                     self.tags.append(part)
-            elif _is_task(kind):
+            elif (traits := _traits_of(kind)) & _IS_TASK:
                 return True
-            elif kind.__weakrefoffset__:
+            elif traits & _IS_WEAK:
                 self.parts.append(ref(part))
-                if kind.__name__ == "Future" and kind.__module__ in _FUTURES:
+                if traits & _IS_FUTURE:
                     self.futures += (ref(part),)
-                elif self.rows is None and is_array(kind):
+                elif self.rows is None and traits & _IS_ARRAY:
                     self.rows = rows_of(part)
-        return _is_task(self.kind)
+        return bool(own & _IS_TASK)
 
     @property
     def is_signal(self) -> bool:
@@ -121,9 +127,22 @@ class DequeuedItem:
         return self.acknowledged or any(_is_settled(weak()) for weak in self.futures)
 
 
-def _is_task(kind: type) -> bool:
-    return kind.__name__ == "Task" and kind.__module__.startswith("gputrace.")
+def _traits_of(kind: type) -> int:
+    if (traits := _known_traits.get(kind)) is None:
+        if len(_known_traits) > _MOST_KINDS:
+            _known_traits.clear()
+        traits = _known_traits[kind] = (
+            _IS_WEAK * bool(kind.__weakrefoffset__)
+            | _IS_TASK * (kind.__name__ == "Task" and kind.__module__.startswith("gputrace."))
+            | _IS_FUTURE * (kind.__name__ == "Future" and kind.__module__ in _FUTURES)
+            | _IS_ARRAY * is_array(kind)
+        )
+    return traits
 
 
 def _is_settled(future: Any) -> bool:
     return future is None or future._state in ("FINISHED", "CANCELLED", "CANCELLED_AND_NOTIFIED")
+
+
+bind(DequeuedItem=DequeuedItem, known_traits=_known_traits, traits_of=_traits_of, says_stop=_says_stop)
+bind(rows_of=rows_of, get_referents=gc.get_referents)

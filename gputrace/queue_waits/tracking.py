@@ -17,6 +17,7 @@ from gputrace.core.loops import loops
 from gputrace.core.span import Span, get_innermost, inside_explicit_task
 from gputrace.core.unit_context import current_asyncio_task, served_units
 from gputrace.core.worker import this_thread
+from gputrace.native.twins import bind, twin
 from gputrace.process.threads import on_own_thread, report_fault
 from gputrace.queue_waits.consumers import Arrival, Consumer, of_task, of_thread
 from gputrace.queue_waits.enqueue_times import UNSTAMPED, QueueState, Stamp, new_queue_state, queue_states
@@ -32,7 +33,6 @@ _QUEUE_MODULES = (
     *("queue", "asyncio.queues", "multiprocessing.queues"),
     *("gputrace.integrations.queues", "gputrace.integrations.multiprocessing", __name__),
 )
-_new_tuple = tuple.__new__  # half the cost of calling a named tuple's class
 
 # Up to Python 3.11, `wait_for(queue.get(), ...)` runs the `get` as a task of its own, as `create_task` always does.
 _asker: ContextVar[Consumer | None] = ContextVar("gputrace.asker", default=None)
@@ -63,7 +63,8 @@ def ignore(queue: object) -> None:
     new_queue_state(queue).ignored = True
 
 
-def before_put(queue: Any, item: object, depth: Callable[[Any], int | None], is_asyncio: bool) -> QueueState | None:
+@twin
+def before_put(queue: Any, item: object, depth: Callable[[Any], int | None], is_asyncio: bool, /) -> QueueState | None:
     """Stamp the item first, as a consumer may have it before `put` returns. If `put` raises, `unstamp` the result."""
     if item is None or not buffer.on or type(item) is LogRecord:
         return None
@@ -111,9 +112,7 @@ def _stamp_of(item: object, state: QueueState, consumer: Consumer | None) -> Sta
         return first
     parent = _parent_of_items() if get_innermost() is not None or otel.current() else None
     now = monotonic_ns()
-    if consumer is None:
-        return Stamp(now, parent)
-    return _new_tuple(Stamp, (now, parent, consumer.number, consumer.served))
+    return Stamp(now, parent) if consumer is None else Stamp(now, parent, consumer.number, consumer.served)
 
 
 def before_send(queue: object, item: object) -> tuple[Any, ...] | None:
@@ -144,9 +143,13 @@ def _is_training() -> bool:
     return (loop := loops.get(this_thread.current[1])) is not None and loop.steps > 0 and loop.is_watched
 
 
-def before_get(queue: object) -> None:
+@twin
+def before_get(queue: object, /) -> None:
     """Note that this thread is one of the queue's consumers."""
-    state = queue_states.get(id(queue)) or _first_use(queue)
+    _note_getter(queue_states.get(id(queue)) or _first_use(queue))
+
+
+def _note_getter(state: QueueState) -> None:
     if state.pool is None and not state.ignored:
         state.note_consumer(get_ident())
     if state.one_at_a_time:
@@ -159,12 +162,14 @@ def before_asyncio_get() -> None:
         _asker.set(_consumer_of(task))
 
 
+@twin
 def after_get(
     queue: object,
     item: object,
     last_in_first_out: bool,
     asyncio_get: CodeType | None = None,
     is_prefetched: bool = False,
+    /,
 ) -> None:
     """Give the item to its consumer: the thread, or the asyncio task if the code of the queue's `get` is given."""
     state = queue_states.get(id(queue))
@@ -174,13 +179,17 @@ def after_get(
         stamp = state.unstamp(id(item), last_in_first_out)
         # Nobody waits for a batch that was loaded ahead of a training loop.
         if buffer.on and not is_prefetched and not inside_explicit_task():
-            consumer = of_thread.consumer
-            if asyncio_get is not None and (task := current_asyncio_task()) is not None:
-                is_on_behalf = getattr(task.get_coro(), "cr_code", None) is asyncio_get
-                consumer = (is_on_behalf and _asker.get()) or _consumer_of(task)
+            consumer = of_thread.consumer if asyncio_get is None else _asyncio_consumer(asyncio_get)
             consumer.take(item, state, stamp, monotonic_ns())
     except Exception:
         report_fault()
+
+
+def _asyncio_consumer(get: CodeType) -> Consumer:
+    if (task := current_asyncio_task()) is None:
+        return of_thread.consumer
+    is_on_behalf = getattr(task.get_coro(), "cr_code", None) is get
+    return (is_on_behalf and _asker.get()) or _consumer_of(task)
 
 
 def before_task_done(queue: object, is_asyncio: bool) -> None:
@@ -194,3 +203,7 @@ def _consumer_of(task: object) -> Consumer:
     if consumer is None or consumer.owner() is not task:  # type: ignore[operator]
         of_task.set(consumer := Consumer(ref(task)))
     return consumer
+
+
+bind(LogRecord=LogRecord, first_use=_first_use, stamp_of=_stamp_of, parent_of_items=_parent_of_items)
+bind(note_getter=_note_getter, asyncio_consumer=_asyncio_consumer)

@@ -1,0 +1,26 @@
+/* The twins of gputrace/queue_waits/, for an item that goes once through a queue that is known. */
+#ifndef GPUTRACE_QUEUE_WAITS_H
+#define GPUTRACE_QUEUE_WAITS_H
+
+#include "span.h"
+
+#pragma GCC visibility push(hidden)
+
+enum { STAMP_ANSWERS = 3 }; /* the place of `answers` in `Stamp` */
+
+/* Whether it is a list with something in it. */
+static inline bool has_items(PyObject *list) { return PyList_CheckExact(list) && PyList_Size(list); }
+
+/* queue_items.c */
+PyObject *item_new(PyObject *item, PyObject *state, PyObject *stamp);
+int item_look_inside(PyObject *taken, PyObject *item);
+int item_is_gone(PyObject *taken);
+
+/* consumers.c */
+PyObject *consumer_of_thread(void);
+PyObject *consumer_with_items(void);
+int consumer_may_be_giving(PyObject *consumer, PyObject *address);
+int consumer_take(PyObject *consumer, PyObject *item, PyObject *state, PyObject *stamp);
+
+#pragma GCC visibility pop
+#endif
