@@ -1,7 +1,7 @@
 """The sections of the report that follow its first screen: phases, marks, executors, devices and critical paths."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gputrace.analysis.critical_path import CriticalPath
 from gputrace.analysis.groups import Group
@@ -134,19 +134,26 @@ def _print_health(terminal: Terminal, report: Report, most: int) -> None:
         say_hidden(terminal, len(report.health), most)
 
 
-def _print_path(terminal: Terminal, path: CriticalPath) -> None:
-    median = f"{counted(path.count, 'run')}, p50 {duration(path.total.p50 if path.total else None)}"
-    terminal.heading(f"Critical path of the slowest {path.label} ({duration(path.total_ns)}; {median})")
+def path_rows(path: CriticalPath, name_of: Callable[[Label], str] = str) -> list[tuple[Label | None, str, int]]:
+    """A critical path with each label once: the label, its name, and its time. The times add up to the whole."""
     times: Counter[Label] = Counter()
     for step in path.steps:
         times[step.label] += step.critical_ns
-    repeats = Counter(step.label for step in path.steps)
     longest = dict(times.most_common(_MOST_STEPS))
-    rows = [(f"{label}{f' x{n:,}' if n > 1 else ''}", times[label]) for label, n in repeats.items() if label in longest]
+    rows: list[tuple[Label | None, str, int]] = [
+        (label, f"{name_of(label)}{f' x{repeats:,}' if repeats > 1 else ''}", times[label])
+        for label, repeats in Counter(step.label for step in path.steps).items()
+        if label in longest
+    ]
     if len(times) > len(longest):
-        rows.append((counted(len(times) - len(longest), "other step"), times.total() - sum(longest.values())))
-    if path.outside_ns:
-        rows.append(("outside any step", path.outside_ns))
+        rows.append((None, counted(len(times) - len(longest), "other step"), times.total() - sum(longest.values())))
+    return [*rows, (None, "outside any step", path.outside_ns)] if path.outside_ns else rows
+
+
+def _print_path(terminal: Terminal, path: CriticalPath) -> None:
+    median = f"{counted(path.count, 'run')}, p50 {duration(path.total.p50 if path.total else None)}"
+    terminal.heading(f"Critical path of the slowest {path.label} ({duration(path.total_ns)}; {median})")
+    rows = [row[1:] for row in path_rows(path)]
     steps = TextColumn("step" if path.linked else "step (order inferred)", [name for name, _ in rows], left=True)
     terminal.table([steps], _share_columns([(time, time / max(1, path.total_ns)) for _, time in rows]))
     terminal.line(f"trace {path.trace_id}", "dim")

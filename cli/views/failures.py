@@ -10,7 +10,7 @@ from .terminal import Terminal, TextColumn
 _SHORT_ID = 12  # digits, which `--trace-id` takes too
 
 
-def _error_cell(row: FailureRow) -> str:
+def error_name(row: FailureRow) -> str:
     if row.error_type is None or row.error_type == "_OTHER":  # OpenTelemetry's word for no known type
         return "unknown"
     return f"HTTP {row.error_type}" if row.kind == "request" and row.error_type.isdigit() else shorten(row.error_type)
@@ -27,7 +27,7 @@ def print_failures(terminal: Terminal, report: Report, most: int) -> None:
     terminal.table(
         [
             TextColumn(kinds, [row.name for row in rows], left=True),
-            TextColumn("error", [_error_cell(row) for row in rows], left=True),
+            TextColumn("error", [error_name(row) for row in rows], left=True),
         ],
         [*figures, TextColumn("first trace", [row.trace_ids[0][:_SHORT_ID] for row in rows])],
     )

@@ -37,7 +37,7 @@ def chromium():
 
 
 @contextlib.contextmanager
-def offline_page(browser, path, **options):
+def offline_page(browser, path, fragment="", **options):
     """Open a file. A console error, an exception, a dialog or a request for anything else fails the test."""
     faults = []
     with browser.new_context(offline=True, **{"viewport": {"width": 1280, "height": 900}} | options) as context:
@@ -45,8 +45,11 @@ def offline_page(browser, path, **options):
         page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
         page.on("pageerror", lambda error: faults.append(error.stack))
         page.on("dialog", lambda dialog: (faults.append(f"dialog: {dialog.message}"), dialog.dismiss()))
-        page.on("request", lambda request: request.url == path.as_uri() or faults.append(f"request: {request.url}"))
-        page.goto(path.as_uri())
+        page.on(
+            "request",
+            lambda request: request.url.partition("#")[0] == path.as_uri() or faults.append(f"request: {request.url}"),
+        )
+        page.goto(path.as_uri() + f"#{fragment}" * bool(fragment))
         yield page
         settle(page)
     assert not faults, "\n".join(faults)

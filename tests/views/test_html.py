@@ -7,11 +7,12 @@ from html.parser import HTMLParser
 import pytest
 
 from support.engine_scenes import stalled
+from support.job_scenes import kernel
 from support.saving import save
 from support.scenes import MARKUP, MS, US, batch, gpu_server, markup_everywhere, span, stuck_behind
-from support.unit_scenes import LOOP, service
+from support.unit_scenes import LOOP, group, service, task, under
 
-pytestmark = pytest.mark.full  # each test starts several processes
+pytestmark = pytest.mark.full  # some recordings are large
 
 
 class Page(HTMLParser):
@@ -19,7 +20,7 @@ class Page(HTMLParser):
         super().__init__()
         self.tags, self.text = [], ""
         source = path.read_text(encoding="utf-8")
-        self.feed(source)
+        self.feed(source.replace("<wbr>", ""))
         self.data = json.loads(re.search(r'id="data">(.*?)</script>', source)[1])
 
     def handle_starttag(self, tag, attrs):
@@ -28,6 +29,16 @@ class Page(HTMLParser):
     def handle_data(self, data):
         if self.lasttag not in ("script", "style") and data.strip():
             self.text += " ".join(data.split()) + " "
+
+    def spans(self):
+        """The timeline's spans by row."""
+        timeline = self.data["timeline"]
+        columns = timeline["spans"]["columns"].items()
+        found = {}
+        for at, row in enumerate(timeline["spans"]["rows"]):
+            found[row] = {name: column[at] if isinstance(column, list) else column for name, column in columns}
+            found[row]["name"] = timeline["labels"][str(found[row]["label"])][0]
+        return found
 
     def lit_names(self, row):
         timeline = self.data["timeline"]
@@ -41,21 +52,19 @@ def test_the_command_writes_one_file_with_losses_then_findings_first(cli, tmp_pa
     )
     cli("report", recording, "--html", "out/report.html")
     page = Page(tmp_path / "out/report.html")
-    assert re.search(r"7 tasks dropped.*Findings.*behind rerank/infer on worker.*Time by phase", page.text)
+    assert re.search(r"7 tasks dropped.*Findings.*behind rerank/infer on worker.*Tasks Latency", page.text)
     assert [value for _, found in page.tags for key, value in found.items() if key in ("src", "href")] == ["data:,"]
 
 
 def test_each_finding_leads_to_the_slowest_task_of_its_own_model(html_of):
     path = html_of(gpu_server(2000))
-    timeline = Page(path).data["timeline"]
+    spans = Page(path).spans()
     findings = re.findall(
         r'<span>[^<]*?(\w+/infer)[^<]*(?:<br>.*?)?</span><button type="button" data-row="(\d+)"', path.read_text()
     )
     assert len(findings) == 2
-    tasks = timeline["tasks"]
     for name, row in findings:
-        own = [at for at, label in enumerate(tasks["label"]) if timeline["labels"][str(label)][0] == name]
-        assert tasks["row"][max(own, key=tasks["total"].__getitem__)] == int(row)
+        assert spans[int(row)]["total"] == max(each["total"] for each in spans.values() if each["name"] == name)
 
 
 def test_names_stay_text(html_of):
@@ -69,7 +78,7 @@ def test_names_stay_text(html_of):
 def test_charts_are_weighted_and_kept_tasks_count_only_towards_the_maximum(html_of):
     records = [*batch([0, 0], MS, MS, weight=50.0), span(0, MS, 4 * MS), span(0, MS, 90 * MS, weight=0.0, kept="slow")]
     page = Page(html_of(records))
-    (latency,), (queue,) = page.data["latency"]["choices"], page.data["depth"]["queues"]
+    latency, (queue,) = page.data["subjects"][0], page.data["depth"]["queues"]
     assert (latency["p50"][0], latency["p99"][0], latency["max"][0]) == (2 * MS, 2 * MS, 91 * MS)
     assert [count for count in latency["counts"] if count] == [100, 1]
     assert max(queue["peaks"]) == 101
@@ -91,9 +100,11 @@ def test_a_filter_still_shows_the_blockers_that_it_leaves_out(html_of):
 def test_a_large_recording_keeps_each_slow_task_with_its_blockers_and_says_what_is_left_out(html_of):
     page = Page(html_of(gpu_server(25_000)))
     timeline = page.data["timeline"]
-    for row in timeline["slowest"]:
+    for row in timeline["slowest"][0]:
         assert len(page.lit_names(row)) == timeline["waits"][str(row)]["blockers"]
-    assert max(timeline["tasks"]["total"]) == max(filter(None, page.data["latency"]["choices"][0]["max"]))
+    totals = {each["total"] for each in page.spans().values()}
+    assert set(page.data["subjects"][0]["max"]) <= totals, "a click on any spike finds its task"
+    assert sum(len(each["rows"]) for each in timeline["failures"]) == timeline["failures_in_all"] > 0
     assert f"draws {len(timeline['execs']['row']):,} of {timeline['execs_in_all']:,} execs" in page.text
 
 
@@ -111,8 +122,12 @@ def test_the_page_stays_under_5_mb(html_of, scene):
 
 def test_requests_come_first_with_their_causes(html_of):
     page = Page(html_of(service({LOOP: 500})))
-    assert re.search(r"blocks the event loop.*Try:.*Requests.*100% event loop.*app.py:41.*Time by phase", page.text)
-    assert [label for label, _ in page.data["timeline"]["labels"].values()] == ["embed/infer"]
+    assert re.search(r"blocks the event loop.*Try:.*Requests.*100% event loop.*app.py:41.*Tasks Latency", page.text)
+    assert [(each["name"], max(each["max"])) for each in page.data["subjects"]] == [
+        ("All requests", 500 * MS),
+        ("GET /embed", 500 * MS),
+        ("embed/infer", 3 * MS),
+    ]
 
 
 def test_generations_have_their_figures_and_only_their_iterations_are_bars(html_of):
@@ -120,9 +135,39 @@ def test_generations_have_their_figures_and_only_their_iterations_are_bars(html_
     assert "llm/generate 115 90.6 11.0 s 30.0 ms 589 ms 10.0 ms" in page.text
     assert max(page.data["batch_size"]["engines"][0]["sizes"]) == 3
     timeline = page.data["timeline"]
-    assert [(track["name"], len(track["execs"]), max(track["levels"])) for track in timeline["tracks"]] == [
+    assert [(track["name"], len(track["bars"]), max(track["levels"])) for track in timeline["tracks"]] == [
+        ("generations", 3, 2),
         ("engine", 67, 0),
         ("cuda:0 stream 7", 67, 0),
     ]
-    slowest = timeline["generations"][str(timeline["slowest"][0])]
-    assert slowest["own"] == [[1, 21], [27, 36], [38, 66]] and slowest["waited_for"] == [[0, 0], [22, 26], [37, 37]]
+    slowest = str(timeline["slowest"][0][0])
+    assert timeline["generations"][slowest]["own"] == [[1, 21], [27, 36], [38, 66]]
+    assert timeline["holders"][slowest] == [[0, 0], [22, 26], [37, 37]]
+
+
+def test_an_ensemble_has_its_own_latency_and_its_path_the_time_outside_its_steps(html_of):
+    runs = [group(at, 100) for at in range(0, 2000, 200)]
+    page = Page(html_of([*runs, *(under(run, task(n * 200 + 10, run=5)) for n, run in enumerate(runs))]))
+    assert "pipeline 10 0 100 ms 100 ms 100 ms 100 ms 1.00 s" in page.text
+    assert (page.data["subjects"][0]["name"], page.data["subjects"][0]["p50"][0]) == ("All groups", 100 * MS)
+    assert "embed/infer 5% 5.00 ms outside any step 95% 95.0 ms" in page.text
+
+
+def test_long_names_that_differ_only_in_the_middle_stay_different(html_of):
+    names = [f"{'a' * 50}{first}{'b' * 70}{second}{'c' * 50}" for first in "12" for second in "34"]
+    fields = [{"model": name, "executor": name} for name in names]
+    page = Page(html_of([span(n * MS, run=MS, **each) for n, each in enumerate(fields)]))
+    timeline = page.data["timeline"]
+    shown = {name for name, _ in timeline["labels"].values()}
+    assert len(shown) == len({track["name"] for track in timeline["tracks"]}) == 4
+    assert all(f"{name} 1 0 1.00 ms" in page.text for name in shown)
+
+
+def test_a_section_or_a_column_is_shown_only_where_the_recording_has_it(html_of):
+    def sections(page):
+        return [found["id"] for tag, found in page.tags if tag == "section" and "id" in found]
+
+    assert sections(Page(html_of([span(0, run=MS)]))) == ["findings", "phases", "latencies", "timeline", "occupancy"]
+    page = Page(html_of([kernel(at, 1, rank=rank) for rank in (0, 1) for at in (0, 5)]))
+    assert sections(page)[:5] == ["findings", "ranks", "idle", "operators", "kernels"]
+    assert "Rank Collectives GPU idle Most of the idle time Rank 0" in page.text

@@ -6,17 +6,21 @@ import numpy as np
 
 from gputrace.analysis.groups import Group
 from gputrace.analysis.intervals import split_by
+from gputrace.analysis.iterations import STEPS_IN_TIME
+from gputrace.analysis.refusals import admitted
 from gputrace.analysis.report import Report, heaviest
 from gputrace.analysis.statistics import quantiles
 from gputrace.analysis.table.table import Floats, Ints, Table
 from gputrace.analysis.tail import exclusive_ns
 
+from ..generations import busiest_iterations
 from .names import COLOURS, Names
+from .subjects import Subject
 
 _LATENCY_BINS = (24, 160)
 _TASKS_PER_BIN = 40
 _HISTOGRAM_BINS = 48
-_MOST_CHOICES = 30
+_MOST_ENGINES = 6
 _DEPTH_BINS = 240
 _MOST_QUEUES = 6
 _MOST_BATCH_CHARTS = 4
@@ -31,41 +35,44 @@ class BatchSizes(NamedTuple):
 
 def phase_shares(table: Table, group: Group) -> list[tuple[str, float]]:
     """Each phase's share of all of a group's time, divided as its tail's is, so that the two can be compared."""
-    weights = table.weight[group.rows]
-    total = max(1.0, float(table.total_ns[group.rows] @ weights))
-    return [(phase, float(spent @ weights) / total) for phase, spent in exclusive_ns(table, group.rows).items()]
+    rows = admitted(table, group.rows)
+    total = max(1.0, float(table.total_ns[rows] @ table.weight[rows]))
+    return [(phase, float(spent @ table.weight[rows]) / total) for phase, spent in exclusive_ns(table, rows).items()]
 
 
-def _course(table: Table, rows: Ints, bin_of: Ints, bins: int) -> dict[str, list[int | None]]:
+def device_time_ns(table: Table, group: Group) -> int | None:
+    """A group's share of its streams' time, or `None` if none was measured."""
+    if not len(rows := group.rows[(table.gpu_share_ns[group.rows] >= 0) | (table.phase_ns["gpu"][group.rows] >= 0)]):
+        return None
+    shares = np.where(table.gpu_share_ns[rows] >= 0, table.gpu_share_ns[rows], table.phase_ns["gpu"][rows])
+    return round(float(shares @ table.weight[rows]))
+
+
+def latency_bins(report: Report, rows: Ints) -> tuple[int, Ints]:
+    """The number of steps in the latency chart of these rows, and the step of each."""
+    bins = int(np.clip(len(rows) // _TASKS_PER_BIN, *_LATENCY_BINS))
+    shares = (report.blame.table.start_ns[rows] - report.start_ns) / max(1, report.end_ns - report.start_ns)
+    return bins, (shares * bins).clip(0, bins - 1).astype(np.int16)
+
+
+def latency(report: Report, subject: Subject) -> dict[str, Any]:
+    """A subject's latency over time, and as a histogram."""
+    totals = np.maximum(report.blame.table.total_ns[subject.rows], 1)  # the axes are logarithmic
+    weights, (bins, bin_of) = report.causes.members.weight[subject.rows], latency_bins(report, subject.rows)
     course: dict[str, list[int | None]] = {name: [None] * bins for name in ("p50", "p99", "max")}
     for number, at in split_by(bin_of):
-        totals, weights = np.maximum(table.total_ns[rows[at]], 1), table.weight[rows[at]]  # the axis is logarithmic
-        course["max"][number] = int(totals.max())
-        if (counts := weights > 0).any():
-            p50, p99 = quantiles(totals[counts], weights[counts], (0.5, 0.99))
-            course["p50"][number], course["p99"][number] = round(p50), round(p99)
-    return course
-
-
-def latency(report: Report, table: Table) -> dict[str, Any] | None:
-    """The latency over time and as a histogram: of all the tasks, then of each of the heaviest groups."""
-    if not len(report.rows):
-        return None
-    bins = int(np.clip(len(report.rows) // _TASKS_PER_BIN, *_LATENCY_BINS))
-    bin_ns = max(1, report.end_ns - report.start_ns) / bins
-    totals = np.maximum(table.total_ns[report.rows], 1)
-    edges = np.geomspace(totals.min() / 1.1, totals.max() * 1.1, _HISTOGRAM_BINS + 1)
-
-    def choice(name: str, rows: Ints) -> dict[str, Any]:
-        bin_of = ((table.start_ns[rows] - report.start_ns) / bin_ns).clip(0, bins - 1).astype(np.int16)
-        counts, _ = np.histogram(np.maximum(table.total_ns[rows], 1), edges, weights=table.weight[rows])
-        return {"name": name, "counts": counts.round(1).tolist(), **_course(table, rows, bin_of, bins)}
-
-    groups = heaviest(report.groups, _MOST_CHOICES) if len(report.groups) > 1 else []
+        course["max"][number] = int(totals[at].max())
+        if len(at := at[weights[at] > 0]):
+            course["p50"][number], course["p99"][number] = map(round, quantiles(totals[at], weights[at], (0.5, 0.99)))
+    low, high = (totals.min(), totals.max()) if len(totals) else (1, 1)
+    edges = np.geomspace(low / 1.2, high * 1.2, _HISTOGRAM_BINS + 1)
+    counts = np.histogram(totals, edges, weights=weights)[0].round(1)
     return {
-        "bin_ns": bin_ns,
-        "middles": np.sqrt(edges[:-1] * edges[1:]).tolist(),
-        "choices": [choice("All tasks", report.rows), *(choice(group.name, group.rows) for group in groups)],
+        "name": subject.name,
+        "noun": subject.noun,
+        "edges": edges.round(2).tolist(),
+        "counts": counts.tolist(),
+        **course,
     }
 
 
@@ -99,6 +106,8 @@ def queue_depth(report: Report, table: Table, names: Names) -> dict[str, Any] | 
         usual = names.colour(table.labels[int(np.bincount(table.label[own]).argmax())])
         colour = next(each for each in (usual, *COLOURS[::-1]) if all(each != queue["colour"] for queue in queues))
         queues.append({"name": name, "colour": colour, "peaks": peaks.tolist()})
+    if max(max(queue["peaks"]) for queue in queues) <= 1:  # no task ever waited beside another
+        return None
     return {"bin_ns": bin_ns, "queues": queues, "left_out": int(np.count_nonzero(waited)) - len(chosen)}
 
 
@@ -119,3 +128,18 @@ def batch_sizes(report: Report, table: Table) -> list[BatchSizes]:
         batches = table.weight[rows] / sizes
         found.append(BatchSizes(group, float(np.average(sizes, weights=batches)), _size_bars(sizes, batches)))
     return found
+
+
+def batch_size_over_time(report: Report, names: Names) -> dict[str, Any] | None:
+    if not (rows := busiest_iterations(report, _MOST_ENGINES)):
+        return None
+    empty = None if report.estimated else 0  # a sample cannot show that an engine was idle
+    engines = [
+        {
+            "name": names.labels[row.label],
+            "colour": names.colour(row.label),
+            "sizes": [empty if size is None else size for size in row.batch_size_over_time],
+        }
+        for row in rows
+    ]
+    return {"bin_ns": max(1, report.end_ns - report.start_ns) / STEPS_IN_TIME, "engines": engines}

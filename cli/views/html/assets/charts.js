@@ -1,6 +1,7 @@
-// Latency, queue depth and batch size, drawn by uPlot.
+// What the charts share, and those of queue depth, batch size and the devices' health. They are drawn by uPlot.
 
 const CHART_HEIGHT = 210;
+const DOUBLE_CLICK_MS = 250;
 const WHOLE_STEPS = [...Array(19).keys()].flatMap((power) => [1, 2, 5].map((step) => step * 10 ** power));
 
 function axis(options) {
@@ -16,7 +17,11 @@ const timeAxis = () =>
     values: (_plot, ticks, _axis, _space, step) => ticks.map((ns) => instant(ns, step)),
   });
 
-const timeSeries = (step) => ({ label: "At", value: (_plot, ns) => (ns == null ? "–" : instant(ns, step)) });
+// A point stands for a step of time, of which `before` is the part that precedes it.
+function timeSeries(step, before) {
+  const period = (ns) => [-before, 1 - before].map((part) => instant(Math.round(ns + part * step()), step() / 2)).join(" to ");
+  return { label: "From", value: (_plot, ns) => (ns == null ? "–" : period(ns)) };
+}
 
 // Ticks at 1, 2 and 5 times a power of ten, thinned as the range grows.
 function logAxis(size, format) {
@@ -40,6 +45,8 @@ function line(label, colour, value, options = {}) {
   return { label, colour, stroke, width: 1.5, value: (_plot, number) => value(number), points: { show: false }, ...options };
 }
 
+const timeListeners = []; // each is told the chart, and the instant in it that was clicked
+
 function chart(id, options, columns) {
   const frame = byId(id);
   const size = () => ({ width: frame.clientWidth, height: CHART_HEIGHT });
@@ -50,43 +57,16 @@ function chart(id, options, columns) {
   return plot;
 }
 
-function latencyCharts({ bin_ns, middles, choices }) {
-  const times = choices[0].max.map((_, bin) => (bin + 0.5) * bin_ns);
-  const dots = (colour) => ({ show: true, size: 4, width: 0, fill: () => theme.colour(colour) });
-  const percentile = (label, colour) => line(label, colour, duration, times.length < 30 ? { points: dots(colour) } : {});
-  const overTime = ({ p50, p99, max }) => [times, p50, p99, max];
-  const course = chart(
-    "latency",
-    {
-      scales: { x: { time: false }, y: logarithmic },
-      axes: [timeAxis(), durationAxis(58)],
-      series: [
-        timeSeries(bin_ns),
-        percentile("p50", "exec"),
-        percentile("p99", "queue"),
-        line("max", "gpu_wait", duration, { paths: () => null, points: dots("gpu_wait") }),
-      ],
-    },
-    overTime(choices[0]),
-  );
-  const bars = { width: 0, fill: () => theme.colour("exec"), paths: uPlot.paths.bars({ size: [0.85, 24] }) };
-  // On a linear scale the few tasks of the tail would not show.
-  const fromOne = { distr: 3, range: (_plot, _low, high) => [0.6, Math.max(2, high * 1.3)] };
-  const histogram = ({ counts }) => [middles, counts.map((count) => count || null)];
-  const spread = chart(
-    "distribution",
-    {
-      scales: { x: { time: false, ...logarithmic }, y: fromOne },
-      axes: [durationAxis(28), logAxis(44, compact)],
-      series: [{ label: "Latency", value: (_plot, ns) => duration(ns) }, line("Tasks", "exec", amount, bars)],
-    },
-    histogram(choices[0]),
-  );
-  byId("latency-of")?.addEventListener("change", ({ target }) => {
-    const choice = choices[target.selectedIndex];
-    course.setData(overTime(choice));
-    spread.setData(histogram(choice));
+function timeChart(id, scales, options, columns) {
+  const plot = chart(id, { scales: { x: { time: false }, ...scales }, ...options }, columns);
+  byId(id).classList.toggle("leads", Boolean(data.timeline));
+  let pending; // a double click only undoes the chart's zoom
+  plot.over.addEventListener("click", (event) => {
+    clearTimeout(pending);
+    const time = plot.posToVal(event.clientX - plot.over.getBoundingClientRect().left, "x");
+    if (event.detail < 2) pending = setTimeout(() => timeListeners.forEach((listener) => listener(plot, time)), DOUBLE_CLICK_MS);
   });
+  return plot;
 }
 
 // Each of `series` has a name and a colour, and a column with a value for each step of time.
@@ -97,14 +77,23 @@ function stepChart(id, bin_ns, series, columns) {
     const fill = () => theme.colour(colour, 0.14);
     return line(name, colour, amount, { fill, width: 1.25, paths: uPlot.paths.stepped({ align: 1, alignGaps: 1 }) });
   };
-  chart(
-    id,
-    { scales: { x: { time: false }, y: fromZero }, axes: [timeAxis(), countAxis()], series: [timeSeries(bin_ns), ...series.map(area)] },
-    [times, ...closed],
-  );
+  const options = { axes: [timeAxis(), countAxis()], series: [timeSeries(() => bin_ns, 0), ...series.map(area)] };
+  timeChart(id, { y: fromZero }, options, [times, ...closed]);
 }
 
-if (data.latency) latencyCharts(data.latency);
+function healthChart({ times, lines }, number) {
+  const percent = (share) => (share == null ? "–" : `${Math.round(100 * share)}%`);
+  const paths = uPlot.paths.stepped({ align: 1, alignGaps: 1 });
+  const series = lines.map(({ name, colour }) =>
+    line(name, colour, percent, { paths, fill: name === "throttled" ? () => theme.colour(colour, 0.14) : undefined }),
+  );
+  const axes = [timeAxis(), axis({ size: 48, incrs: [0.25], values: (_plot, ticks) => ticks.map(percent) })];
+  const at = { label: "From", value: (_plot, ns) => (ns == null ? "–" : instant(ns, 1e8)) };
+  const scales = { y: { range: (_plot, _low, high) => [0, Math.max(1, high) * 1.04] } };
+  timeChart(`health-${number}`, scales, { axes, series: [at, ...series] }, [times, ...lines.map(({ shares }) => shares)]);
+}
+
+data.health.forEach(healthChart);
 if (data.depth) {
   const { bin_ns, queues } = data.depth;
   stepChart("depth", bin_ns, queues, queues.map(({ peaks }) => peaks));

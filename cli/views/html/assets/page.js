@@ -15,6 +15,9 @@ function tinted(node, name) {
   return node;
 }
 
+// A long name breaks best between its model and its action.
+const breakable = (text) => text.split(/(?<=\/)/).flatMap((part) => [part, element("wbr")]);
+
 const swatch = (name) => tinted(element("span", { className: "swatch" }), name);
 
 // Where each unit takes over, its name, and its size if that differs.
@@ -34,7 +37,7 @@ function duration(ns) {
 
 // An instant, with just enough digits to tell it from one `step` later.
 function instant(ns, step) {
-  if (ns === 0) return "0";
+  if (Math.abs(ns) < step / 2) return "0";
   const [size, name] = unitOf(Math.min(Math.max(Math.abs(ns), step), 1e9));
   return `${(ns / size).toFixed(Math.max(0, Math.ceil(Math.log10(size / step) - 1e-9)))} ${name}`;
 }

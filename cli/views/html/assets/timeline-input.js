@@ -3,6 +3,20 @@
 const DRAG_PIXELS = 4;
 const tooltip = byId("tooltip");
 
+const viewListeners = [];
+let pointer = null; // where it last was on the canvas
+
+function showTooltip() {
+  const box = canvas.getBoundingClientRect();
+  const target = pointer && !drag?.moved ? targetAt(pointer.x - box.left, pointer.y - box.top) : null;
+  canvas.style.cursor = target?.span ? "pointer" : "";
+  tooltip.hidden = !target?.text;
+  if (tooltip.hidden) return;
+  tooltip.textContent = target.text().filter(Boolean).join("\n");
+  tooltip.style.left = `${Math.max(0, Math.min(pointer.x + 12, innerWidth - tooltip.offsetWidth - 20))}px`;
+  tooltip.style.top = `${pointer.y + 16}px`;
+}
+
 let painting = false;
 function repaint() {
   if (painting) return;
@@ -10,29 +24,45 @@ function repaint() {
   requestAnimationFrame(() => {
     painting = false;
     paint();
+    showTooltip(); // something else may now be under the pointer
+    viewListeners.forEach((listener) => listener());
   });
 }
 
-function select(task) {
-  view.select(task);
-  describe(task);
+function select(span) {
+  view.select(span);
+  describe(span);
   repaint();
 }
 
-function visit(task) {
-  select(task);
-  view.show(task.start - task.total * 0.25, task.start + task.total * 1.15);
-  const track = tracks.find(({ bars }) => bars.some(({ id }) => id === task.bar || view.own.has(id)));
+// Select a span, and scroll its track and its row of the list into view.
+function reveal(span) {
+  select(span);
+  layOut();
+  const track = tracks.find(({ bars }) => bars.some((bar) => isSelected(bar) || view.own.has(bar.id)));
   const y = (track?.top ?? HEAD) - frame.scrollTop;
-  if (y < HEAD || y > frame.clientHeight - 30) frame.scrollTop += y - HEAD;
-  const [list, button] = [byId("slowest"), slowButtons.get(task)];
-  const offset = button.offsetTop - list.scrollTop;
-  if (offset < 0 || offset > list.clientHeight - button.offsetHeight) list.scrollTop += offset - list.clientHeight / 2;
+  if (y < HEAD || y > frame.clientHeight - 60) frame.scrollTop += y - HEAD;
+  const [list, button] = [byId("slowest"), listButtons.get(span)];
+  const offset = button?.offsetTop - list.scrollTop;
+  if (offset < 0 || offset > list.clientHeight - button?.offsetHeight) list.scrollTop += offset - list.clientHeight / 2;
+}
+
+function visit(span) {
+  reveal(span);
+  // One that was refused took no time, and is explained by what ran meanwhile.
+  const length = span.result === "failed" && span.exec < 0 && !span.isUnit ? Math.max(span.total, data.span_ns / 50) : span.total;
+  const margin = (length - span.total) / 2;
+  view.show(span.start - margin - length * 0.25, span.start + span.total + margin + length * 0.15);
+}
+
+function goToTimeline() {
+  byId("timeline").scrollIntoView();
+  frame.focus({ preventScroll: true });
 }
 
 function step(by) {
-  const at = slowest.indexOf(view.selected);
-  visit(at < 0 ? slowest[0] : slowest.at((at + by) % slowest.length));
+  const at = view.listed.indexOf(view.selected);
+  if (view.listed.length) visit(at < 0 ? view.listed[0] : view.listed.at((at + by) % view.listed.length));
 }
 
 const ACTIONS = {
@@ -58,21 +88,11 @@ byId("timeline").addEventListener("keydown", (event) => {
   if (!(key in ACTIONS) || event.ctrlKey || event.metaKey || event.altKey) return;
   event.preventDefault();
   act(key);
-  if (inList) slowButtons.get(view.selected)?.focus();
+  if (inList) listButtons.get(view.selected)?.focus();
 });
 
 for (const [id, key] of [["zoom-in", "+"], ["zoom-out", "-"], ["zoom-all", "0"]]) {
   byId(id).addEventListener("click", () => act(key));
-}
-
-slowButtons.forEach((button, task) => button.addEventListener("click", () => visit(task)));
-
-for (const button of byId("findings").querySelectorAll("button")) {
-  button.addEventListener("click", () => {
-    visit(tasks.get(Number(button.dataset.row)));
-    byId("timeline").scrollIntoView();
-    frame.focus({ preventScroll: true });
-  });
 }
 
 // A plain wheel scrolls the page, as it does everywhere else. A pinch arrives as a wheel with Ctrl.
@@ -101,27 +121,23 @@ canvas.addEventListener("pointermove", (event) => {
     drag.x = event.clientX;
     repaint();
   }
-  const target = drag ? null : targetAt(event.offsetX, event.offsetY);
-  canvas.style.cursor = target?.task ? "pointer" : "";
-  tooltip.hidden = !target?.text;
-  if (tooltip.hidden) return;
-  tooltip.textContent = target.text();
-  tooltip.style.left = `${Math.max(0, Math.min(event.clientX + 12, innerWidth - 340))}px`;
-  tooltip.style.top = `${event.clientY + 16}px`;
+  pointer = { x: event.clientX, y: event.clientY };
+  showTooltip();
 });
 
+// A click on nothing leaves the selection, as it is often the start of a double click or of a drag.
 canvas.addEventListener("pointerup", (event) => {
-  if (drag && !drag.moved) {
-    const target = targetAt(event.offsetX, event.offsetY);
-    (target?.zoom ? visit : select)(target?.task ?? null);
-  }
+  const target = drag && !drag.moved && targetAt(event.offsetX, event.offsetY);
+  if (target?.span) (target.zoom ? visit : select)(target.span);
   drag = null;
 });
 canvas.addEventListener("pointercancel", () => (drag = null));
-canvas.addEventListener("pointerleave", () => (tooltip.hidden = true));
+canvas.addEventListener("pointerleave", () => {
+  pointer = null;
+  showTooltip();
+});
 
+addEventListener("scroll", showTooltip);
 frame.addEventListener("scroll", repaint);
 new ResizeObserver(repaint).observe(frame);
 theme.painters.push(repaint);
-if (data.timeline.opening === null) select(null);
-else visit(tasks.get(data.timeline.opening));

@@ -1,23 +1,46 @@
-// The list of slow requests, and the panel that explains the selected one.
+// The list of slow or failed requests, and the panel that explains the selected one.
 
+const MOST_LISTED = 500;
+const MOST_INSIDE = 4;
+const HAS_RANKS = Array.isArray(data.timeline.spans.columns.rank);
 const WAIT_WORDS = { queue: "on the executor", gpu_wait: "on the stream" };
 
 const note = (...children) => element("p", { className: "muted" }, ...children);
 
-const slowButtons = new Map(
-  slowest.map((task) => {
-    const button = element(
-      "button",
-      { type: "button", tabIndex: -1 },
-      swatch(task.colour),
-      element("span", { className: "two-lines" }, task.name),
-      element("span", { className: "muted" }, `at ${instant(task.start, data.span_ns / 1000)}`),
-      element("span", {}, duration(task.total)),
-    );
-    byId("slowest").append(element("li", {}, button));
-    return [task, button];
-  }),
-);
+const titleOf = ({ name, step_number, rank }) =>
+  [name, step_number > 0 && `step ${amount(step_number)}`, rank >= 0 && HAS_RANKS && `on rank ${rank}`].filter(Boolean).join(" ");
+
+function spanButton(span, onclick) {
+  const ending = outcome(span);
+  return element(
+    "button",
+    { type: "button", className: "span", onclick },
+    swatch(span.colour),
+    element("span", {}, ...breakable(titleOf(span)), ...(ending ? [" ", element("span", { className: "danger" }, ending)] : [])),
+    element("span", { className: "muted" }, `at ${instant(span.start, data.span_ns / 1000)}`),
+    element("span", {}, duration(span.total)),
+  );
+}
+
+let listButtons = new Map();
+
+function list(title, all, remark = "") {
+  view.listed = all.slice(0, MOST_LISTED);
+  listButtons = new Map(view.listed.map((span) => [span, spanButton(span, () => visit(span))]));
+  byId("list-title").textContent = title;
+  byId("slowest").replaceChildren(...[...listButtons.values()].map((button) => element("li", {}, button)));
+  byId("list-note").textContent = `${all.length > MOST_LISTED ? `The first ${MOST_LISTED} of ${amount(all.length)}. ` : ""}${remark}`;
+  markListed();
+}
+
+// Of the list's buttons only one is a tab stop; the arrow keys reach the rest.
+function markListed() {
+  const stop = listButtons.has(view.selected) ? view.selected : view.listed[0];
+  for (const [span, button] of listButtons) {
+    button.ariaPressed = span === view.selected;
+    button.tabIndex = span === stop ? 0 : -1;
+  }
+}
 
 function meter(text, colour, ns, waited) {
   const bar = tinted(element("span"), colour);
@@ -25,7 +48,7 @@ function meter(text, colour, ns, waited) {
   return element(
     "li",
     {},
-    element("span", { className: "two-lines", title: text }, text),
+    element("span", {}, ...breakable(text)),
     element("div", { className: "stack" }, bar),
     element("b", {}, ns < waited / 200 ? "<1%" : `${Math.round((100 * ns) / waited)}%`),
     element("span", { className: "muted" }, duration(ns)),
@@ -54,12 +77,13 @@ function explainWait(task) {
   ];
 }
 
-function explainGeneration({ total, generation }) {
-  const { iterations, tokens, first_token, longest_gap, gap_causes, causes } = generation;
-  const divided = (title, shares, ns) => [
-    element("h3", {}, title),
-    element("ul", { className: "meters" }, ...shares.map(([text, own, share]) => meter(text, own ? "exec" : "queue", share * ns, ns))),
-  ];
+const divided = (title, shares, ns) => [
+  element("h3", {}, title),
+  element("ul", { className: "meters" }, ...shares.map(([text, colour, share]) => meter(text, colour, share * ns, ns || 1))),
+];
+
+function explainGeneration(span) {
+  const { iterations, tokens, first_token, longest_gap, gap_causes } = span.generation;
   const facts = [
     `Iterations: ${amount(iterations)}.`,
     tokens !== null && `Tokens: ${amount(tokens)}.`,
@@ -67,34 +91,48 @@ function explainGeneration({ total, generation }) {
   ];
   return [
     note(facts.filter(Boolean).join(" ")),
-    ...divided("Where its time went", causes, total),
+    ...divided("Where its time went", causes[span.row], span.total),
     ...(longest_gap ? divided(`Its longest gap between tokens, of ${duration(longest_gap)}`, gap_causes, longest_gap) : []),
   ];
 }
 
-function explain(task) {
-  if (task.generation) return explainGeneration(task);
-  if (!task.prefill) return explainWait(task);
-  const [prefilling, ns] = task.prefill;
-  const prefill = prefilling ? `${amount(prefilling)} in prefill, which took ${duration(ns)}` : "none in prefill";
-  return [note(`An iteration of ${amount(task.batch)} ${task.batch === 1 ? "task" : "tasks"}: ${prefill}.`)];
+function explain(span) {
+  if (span.generation) return explainGeneration(span);
+  if (span.prefill) {
+    const [prefilling, ns] = span.prefill;
+    const prefill = prefilling ? `${amount(prefilling)} in prefill, which took ${duration(ns)}` : "none in prefill";
+    return [note(`An iteration of ${amount(span.batch)} ${span.batch === 1 ? "task" : "tasks"}: ${prefill}.`)];
+  }
+  const divisions = causes[span.row] ? divided("Where its time went", causes[span.row], span.total) : [];
+  if (span.isUnit) return divisions.length ? divisions : [note("This file has the causes of the slowest only. The command below shows any.")];
+  return span.kind !== "task" || (divisions.length && !(span.queue > 0)) ? divisions : [...divisions, ...explainWait(span)];
 }
 
-function describe(task) {
-  // Of the list's buttons only one is a tab stop; the arrow keys reach the rest.
-  const stop = slowButtons.has(task) ? task : slowest[0];
-  for (const [listed, button] of slowButtons) {
-    button.ariaPressed = listed === task;
-    button.tabIndex = listed === stop ? 0 : -1;
-  }
-  if (!task) return byId("request").replaceChildren(note("Select a task to see what it waited behind."));
-  const result = data.timeline.results[task.result];
-  const facts = [task.batch > 1 && !task.prefill && `in a batch of ${task.batch}`, !["ok", "unknown"].includes(result) && result];
-  const phases = PHASES.filter((phase) => task[phase] >= 0);
+// The unit around a span, and the longest spans inside it.
+function relatives({ unit, inside }) {
+  const links = (title, all) => (all.length ? [element("h3", {}, title), element("ul", {}, ...all.map(link))] : []);
+  const link = (span) => element("li", {}, spanButton(span, () => (select(span), frame.focus({ preventScroll: true }))));
+  const longest = inside.toSorted((a, b) => b.total - a.total).slice(0, MOST_INSIDE);
+  return [...links(`In this ${unit?.kind}`, unit ? [unit] : []), ...links(inside.length > MOST_INSIDE ? "The longest inside it" : "Inside it", longest)];
+}
+
+function describe(span) {
+  markListed();
+  if (!span) return byId("request").replaceChildren(note("Select a bar, or a row of the list, to see where its time went."));
+  const phases = span.isUnit ? [] : PHASES.filter((phase) => span[phase] >= 0);
+  const batch = span.batch > 1 && !span.prefill ? `, in a batch of ${span.batch}` : "";
+  const ending = outcome(span);
   byId("request").replaceChildren(
-    element("h3", {}, swatch(task.colour), [`${task.name} took ${duration(task.total)}`, ...facts.filter(Boolean)].join(", ")),
-    element("ul", { className: "key" }, ...phases.map((phase) => element("li", {}, swatch(phase), `${phase} ${duration(task[phase])}`))),
-    ...explain(task),
-    note(element("code", {}, `gputrace report PATH --trace-id ${task.trace}`)),
+    element(
+      "header",
+      {},
+      element("h3", {}, swatch(span.colour), element("span", {}, ...breakable(`${titleOf(span)} took ${duration(span.total)}${batch}`))),
+      element("button", { type: "button", onclick: () => select(null) }, "Clear"),
+    ),
+    ...(ending ? [element("p", { className: "danger" }, `${ending[0].toUpperCase()}${ending.slice(1)}.`)] : []),
+    element("ul", { className: "key", hidden: !phases.length }, ...phases.map((phase) => element("li", {}, swatch(phase), `${phase} ${duration(span[phase])}`))),
+    ...explain(span),
+    ...relatives(span),
+    note(element("code", {}, `gputrace report PATH --trace-id ${span.by_span ? span.id : span.trace}`)),
   );
 }
