@@ -1,5 +1,6 @@
 """After a span has ended, the extension does what Python does, and is safe."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -27,3 +28,10 @@ def test_both_paths_make_the_same_records_and_totals(run, with_extension):
     assert len(native) > 2000
     for ours, reference in zip(native, python, strict=True):
         assert ours == reference
+
+
+@pytest.mark.full
+def test_a_million_tasks_leave_nothing_behind(run):
+    """The rarest shape comes a thousand times."""
+    grown = json.loads(run(sys.executable, PROGRAMS / "leaks.py", 1_000_000, env={"GPUTRACE_NATIVE": 1}).stdout)
+    assert max(map(abs, grown.values())) < 500, grown
