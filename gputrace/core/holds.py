@@ -26,3 +26,7 @@ class Hold(NamedTuple):
     end_ns: int
     cause: Shares
     span: Span  # what `keep_slow` exports to show it
+
+    def from_ns(self, start_ns: int) -> "Hold":
+        """The part of it from then."""
+        return tuple.__new__(Hold, (self.resource, start_ns, self.end_ns, self.cause, self.span))

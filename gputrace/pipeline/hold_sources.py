@@ -1,19 +1,22 @@
 """The table of what emits holds in a running process, and of when a task waits for each kind of resource."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import NamedTuple
 
-from gputrace.core.holds import Hold, Shares
+from gputrace.core.holds import Hold, Resource, Shares
 from gputrace.core.span import Span
 
 Wait = tuple[Hashable, int, int]  # the name of a resource or a pool, and when the wait began and ended
+Members = Mapping[Hashable, Collection[Span]]  # of batches, by worker and start
+
+_new = tuple.__new__  # twice as fast as a named tuple's own constructor
 
 
 class LiveSource(NamedTuple):
-    """One kind of resource. `hold` is given a span, its members if it is a batch, and the end to assume if it runs."""
+    """One kind of resource. `holds` is given spans, the members of those that are batches, and the time now."""
 
-    hold: Callable[[Span, Collection[Span], int], Hold | None]
+    holds: Callable[[list[Span], Members, int], list[Hold]]
     wait: Callable[[Span], Wait | None]
 
 
@@ -23,26 +26,45 @@ def _cause(span: Span, members: Collection[Span]) -> Shares:
     return tuple((label, count / len(members)) for label, count in Counter(m.site.label for m in members).items())
 
 
-def _executor_hold(span: Span, members: Collection[Span], now_ns: int) -> Hold | None:
-    if not span.outermost or span.worker is None or (started_ns := span.started_ns) is None:
-        return None
-    start_ns = min([m.dequeued_ns or started_ns for m in members]) if members else span.dequeued_ns or started_ns
-    resource = span.executor, (pool := span.pool()) and ("pool", pool), span.worker.thread_id
-    return Hold(resource, start_ns, span.completed_ns or now_ns, _cause(span, members), span)
+def _executor_holds(spans: list[Span], members_of: Members, now_ns: int) -> list[Hold]:
+    holds = []
+    last: Span | None = None  # most spans have the resource and the cause of the one before
+    for span in spans:
+        if not span.outermost or (worker := span.worker) is None or (started_ns := span.started_ns) is None:
+            continue
+        if last is None or span.site is not last.site or worker is not last.worker or span.executor != last.executor:
+            resource: Resource = span.executor, (pool := span.pool()) and ("pool", pool), worker.thread_id
+            last, own_cause = span, _cause(span, ())
+        start_ns, cause = span.dequeued_ns or started_ns, own_cause
+        if span.kind == "batch" and (members := members_of.get((worker, started_ns))):
+            start_ns, cause = min([member.dequeued_ns or started_ns for member in members]), _cause(span, members)
+        holds.append(_new(Hold, (resource, start_ns, span.completed_ns or now_ns, cause, span)))
+    return holds
 
 
 def _executor_wait(task: Span) -> Wait | None:
-    until_ns = task.dequeued_ns or task.started_ns or task.ended_ns
-    name = ("pool", pool) if (pool := task.pool()) else task.executor or task.site.executor
-    return (name, task.enqueued_ns, until_ns) if task.enqueued_ns and until_ns else None
-
-
-def _stream_hold(span: Span, members: Collection[Span], now_ns: int) -> Hold | None:
-    if (gpu := span.device) is None:
+    if not task.enqueued_ns or not (until_ns := task.dequeued_ns or task.started_ns or task.ended_ns):
         return None
-    start_ns = max(gpu.start_ns, span.started_ns or 0)  # as its record has it
-    resource = (gpu.device_uuid, gpu.stream), None, None
-    return Hold(resource, start_ns, start_ns + gpu.gpu_ns, _cause(span, members), span)
+    name = ("pool", pool) if (pool := task.pool()) else task.executor or task.site.executor
+    return name, task.enqueued_ns, until_ns
+
+
+def _stream_holds(spans: list[Span], members_of: Members, now_ns: int) -> list[Hold]:
+    holds = []
+    site = stream = device = None
+    for span in spans:
+        if (gpu := span.device) is None:
+            continue
+        if span.site is not site or gpu.stream != stream or gpu.device_uuid != device:
+            site, stream, device = span.site, gpu.stream, gpu.device_uuid
+            resource, own_cause = ((device, stream), None, None), _cause(span, ())
+        start_ns, cause = gpu.start_ns, own_cause
+        if span.started_ns is not None and span.started_ns > start_ns:  # as its record has it
+            start_ns = span.started_ns
+        if span.kind == "batch":
+            cause = _cause(span, members_of.get((span.worker, span.started_ns), ()))
+        holds.append(_new(Hold, (resource, start_ns, start_ns + gpu.gpu_ns, cause, span)))
+    return holds
 
 
 def _stream_wait(task: Span) -> Wait | None:
@@ -50,4 +72,4 @@ def _stream_wait(task: Span) -> Wait | None:
     return ((gpu.device_uuid, gpu.stream), task.started_ns, gpu.start_ns) if gpu and task.started_ns else None
 
 
-SOURCES = (LiveSource(_executor_hold, _executor_wait), LiveSource(_stream_hold, _stream_wait))
+SOURCES = (LiveSource(_executor_holds, _executor_wait), LiveSource(_stream_holds, _stream_wait))

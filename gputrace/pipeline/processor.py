@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from gputrace.metrics import Metrics
 
 _ROUND = 2048  # spans that go into the window together, so that a task can be blamed on one that ended after it
-_HOLDS_IN_A_STEP = 32
+_HOLDS_IN_A_STEP = 128
 _LONGEST_STEP = 512  # spans, which then stay in the processor's cache from one pass to the next
 _WAIT_S, _MOST_WAITING_S = 0.003, 0.015
 
@@ -125,13 +125,10 @@ class Processor:
         spans = [item for item in taken if type(item) is not list]
         if len(spans) < len(taken):
             taken = [item[0] if type(item) is list else item for item in taken]
-        window = self.sampler.window
-        window.add(taken, still_running)
+        self.sampler.window.add(taken, still_running)
         self.causes.add(taken, still_running)
-        if self._recorder.blamed:  # so a question is likely, which would otherwise index them all in one go
-            self._recorder.blamed = False
-            while yield_gil and window.index(_HOLDS_IN_A_STEP):
-                self._share_gil()
+        while yield_gil and self.sampler.window.index_ahead(_HOLDS_IN_A_STEP):
+            self._share_gil()
         records: list[Record] = []
         size, at, most = 0, 0, _LONGEST_STEP
         if payload_size > REQUEST_BYTES:  # so that no offer is much larger than a request

@@ -20,7 +20,6 @@ _NO_ATTRIBUTES: Attributes = {}
 class Recorder:
     def __init__(self, resource: Attributes, causes: CauseFinder) -> None:
         self._causes = causes
-        self.blamed = False  # whether a task has waited since this was last cleared
         self.resource = resource
         self._wall_offset_ns = _wall_offset_ns()
 
@@ -34,10 +33,9 @@ class Recorder:
         offset_ns, slow_ns = self._wall_offset_ns, self._causes.slow_ns
         records, notable = make_records(choices, self.resource, offset_ns, _BLAME_FROM_NS, slow_ns)
         for span, record in notable:
-            if span.kind == "task" and (record.queue_ns or 0) + (record.gpu_wait_ns or 0) >= _BLAME_FROM_NS:
-                self.blamed = True
-                if (blocker := self._causes.window.longest_blocker(span)) is not None:
-                    (record.blocker_model, record.blocker_action), record.blocker_ns = blocker
+            has_waited = span.kind == "task" and (record.queue_ns or 0) + (record.gpu_wait_ns or 0) >= _BLAME_FROM_NS
+            if has_waited and (blocker := self._causes.window.longest_blocker(span)) is not None:
+                (record.blocker_model, record.blocker_action), record.blocker_ns = blocker
             if record.end_ns - record.start_ns >= slow_ns or span.times_ns:
                 guarded(self._causes.explain, span, record, offset_ns)
         return records
