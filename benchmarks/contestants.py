@@ -45,7 +45,7 @@ def one_ms_body(stream=None):
         if stream:
             stream.launch(0.0009)
         while time.thread_time_ns() < until_ns:
-            sum(range(50))
+            sum(range(400))
 
     return work
 

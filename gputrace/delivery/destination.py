@@ -20,10 +20,11 @@ from gputrace.settings.table import Settings
 
 _ADOPTING_S = 0.25  # how long a flush waits to hear what dead processes left in the spool
 _IDLE_S = 5.0
-# Ages of a request's oldest record, in flush intervals: when it is sent, and when yielding the GIL ends.
-_DUE_AGE, _LATE_AGE = 0.25, 0.35
+# Ages of a request's oldest record, in flush intervals: when it is sent, and how much later yielding the GIL ends.
+_DUE_AGE, _LATE_BY = 0.25, 0.1
+_REMOTE_DUE_AGE = 0.5  # a request costs as much as a hundred spans; but from this age a spool would take them
 _STARVED_AGE = 0.05  # when it is written while our threads are starved
-_FREE_SLICE = 150
+_FREE_SLICE = 500
 _FLUSH_BACKOFF_S = 0.25  # the longest backoff while a flush waits
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _SHORTAGE_BACKOFF_S = 1.0
@@ -209,7 +210,10 @@ class Destination(Service):
         if self._waiters:
             return max(sender.allowed_at, min(sender.retry_at, self._failed_at + _FLUSH_BACKOFF_S))
         ready = request.sealed or self._flush_to is not None
-        return max(sender.due_at, 0 if ready else request.since + _DUE_AGE * self._settings.flush_interval)
+        return max(sender.due_at, 0 if ready else request.since + self._due_age() * self._settings.flush_interval)
+
+    def _due_age(self) -> float:
+        return _REMOTE_DUE_AGE if self._exporter.remote and not self._spooler and not threads.is_starved() else _DUE_AGE
 
     def _finish_flush(self) -> None:
         """Flush the exporter and wake the waiters, once all the requests that they wait for are settled."""
@@ -247,11 +251,9 @@ class Destination(Service):
                 return
         self._account(request, attempt)
         # Freeing them takes as long as sending them did.
-        while self._yields_gil():
-            threads.pause()
-            if len(records) <= _FREE_SLICE:
-                break
+        while len(records) > _FREE_SLICE and self._yields_gil():
             del records[-_FREE_SLICE:], items[-_FREE_SLICE:]
+            threads.pause()
 
     def _open(self, request: PendingRequest) -> bool:
         if self._spooler:
@@ -259,7 +261,8 @@ class Destination(Service):
         if request.gone:
             return False
         # A record in the spool is safe from a kill, and so is in no hurry.
-        self._late_at = math.inf if request.path else request.since + _LATE_AGE * self._settings.flush_interval
+        late_s = (self._due_age() + _LATE_BY) * self._settings.flush_interval
+        self._late_at = math.inf if request.path else request.since + late_s
         try:
             records = self._backlog.load(request, self._yields_gil)
             if not records:
