@@ -18,7 +18,7 @@ from support import simulated_cuda
 
 MODEL, ACTION = "resnet50", "infer"
 BATCH, TOKENS = 256, 512  # the tasks in an iteration, and how many iterations each takes
-LOOP_TASK_NS = 1_000_000
+ITERATION_S, LOOP_TASK_NS = 0.002, 1_000_000
 
 
 def body(x):
@@ -58,7 +58,7 @@ def engine_step(enqueue, iteration):
         if not tasks:
             tasks.extend(enqueue(model=MODEL, action="generate", size=20) for _ in range(BATCH))
         with iteration(tasks, sizes=sizes, model=MODEL, action="step"):
-            body(number)
+            time.sleep(ITERATION_S)
         for task in tasks:
             task.token()
         if number % TOKENS == 0:

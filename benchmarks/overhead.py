@@ -74,7 +74,7 @@ CLOCKS = ("thread_us", "process_us")
 
 def calls_in(run):
     if run.shape == "iteration":
-        return TOKENS * (1 if run.tracer == "python" else 2)
+        return TOKENS
     if run.shape.endswith("loop"):
         return 1000 if run.tracer == "gputrace" else 500
     if run.rate < 1 or run.destination == "off":

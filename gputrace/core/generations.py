@@ -81,9 +81,10 @@ class Generation:
 
 
 def generation_of(span: Any) -> Generation:
-    fresh = Generation()
     if span.generation is None:
-        span.generation, span.detailed = fresh, True
+        fresh = Generation()
+        if span.generation is None:  # another thread may have got there meanwhile
+            span.generation, span.detailed = fresh, True
     generation: Generation = span.generation
     return generation
 

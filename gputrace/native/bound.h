@@ -9,7 +9,7 @@
 /* Each is None until it is bound. */
 #define BOUND_OBJECTS(X) \
     /* pipeline */ \
-    X(Record) X(blank_record) X(Mark) X(Link) X(valid_name) X(add_generation) \
+    X(Record) X(blank_record) X(Mark) X(Link) X(valid_name) X(add_generation) X(GAP_EDGES) \
     /* cuda */ \
     X(Clock) X(DRIFT) X(CLOSE_NS) X(FIXED_FOR_NS) X(EventPool) X(Context) X(Routes) X(StreamRoute) X(Reader) \
     X(Timeline) X(Times) X(MOST_PENDING) X(LONG_NS) X(ROUNDING_NS) X(Timer) X(Timing) \

@@ -83,11 +83,11 @@ class CauseFinder:
             record.causes = causes.to_text(times)
         else:
             return
-        by_name: Counter[tuple[str, str | None]] = Counter()
+        by_name: dict[tuple[str, str | None], int] = {}
         for cause, time_ns in times.items():
-            by_name[cause[:2]] += time_ns
-        [(largest, record.cause_ns)] = by_name.most_common(1)
-        record.cause_kind, record.cause_name = largest
+            by_name[cause[:2]] = by_name.get(cause[:2], 0) + time_ns
+        record.cause_kind, record.cause_name = largest = max(by_name, key=by_name.__getitem__)
+        record.cause_ns = by_name[largest]
         record.cause_where = max((cause for cause in times if cause[:2] == largest), key=times.__getitem__).where
         self.on_explained(record)
 
@@ -199,13 +199,17 @@ def times_of_task(task: Record) -> dict[Cause, int]:
 
 def _times_of_generation(record: Record, summary: GenerationSummary) -> dict[Cause, int]:
     """Its engine explains all its time, but for the wait of a task that has an exec of its own."""
-    times = Counter(summary.wait_times) + Counter(summary.run_times)
-    if (left_ns := record.total_ns - times.total()) > 0:
-        times[Cause("queue", task_name(record.blocker_model, record.blocker_action))] += min(
-            record.blocker_ns or 0, left_ns
+    times = {cause: time_ns for cause, time_ns in summary.wait_times.items() if time_ns > 0}
+    for cause, time_ns in summary.run_times.items():
+        times[cause] = times.get(cause, 0) + time_ns
+    if (left_ns := record.total_ns - sum(times.values())) > 0:
+        blocked_ns, blocker = (
+            min(record.blocker_ns or 0, left_ns),
+            task_name(record.blocker_model, record.blocker_action),
         )
-        times[UNKNOWN] += record.total_ns - times.total()
-    return +times
+        for cause, time_ns in ((Cause("queue", blocker), blocked_ns), (UNKNOWN, left_ns - blocked_ns)):
+            times[cause] = times.get(cause, 0) + time_ns
+    return {cause: time_ns for cause, time_ns in times.items() if time_ns > 0}
 
 
 def _in_generation(claim: Claim, evidence: Evidence) -> list[tuple[Cause, float]] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import sub
 from statistics import median_low
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gputrace.core.sites import Label
 from gputrace.core.span import Span
 from gputrace.core.worker import Worker
-from gputrace.schema.causes import Cause
+from gputrace.schema.causes import Cause, task_name
 
 MOST_KEPT = 8192  # iterations of one label; half are dropped at a time
 
@@ -39,10 +39,14 @@ class Periods:
         return bisect_right(self.ends, start_ns), bisect_left(self.starts, end_ns)
 
     def within_ns(self, start_ns: int, end_ns: int) -> int:
-        first, stop = self.overlapping(start_ns, end_ns)
-        if first >= stop or start_ns >= end_ns:
+        starts, ends = self.starts, self.ends
+        if start_ns >= end_ns or not ends or ends[-1] <= start_ns:
             return 0
-        outside_ns = max(start_ns - self.starts[first], 0) + max(self.ends[stop - 1] - end_ns, 0)
+        first, stop = bisect_right(ends, start_ns), bisect_left(starts, end_ns)
+        if first >= stop:
+            return 0
+        before_ns, after_ns = start_ns - starts[first], ends[stop - 1] - end_ns
+        outside_ns = (before_ns if before_ns > 0 else 0) + (after_ns if after_ns > 0 else 0)
         return self._totals[stop] - self._totals[first] - outside_ns
 
     def drop(self, count: int) -> None:
@@ -62,9 +66,11 @@ class Series:
 
     def __init__(self, label: Label) -> None:
         self.label = label
+        self.as_cause = Cause("queue", task_name(*label))  # of the time of a task that sat these out
         self.periods = Periods()  # less their prefills
         self.spans: deque[Span] = deque(maxlen=MOST_KEPT // 4)  # the latest, which `keep_slow` may want
         self.members: set[Span] = set()
+        self.listed: Sequence[Span] = ()  # the same, as an iteration gave them; empty once one has left
         self.prefilling: set[Span] = set()  # of the members
         self.sampled_members = 0
         self.latest: Span | None = None

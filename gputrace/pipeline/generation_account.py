@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
 
 from gputrace.core.span import Span
 from gputrace.cuda.timeline import Times
-from gputrace.pipeline.claims import Claim, overlap_ns
+from gputrace.pipeline.claims import Claim
+from gputrace.pipeline.engine_observations import EngineObservations
 from gputrace.pipeline.engines import Engine, Series
 from gputrace.schema.causes import UNKNOWN, Cause, add_times, prefill_parts, task_name
 from gputrace.schema.iteration_periods import Period
@@ -18,9 +18,6 @@ _MOST_RUNS = 128
 _MOST_PERIODS = 16
 _MOST_PREFILLS = 4  # whose sizes are named in one period
 _MOST_STALLS = 4
-
-# Given a period and an engine's thread: what interrupted it, and what the thread did outside iterations.
-Observed = Callable[[int, int, Engine | None], tuple[list[Claim], list[Claim]]]
 
 
 @dataclass(slots=True)
@@ -36,8 +33,8 @@ class MemberRun:
 class Account:
     """It is kept up to a cursor, so that its memory does not grow with the generation's length."""
 
-    def __init__(self, span: Span, observed: Observed) -> None:
-        self._observed = observed
+    def __init__(self, span: Span, observations: EngineObservations) -> None:
+        self._observations = observations
         self._work = Cause("work", task_name(*span.site.label))
         self._task_id = span.random_ids
         assert span.generation is not None
@@ -153,44 +150,56 @@ class Account:
     def divide(self, start_ns: int, end_ns: int) -> dict[Cause, int]:
         """Divide a period of its life among causes, which add up to its length."""
         times: dict[Cause, int] = {}
-        interruptions, untraced = self._observed(start_ns, end_ns, self.engine)
-        for claim in interruptions:
-            self._divide_by_iterations(start_ns, claim.start_ns, untraced, times)
-            held_ns = claim.end_ns - claim.start_ns
+        if start_ns >= end_ns:
+            return times
+        engine = self.engine
+        interruptions, untraced = self._observations.overlapping(start_ns, end_ns, engine.worker if engine else None)
+        for since_ns, until_ns, _, held_by, _ in interruptions:
+            if since_ns > start_ns:
+                self._divide_by_iterations(start_ns, since_ns, untraced, times)
+            since_ns, until_ns = max(since_ns, start_ns), min(until_ns, end_ns)
+            held_ns = until_ns - since_ns
             # The coroutine that holds the loop may be one that processes a prompt for the engine.
-            if claim.cause.kind == "event_loop" and (engine := self.engine) is not None:
-                prefill_ns = engine.prefill_periods.within_ns(claim.start_ns, claim.end_ns)
-                for cause, time_ns in self._prefills(engine, claim.start_ns, claim.end_ns, prefill_ns):
+            if held_by.kind == "event_loop" and engine is not None:
+                prefill_ns = engine.prefill_periods.within_ns(since_ns, until_ns)
+                for cause, time_ns in self._prefills(engine, since_ns, until_ns, prefill_ns):
                     times[cause] = times.get(cause, 0) + time_ns
                 held_ns -= prefill_ns
-            times[claim.cause] = times.get(claim.cause, 0) + held_ns
-            start_ns = claim.end_ns
-        self._divide_by_iterations(start_ns, end_ns, untraced, times)
+            times[held_by] = times.get(held_by, 0) + held_ns
+            start_ns = until_ns
+        if start_ns < end_ns:
+            self._divide_by_iterations(start_ns, end_ns, untraced, times)
         return times
 
     def _divide_by_iterations(self, start_ns: int, end_ns: int, untraced: list[Claim], times: dict[Cause, int]) -> None:
-        left_ns = end_ns - start_ns
-        if left_ns <= 0:
-            return
-        parts: list[tuple[Cause, int]] = []
+        left_ns, own_ns = end_ns - start_ns, 0
         own: dict[Series, int] = {}
+        throughout = None  # as usual, there is a series of which it sat out nothing
         for run in self.runs:
-            if run.start_ns < end_ns and (run.end_ns or end_ns) > start_ns:
+            if run.start_ns <= start_ns and (run.end_ns or end_ns) >= end_ns:
+                throughout = run.series
+                own_ns += throughout.periods.within_ns(start_ns, end_ns)
+            elif run.start_ns < end_ns and (run.end_ns or end_ns) > start_ns:
                 time_ns = run.series.periods.within_ns(max(start_ns, run.start_ns), min(end_ns, run.end_ns or end_ns))
-                own[run.series] = own.get(run.series, 0) + time_ns
-        parts.append((self._work, sum(own.values())))
+                own[run.series], own_ns = own.get(run.series, 0) + time_ns, own_ns + time_ns
+        parts = [(self._work, own_ns)]
         if (engine := self.engine) is not None:
             if prefill_ns := engine.prefill_periods.within_ns(start_ns, end_ns):
                 parts += self._prefills(engine, start_ns, end_ns, prefill_ns)
             for series in engine.series.values():
-                if sat_out_ns := series.periods.within_ns(start_ns, end_ns) - own.get(series, 0):
-                    parts.append((Cause("queue", task_name(*series.label)), sat_out_ns))
-        parts += [(claim.cause, overlap_ns(claim.start_ns, claim.end_ns, start_ns, end_ns)) for claim in untraced]
+                if series is not throughout:
+                    parts.append((series.as_cause, series.periods.within_ns(start_ns, end_ns) - own.get(series, 0)))
+        for since_ns, until_ns, _, cause, _ in untraced:
+            if since_ns < end_ns and until_ns > start_ns:
+                parts.append((cause, min(until_ns, end_ns) - max(since_ns, start_ns)))
         parts.append((self._work if self.is_hosted else UNKNOWN, left_ns))
         for cause, time_ns in parts:
-            if (taken_ns := min(time_ns, left_ns)) > 0:
-                times[cause] = times.get(cause, 0) + taken_ns
-                left_ns -= taken_ns
+            if time_ns >= left_ns:
+                times[cause] = times.get(cause, 0) + left_ns
+                return
+            if time_ns > 0:
+                times[cause] = times.get(cause, 0) + time_ns
+                left_ns -= time_ns
 
     def _prefills(self, engine: Engine, start_ns: int, end_ns: int, total_ns: int) -> list[tuple[Cause, int]]:
         times: dict[Cause, int] = {}

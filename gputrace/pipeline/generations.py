@@ -5,16 +5,13 @@ from __future__ import annotations
 import time
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from gputrace.core import pauses
 from gputrace.core.generations import generation_of, pending_iterations, with_chunks
 from gputrace.core.identity import identity_of
 from gputrace.core.span import Span
 from gputrace.cuda.timeline import Times
-from gputrace.pipeline.claims import Claim, Rank, settle
-from gputrace.pipeline.engines import Engine
-from gputrace.pipeline.evidence import recent_gil_holds
+from gputrace.pipeline.engine_observations import EngineObservations
 from gputrace.pipeline.generation_account import Account
 from gputrace.pipeline.iterations import Engines
 from gputrace.process.threads import guarded
@@ -22,12 +19,7 @@ from gputrace.schema import iteration_periods
 from gputrace.schema.causes import Cause
 from gputrace.schema.record import Record
 
-if TYPE_CHECKING:
-    from gputrace.probes.watchdog import Watchdog
-
 _TOKENS_FOLLOW_NS = 1_000_000  # an engine notes the tokens of one iteration within this
-_LONG_HOLD = 3.5  # times `stall_after`, which is more than one look stands for
-_NOTHING: tuple[list[Claim], list[Claim]] = [], []
 
 
 class GenerationSummary(NamedTuple):
@@ -50,19 +42,20 @@ class Generations:
     """Only the writer uses it."""
 
     def __init__(self) -> None:
-        self.watchdog: Watchdog | None = None
+        self.observations = EngineObservations()
         self.engines = Engines(self._account_of)
 
     def _account_of(self, span: Span) -> Account:
         generation = span.generation or generation_of(span)
         if generation.account is None:
-            generation.account = Account(span, self._observed)
+            generation.account = Account(span, self.observations)
             generation.account.is_sampled = identity_of(span).sampled
         account: Account = generation.account
         return account
 
     def add(self, spans: Sequence[Any]) -> None:
         """Take finished spans. A generation comes after all its iterations."""
+        self.observations.refresh()
         for span in spans:
             if span.kind == "iteration":
                 guarded(self.engines.add, span)
@@ -75,6 +68,7 @@ class Generations:
 
     def take_tokens(self, drained_ns: int, pending: list[Any]) -> Iterator[None]:
         """Account for the chunks of tokens whose iterations have all been added. It yields after each task."""
+        self.observations.refresh()
         for _ in range(len(with_chunks)):
             span = with_chunks.popleft()
             span.generation.is_listed = False
@@ -132,41 +126,6 @@ class Generations:
         )
         generation.account, generation.times, generation.spilled = None, [], None
         generation.chunks.clear()
-
-    def _observed(self, start_ns: int, end_ns: int, engine: Engine | None) -> tuple[list[Claim], list[Claim]]:
-        """What stopped the engine's thread in a period, and what it was seen to do outside its iterations."""
-        worker, dog = engine.worker if engine else None, self.watchdog
-        stops = [
-            Claim(pause.start_ns, pause.end_ns, Rank.PAUSE, pause.cause)
-            for pause in pauses.since(start_ns)
-            if pause.start_ns < end_ns and pause.worker in (None, worker)
-        ]
-        if worker is None or dog is None or not (stops or dog.gil_holds or worker in dog.engines):
-            return (_settled(stops, start_ns, end_ns), []) if stops else _NOTHING
-        stops += [
-            Claim(hold.wait.start_ns, hold.wait.end_ns, Rank.GIL, hold.cause)
-            for hold in recent_gil_holds(dog, start_ns, end_ns)
-            if hold.wait.is_one_call and hold.ident not in (None, worker.ident)
-        ]
-        seen = list(dog.engines.get(worker, ()))
-        seen = seen[bisect_left(seen, start_ns - dog.stall_ns, key=lambda each: each.last_ns) :]
-        # A sighting stands for the time up to the next look; the iterations around it take their own time first.
-        untraced = [
-            Claim(each.first_ns, each.last_ns + dog.stall_ns, Rank.CODE, each.cause)
-            for each in seen[: bisect_left(seen, end_ns, key=lambda each: each.first_ns)]
-            if each.cause is not None
-        ]
-        # Another coroutine that holds the loop for long also delays the end of an iteration that awaits.
-        stops += [
-            claim
-            for claim in untraced
-            if claim.cause.kind == "event_loop" and claim.end_ns - claim.start_ns > _LONG_HOLD * dog.stall_ns
-        ]
-        return _settled(stops, start_ns, end_ns), _settled(untraced, start_ns, end_ns)
-
-
-def _settled(claims: list[Claim], start_ns: int, end_ns: int) -> list[Claim]:
-    return [claim for claim in settle(claims, start_ns, end_ns) if claim.rank != Rank.SERVER] if claims else []
 
 
 def add_to_record(record: Record, span: Span, summary: GenerationSummary, start_ns: int) -> None:

@@ -37,10 +37,10 @@ class Engines:
         self.decide(engine, (max(started_ns, engine.latest_ns) + iteration.last_ns()) // 2)
         engine.worker, engine.host_end_ns = iteration.worker, iteration.completed_ns or 0
         engine.latest_ns, engine.runner, engine.model = iteration.last_ns(), iteration.runner_id, iteration.site.model
-        iteration.size = sum(iteration.sizes) if iteration.sizes else None
+        iteration.size = (len(sizes) if _are_ones(sizes) else sum(sizes)) if (sizes := iteration.sizes) else None
         series = engine.series_of(iteration.site.label)
-        members = engine.latest_members = set(iteration.members)
-        newcomers = members - series.members
+        members, newcomers = _members_of(iteration, series)
+        engine.latest_members = members
         for task in newcomers:
             self._account_of(task).arrive(engine, started_ns, iteration.host is task, self.keeps_stalls)
         self._weigh(iteration, series, members, newcomers)
@@ -53,8 +53,8 @@ class Engines:
         """Enter the iteration that waited to see its tokens, which are those up to that time."""
         iteration: IterationSpan | None = engine.undecided  # type: ignore[assignment]
         if iteration is not None:
-            engine.undecided, members = None, set(iteration.members)
-            self._enter(engine, iteration, members, members - engine.series_of(iteration.site.label).members, until_ns)
+            engine.undecided = None
+            self._enter(engine, iteration, *_members_of(iteration, engine.series_of(iteration.site.label)), until_ns)
 
     def decide_for(self, task: Span, until_ns: int) -> None:
         """Enter the iterations of a task that has ended, on every engine that it was in."""
@@ -185,11 +185,12 @@ class Engines:
         for task in newcomers:
             (account := self._account_of(task)).join(series, at_ns, span)
             series.sampled_members += account.is_sampled
-        series.members = members
+        series.members, series.listed = members, span.members
 
     def remove(self, task: Span, series: Series) -> None:
         (account := self._account_of(task)).leave(series)
         series.members.discard(task)
+        series.listed = ()
         series.prefilling.discard(task)
         series.sampled_members -= account.is_sampled
 
@@ -223,7 +224,7 @@ class Engines:
         busy_ns = max(held_ns, 0) / total if iteration.outermost else 0
         series.held_until_ns = iteration.completed_ns or 0
         device_ns = iteration.device.share_ns / total if iteration.device else 0
-        usual = 0 if only_prefill else min(sizes) if sizes else 1
+        usual = 0 if only_prefill else min(sizes) if sizes and not _are_ones(sizes) else 1
         if not only_prefill:
             series.count += 1
             series.busy_ns += usual * busy_ns
@@ -240,9 +241,22 @@ class Engines:
                         account.note_period(iteration, only_prefill=True)
 
 
+def _members_of(iteration: IterationSpan, series: Series) -> tuple[set[Span], set[Span]]:
+    """Its tasks, and those of them that are not members of the series. Comparing lists visits no task."""
+    if iteration.members == series.listed:
+        return series.members, set()
+    members = set(iteration.members)
+    return members, members - series.members
+
+
+def _are_ones(sizes: list[int]) -> bool:
+    """Whether each task had one token processed, as usual. This is several times as fast as `max`."""
+    return sizes.count(1) == len(sizes)
+
+
 def _larger(iteration: IterationSpan) -> dict[Span, int]:
     """The members that had more than one token processed."""
-    if not iteration.sizes or max(iteration.sizes) <= 1:
+    if not iteration.sizes or _are_ones(iteration.sizes):
         return {}
     return {task: size for task, size in zip(iteration.members, iteration.sizes, strict=True) if size > 1}
 

@@ -100,7 +100,7 @@ class Pipeline(Service):
             processor.reroute(routes)
             self._services, processor.metrics = services, cast("Metrics | None", services.get("metrics"))
             processor.causes.watch_with(cast("Watchdog | None", services.get("stall_after")))
-            processor.generations.watchdog = processor.causes.watchdog
+            processor.generations.observations.watchdog = processor.causes.watchdog
             processor.sampler.retune(settings)
             buffer.resize(settings.buffer_size, settings.payload_limit)
             buffer.gpu_timing = settings.gpu_timing

@@ -14,6 +14,8 @@ STEP_PARTS = ("data", "forward", "backward", "optimizer", "checkpoint", "evaluat
 
 _MOST_CAUSES = 12
 
+compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode  # `dumps` makes one for each call
+
 
 class Cause(NamedTuple):
     kind: str
@@ -45,7 +47,7 @@ def prefill_parts(name: str | None) -> tuple[str | None, str | None]:
 def add_times(total_ns: dict[Cause, int], times_ns: Mapping[Cause, int], factor: float = 1) -> dict[Cause, int]:
     """Add to a running total, and return it. Beyond a limit, its shortest causes keep only their kind."""
     for cause, time_ns in times_ns.items():
-        total_ns[cause] = total_ns.get(cause, 0) + round(time_ns * factor)
+        total_ns[cause] = total_ns.get(cause, 0) + (time_ns if factor == 1 else round(time_ns * factor))
     return total_ns if len(total_ns) <= 4 * _MOST_CAUSES else _with_fewer_names(total_ns, 2 * _MOST_CAUSES)
 
 
@@ -60,7 +62,7 @@ def _with_fewer_names(times_ns: Mapping[Cause, int], most: int) -> dict[Cause, i
 def to_text(times_ns: Mapping[Cause, int]) -> str:
     """Return a JSON list of `[kind, name, where, inferred, ns]`, longest first. The shortest keep only their kind."""
     kept = _with_fewer_names(times_ns, _MOST_CAUSES)
-    return json.dumps([[*cause, time_ns] for cause, time_ns in kept.items() if time_ns > 0], separators=(",", ":"))
+    return compact_json([[*cause, time_ns] for cause, time_ns in kept.items() if time_ns > 0])
 
 
 def from_text(text: str) -> dict[Cause, int]:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from gputrace.schema.causes import compact_json
+
 
 class Period(NamedTuple):
     """From the start of one iteration to that of the same or a later one, counted from the generation's own start.
@@ -17,7 +19,7 @@ class Period(NamedTuple):
 
 
 def to_text(periods: Iterable[Period]) -> str:
-    return json.dumps(list(periods), separators=(",", ":"))
+    return compact_json(list(periods))
 
 
 def from_text(text: str) -> list[Period]:

@@ -1,13 +1,15 @@
 """The gaps between a generation's tokens as a histogram with causes, and the text in which its span carries that."""
 
 import json
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from itertools import groupby
 from operator import itemgetter, sub
 from typing import NamedTuple
 
-from gputrace.schema.causes import Cause, add_times
+from gputrace.native.twins import bind, twin
+from gputrace.schema.causes import Cause, add_times, compact_json
 
 # Those of the metric. Each is also an edge here, so that the metric counts every gap in its true bucket.
 GAP_BOUNDS_NS = (
@@ -18,6 +20,7 @@ GAP_BOUNDS_NS = (
 # 48 to a decade. A bucket is read as its mean, so a percentile is within 5%, and as a rule within 2%.
 _EDGES_NS = (*sorted({round(1000 * 10 ** (step / 48)) for step in range(480)} | {*GAP_BOUNDS_NS}), 1 << 63)
 _BUCKETS_IN_A_CLASS = 8  # of long gaps, which share their causes
+_CLASS_ENDS_NS = (*_EDGES_NS[_BUCKETS_IN_A_CLASS - 1 :: _BUCKETS_IN_A_CLASS], _EDGES_NS[-1])
 _LONG, _LONG_NS = 1.5, 1_000_000  # times the lower quartile of the gaps around it, and beyond that
 _STALL_NS, _MOST_STALLS = 50_000_000, 16  # beyond that quartile, each gap is explained, up to so many at a time
 _MOST_CAUSES = 16
@@ -55,26 +58,16 @@ class GapHistogram:
 
     def add(self, times_ns: list[int]) -> list[LongGap]:
         """Count the gaps between these times, and return those to give to `explain`."""
-        in_order = list(map(sub, times_ns[1:], times_ns))
-        if not (gaps := sorted(in_order)):
+        if len(times_ns) < 2:
             return []
-        quartile_ns = gaps[len(gaps) // 4]
-        limit_ns = max(_LONG * quartile_ns, quartile_ns + _LONG_NS)
-        if gaps[-1] > _LONG * self.longest_ns:  # so that the longest of a slow patch has causes of its own
-            limit_ns = min(limit_ns, gaps[-1] - 1)
-        self.longest_ns = max(self.longest_ns, gaps[-1])
-        first = bisect_right(gaps, limit_ns)
-        _count(self.usual, gaps, 0, first)
-        _count(self.long, gaps, first, len(gaps))
-        stalls = max(bisect_right(gaps, quartile_ns + _STALL_NS, first), len(gaps) - _MOST_STALLS)
-        found = []
-        while first < len(gaps):
-            last_bucket = min(_class_of(gaps[first]) * _BUCKETS_IN_A_CLASS + _BUCKETS_IN_A_CLASS, len(_EDGES_NS)) - 1
-            stop = first + 1 if first >= stalls else bisect_right(gaps, _EDGES_NS[last_bucket], first, stalls)
-            at = in_order.index(gaps[(first + stop) // 2])
-            found.append(LongGap(times_ns[at], times_ns[at + 1], sum(gaps[first:stop])))
-            first = stop
-        return found
+        quartile_ns, longest_ns = _quartile_and_longest(times_ns)
+        limit_ns = max(int(_LONG * quartile_ns), quartile_ns + _LONG_NS)
+        if longest_ns > _LONG * self.longest_ns:  # so that the longest of a slow patch has causes of its own
+            limit_ns = min(limit_ns, longest_ns - 1)
+        if longest_ns > self.longest_ns:
+            self.longest_ns = longest_ns
+        positions = _count_gaps(times_ns, limit_ns, self.usual, self.long)
+        return _to_explain(times_ns, positions, quartile_ns + _STALL_NS) if positions else []
 
     def explain(self, gap: LongGap, times_ns: Mapping[Cause, int]) -> float:
         """Note the causes of a long gap. Returns how many gaps of its length it stands for."""
@@ -93,7 +86,7 @@ class GapHistogram:
 
     def to_text(self) -> str | None:
         """Return JSON: the causes, and then for each class of gaps their time by cause and their buckets."""
-        classes = [(self.usual_causes, [totals for _, totals in sorted(self.usual.items())])] if self.usual else []
+        classes = [(self.usual_causes, [self.usual[number] for number in sorted(self.usual)])] if self.usual else []
         for number, buckets in groupby(sorted(self.long.items()), lambda item: item[0] // _BUCKETS_IN_A_CLASS):
             classes.append((self.long_causes.get(number, {}), [totals for _, totals in buckets]))
         numbers: dict[Cause, int] = {}
@@ -106,11 +99,43 @@ class GapHistogram:
                     number = numbers.setdefault(named, len(numbers))
                     mix[number] = mix.get(number, 0) + time_ns
             rows.append([list(mix.items()), totals])
-        return json.dumps([list(numbers), rows], separators=(",", ":")) if rows else None
+        return compact_json([list(numbers), rows]) if rows else None
 
 
 def _class_of(gap_ns: int) -> int:
     return bisect_left(_EDGES_NS, gap_ns) // _BUCKETS_IN_A_CLASS
+
+
+def _to_explain(times_ns: list[int], positions: list[int], stall_ns: int) -> list[LongGap]:
+    """Of the long gaps at these positions: each stall, and for every class of the rest the one in its middle."""
+    positions.sort(key=lambda at: times_ns[at + 1] - times_ns[at])
+    gaps = [times_ns[at + 1] - times_ns[at] for at in positions]
+    first, stalls, found = 0, max(bisect_right(gaps, stall_ns), len(gaps) - _MOST_STALLS), []
+    while first < len(gaps):
+        stop = (
+            first + 1 if first >= stalls else bisect_right(gaps, _CLASS_ENDS_NS[_class_of(gaps[first])], first, stalls)
+        )
+        at = positions[(first + stop) // 2]
+        found.append(LongGap(times_ns[at], times_ns[at + 1], sum(gaps[first:stop])))
+        first = stop
+    return found
+
+
+@twin
+def _quartile_and_longest(times_ns: list[int], /) -> tuple[int, int]:
+    """The lower quartile of the gaps between these times, and the longest."""
+    gaps = sorted(map(sub, times_ns[1:], times_ns))
+    return gaps[len(gaps) // 4], gaps[-1]
+
+
+@twin
+def _count_gaps(times_ns: list[int], limit_ns: int, usual: Buckets, long: Buckets, /) -> list[int]:
+    """Count the gaps up to the limit as usual and the others as long, and return the positions of those."""
+    in_order = list(map(sub, times_ns[1:], times_ns))
+    gaps = sorted(in_order)
+    _count(usual, gaps, 0, first := bisect_right(gaps, limit_ns))
+    _count(long, gaps, first, len(gaps))
+    return [at for at, gap_ns in enumerate(in_order) if gap_ns > limit_ns] if first < len(gaps) else []
 
 
 def _count(buckets: Buckets, gaps: list[int], first: int, end: int) -> None:
@@ -142,3 +167,6 @@ def buckets_of(text: str) -> list[Bucket]:
 def totals_of(text: str) -> list[tuple[int, int]]:
     """The count and the sum of each bucket in the result of `to_text`, without the cost of dividing its causes."""
     return [(count, sum_ns) for _, totals in json.loads(text)[1] for count, sum_ns in totals]
+
+
+bind(GAP_EDGES=array("q", _EDGES_NS[:-1]).tobytes())

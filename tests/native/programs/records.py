@@ -1,7 +1,9 @@
-"""Print the records and totals of seeded spans, for a comparison of the two paths: python records.py ROUNDS"""
+"""Print the records, totals and token gaps of seeded spans, to compare the two paths: python records.py ROUNDS"""
 
+import contextlib
 import dataclasses
 import gc
+import itertools
 import random
 import sys
 
@@ -20,6 +22,7 @@ from gputrace.pipeline.generations import GenerationSummary
 from gputrace.pipeline.span_groups import by_kind_and_site, time_held
 from gputrace.pipeline.to_record import make_records
 from gputrace.schema.record import Record
+from gputrace.schema.token_gaps import GAP_BOUNDS_NS, GapHistogram
 from gputrace.schema.tracecontext import Identity
 
 draw = random.Random(2)
@@ -95,13 +98,25 @@ def show(rounds):
             print([spans.index(span) for span in group], held_ns, sorted(worker.thread_id for worker in workers))
 
 
+def gap_ns(usual_ns):
+    """Some are on a bucket's edge, and some negative, as two threads may note their times out of order."""
+    odd = [draw.choice(GAP_BOUNDS_NS) + draw.randrange(-1, 2), draw.randrange(-5, 1002), 2 ** draw.randrange(50)]
+    return draw.choice([*odd, *[usual_ns, usual_ns + draw.randrange(usual_ns)] * 4])
+
+
+def show_gaps(rounds):
+    for _ in range(rounds):
+        histogram, usual_ns = GapHistogram(), 10 ** draw.randrange(3, 9)
+        for _ in range(3):
+            gaps = [gap_ns(usual_ns) for _ in range(draw.choice([0, 1, 2, 5, 128]))]
+            print(histogram.add(list(itertools.accumulate(gaps, initial=10**15))), histogram.to_text())
+
+
 def attempt(spans):
     """Each of these may raise, and must do no worse."""
     for work in (by_kind_and_site, time_held, lambda _: make_records(choices_of(spans), {}, OFFSET_NS, 0, 0)):
-        try:
+        with contextlib.suppress(TypeError, OverflowError, AttributeError):
             work(spans)
-        except (TypeError, OverflowError, AttributeError):
-            continue
 
 
 def give_wrong_values():
@@ -112,6 +127,9 @@ def give_wrong_values():
             setattr(span, name, wrong)
             attempt([span])
     attempt([None])
+    for wrong in ((1, 2), [1, None], [2**70, 1], [2**63 - 1, -(2**63), 2**63 - 1] * 9):
+        with contextlib.suppress(TypeError, OverflowError):
+            GapHistogram().add(wrong)
 
 
 def interfere_in_mid_call():
@@ -135,6 +153,7 @@ def interfere_in_mid_call():
 
 
 show(int(sys.argv[1]))
+show_gaps(int(sys.argv[1]))
 if native.extension():
     give_wrong_values()
     interfere_in_mid_call()
