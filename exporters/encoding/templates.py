@@ -98,6 +98,9 @@ def label_attributes(record: Record) -> Iterator[tuple[str, AttributeValue]]:
 
 def by_resource(items: Sequence[tuple[AnyStr, AnyStr]]) -> Iterator[tuple[AnyStr, list[AnyStr]]]:
     """Group pairs of a resource and its spans into stretches that have one resource."""
+    if items and [resource for resource, _ in items].count(items[0][0]) == len(items):  # as in a running program
+        yield items[0][0], [spans for _, spans in items]
+        return
     for resource, stretch in groupby(items, itemgetter(0)):
         yield resource, list(map(itemgetter(1), stretch))
 

@@ -30,6 +30,7 @@ _HINTS = {
     407: "check the proxy's credentials",
 }
 _USUAL_BYTES = 3_000_000  # receivers commonly stop at 4 MiB
+_WORTH_COPYING = 500_000  # bytes of a body, to save a turn at the GIL by sending it with the head
 _REMEMBERED_S = 60.0
 
 
@@ -127,7 +128,8 @@ class HttpClient:
         head = _head(method, self._prefix + path + self.endpoint.query, {**self._headers, **headers, **length})
         cut_off = False
         try:
-            connection.stream.sendall(head + body)
+            for part in (head, body) if len(body) > _WORTH_COPYING else (head + body,):
+                connection.stream.sendall(part)
         except (BrokenPipeError, ConnectionResetError):
             cut_off = True  # a server may answer 413 or 401 and hang up, without reading the rest
         with _response(connection, method) as response:

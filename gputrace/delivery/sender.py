@@ -69,8 +69,10 @@ class Sender:
                 threads.pause()
         # Small writes also show exit that a slow disk is making progress. But each costs a turn at the GIL.
         is_sliced = not threads.is_starved() if self.exporter.on_disk else yield_gil() and not self.exporter.remote
-        size = _SLICED_WRITE if is_sliced else max(len(records), 1)
-        return [(list(records[at : at + size]), items[at : at + size]) for at in reversed(range(0, len(records), size))]
+        if not is_sliced:
+            return [(list(records), items)] if records else []
+        starts = reversed(range(0, len(records), _SLICED_WRITE))
+        return [(list(records[at : at + _SLICED_WRITE]), items[at : at + _SLICED_WRITE]) for at in starts]
 
     def attempt(self, pieces: list[Piece], deadline: float = math.inf) -> Attempt:
         """Send the last piece once, and put back whatever of it should be sent again."""

@@ -5,11 +5,18 @@
 
 enum { SPAN, WEIGHT, TRACE_STATE, KEPT, CHOICE_SIZE };    /* the places in a `Choice` */
 enum { TRACE_ID, SPAN_ID, FLAGS = 5, IDENTITY_SIZE };     /* and in an `Identity` */
-enum { RANDOM_ID = 2 };
+enum { RANDOM_ID = 2, MOST_DEFAULTS = 32 };
+
+/* The fields of a blank record, which lie side by side. Nearly all are None. */
+typedef struct {
+    Slot first;
+    size_t count, other_count;
+    PyObject *others[MOST_DEFAULTS];
+} Blank;
 
 typedef struct {
     PyObject *records, *notable, *resource;
-    PyMemberDef *fields;
+    Blank blank;
     int64_t offset_ns, long_wait_ns, slow_ns;
 } Work;
 
@@ -95,20 +102,35 @@ static int add_labels(PyObject *record, Span *span) {
     return add_executor(record, span, site);
 }
 
+static int read_blank(Blank *blank) {
+    if (OBJECT(Py_TYPE(bound.blank_record)) != bound.Record) return wrong_type("a blank record"), -1;
+    PyMemberDef *fields = PyType_GetSlot((PyTypeObject *)bound.Record, Py_tp_members);
+    *blank = (Blank){.first = fields->offset};
+    for (PyMemberDef *field = fields; field->name; field++) {
+        PyObject *value = *slot_place(bound.blank_record, field->offset);
+        bool is_next = field->offset == blank->first + (Slot)(blank->count++ * sizeof value);
+        if (!is_next || !value || blank->other_count == MOST_DEFAULTS) return wrong_type("a plainer record"), -1;
+        if (value != Py_None) blank->others[blank->other_count++] = value;
+    }
+    return 0;
+}
+
 /* A copy of the blank record. It is in no cycle, so the collector need not visit it. */
-static PyObject *new_record(const Work *work) {
+static PyObject *new_record(const Blank *blank) {
     PyObject *record = PyType_GenericAlloc((PyTypeObject *)bound.Record, 0);
     if (!record) return NULL;
     PyObject_GC_UnTrack(record);
-    for (PyMemberDef *field = work->fields; field->name; field++)
-        *slot_place(record, field->offset) = Py_XNewRef(*slot_place(bound.blank_record, field->offset));
+    PyObject **fields = slot_place(record, blank->first);
+    memcpy(fields, slot_place(bound.blank_record, blank->first), blank->count * sizeof *fields);
+    for (size_t at = 0, count = blank->other_count; at < count; at++) Py_INCREF(blank->others[at]);
+    for (size_t left = blank->count - blank->other_count; left; left--) Py_INCREF(Py_None); /* one addition */
     return record;
 }
 
 static int add_record(const Work *work, PyObject *choice) {
     TRY(expect_tuple(choice, CHOICE_SIZE));
     Span *span = as_span(PyTuple_GetItem(choice, SPAN));
-    OWNED PyObject *record = span ? new_record(work) : NULL;
+    OWNED PyObject *record = span ? new_record(&work->blank) : NULL;
     if (!record) return -1;
     Phases phases;
     int64_t gpu_wait_ns = 0;
@@ -134,8 +156,7 @@ static int add_record(const Work *work, PyObject *choice) {
 static int add_records(Work *work, PyObject *const *args) {
     OWNED PyObject *choices = copy_as_list(args[0]);
     if (!choices) return -1;
-    if (OBJECT(Py_TYPE(bound.blank_record)) != bound.Record) return wrong_type("a blank record"), -1;
-    work->fields = PyType_GetSlot((PyTypeObject *)bound.Record, Py_tp_members);
+    TRY(read_blank(&work->blank));
     work->resource = args[1];
     TRY(read_integer(args[2], &work->offset_ns));
     TRY(read_integer(args[3], &work->long_wait_ns));

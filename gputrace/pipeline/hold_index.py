@@ -25,6 +25,12 @@ def _merge(items: list[Item], at: int, more: list[Item], key: Callable[[Any], An
         items[at:] = sorted(items[at:] + more, key=key)  # type: ignore[type-var, arg-type]
 
 
+def _is_among(holds: list[Hold], hold: Hold) -> bool:
+    """Whether a span's hold has come before, as it does if the span stayed open after its exec."""
+    at = bisect_left(holds, hold.end_ns, key=_END)
+    return at < len(holds) and holds[at].span is hold.span and holds[at].end_ns == hold.end_ns
+
+
 class _Times:
     """Sorted instants with running totals, so that a wait behind thousands of holds costs no more than behind one."""
 
@@ -74,22 +80,27 @@ class ResourceHistory:
         self.threads: defaultdict[int | None, list[Hold]] = defaultdict(list)
         self.workers: list[_BusyPeriods] = []
         self.queues: list[HoldQueue] = []
+        self._latest_start_ns = -1  # of the holds with no thread, as they came
 
     def add(self, holds: list[Hold], thread: int | None) -> None:
         """Take the part of each hold that follows the earlier ones of its thread, so that no instant counts twice."""
         known, run = self.threads[thread], list[Hold]()
         last_start_ns, last_end_ns = (known[-1].start_ns, known[-1].end_ns) if known else (-1, -1)
         for hold in holds:
-            if hold.start_ns < last_end_ns:
-                if last_start_ns >= (hold.start_ns if thread is None else hold.end_ns):  # it is out of order
-                    self._enter(run, len(known), thread)
-                    self._add_first_come(hold) if thread is None else self._add_early(hold, thread)
-                    run, last_start_ns, last_end_ns = [], known[-1].start_ns, known[-1].end_ns
+            start_ns, end_ns = hold.start_ns, hold.end_ns
+            if thread is not None:
+                is_in_order = end_ns > last_start_ns
+            elif is_in_order := start_ns > self._latest_start_ns:
+                self._latest_start_ns = start_ns
+            if not is_in_order and start_ns < last_end_ns:
+                if _is_among(known, hold):
                     continue
-                hold = hold.from_ns(last_end_ns)
-            if hold.start_ns < hold.end_ns:
-                run.append(hold)
-                last_start_ns, last_end_ns = hold.start_ns, hold.end_ns
+                self._enter(run, len(known), thread)
+                self._add_first_come(hold) if thread is None else self._add_early(hold, thread)
+                run, last_start_ns, last_end_ns = [], known[-1].start_ns, known[-1].end_ns
+            elif end_ns > last_end_ns and end_ns > start_ns:
+                run.append(hold if start_ns >= last_end_ns else hold.from_ns(start_ns := last_end_ns))
+                last_start_ns, last_end_ns = start_ns, end_ns
         self._enter(run, len(known), thread)
 
     def _add_early(self, hold: Hold, thread: int | None) -> None:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 from gputrace.core.buffer import OTHER
 from gputrace.core.span import Span
@@ -14,6 +15,8 @@ from gputrace.process import threads
 
 _HOUR_NS = 3600e9
 _MOST_MODELS = 1000
+_SHARE = itemgetter(Times._fields.index("share_ns"))
+_PERIOD = itemgetter(*map(Times._fields.index, ("start_ns", "end_ns", "device_uuid")))
 
 logger = logging.getLogger("gputrace.status")
 
@@ -107,36 +110,43 @@ class Statistics:
         return self._models.get(model) or self._models.setdefault(model, Tally())
 
     def count(self, spans: Sequence[Span]) -> None:
+        on_devices: list[Times] = []
         for alike in by_kind_and_site(spans):
-            site, kind = alike[0].site, alike[0].kind
-            if kind == "task" or kind == "iteration":
-                held_ns, workers = time_held(alike)
-                for worker in workers:
-                    if worker.counted_in is not self:
-                        self._count_worker(worker, site.executor)
-            if kind == "task":
-                tally = self._models.get(site.model) or self._tally(site.model)
-                tally.processed += len(alike)
-                tally.busy_ns += held_ns
-                self.processed += len(alike)
-        for span in spans:
-            if span.detailed:
-                self._count_details(span)
+            if (kind := alike[0].kind) == "task":
+                on_devices += self._count_tasks(alike)
+            elif kind == "iteration":
+                self._count_held(alike)
+                # One that has a parent is covered by the exec around it.
+                on_devices += [span.device for span in alike if span.device is not None and span.parent is None]
+            elif kind == "part":
+                on_devices += [span.device for span in alike if span.device is not None]
+        self._count_devices(on_devices)
 
-    def _count_details(self, span: Span) -> None:
-        kind, device = span.kind, span.device
-        # An iteration that has a parent is covered by the exec around it.
-        if device is not None and (kind == "task" or kind == "part" or (kind == "iteration" and span.parent is None)):
-            self._count_device(device)
-        if kind == "task":
-            tally = self._models.get(span.site.model) or self._tally(span.site.model)
+    def _count_tasks(self, alike: list[Span]) -> list[Times]:
+        """Count tasks of one site, and return their times on devices."""
+        tally = self._models.get(model := alike[0].site.model) or self._tally(model)
+        self.processed += len(alike)
+        tally.processed += len(alike)
+        tally.busy_ns += self._count_held(alike)
+        if not (detailed := [span for span in alike if span.detailed]):
+            return []
+        for span in detailed:
             if span.result != "ok":
                 tally.count_result(span.result, 1)
-            if device is not None:
-                tally.gpu_ns += device.share_ns
             if span.generation is not None and (summary := span.generation.summary) is not None:
                 tally.busy_ns += 0 if span.outermost else summary.busy_ns
                 tally.gpu_ns += summary.device.share_ns if summary.device else 0
+        on_devices = [span.device for span in detailed if span.device is not None]
+        tally.gpu_ns += sum(map(_SHARE, on_devices))
+        return on_devices
+
+    def _count_held(self, alike: list[Span]) -> int:
+        """Count the workers that execs of one site held, and return for how long they did."""
+        held_ns, workers = time_held(alike)
+        for worker in workers:
+            if worker.counted_in is not self:
+                self._count_worker(worker, alike[0].site.executor)
+        return held_ns
 
     def _count_worker(self, worker: Worker, name: str | None) -> None:
         """Count a new worker. Threads that were given one executor's name count as one."""
@@ -145,12 +155,14 @@ class Statistics:
         if name is not None and len(self._executors) < _MOST_MODELS:
             self._executors.add(name)
 
-    def _count_device(self, device: Times) -> None:
-        # Streams overlap, so only time beyond the latest end counts. Work that is reported out of order is missed.
-        latest_ns = self._device_ends.get(device.device_uuid, 0)
-        if device.end_ns > latest_ns:
-            self._device_busy_ns += device.end_ns - max(device.start_ns, latest_ns)
-            self._device_ends[device.device_uuid] = device.end_ns
+    def _count_devices(self, times: list[Times]) -> None:
+        # Streams overlap, so only time beyond the latest end counts. Work that is reported much later is missed.
+        ends, busy_ns = self._device_ends, 0
+        for start_ns, end_ns, device in sorted(map(_PERIOD, times)):
+            if end_ns > (latest_ns := ends.get(device, 0)):
+                busy_ns += end_ns - (start_ns if start_ns > latest_ns else latest_ns)
+                ends[device] = end_ns
+        self._device_busy_ns += busy_ns
 
     def count_unrecorded(self, model: str | None, result: str, tasks: int) -> None:
         """Count tasks that found the buffer full."""

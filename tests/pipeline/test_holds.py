@@ -1,6 +1,7 @@
-"""Blame does not depend on how many holds are indexed together."""
+"""Blame follows its rule, however many holds are indexed together."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -42,3 +43,17 @@ def test_holds_give_the_same_blame_one_by_one_and_all_at_once(seed):
         assert any(blamed)
         for span, blocked_ns in zip(spans, blamed, strict=True):
             assert one_by_one.blocked_ns(span) == pytest.approx(blocked_ns)
+
+
+def test_where_work_on_a_stream_overlaps_the_first_to_begin_holds_it():
+    draw, sites, spans = random.Random(0), [Site(model, *[None] * 5) for model in "abc"], []
+    for start_ns in range(1000, 1300, 10):
+        spans.append(span := Span(draw.choice(sites)))
+        span.started_ns, length_ns = start_ns - draw.randint(0, 100), draw.randint(0, 40)
+        span.device = Times(start_ns, start_ns + length_ns, length_ns, length_ns, False, "cuda:0", "GPU-1", "0")
+    holder = {at: span for span in reversed(spans) for at in range(span.device.start_ns, span.device.end_ns)}
+    window = Window()
+    window.add(spans, [])
+    for span in spans:
+        held = Counter(holder[at].site.label for at in range(span.started_ns, span.device.start_ns) if at in holder)
+        assert +Counter(window.blocked_ns(span)) == held
