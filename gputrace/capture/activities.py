@@ -9,7 +9,7 @@ from types import CoroutineType, GeneratorType
 from typing import Any, Protocol
 
 from gputrace.capture import device_timing
-from gputrace.core.span import RUNNING, Span, innermost
+from gputrace.core.span import RUNNING, Span, innermost, set_innermost
 
 
 class Activity(Protocol):
@@ -65,13 +65,13 @@ class Resumptions:
     def __enter__(self) -> None:
         self._outside = innermost.get()
         if self._inside is not self._outside and self._inside is not None:
-            innermost.set(self._inside)
+            set_innermost(self._inside)
 
     def __exit__(self, *_: object) -> None:
         current = innermost.get()
         self._inside: Span | None = None if current is self._outside else current
         if current is not self._outside:
-            innermost.set(self._outside)
+            set_innermost(self._outside)
         self._outside = None
 
     def passed(self, item: Any) -> Any:
@@ -112,7 +112,7 @@ class Returned:
 
     def resume(self, *_: object) -> Activity | None:
         if self._span is not None:
-            self._span.token = innermost.set(self._span)
+            self._span.token = set_innermost(self._span)
         activity, self._activity = self._activity, None
         return activity
 

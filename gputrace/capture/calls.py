@@ -10,7 +10,7 @@ from gputrace.capture.placement import check_stream
 from gputrace.capture.start import start
 from gputrace.capture.task import handle_of
 from gputrace.core.sites import Site, site_for
-from gputrace.core.span import HOLD, Span, innermost
+from gputrace.core.span import HOLD, Span, innermost, set_innermost
 from gputrace.core.worker import this_thread
 from gputrace.native.twins import bind, twin
 from gputrace.queue_waits import consumers
@@ -104,7 +104,7 @@ def release_worker_loop() -> None:
         worker.holder, loop.holds_executor, loop.outermost = None, False, False
         device_timing.stop_timing(loop)
         if (scope := innermost.get()) is not None and scope is loop:  # nor are all its requests one trace
-            innermost.set(scope.outer)
+            set_innermost(scope.outer)
 
 
 bind(consumer_globals=vars(consumers), begin_for_held=_begin_for_held, hold_open=_hold_open, check_stream=check_stream)

@@ -12,7 +12,7 @@ from gputrace.capture.start import start
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import plain_parent, surrounding_parent
 from gputrace.core.sites import site_for
-from gputrace.core.span import RUNNING, Span, innermost
+from gputrace.core.span import RUNNING, Span, reset_innermost, set_innermost
 from gputrace.schema.tracecontext import ForeignParent
 
 _BACKDATING = "backdating"
@@ -82,10 +82,10 @@ def muted(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not buffer.on:
             return function(*args, **kwargs)
-        token = innermost.set(Span.muting(site_for(None, None, None, None, None, None)))
+        token = set_innermost(Span.muting(site_for(None, None, None, None, None, None)))
         try:
             return function(*args, **kwargs)
         finally:
-            innermost.reset(token)
+            reset_innermost(token)
 
     return call

@@ -13,7 +13,7 @@ from gputrace.capture.start import queued, start
 from gputrace.capture.task import Task
 from gputrace.core.generations import add_tokens, generation_of
 from gputrace.core.sites import site_for
-from gputrace.core.span import RUNNING, SENT, Span, first_open, get_innermost, innermost
+from gputrace.core.span import RUNNING, SENT, Span, first_open, get_innermost, reset_innermost, set_innermost
 from gputrace.core.worker import this_thread
 from gputrace.queue_waits import consumers
 from gputrace.schema.tracecontext import Identity
@@ -131,8 +131,8 @@ def relay_taken_item() -> Callable[..., object] | None:
     arrivals = consumers.claim((None, ACTION), 1, (), {})
     if len(arrivals) != 1 or type(parent := arrivals[0].parent) is not Identity:
         return None
-    token = innermost.set(Span.scope_of(site_for(*[None] * 6), parent))
-    return lambda *_: innermost.reset(token)
+    token = set_innermost(Span.scope_of(site_for(*[None] * 6), parent))
+    return lambda *_: reset_innermost(token)
 
 
 def forget_taken_items() -> None:

@@ -17,7 +17,7 @@ from gputrace.core.contextvar_guard import pin_context
 from gputrace.core.identity import identity_of
 from gputrace.core.recursion import check_room
 from gputrace.core.sites import Site
-from gputrace.core.span import Span, innermost
+from gputrace.core.span import Span, set_innermost
 
 _BLOCK = "block"
 
@@ -70,7 +70,7 @@ class _Group:
             unit = unit_context.open_unit(span, span.enqueued_ns, style_of(_getframe(1))[1])
             unit.begun_ns = unit.arrived_ns
         self._entered.append(span)
-        innermost.set(span)
+        set_innermost(span)
         return Task(span)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from gputrace.core import unit_context, units, values
 from gputrace.core.identity import as_foreign_parent, identity_of, otel
 from gputrace.core.sites import site_for
-from gputrace.core.span import RUNNING, Span, get_innermost, innermost, running
+from gputrace.core.span import RUNNING, Span, get_innermost, running, set_innermost
 from gputrace.core.values import Failure
 from gputrace.core.worker import this_thread
 from gputrace.schema.tracecontext import ForeignParent, parse_traceparent
@@ -77,7 +77,7 @@ class RequestSpan(Span):
         self.open_block(_RESPONSE)
         unit = unit_context.open_unit(self, arrived_ns, in_coroutine)
         self.enqueued_ns, self.dequeued_ns, self.worker = unit.arrived_ns, unit.begun_ns, unit.worker
-        innermost.set(self)
+        set_innermost(self)
 
     def continue_trace(self, traceparent: str, tracestate: str) -> None:
         """Take the parent that the request's headers name, if they are valid."""
@@ -98,13 +98,13 @@ class RequestSpan(Span):
     def adopt(self, pool_task: Span) -> None:
         """Become the parent of the task in which a server's pool handles this request."""
         self._pool_task, pool_task.pending_parent, pool_task.within = pool_task, self, self.unit
-        innermost.set(pool_task)
+        set_innermost(pool_task)
 
     @contextmanager
     def served_by_this_thread(self, asked_ns: int) -> Iterator[None]:
         """The whole life of a thread that it started. It is the parent of that thread's tasks until it ends."""
         worker, threads = this_thread.current[1], self.unit.started_threads
-        innermost.set(self)
+        set_innermost(self)
         if len(threads) < units.MOST_PARTS:
             threads[worker] = asked_ns
         try:

@@ -15,7 +15,7 @@ from gputrace.core.identity import identity_of
 from gputrace.core.loops import PARTS, Loop, Timeline, loops
 from gputrace.core.recursion import check_room
 from gputrace.core.sites import Site, site_for
-from gputrace.core.span import Span, innermost
+from gputrace.core.span import Span, set_innermost
 from gputrace.core.units import announce_work, on_first_unit
 from gputrace.core.worker import this_thread
 from gputrace.schema.causes import STEP_PARTS, Cause, task_name
@@ -171,7 +171,7 @@ class _Step:
             loop.is_manual = loop.is_watched = True
         loop.cut()
         step = open_step(loop, start(site_of(self._labels, None, "train"), self._labels, StepSpan), loop.since_ns)
-        innermost.set(step)
+        set_innermost(step)
         return loop, step
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -19,7 +19,14 @@ from gputrace.capture.trace import labels_of_wrapper
 from gputrace.capture.wrapping import full_name_of, is_traced, name_of
 from gputrace.core.identity import identity_of, portable, surrounding_parent
 from gputrace.core.sites import Site, site_for
-from gputrace.core.span import QUEUED, Span, get_innermost, innermost, inside_explicit_task
+from gputrace.core.span import (
+    QUEUED,
+    Span,
+    get_innermost,
+    innermost,
+    inside_explicit_task,
+    set_innermost,
+)
 from gputrace.core.units import Unit
 from gputrace.process.threads import report_fault
 from gputrace.queue_waits import consumers
@@ -135,7 +142,7 @@ class Submission:
         finally:
             consumers.of_thread.consumer.drop()
             if get_innermost() is not before:
-                innermost.set(before)
+                set_innermost(before)
 
     def _begin(self, before: Span | None) -> Span | None:
         # `to_thread` brings along the context of its caller, whose exec this thread is not inside.
@@ -143,7 +150,7 @@ class Submission:
         if scope is not None and self._unit is not None:
             scope.within = self._unit
         if scope is not before:
-            innermost.set(scope)
+            set_innermost(scope)
         consumers.of_thread.consumer.offer = self._offer
         pool_calls.pop(id(self._offer), None)
         tasks = self._tasks

@@ -9,6 +9,8 @@ import sys
 import threading
 from contextvars import Context, copy_context
 
+from gputrace.native.twins import bind, twin
+
 
 class _Pins(threading.local):
     def __init__(self) -> None:
@@ -27,4 +29,13 @@ def pin_context() -> None:
     collections = sum([generation["collections"] for generation in gc.get_stats()])
     if collections != _pins.collections:
         _pins.collections, _pins.earlier, _pins.latest = collections, _pins.latest, []
-    _pins.latest.append(copy_context())
+    _pins.latest.append(_copy_context())
+
+
+@twin
+def _copy_context() -> Context:
+    """It borrows the mapping too. Only its twin can keep a collection from starting meanwhile."""
+    return copy_context()
+
+
+bind(copy_context=copy_context)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from gputrace.core import generations, loops, units
 from gputrace.core.sites import Label
-from gputrace.core.span import QUEUED, STEP_KINDS, Span, idle, innermost, running
+from gputrace.core.span import QUEUED, STEP_KINDS, Span, idle, running, set_innermost
 from gputrace.core.worker import this_thread
 
 
@@ -47,5 +47,5 @@ def disown_all() -> None:
     units.forget_all()
     generations.forget_all()
     loops.loops.clear()
-    innermost.set(None)
+    set_innermost(None)
     this_thread.__init__()  # type: ignore[misc]

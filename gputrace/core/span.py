@@ -7,7 +7,7 @@ A stage is tested and changed with no call in between, which the GIL makes atomi
 from __future__ import annotations
 
 from collections import OrderedDict
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from random import Random
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -48,6 +48,17 @@ innermost: ContextVar[Span | None] = ContextVar("gputrace", default=None)  # the
 get_innermost, _put_finished = innermost.get, buffer.put
 running: dict[Span, None] = {}
 idle: OrderedDict[Span, None] = OrderedDict()  # open, but not in an exec; oldest first
+
+
+@twin
+def set_innermost(scope: Span | None, /) -> Token[Span | None]:
+    """The twins of these two also keep out the crash that contextvar_guard.py describes."""
+    return innermost.set(scope)
+
+
+@twin
+def reset_innermost(token: Token[Span | None], /) -> None:
+    innermost.reset(token)
 
 
 @twin
@@ -195,7 +206,7 @@ class Span(SpanFields):
                     self.outermost = True
                 elif holder.executor != executor and (self.outer is None or self.outer.executor != executor):
                     self.outermost = True
-            self.token = innermost.set(self)
+            self.token = set_innermost(self)
             self.started_ns = monotonic_ns()
             if observers.of_thread:
                 observers.tell_thread(self, stream)
@@ -208,7 +219,7 @@ class Span(SpanFields):
     def enter_aside(self, stream: object) -> None:
         """Begin an exec that neither holds its thread nor is the parent of what runs inside it."""
         self.enter(stream, False, False)
-        innermost.reset(self.token)
+        reset_innermost(self.token)
 
     def end_in_past(self, started_ns: int, completed_ns: int) -> None:
         """Deliver a new span, whose exec was at these times."""
@@ -247,9 +258,9 @@ class Span(SpanFields):
             worker.holder = None
         if innermost.get() is self:
             try:
-                innermost.reset(self.token)
+                reset_innermost(self.token)
             except (ValueError, TypeError):  # it was made innermost in another context, or with no token
-                innermost.set(self.outer)
+                set_innermost(self.outer)
         else:
             self.leave_scope()
         if self.stage == RUNNING:
@@ -269,7 +280,7 @@ class Span(SpanFields):
         while scope is not None and scope is not self:
             scope = scope.outer
         if scope is self:
-            innermost.set(self.outer)
+            set_innermost(self.outer)
 
     @twin
     def stop_running(self) -> None:

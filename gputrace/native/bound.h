@@ -17,7 +17,7 @@
     X(Buffer) X(buffer) X(Site) X(sites) X(new_site) X(Worker) X(this_thread) \
     X(observers_everywhere) X(observers_of_thread) X(tell_thread) \
     X(Span) X(HOLD) X(SCOPES) X(running) X(idle) X(abandon_oldest) X(pin_context) \
-    X(get_innermost) X(set_innermost) X(reset_innermost) \
+    X(get_innermost) X(set_innermost) X(reset_innermost) X(copy_context) \
     X(Otel) X(otel) X(root_identity) X(RANDOM_BITS) X(Generation) X(CHUNK) \
     /* queue_waits */ \
     X(QueueState) X(queue_states) X(Stamp) X(STAMPS_SLACK) X(MOST_STAMPS) \

@@ -4,6 +4,15 @@
 /* The stable ABI has no functions for context variables, so these are the variable's own methods. */
 PyObject *get_innermost(void) { return PyObject_CallNoArgs(bound.get_innermost); }
 
+/* On 3.11 a collection can start inside a function of `contextvars`, and a finaliser that traces would free the mapping
+ * that it has borrowed. They run no Python code themselves, so no other thread can find the collector off. */
+static PyObject *call_uncollected(PyObject *method, PyObject *argument) {
+    int was_enabled = Py_Version < 0x030C0000 && PyGC_Disable();
+    PyObject *result = CALL(method, argument);
+    if (was_enabled) PyGC_Enable();
+    return result;
+}
+
 /* `observer.method(span, ...)` for each observer. A NULL `stream` ends the arguments. */
 static int tell_observers(PyObject *method, Span *span, PyObject *stream, bool in_coroutine) {
     for (Py_ssize_t at = 0; at < PyList_Size(bound.observers_everywhere); at++) {
@@ -34,7 +43,7 @@ static int hold_executor(Span *span, PyObject *worker, PyObject *executor) {
 static int begin(Span *span, PyObject *worker, PyObject *executor, PyObject *stream, bool in_coroutine) {
     TRY(PyDict_SetItem(bound.running, OBJECT(span), Py_None));
     if (span->holds_executor == Py_True) TRY(hold_executor(span, worker, executor));
-    TRY(give(&span->token, CALL(bound.set_innermost, span)));
+    TRY(give(&span->token, call_uncollected(bound.set_innermost, OBJECT(span))));
     TRY(give(&span->started_ns, stamp_now()));
     if (PyDict_Size(bound.observers_of_thread)) TRY(done(CALL(bound.tell_thread, span, stream)));
     return tell_observers(names.on_start, span, stream, in_coroutine);
@@ -68,10 +77,10 @@ static int stop_being_innermost(Span *span) {
     OWNED PyObject *scope = get_innermost(), *token = Py_NewRef(span->token);
     if (!scope) return -1;
     if (scope != OBJECT(span)) return done(CALL_METHOD(OBJECT(span), names.leave_scope));
-    if (done(CALL(bound.reset_innermost, token)) == 0) return 0;
+    if (done(call_uncollected(bound.reset_innermost, token)) == 0) return 0;
     if (ignore_raised(PyExc_ValueError) < 0) TRY(ignore_raised(PyExc_TypeError));
     OWNED PyObject *outer = Py_NewRef(span->outer);
-    return done(CALL(bound.set_innermost, outer));
+    return done(call_uncollected(bound.set_innermost, outer));
 }
 
 /* The start of an exec needs no Python frame, so the stack may have no room for one at its end either. */
@@ -120,4 +129,16 @@ TWIN(leave) {
     return none_unless_failed(leave((Span *)self, args[0]));
 }
 
-PyMethodDef gputrace_exec_twins[] = {ROW("Span.enter", enter), ROW("Span.leave", leave), LAST_ROW};
+TWIN(set_innermost) { return takes(count, 1, 1) ? call_uncollected(bound.set_innermost, args[0]) : NULL; }
+
+TWIN(copy_context) { return takes(count, 0, 0) ? call_uncollected(bound.copy_context, NULL) : NULL; }
+
+TWIN(reset_innermost) {
+    OWNED PyObject *scope = takes(count, 1, 1) ? get_innermost() : NULL; /* so that it is not freed in mid-change */
+    return scope ? call_uncollected(bound.reset_innermost, args[0]) : NULL;
+}
+
+PyMethodDef gputrace_exec_twins[] = {
+    ROW("Span.enter", enter), ROW("Span.leave", leave), ROW("_copy_context", copy_context),
+    ROW("set_innermost", set_innermost), ROW("reset_innermost", reset_innermost), LAST_ROW,
+};

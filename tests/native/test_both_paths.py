@@ -1,0 +1,42 @@
+"""Until a span has ended, the extension does what Python does, and is safe."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import sanitizers, simulated_cuda
+
+PROGRAMS = Path(__file__).with_name("programs")
+
+pytestmark = pytest.mark.skipif(bool(simulated_cuda.why_unavailable()), reason=simulated_cuda.why_unavailable() or "")
+
+
+@pytest.fixture(params=["usual", pytest.param("sanitized", marks=pytest.mark.full)])
+def with_extension(request):
+    return sanitizers.environment() if request.param == "sanitized" else {"GPUTRACE_NATIVE": 1}
+
+
+@pytest.mark.parametrize(("program", "steps", "least_lines"), [("tasks.py", 300, 1000), ("timelines.py", 3000, 500)])
+def test_both_paths_give_the_same(run, with_extension, program, steps, least_lines):
+    native, python = (
+        run(sys.executable, PROGRAMS / program, steps, env=env).stdout.splitlines()
+        for env in (with_extension, {"GPUTRACE_NATIVE": 0})
+    )
+    assert len(native) > least_lines
+    for ours, reference in zip(native, python, strict=True):
+        assert ours == reference
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("how", ["finalisers", "signals", "threads", "interrupts", "forks"])
+def test_code_that_cuts_into_a_call_harms_nothing(run, how):
+    done = run(sys.executable, PROGRAMS / "disturbed.py", how, 60, env=sanitizers.environment())
+    assert (done.stdout, done.stderr) == ("pending 0 untimed 0\n", "")
+
+
+@pytest.mark.full
+def test_a_million_tasks_leak_nothing(run):
+    grown = json.loads(run(sys.executable, PROGRAMS / "task_leaks.py", 1_000_000, env={"GPUTRACE_NATIVE": 1}).stdout)
+    assert all(abs(count) < 300 for count in grown.values()), grown
