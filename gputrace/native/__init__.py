@@ -1,21 +1,24 @@
 """The C extension, for the jobs that Python cannot do safely or cheaply. gputrace works without it."""
 
+import functools
 import importlib
 import os
 from types import ModuleType
 
 
+@functools.cache
 def why_unused() -> str | None:
     """Why the Python path is in use, or None if the extension is."""
     if os.environ.get("GPUTRACE_NATIVE", "").strip().lower() in ("0", "false", "no", "off"):
         return "GPUTRACE_NATIVE turns it off"
     try:
-        importlib.import_module(f"{__name__}._extension")
+        module = importlib.import_module(f"{__name__}._extension")
     except ModuleNotFoundError:
         return "it was not built; install a C compiler and Python's headers, then reinstall gputrace"
     except ImportError as error:
         return f"it cannot be loaded: {error}"
-    return None
+    # It has one table of objects for the whole process, where each of mod_wsgi's interpreters imports gputrace anew.
+    return None if module.claim(why_unused) else "another copy of gputrace in this process has it"
 
 
 def extension() -> ModuleType | None:

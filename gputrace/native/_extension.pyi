@@ -25,6 +25,9 @@ def wait_for_signal() -> None: ...
 def bind(name: str, value: object, /) -> None:
     """Give the twins one of the objects that bound.h lists."""
 
+def claim(claimant: object, /) -> bool:
+    """Whether this is the object that was first given here. Only its owner may use the extension."""
+
 def find_twin(name: str, owner: type | str, /) -> Callable[..., object]:
     """The twin of a method of the class `owner`, or of a function of the module with that name."""
 

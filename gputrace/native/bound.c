@@ -1,4 +1,4 @@
-/* `bind`, which fills the tables of bound.h, and `find_twin`. */
+/* `bind`, which fills the tables of bound.h for the copy of gputrace that has made its `claim`, and `find_twin`. */
 #include "slots.h"
 #include "timer.h"
 
@@ -50,6 +50,12 @@ static bool suits(PyObject **place, PyObject *object) {
     if (place == &bound.Span)
         return PyType_Check(object) && PyType_IsSubtype((PyTypeObject *)object, gputrace_span_fields);
     return place != &bound.buffer || IS(object, Buffer);
+}
+
+PyObject *gputrace_claim(PyObject *Py_UNUSED(module), PyObject *claimant) {
+    static PyObject *first;
+    if (!first) first = Py_NewRef(claimant);
+    return PyBool_FromLong(first == claimant);
 }
 
 PyObject *gputrace_bind(PyObject *Py_UNUSED(module), PyObject *args) {

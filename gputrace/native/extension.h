@@ -12,6 +12,7 @@
 
 int gputrace_prepare_twins(PyObject *module);
 PyObject *gputrace_bind(PyObject *module, PyObject *args);
+PyObject *gputrace_claim(PyObject *module, PyObject *claimant);
 PyObject *gputrace_find_twin(PyObject *module, PyObject *args);
 extern PyType_Spec gputrace_event_calls, gputrace_span_encoder;
 PyObject *gputrace_append_if_in_place(PyObject *module, PyObject *args);

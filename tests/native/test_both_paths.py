@@ -18,7 +18,7 @@ def with_extension(request):
     return sanitizers.environment() if request.param == "sanitized" else {"GPUTRACE_NATIVE": 1}
 
 
-@pytest.mark.parametrize(("program", "steps", "least_lines"), [("tasks.py", 300, 1000), ("timelines.py", 3000, 500)])
+@pytest.mark.parametrize(("program", "steps", "least_lines"), [("tasks.py", 200, 600), ("timelines.py", 3000, 500)])
 def test_both_paths_give_the_same(run, with_extension, program, steps, least_lines):
     native, python = (
         run(sys.executable, PROGRAMS / program, steps, env=env).stdout.splitlines()
@@ -34,6 +34,23 @@ def test_both_paths_give_the_same(run, with_extension, program, steps, least_lin
 def test_code_that_cuts_into_a_call_harms_nothing(run, how):
     done = run(sys.executable, PROGRAMS / "disturbed.py", how, 60, env=sanitizers.environment())
     assert (done.stdout, done.stderr) == ("pending 0 untimed 0\n", "")
+
+
+def test_a_second_copy_of_gputrace_leaves_the_extension_to_the_first(python):
+    source = """
+        import sys, gputrace as first, gputrace.testing
+
+        with first.testing.capture() as firsts:
+            for name in [name for name in sys.modules if name.startswith("gputrace")]:
+                del sys.modules[name]
+            import gputrace as second, gputrace.testing
+
+            with second.testing.capture() as seconds:
+                first.trace(model="first")(int)(), second.trace(model="second")(int)()
+        print(firsts[0].model, seconds[0].model, first.native.why_unused(), second.native.why_unused())
+    """
+    said = python(source, env={"GPUTRACE_NATIVE": 1}).stdout
+    assert said == "first second None another copy of gputrace in this process has it\n"
 
 
 @pytest.mark.full

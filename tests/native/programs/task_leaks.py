@@ -15,12 +15,13 @@ from support import simulated_cuda
 logging.getLogger("gputrace").addHandler(logging.NullHandler())
 stream = simulated_cuda.load().stream()
 SHARED = {"None": None, "True": True, "False": False, "()": (), "0": 0, "task": sys.intern("task"), "stream": stream}
+SETTINGS = {"instrument": "queues", "sample_rate": 0, "stall_after": "off", "stuck_after": "off"}  # they cache stacks
 plain, timed = gputrace.trace(model="m")(int), gputrace.trace(model="m", stream=stream)(int)
 nested = gputrace.trace(model="outer")(lambda: plain())
 
 
 def held_after(tasks):
-    gputrace.configure(instrument="queues", sample_rate=0)
+    gputrace.configure(**SETTINGS)
     workload = Workload(19, [stream])
     while gputrace.stats()["processed"] < tasks:
         for _ in range(100):
@@ -33,7 +34,7 @@ def held_after(tasks):
         assert gputrace.flush(60)
     del workload
     gputrace.shutdown()
-    gputrace.configure(instrument="queues", sample_rate=0)  # the last pipeline keeps some spans for blame
+    gputrace.configure(**SETTINGS)  # the last pipeline keeps some spans for blame
     plain()
     gputrace.shutdown()
     sites._sites.clear()  # which a longer run fills further
