@@ -22,6 +22,9 @@ nested = gputrace.trace(model="outer")(lambda: plain())
 
 def held_after(tasks):
     gputrace.configure(**SETTINGS)
+    stream.launch(0.3)
+    for _ in range(3000):  # behind that kernel, so that the pool of events is as large as it will need to be
+        timed()
     workload = Workload(19, [stream])
     while gputrace.stats()["processed"] < tasks:
         for _ in range(100):
