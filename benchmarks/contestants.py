@@ -38,7 +38,10 @@ def simulated_stream():
 
 
 def one_ms_body(stream=None):
-    """It uses the same CPU time whatever else runs, and holds the GIL, which is the worst case for background work."""
+    """It holds the GIL, which is the worst case for background work.
+
+    It uses the same CPU time however busy the machine is, and so absorbs what handing over the GIL costs its thread.
+    """
 
     def work(x):
         until_ns = time.thread_time_ns() + LOOP_TASK_NS

@@ -1,6 +1,6 @@
 """What an iteration of 256 tasks with a token for each adds to the whole process, and what a generation keeps.
 
-Run with no arguments. It starts itself again for each measurement.
+The target for an iteration is in overhead.py. Run with no arguments. It starts itself again for each measurement.
 """
 
 import json
@@ -12,7 +12,6 @@ import tracemalloc
 from pathlib import Path
 
 TASKS, TOKENS, ROUNDS = 256, 512, 3
-TARGET_US = 150
 
 
 def engine(gputrace, iterations, tasks_at_once=TASKS, step_s=0.01, has_prompts=False):
@@ -110,14 +109,12 @@ def main():
     added = {case: [a - b for a, b in zip(us, least["untraced"], strict=True)] for case, us in least.items()}
     print(f"CPU that an iteration of {TASKS} tasks adds, in µs    engine's thread  whole process")
     for case, title in (("decoding", "all decoding"), ("joining", "a prompt joins every other iteration")):
-        missed = "  MISSED" * (added[case][1] >= TARGET_US)
-        print(f"{title:<50}{added[case][0]:>16.0f}{added[case][1]:>15.0f}{missed}")
-    print(f"The target is under {TARGET_US} µs in the whole process.")
+        print(f"{title:<50}{added[case][0]:>16.0f}{added[case][1]:>15.0f}")
     short, long = (measure(held_bytes, tokens) for tokens in (100, 10_000))
     print(f"Ending a generation frees {short:,.0f} bytes after 100 tokens, and {long:,.0f} after 10,000.")
     few, many = (measure(recorded_bytes, tasks) for tasks in (1, TASKS))
     print(f"1,000 iterations take {few:,} bytes on disk with one task, and {many:,} with {TASKS}.")
-    sys.exit(any(us >= TARGET_US for _, us in added.values()) or many > 3 * few)
+    sys.exit(many > 3 * few)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,14 @@
 """Compare the extension's encoders with Python's on seeded records: python encoders.py ROUNDS"""
 
+import contextlib
 import dataclasses
 import gc
 import itertools
+import os
 import random
+import signal
 import sys
+import time
 import types
 import weakref
 
@@ -146,6 +150,29 @@ def check_finalisers_in_mid_call(encoder):
         records.clear()
 
 
+def check_signals_and_forks_in_mid_call(kind):
+    """A handler runs wherever the extension calls Python, which with a new encoder is often."""
+    records = [record() for _ in range(6)]
+    expected, parent, children = kind(phase_spans=True).fill(records), os.getpid(), []
+    for delay_s in (0.00002, 0.0001, 0.0005):
+        encoder = kind(phase_spans=True)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, delay_s)
+            encoder.spans(records)
+            time.sleep(60)
+        assert encoder.native.encode(records, True) == expected
+    signal.signal(signal.SIGALRM, lambda *_: children.append(os.fork()))
+    encoder = kind(phase_spans=True)
+    signal.setitimer(signal.ITIMER_REAL, 0.0001)
+    is_same = encoder.native.encode(records, True) == expected
+    while not children:
+        time.sleep(0.001)
+    if os.getpid() != parent:
+        os._exit(not is_same)
+    assert is_same and os.waitpid(children[0], 0)[1] == 0
+
+
 def check_that_an_encoder_is_freed():
     references = [weakref.ref(each.templates) for each in encoders(True) if each.spans([record()])]
     gc.collect()
@@ -156,5 +183,7 @@ check_records_that_keep_their_promise(int(sys.argv[1]))
 check_records_that_do_not()
 for each in encoders(True):
     check_finalisers_in_mid_call(each)
+for each in (ProtobufSpans, JsonSpans, Documents):
+    check_signals_and_forks_in_mid_call(each)
 check_that_an_encoder_is_freed()
 print("checked")

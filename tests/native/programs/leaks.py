@@ -14,7 +14,9 @@ from gputrace.exporters.encoding.otlp_protobuf import ProtobufSpans
 from gputrace.exporting import Exporter, Outcome
 
 MODEL, TENANT = "a model", "a tenant"
-SHARED = {"None": None, "True": True, "the model": MODEL, "the tenant": TENANT}
+SHARED = {"the model": MODEL, "the tenant": TENANT}
+if sys.version_info < (3, 12):  # after which these are immortal
+    SHARED |= {"None": None, "True": True}
 
 
 class Discarding(Exporter):
@@ -77,7 +79,7 @@ def held_after(tasks):
     trace(tasks)
     trace(0)  # a new pipeline, or what the last one keeps for blame, which is bounded, would hide a small leak
     gc.collect()
-    sys._clear_type_cache()
+    (sys._clear_type_cache if sys.version_info < (3, 13) else sys._clear_internal_caches)()
     return {"blocks": sys.getallocatedblocks()} | {name: sys.getrefcount(each) for name, each in SHARED.items()}
 
 
