@@ -6,6 +6,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "immortals.h"
+
 /* The headers of Python 3.12 take None to be immortal, but a build made with them must run on 3.11 too. */
 #undef Py_RETURN_NONE
 #define Py_RETURN_NONE return Py_NewRef(Py_None)

@@ -123,7 +123,7 @@ static PyObject *new_record(const Blank *blank) {
     PyObject **fields = slot_place(record, blank->first);
     memcpy(fields, slot_place(bound.blank_record, blank->first), blank->count * sizeof *fields);
     for (size_t at = 0, count = blank->other_count; at < count; at++) Py_INCREF(blank->others[at]);
-    for (size_t left = blank->count - blank->other_count; left; left--) Py_INCREF(Py_None); /* one addition */
+    for (size_t left = blank->count - blank->other_count; left; left--) Py_INCREF(Py_None);
     return record;
 }
 

@@ -6,11 +6,9 @@ from pathlib import Path
 import pytest
 
 from support import sanitizers
-from support.paths import ROOT
+from support.paths import PYTHONS, ROOT
 
 PROGRAMS = Path(__file__).with_name("programs")
-FOUND = {path.parts[-3][:4]: path for path in sorted(Path.home().glob(".pyenv/versions/3.1[1-3].*/bin/python"))}
-PYTHONS = FOUND | {"{}.{}".format(*sys.version_info): sys.executable}
 SAMPLERS = [("3.11", 1), ("3.12", 1), ("3.12", 0), ("3.13", 1), ("3.13", 0)]
 
 

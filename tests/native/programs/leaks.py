@@ -14,9 +14,7 @@ from gputrace.exporters.encoding.otlp_protobuf import ProtobufSpans
 from gputrace.exporting import Exporter, Outcome
 
 MODEL, TENANT = "a model", "a tenant"
-SHARED = {"the model": MODEL, "the tenant": TENANT}
-if sys.version_info < (3, 12):  # after which these are immortal
-    SHARED |= {"None": None, "True": True}
+SHARED = {"None": None, "True": True, "the model": MODEL, "the tenant": TENANT}
 
 
 class Discarding(Exporter):
