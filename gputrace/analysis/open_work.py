@@ -86,13 +86,17 @@ def row_of(record: Record) -> OpenRow:
 def still_open(table: Table, selection: Selection) -> tuple[OpenRow, ...]:
     """The last report of each process, unless its stuck work has since ended. One that exit abandoned has not."""
     rows: list[OpenRow] = []
+    behind_others: list[OpenRow] = []  # in processes that only wait for the workers of their pools
     for report in table.open_reports.values():
         left = [record for record in report if record.open_count and not _has_ended(table, record)]
         if any(record.stuck_on and selection.admits(table, record) for record in left):
             rows += map(row_of, left)
         elif any(record.stuck_on for record in left) and (chosen := [r for r in left if selection.admits(table, r)]):
             rows += map(row_of, [record for record in left if record.stuck_on] + chosen)  # and what they wait behind
-    return combine(rows)
+        elif not any(record.stuck_on for record in report):
+            behind_others += [row_of(record) for record in left if selection.admits(table, record)]
+    hosts = {row.host for row in rows}
+    return combine(rows + [row for row in behind_others if row.host in hosts])
 
 
 def _has_ended(table: Table, record: Record) -> bool:
@@ -140,6 +144,8 @@ def stuck_sentence(row: OpenRow) -> str:
         "async": "its exec has ended, and nothing has completed it",
         "gpu": "its work was launched, and the stream has not finished it",
     }.get(row.phase)
-    place = f", at {shorten(row.where, 120)}" if row.where else f": {state}" if state else ""
+    place = f": {state}" if state else ""
+    if row.where:
+        place += f"{', and its worker is' if state else ','} at {shorten(row.where, 120)}"
     within = f" in {whose}" if whose else ""
     return f"Stuck on the {row.stuck_on}: {name}{count}{within} made no progress for {duration(row.silence_ns)}{place}."

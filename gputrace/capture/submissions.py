@@ -119,6 +119,9 @@ class Submission:
                 pool_calls[id(self._offer)] = self._labels[:2], self._offer
         else:
             self._tasks = _queued(site_for(None, action, None, full_name_of(inner), executor, place), waits)
+            for task in self._tasks if crosses_processes else ():
+                if task._span is not None:
+                    task._span.is_for_other_process = True
         return True
 
     def refuse(self, error: BaseException) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from sys import _getframe
 from time import monotonic_ns
 
 from gputrace.capture.steps import MOST_CHILDREN, PartSpan, StepSpan, begin_loop, is_serving, loop_here, open_step
 from gputrace.core.buffer import buffer
+from gputrace.core.call_stack import stack_from
 from gputrace.core.loops import PARTS, Loop, Timeline, loops, on_abandon
 from gputrace.core.sites import site_for
 from gputrace.core.span import Span, get_innermost
@@ -14,6 +16,7 @@ _SITE = site_for(None, "train", None, None, None, None)
 _MOST_MODELS = 256
 _PAUSE_NS = 20_000_000  # between two calls, beyond which they are more like serving than evaluation
 _RECENT_NS = 10_000_000_000  # within which a backward pass is taken to be that of the last forward call
+_STACK_EVERY_NS = 20_000_000  # so that quick steps seldom pay for one
 
 
 class _Process:
@@ -37,6 +40,7 @@ class Training:
         self.ungraded: set[int] = set()  # the models called without gradients in the open step
         self.routine: set[int] = set()  # and those of the step before, such as a teacher
         self.has_evaluated = False  # between two steps
+        self._stack_due_ns = 0
         self.likely_end: Timeline | None = None  # the open step as far as it counts, unless training goes on
 
     def begin_step(self, start_ns: int | None = None) -> None:
@@ -51,6 +55,9 @@ class Training:
         if not self.loop.is_manual and self.loop.step is not None:
             self.loop.step.close(self.loop)
             self.begin_step(self.loop.since_ns)
+            if self.loop.since_ns >= self._stack_due_ns:
+                self._stack_due_ns = self.loop.since_ns + _STACK_EVERY_NS
+                self.loop.step_ended_at = stack_from(_getframe(1))
 
     def end_loop(self) -> None:
         """End the open step, which is what follows the last. It has no natural end, so its last part gives one."""

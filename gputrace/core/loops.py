@@ -9,6 +9,7 @@ from time import monotonic_ns
 from typing import Any
 from weakref import ref
 
+from gputrace.core.call_stack import Stack
 from gputrace.core.worker import Worker
 from gputrace.schema.causes import STEP_PARTS, Cause
 
@@ -41,6 +42,7 @@ class Loop:
         self.open: list[Cause] = []
         self.since_ns = monotonic_ns()  # of the last change
         self.next_task: Cause | None = None  # what the task that is about to begin is, if it is a model's call
+        self.step_ended_at: Stack = ()  # the stack at the end of a recent step
         self.training: Any = None  # what decides where an automatic step ends
         self.sightings: deque[tuple[int, Cause]] = deque(maxlen=4096)  # the watchdog's, between segments
 

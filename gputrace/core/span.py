@@ -152,6 +152,7 @@ class Span(SpanFields):
     is_target = False  # set only for a target that is called `generate`, whose labels such a call may improve
     input_tokens = 0  # of those calls
     waited_on_own_thread = False  # its queue phase is whatever its thread did first
+    is_for_other_process = False  # it was given to a pool of processes, so its queue moves out of sight
     is_copy = False  # unpickled in the process that pickled it
 
     # The pipeline's own notes.

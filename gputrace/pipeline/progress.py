@@ -7,6 +7,7 @@ from gputrace.core import generations
 from gputrace.core.loops import loops
 from gputrace.core.sites import Label
 from gputrace.core.span import ENDED, SENT, Span
+from gputrace.core.worker import Worker
 from gputrace.probes.places import is_on_thread
 
 Key = tuple[str, Label]  # a kind, a model and an action
@@ -36,10 +37,12 @@ def last_stamp_ns(span: Span) -> int:
 class History:
     """The spans of one key that have ended."""
 
-    __slots__ = ("ended", "last_end_ns", "latest_start_ns", "silences")
+    __slots__ = ("ended", "last_end_ns", "latest_start_ns", "long_end_ns", "silences", "worker")
 
     def __init__(self) -> None:
         self.ended = self.last_end_ns = self.latest_start_ns = 0
+        self.long_end_ns = 0  # of the last that was open for long enough to have waited in a line
+        self.worker: Worker | None = None  # of the last
         self.silences: deque[tuple[int, int]] = deque(maxlen=16)  # of long spans: `ended` then, and the longest
 
     def usual_silence_ns(self) -> int:
@@ -79,17 +82,20 @@ class Progress:
         for history in self.history(key_of(spans[0])), self.all:
             history.ended += len(spans)
             history.last_end_ns, history.latest_start_ns = now_ns, max(history.latest_start_ns, start_ns)
+            history.worker = spans[-1].worker or history.worker
         if self.watched:
             self._parents.update([span.parent[1] for span in spans if span.parent])
             self._parents.update([span.outer for span in spans], [span.worker for span in spans if span.holds_executor])
 
-    def look(self, spans: Sequence[Span], first_on_device: Span | None, now_ns: int) -> None:
+    def look(self, spans: Sequence[Span], first_on_device: Span | None, long_ns: int, now_ns: int) -> None:
         """Watch these spans, and learn from those that have ended since the last look."""
         before, parents, self._parents = self.watched, self._parents, set()
         for span, watch in before.items():
             if span.stage == ENDED and span.result == "ok":
                 silence_ns = max(span.completed_ns or 0, span.ended_ns or 0) - watch.progress_ns
                 history = self.history(watch.key)
+                if now_ns - start_of(span) >= long_ns:
+                    history.long_end_ns = now_ns
                 history.silences.append(
                     (history.ended, max(watch.longest_ns, 0 if watch.span_id in parents else silence_ns))
                 )
@@ -105,6 +111,10 @@ class Progress:
                 reached_ns = self._first_on_device[1] if span is first_on_device else 0
                 watch.progress_ns = max(watch.progress_ns, last_stamp_ns(span), iterated_ns.get(span, 0), reached_ns)
             watch.longest_ns = max(watch.longest_ns, now_ns - watch.progress_ns)
+
+    def excuse(self, span: Span, now_ns: int) -> None:
+        """Note that it was seen to be idle, so that its silence counts only from when it has work again."""
+        self.watched[span].progress_ns = now_ns
 
     def last_ns(self, span: Span) -> int:
         return max(last_stamp_ns(span), watch.progress_ns if (watch := self.watched.get(span)) else 0)

@@ -6,11 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from gputrace.capture.device_timing import waits_for_device
-from gputrace.core import open_spans
-from gputrace.core.loops import loops
+from gputrace.core import generations, open_spans
 from gputrace.core.span import QUEUED, RUNNING, SCOPES, SENT, Span
+from gputrace.core.worker import Worker
+from gputrace.pipeline.idle_work import is_after_training
 from gputrace.pipeline.progress import Key, Progress, key_of, start_of
-from gputrace.probes.places import Whereabouts, is_on_thread, place_of
+from gputrace.probes import frames
+from gputrace.probes.control_flow import loops_around
+from gputrace.probes.places import Whereabouts, is_on_thread, place_between_tasks, place_of
 from gputrace.probes.snapshot import Snapshot
 from gputrace.queue_waits import backlog
 from gputrace.schema.open_work import OpenWork
@@ -48,6 +51,21 @@ class Survey:
     def _above_waiting(self) -> set[object]:
         return _ancestors(self.queued[:_MOST_PARENTS] + [span for span in self.active if span.stage != RUNNING])
 
+    @functools.cached_property
+    def _engines(self) -> dict[Span, Worker]:
+        """The thread of each task that was in its engine's last iteration."""
+        return {
+            task: worker for worker, (_, tasks, _) in generations.latest_iterations.copy().items() for task in tasks
+        }
+
+    @functools.cached_property
+    def _pools_with_backlog(self) -> set[str | None]:
+        offered = {waits[0].pool for _, waits in list(backlog.pool_calls.values())}
+        return offered | {span.site.pool for span in self.queued}
+
+    def keeps_others_waiting(self, span: Span) -> bool:
+        return span.site.pool in self._pools_with_backlog
+
     def is_innermost(self, span: Span) -> bool:
         return span not in self._above_work and span.ids()[1] not in self._above_work
 
@@ -57,19 +75,22 @@ class Survey:
         return is_above and self.place(span).waits_for in ("answer", "item", "loop")
 
     def waits_its_turn(self, span: Span) -> bool:
-        """Whether other work holds it up. A request that awaits an answer is usually in a queue that we cannot see."""
-        wait = self.place(span).waits_for
-        return wait in ("lock", "loop") or (wait == "answer" and span.kind in ("request", "group"))
+        """Whether other work holds it up. A coroutine that awaits an answer is usually in a queue out of sight."""
+        if span.iterating:
+            return span not in self._engines
+        wait = None if (place := self.place(span)).holds_loop else place.waits_for
+        is_caller = span.kind in ("request", "group") or (span.kind == "task" and not is_on_thread(span))
+        return wait in ("lock", "loop") or (wait in ("answer", "item") and is_caller)
 
     def is_idle(self, span: Span) -> bool:
         """Whether it is open by design, as a consumer in a pool is, or whatever follows the last step of a loop."""
-        if span.kind != "step":
-            return span.automatic and self.place(span).waits_for == "item"
-        if span.worker is None or (loop := loops.get(span.worker)) is None or not loop.is_watched:
-            return True
-        if loop.is_manual or loop.open or any(each[2].kind in ("forward", "backward") for each in loop.segments[-8:]):
+        if span.kind == "step":
+            return is_after_training(span, self.place(span))
+        if not span.automatic or (place := self.place(span)).waits_for != "item":
             return False
-        return not self.place(span).is_in_loop_of_program()
+        # One `get` that keeps other calls from their worker is a wait for a reply.
+        is_once = frames.place(place.stack) is not None and not loops_around(place.stack)
+        return not (is_once and frames.waits_for_item(place.stack) and self.keeps_others_waiting(span))
 
     def place(self, span: Span) -> Whereabouts:
         if span.stage != RUNNING:
@@ -81,6 +102,12 @@ class Survey:
             place = place_of(span, self.snapshot, bool(self.on_device or span.timings))
             self._places[span] = self._usual_places[key_of(span)] = place
         return self._places[span]
+
+    def _place_of_stuck(self, span: Span, progress: Progress) -> Whereabouts:
+        """What waits for a worker is held up where the thread is that last ran its like."""
+        if span.stage == QUEUED:
+            return place_between_tasks(progress.history(key_of(span)).worker, self.snapshot)
+        return place_between_tasks(self._engines.get(span), self.snapshot) if span.iterating else self.place(span)
 
     def listed(self) -> list[Span]:
         """The open spans, without those that another stands for."""
@@ -98,21 +125,20 @@ class Survey:
         return "exec" if span.iterating else "async"
 
     def rows(
-        self, spans: Iterable[Span], stuck: Mapping[Span, str], progress: Progress, offset_ns: int
+        self, spans: Iterable[Span], stuck: Mapping[Span, str | None], progress: Progress, offset_ns: int
     ) -> list[OpenWork]:
         """Group spans, and add what waits with none. `offset_ns` is from the monotonic clock to wall time."""
         alike: dict[tuple[Key, str, str | None, str | None], list[Span]] = {}
         for span in spans:
             side = stuck.get(span)
-            alike.setdefault((key_of(span), self.phase(span, bool(side)), self.place(span).where, side), []).append(
-                span
-            )
+            place = self._place_of_stuck(span, progress) if side else self.place(span)
+            alike.setdefault((key_of(span), self.phase(span, bool(side)), place.where, side), []).append(span)
         rows = []
         for ((kind, label), phase, where, side), same in alike.items():
             oldest = min(same, key=start_of)
             count = sum([len(span.members) or 1 for span in same]) if kind == "batch" else len(same)
             times_ns = start_of(oldest) + offset_ns, progress.last_ns(oldest) + offset_ns
-            stack = self.place(oldest).stack_text() if side else None
+            stack = self._place_of_stuck(oldest, progress).stack_text() if side else None
             trace_id, span_id = _ids(oldest)
             ids = f"{trace_id:032x}", f"{span_id:016x}"
             rows.append(

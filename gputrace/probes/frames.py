@@ -39,6 +39,9 @@ _WAITS = {
     *("multiprocessing.synchronize.Condition.wait", "multiprocessing.process.BaseProcess.join"),
     *("asyncio.locks.Event.wait", "asyncio.locks.Condition.wait", "asyncio.tasks._wait"),
 }
+_RESTS = {"threading.Condition.wait", "multiprocessing.synchronize.Condition.wait", "socket.socket.accept"}
+_QUEUE_PUTS = {"queue.Queue.put", "multiprocessing.queues.Queue.put"}
+_CLIENT_WAITS = ("RequestResponseCycle.receive", "FlowControl.drain")  # uvicorn's
 _THREAD_CALL = "anyio.AsyncIOBackend.run_sync_in_worker_thread"
 _SERVING_LOOPS = {"BaseEventLoop._run_once", "Runner.run", "Worker.init_process"}  # the last is gunicorn's
 _ENTERING = ("__enter__", "__aenter__", "enter_context", "enter_async_context", "acquire", "acquire_on_behalf_of")
@@ -314,6 +317,29 @@ def awaits_thread(stack: Stack) -> bool:
 
 def sleeps(stack: Stack) -> bool:
     return bool(stack) and _operation(*stack[0]).text.endswith("sleep")
+
+
+def waits_in_program(stack: Stack) -> bool:
+    """Whether only the standard library is between the program's code and its wait."""
+    return any(_frame(*position).owner == "program" for position in stack[len(_machinery(stack)) :][:1])
+
+
+def rests(stack: Stack) -> bool:
+    """Whether the program's own code sleeps, or waits for an event, a condition or a connection."""
+    names = _machinery(stack)
+    is_resting = sleeps(stack) or (
+        not _RESTS.isdisjoint(names) and "concurrent.futures._base.Future.result" not in names
+    )
+    return is_resting and waits_in_program(stack)
+
+
+def waits_for_room(stack: Stack) -> bool:
+    return not _QUEUE_PUTS.isdisjoint(_machinery(stack))
+
+
+def waits_for_client(stack: Stack) -> bool:
+    """Whether a request waits for its client to send more, or to read what it was sent."""
+    return (function(stack) or "").endswith(_CLIENT_WAITS)
 
 
 def waits_for_other(stack: Stack) -> bool:

@@ -1,12 +1,14 @@
 """One look at the program's threads and coroutines, and what it shows a unit or an event loop to be doing."""
 
 import functools
+import gc
 import sys
 import threading
+from contextvars import Context
 from typing import Any
 from weakref import ref
 
-from gputrace.core.span import running
+from gputrace.core.span import Span, innermost, running
 from gputrace.core.units import Unit, event_loops, open_units
 from gputrace.core.worker import Worker
 from gputrace.probes import frames, stacks
@@ -21,7 +23,7 @@ SLEEPING = "sleeping"
 
 _MOST_TASKS = 16  # of one unit's asyncio tasks, the latest
 _MOST_SUSPECTS = 512
-_MOST_COROUTINES = 2048
+_MOST_COROUTINES = 50_000
 _ORDER = {kind: at for at, kind in enumerate(("lock", "code", "event_loop", AWAITING_LOCK, AWAITING, WAITING))}
 
 Sighting = tuple[Cause, object]  # with a value that changes whenever the unit moves on
@@ -55,12 +57,15 @@ class Snapshot:
         return self._stacks[ident]
 
     @functools.cached_property
-    def coroutines(self) -> list[Stack]:
-        """The await chains of the process's asyncio tasks, as far as this Python lists them for another thread."""
+    def asyncio_tasks(self) -> dict[Span, list[Any]]:
+        """The asyncio tasks in which each span is innermost, as far as this Python lists them for another thread."""
         module = vars(sys.modules["asyncio.tasks"]) if "asyncio.tasks" in sys.modules else {}
         listed = module.get("_all_tasks") or module.get("_scheduled_tasks")
-        tasks = [reference() for reference in list(listed.data)[:_MOST_COROUTINES]] if listed else []
-        return [stacks.of_coroutine(task.get_coro()) for task in tasks if task is not None]
+        found: dict[Span, list[Any]] = {}
+        for reference in list(listed.data)[:_MOST_COROUTINES] if listed else ():
+            if (task := reference()) is not None and (span := _innermost_in(task)) is not None and not task.done():
+                found.setdefault(span, []).append(ref(task))
+        return found
 
     def busy_threads(self) -> set[int]:
         return set(self._tasks)
@@ -176,6 +181,12 @@ class Snapshot:
                         cause = inner._replace(where=inner.where or cause.where)
                     holders.append(cause)
         return holders
+
+
+def _innermost_in(task: Any) -> Span | None:
+    """Before Python 3.12 only the collector is told a task's context."""
+    held = [task.get_context()] if hasattr(task, "get_context") else gc.get_referents(task)
+    return next((each.get(innermost) for each in held if type(each) is Context), None)
 
 
 def threads_of(unit: Unit) -> list[int]:

@@ -4,15 +4,14 @@ import gc
 import sys
 from collections.abc import AsyncIterator, Collection
 from sys import _current_frames
-from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, GeneratorType
+from types import AsyncGeneratorType, CodeType, CoroutineType, GeneratorType
 from typing import Any
 
 from gputrace import native
+from gputrace.core.call_stack import MOST_FRAMES, stack_from
+from gputrace.core.call_stack import Stack as Stack
 from gputrace.process.fork import reset_in_child
 
-Stack = tuple[tuple[CodeType, int], ...]  # each frame's code and `f_lasti`, innermost first
-
-_MOST_FRAMES = 64
 _MOST_LINKS = 4096
 _IS_SAFE_IN_PYTHON = sys.version_info >= (3, 12)  # on 3.11 a collection in mid-walk crashes the process
 
@@ -79,23 +78,15 @@ def of_coroutine(coroutine: object) -> Stack:
 
 def of_caller() -> Stack:
     """The calling thread's stack, which is safe to walk on any Python."""
-    return _stack_from(sys._getframe(1))
+    return stack_from(sys._getframe(1))
 
 
 def _walk_threads(idents: tuple[int, ...]) -> dict[int, Stack]:
     frames = _current_frames()
     try:
-        return {ident: _stack_from(frames.pop(ident)) for ident in idents if ident in frames}
+        return {ident: stack_from(frames.pop(ident)) for ident in idents if ident in frames}
     finally:
         frames.clear()  # it has this frame too, and that cycle would keep them all
-
-
-def _stack_from(frame: FrameType | None) -> Stack:
-    positions: list[tuple[CodeType, int]] = []
-    while frame is not None and len(positions) < _MOST_FRAMES:
-        positions.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    return tuple(positions)
 
 
 def _walk_awaits(link: Any) -> Stack:
@@ -114,7 +105,7 @@ def _walk_awaits(link: Any) -> Stack:
             break
         if frame is not None:
             positions.append((frame.f_code, frame.f_lasti))
-    return tuple(positions[: -_MOST_FRAMES - 1 : -1])
+    return tuple(positions[: -MOST_FRAMES - 1 : -1])
 
 
 # A child that was forked in mid-sample has its collections put off, until a sample ends in it.

@@ -274,20 +274,191 @@ def test_generations_wait_behind_a_hung_iteration(scene):
     ]
 
 
-def test_a_hung_coroutine_has_its_line(scene):
+def test_a_hung_coroutine_has_its_line_though_other_calls_are_elsewhere(scene):
+    scene.configure()
+
+    async def hang():
+        await asyncio.sleep(60)
+
+    async def fetch(hangs):
+        with gputrace.trace(model="fetch") as task:
+            while not hangs:
+                task.mark("alive")
+                await asyncio.sleep(0.005)
+            await hang()
+
+    async def main():
+        tasks = [asyncio.create_task(fetch(hangs)) for hangs in (False, True)]
+        await asyncio.to_thread(
+            wait_until, lambda: any((it.open_where or "").endswith(" in hang") for it in scene.open_spans())
+        )
+        for task in tasks:
+            task.cancel()
+
+    asyncio.run(main())
+
+
+def test_coroutines_on_a_blocked_loop_wait_behind_the_one_that_blocks_it(scene):
     scene.configure()
 
     @gputrace.trace(model="fetch")
-    async def fetch():
-        await asyncio.sleep(60)
+    async def fetch(blocks):
+        scene.hang() if blocks else await asyncio.sleep(0.001)
 
     async def main():
-        task = asyncio.create_task(fetch())
-        rows = await asyncio.to_thread(scene.open_rows)
-        task.cancel()
-        return rows
+        await asyncio.gather(*map(fetch, [False, False, True]))
 
-    assert asyncio.run(main())[0]["where"].endswith(" in fetch")
+    scene.start(lambda: asyncio.run(main()))
+    assert summary(scene.open_rows(2)) == [("fetch", "exec", 1, "host"), ("fetch", "queue", 2, None)]
+
+
+@pytest.mark.parametrize("is_engine", [False, True])
+def test_work_whose_worker_hangs_between_tasks_has_that_line(scene, is_engine):
+    scene.configure()
+
+    def work():
+        first = gputrace.enqueue(model="m")
+        with gputrace.iteration([first]) if is_engine else first.exec():
+            _second = is_engine or gputrace.enqueue(model="m")
+        scene.hang()
+
+    scene.start(work)
+    [row] = scene.open_rows()
+    assert (row["phase"], row["where"].split()[-1]) == ("exec" if is_engine else "queue", "hang")
+    assert any(frame.endswith(" in work") for frame in row["stack"])
+
+
+def test_a_pool_task_whose_reply_never_comes_is_stuck_once_it_keeps_others_waiting(scene):
+    scene.configure(instrument="futures")
+    replies = queue.Queue()
+
+    def ask():
+        return replies.get()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(ask), pool.submit(int)
+        try:
+            rows = scene.open_rows(2)
+        finally:
+            replies.put(None)
+    assert [(row["action"], row["stuck_on"]) for row in rows] == [("ask", "host"), ("int", None)]
+
+
+def test_only_the_hung_call_is_stuck_among_background_loops_and_lines_that_move(scene):
+    scene.configure("400ms", instrument="futures")
+    batches, lock = queue.Queue(1), threading.Lock()
+
+    def heartbeat():
+        while not scene.over.wait(0.02):
+            pass
+
+    def produce():
+        for batch in range(2):
+            batches.put(batch)
+
+    def generate():
+        with gputrace.group(model="request"), lock, gputrace.trace(model="generate") as task:
+            while not scene.over.wait(0.02):
+                task.token()
+
+    def engine():
+        running, preempted = gputrace.enqueue(model="llm"), gputrace.enqueue(model="llm")
+        with gputrace.iteration([running, preempted]):
+            pass
+        while not scene.over.wait(0.02):
+            with gputrace.iteration([running]):
+                running.token()
+
+    for work in generate, generate, engine:
+        scene.start(work)
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(heartbeat), pool.submit(produce)
+        time.sleep(0.2)  # so that they have been silent for longer than the hung call
+        scene.start(gputrace.trace(model="hung")(scene.hang))
+        try:
+            wait_until(lambda: "hung" in scene.ever_stuck())
+        finally:
+            stuck = scene.ever_stuck()
+            scene.over.set()
+            batches.get()
+    assert stuck == {"hung"}
+
+
+def test_a_backlog_for_a_pool_of_processes_is_not_stuck_and_is_counted_behind_a_hung_worker(python):
+    source = """
+        import concurrent.futures, json, multiprocessing, os, time, gputrace
+        from gputrace.readers.recording import Recording
+        from support.waiting import wait_until
+
+        def hang():
+            time.sleep(60)
+
+        gputrace.configure(export="file:out", stuck_after="300ms", flush_interval="40ms", instrument="futures")
+        pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        calls = [pool.submit(time.sleep, 0.02) for _ in range(30)] + [pool.submit(hang)]
+        [pool.submit(int) for _ in range(20)]
+        calls[-2].result()
+        wait_until(lambda: any(record.kind == "open" for record in Recording(["out"])))
+        rows = wait_until(lambda: len(rows := gputrace.report("out").to_dict()["open"]) == 2 and rows)
+        print(json.dumps([rows, list({it.action for it in Recording(["out"]) if it.stuck_on})]), flush=True)
+        for process in *multiprocessing.active_children(), multiprocessing.current_process():
+            os.kill(process.pid, 9)
+    """
+    rows, ever_stuck = json.loads(python(source, status=-9).stdout)
+    assert ever_stuck == ["hang"]
+    assert [(row["action"], row["stuck_on"]) for row in rows] == [("hang", "host"), ("int", None)]
+    assert rows[1]["count"] >= 17  # the rest are in the pool's pipe
+
+
+@pytest.mark.full
+def test_a_training_loop_is_stuck_only_while_its_thread_is_still_in_it(python):
+    pytest.importorskip("torch")
+    source = """
+        import json, os, queue, threading, time, torch, gputrace
+        from gputrace.readers.recording import Recording
+        from support.waiting import wait_until
+
+        gputrace.configure(export="file:out", stuck_after="1s", flush_interval="40ms", instrument="auto")
+        never, trained = threading.Event(), threading.Semaphore(0)
+
+        def train(batches=None):
+            model = torch.nn.Linear(2, 1)
+            optimiser = torch.optim.SGD(model.parameters(), 0.1)
+            for step in range(4):
+                if step == 3:
+                    trained.release()
+                    batches and batches.get()
+                model(torch.ones(2)).sum().backward()
+                optimiser.step()
+            return model
+
+        def then_serves():
+            train()(torch.ones(2))
+            while True:
+                never.wait(1)
+
+        def takes_jobs():
+            jobs = queue.Queue()
+            jobs.put(None)
+            while True:
+                train(jobs.get())
+
+        def between_epochs():
+            for _ in range(2):
+                train()
+                never.wait()
+
+        for work in then_serves, takes_jobs, between_epochs, lambda: train(queue.Queue()):
+            threading.Thread(target=work, daemon=True).start()
+            trained.acquire()
+        since_ns = time.time_ns()
+        late = lambda: [it for it in Recording(["out"]) if it.stuck_on and it.end_ns > since_ns]
+        places = lambda: {it.open_where.split()[-1] for it in late()}
+        gputrace.flush()
+        print(json.dumps(sorted(wait_until(lambda: {"train", "between_epochs"} <= places() and places()))), flush=True)
+        os._exit(0)
+    """
+    assert json.loads(python(source).stdout) == ["between_epochs", "train"]
 
 
 def test_a_step_is_stuck_in_its_own_code(scene):
