@@ -19,6 +19,7 @@ from gputrace.schema.live import ProcessState, ThreadState
 from gputrace.schema.record import RECORDINGS, Attributes
 
 _POLL_S, _STARVED_POLL_S = 0.25, 2.0  # a poll lets go of the GIL, which beside busy threads delays the records
+_CPU_SHARE = 0.05  # with very many open spans, it answers later
 _MOST_ROWS, _MOST_THREADS = 200, 256
 
 
@@ -33,8 +34,10 @@ class LiveView:
         if (now := time.monotonic()) >= self._due:
             self._due = now + (_STARVED_POLL_S if threads.is_starved() else _POLL_S)
             if (file := live_file.asked()) is not None:
+                cpu_s = time.thread_time()
                 state = json.dumps(self._state(self._processor.resource), default=_fields, separators=(",", ":"))
                 file.answer(state.encode())
+                self._due = max(self._due, now + min((time.thread_time() - cpu_s) / _CPU_SHARE, _STARVED_POLL_S))
 
     def close(self) -> None:
         live_file.close()

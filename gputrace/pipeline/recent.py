@@ -12,7 +12,8 @@ from gputrace.schema.record import Record
 
 _SLICE_NS = 5_000_000_000
 _MOST_KEYS = 200
-_MOST_LENGTHS = 32  # of one key in one round; more are sampled, so that a busy process pays little for each span
+# Beyond this many spans of one key in a slice, a sample of each round is measured, so a busy process pays little.
+_MOST_EXACT, _MOST_LENGTHS = 1500, 32
 
 
 class RecentSpans:
@@ -34,7 +35,7 @@ class RecentSpans:
     def _count(self, latencies: Latencies, spans: list[Span]) -> None:
         latencies.count += len(spans)
         latencies.failed += [span.result for span in spans].count("failed")
-        step = (len(spans) - 1) // _MOST_LENGTHS + 1
+        step = 1 if latencies.count <= _MOST_EXACT else (len(spans) - 1) // _MOST_LENGTHS + 1
         for span in spans[self._first_among(step) :: step] if step > 1 else spans:
             latencies.add_length(max(span.ended_ns or 0, span.completed_ns or 0) - start_of(span), step)
 

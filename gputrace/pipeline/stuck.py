@@ -15,7 +15,8 @@ from gputrace.schema.record import Attributes, Record
 
 _LOOKS = 10  # in `stuck_after`
 _LONGEST_PERIOD_NS = 1_000_000_000
-_CPU_SHARE = 0.001  # with very many open spans, it looks less often
+# With many open spans it looks less often: it keeps to the first share if that delays little, and always the second.
+_CPU_SHARE, _MOST_CPU_SHARE = 0.001, 0.01
 _MOST_CREDIT, _CREDIT_NS = 4, 15_000_000_000  # reports at once, and the time in which one more is allowed
 _LONGEST_REPEAT_NS = 20_000_000_000
 _MOST_ROWS = 5  # that are stuck, and as many that wait
@@ -33,16 +34,25 @@ class StuckFinder:
         self._heads: dict[Label, tuple[Span, int]] = {}  # the oldest queued task of each label, and since when
         self.is_reported = False  # the latest report lists something
         self._has_changed = self._was_late = False  # the first: since that report
-        self._due_ns = self._repeat_ns = self._repeat_after_ns = 0
+        self._due_ns = self._earliest_ns = self._repeat_ns = self._repeat_after_ns = 0
         self._credit, self._credited_ns = float(_MOST_CREDIT), 0
 
     def check(self, after_s: float | None, resource: Attributes, *, is_last: bool = False) -> list[Record]:
         """Look if that is due, and return the spans of a report if one is."""
         now_ns = time.monotonic_ns()
-        if now_ns < self._due_ns and not is_last and all(span.stage < SENT for span in self.stuck):
+        is_due = now_ns >= self._due_ns or (now_ns >= self._earliest_ns and any(it.stage >= SENT for it in self.stuck))
+        if not (is_due or is_last):
             return []
         cpu_ns, after_ns = time.thread_time_ns(), round((after_s or 0) * 1e9)
         period_ns = min(after_ns // _LOOKS, _LONGEST_PERIOD_NS) or _LONGEST_PERIOD_NS
+        is_off = not (after_ns or self.stuck or self.progress.watched)
+        report = [] if is_off else self._look(after_ns, period_ns, resource, now_ns, is_last)
+        cpu_ns = time.thread_time_ns() - cpu_ns
+        self._earliest_ns = now_ns + round(cpu_ns / _MOST_CPU_SHARE)
+        self._due_ns = max(self._earliest_ns, now_ns + max(period_ns, min(round(cpu_ns / _CPU_SHARE), after_ns // 4)))
+        return report
+
+    def _look(self, after_ns: int, period_ns: int, resource: Attributes, now_ns: int, is_last: bool) -> list[Record]:
         survey = Survey()
         long_open = [span for span in survey.active if now_ns - start_of(span) >= period_ns] if after_ns else []
         self.progress.look(long_open, next(iter(survey.on_device), None), after_ns // 2, now_ns)
@@ -54,7 +64,6 @@ class StuckFinder:
         self.counts = Counter(
             [task.site.label for it in stuck if stuck[it] for task in (it.members if it.kind == "batch" else [it])]
         )
-        self._due_ns = now_ns + max(period_ns, min(round((time.thread_time_ns() - cpu_ns) / _CPU_SHARE), after_ns // 4))
         return (
             self._report(survey, resource, period_ns, now_ns) if self._is_report_due(after_ns, now_ns, is_last) else []
         )
