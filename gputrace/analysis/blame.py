@@ -83,7 +83,7 @@ class Blame:
         near = intervals.covered_positions(first, stop)
         start, end = place.start_ns[near], place.end_ns[near]
         if place.workers <= 1 or self._thinned:  # counting every worker throughout keeps a sample's shares lower bounds
-            times = np.unique(np.concatenate((since, until)))
+            times = intervals.distinct(np.concatenate((since, until)))
             waiting = open_weight(times, since, until, weights) / max(1, place.workers)
         else:
             times, waiting = _waiting_per_worker(since, until, weights, place.existed_ns[near], start, end)
@@ -120,8 +120,8 @@ def _waiting_per_worker(
     finish = np.where(np.roll(run_starts(wait), -1), until[wait], np.roll(begin, -1))
     left_out = np.arange(len(wait)) - np.searchsorted(wait, wait)
 
-    changes = np.sort(np.concatenate((existed, end)))
-    times = np.unique(np.concatenate((changes[run_starts(open_at(changes, existed, end))], begin, until)))
+    changes = intervals.in_order(np.concatenate((existed, end)))
+    times = intervals.distinct(np.concatenate((changes[run_starts(open_at(changes, existed, end))], begin, until)))
     workers, waiting = open_at(times, existed, end), np.zeros(len(times))
     pieces = np.flatnonzero(finish > begin)
     for count, at in split_by(left_out[pieces]):

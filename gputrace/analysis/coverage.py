@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gputrace.analysis.intervals import in_order
 from gputrace.analysis.table.table import Ints
 
 
@@ -10,7 +11,7 @@ class Coverage:
 
     def __init__(self, start: Ints, end: Ints, period: tuple[int, int]) -> None:
         # How many are open at an instant does not depend on which start goes with which end.
-        start, end = (np.sort(np.append(period[0], times.clip(*period))) for times in (start, end))
+        start, end = (in_order(np.append(period[0], times.clip(*period))) for times in (start, end))
         opens = np.flatnonzero(np.append(True, start[1:] > end[:-1]))
         self._start, self._end = start[opens], end[np.append(opens[1:], len(end)) - 1]
         self._until_end = np.cumsum(self._end - self._start)

@@ -52,7 +52,7 @@ def _count_batches(blame: Blame, rows: Ints) -> int:
     rows = rows[table.phase_ns["exec"][rows] >= 0]
     if table.estimated:
         return round(float((table.weight[rows] / np.maximum(table.batch_size[rows], 1)).sum()))
-    return int(np.count_nonzero(np.diff(np.sort(blame.on_executors.exec_of[rows]), prepend=ABSENT)))
+    return int(np.count_nonzero(np.bincount(blame.on_executors.exec_of[rows] + 1)[1:]))
 
 
 def _figures_by_group(table: Table, columns: Mapping[str, Sparse], group_of: Ints) -> dict[int, dict[str, Figures]]:

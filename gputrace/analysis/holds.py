@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputrace.analysis.intervals import NEVER, earlier_reach, run_starts, split_by
+from gputrace.analysis.intervals import NEVER, earlier_reach, outer_first, run_starts, split_by
 from gputrace.analysis.table.table import ABSENT, BATCH, GROUP, ITERATION, RESULTS, Floats, Ints, Mask, Table, shorten
 
 _DEEPEST_ANCESTOR = 64  # also ends a cycle of parents in a corrupt file
@@ -36,7 +36,7 @@ class HoldSource(NamedTuple):
 def _sorted_execs(table: Table, phase: str, lanes: Ints) -> tuple[Ints, Ints]:
     """The rows that have a phase, by lane and start with an outer exec first, and their `Holds.exec_of`."""
     rows = np.flatnonzero((table.phase_ns[phase] >= 0) & (table.kind < GROUP)).astype(np.int32)
-    rows = rows[np.lexsort((-table.phase_ns[phase][rows], table.interval_ns(phase, rows)[0], lanes[rows]))]
+    rows = rows[outer_first(lanes[rows], table.interval_ns(phase, rows)[0], table.phase_ns[phase][rows])]
     start, end = table.interval_ns(phase, rows)
     alone = (lanes[rows] == ABSENT) & (table.batch_size[rows] <= 1)
     exec_of = np.full(len(table), ABSENT, np.int32)

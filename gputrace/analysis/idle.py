@@ -58,6 +58,7 @@ def _host_spans(causes: Causes, rows: Ints, active: Coverage) -> _HostSpans:
     execs = execs[table.holds_executor[execs] | (table.kind[execs] == PART)]  # a coroutine may only be waiting
     found = []
     for level, own, phase in ((_UNIT, units, None), (_PREPARE, execs, "prepare"), (_EXEC, execs, "exec")):
+        own = own[table.phase_ns[phase][own] > 0] if phase else own
         start, end = table.interval_ns(phase, own) if phase else (table.start_ns[own], table.end_ns(own))
         since, until = active.uncovered_before(start), active.uncovered_before(end)
         found.append([column[until > since] for column in (own, np.full(len(own), level), start, end, since, until)])

@@ -18,6 +18,28 @@ def run_starts(*columns: Ints) -> Mask:
     return starts
 
 
+def in_order(times: Ints) -> Ints:
+    """A sorted copy. Times are nearly in order already, and then the stable sort is several times as quick."""
+    return np.sort(times, kind="stable")
+
+
+def distinct(times: Ints) -> Ints:
+    """What `numpy.unique` gives, which is slower for times that are nearly in order."""
+    times = in_order(times)
+    return times[run_starts(times)]
+
+
+def outer_first(lane: Ints, start: Ints, length: Ints) -> Ints:
+    """The order of intervals by lane and start, with the longest first. Lengths are sorted only where they decide."""
+    order = np.lexsort((start, lane))
+    firsts, length = run_starts(lane[order], start[order]), length[order]
+    if (wrong := ~firsts[1:] & (length[1:] > length[:-1])).any():
+        run = np.cumsum(firsts)
+        at = np.flatnonzero(np.isin(run, run[1:][wrong], kind="table"))
+        order[at] = order[at[np.lexsort((-length[at], run[at]))]]
+    return order
+
+
 def split_by(codes: Ints) -> Iterator[tuple[int, Ints]]:
     """Each distinct code, with its positions in ascending order."""
     order = np.argsort(codes, kind="stable")
@@ -41,7 +63,7 @@ def union_ns(start: Ints, end: Ints, period: tuple[int, int]) -> int:
     """The time in `period` that at least one interval covers. To save memory, it overwrites both arrays."""
     for times in (start, end):
         times.clip(*period, out=times)
-        times.sort()  # how many are open at an instant does not depend on which start goes with which end
+        times.sort(kind="stable")  # how many are open does not depend on which start goes with which end
     np.maximum(start[1:], end[:-1], out=start[1:])
     return int((end - start).sum())
 
@@ -64,7 +86,7 @@ def idle_since(lane: Ints, start: Ints, end: Ints) -> Ints:
 
 def open_at(times: Ints, start: Ints, end: Ints) -> Ints:
     """How many intervals are open at each of `times`."""
-    return np.searchsorted(np.sort(start), times, "right") - np.searchsorted(np.sort(end), times, "right")
+    return np.searchsorted(in_order(start), times, "right") - np.searchsorted(in_order(end), times, "right")
 
 
 def overlap_ns(start: Ints, end: Ints, other_start: Ints, other_end: Ints) -> Ints:
@@ -126,10 +148,10 @@ def uppermost(lane: Ints, start: Ints, end: Ints, ground: int = 0) -> tuple[Ints
     """
     lanes, times = np.tile(lane, 2), np.concatenate((start, end))
     order = np.lexsort((times, lanes))
-    distinct = run_starts(lanes[order], times[order])
+    is_new = run_starts(lanes[order], times[order])
     position = np.empty(len(times), np.int64)
-    position[order] = np.cumsum(distinct) - 1
-    times, (first, stop) = times[order[distinct]], np.split(position, 2)
+    position[order] = np.cumsum(is_new) - 1
+    times, (first, stop) = times[order[is_new]], np.split(position, 2)
     top, under = _cover(first[ground:], stop[ground:], len(times)), _cover(first[:ground], stop[:ground], len(times))
     changes = np.flatnonzero(run_starts(top, under))
     shown = np.flatnonzero(top[changes] >= 0)

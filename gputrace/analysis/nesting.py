@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gputrace.analysis.intervals import earlier_reach, run_starts
+from gputrace.analysis.intervals import earlier_reach, outer_first, run_starts
 from gputrace.analysis.table.table import ABSENT, ITERATION, Ints, Table
 
 
@@ -13,7 +13,7 @@ def main_parts(table: Table) -> Ints:
     rows = main[(table.phase_ns["exec"] > 0) & (table.kind < ITERATION) & table.holds_executor & placed]
     lanes = np.where(table.thread[rows] == ABSENT, ~table.executor[rows], table.thread[rows]).astype(np.int64)
     lanes += table.process[rows].astype(np.int64) << 32
-    order = np.lexsort((-table.phase_ns["exec"][rows], table.interval_ns("exec", rows)[0], lanes))
+    order = outer_first(lanes, table.interval_ns("exec", rows)[0], table.phase_ns["exec"][rows])
     rows, lanes = rows[order], lanes[order]
     del order
     start, end = table.interval_ns("exec", rows)

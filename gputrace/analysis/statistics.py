@@ -39,7 +39,8 @@ def quantiles(values: Ints, weights: Floats, shares: Sequence[float]) -> list[fl
     wanted = np.asarray(shares) * max(weights.sum() - 1, 0)
     below = np.floor(wanted)
     if (weights == 1).all():  # far quicker
-        values, at = np.sort(values), np.array([below, below + 1], int)
+        at = np.array([below, below + 1], int)
+        values = np.partition(values, np.minimum(at, len(values) - 1).ravel())
     else:
         order = np.argsort(values)
         values, at = values[order], np.searchsorted(np.cumsum(weights[order]), [below, below + 1], "right")

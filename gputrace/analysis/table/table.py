@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -170,6 +171,10 @@ class Table:
         """Whether some tasks were sampled out."""
         return self.weighted or self.hidden > 0
 
+    @cached_property
+    def _measured_phases(self) -> set[str]:
+        return {phase for phase, lengths in self.phase_ns.items() if lengths.max(initial=0) > 0}
+
     @property
     def tasks(self) -> Ints:
         """The rows that are tasks."""
@@ -186,7 +191,8 @@ class Table:
         """When a phase began and ended. An absent one is empty."""
         start = self.start_ns[rows]
         for earlier in _EARLIER_PHASES[phase]:
-            start = start + self.spent_ns(earlier, rows)
+            if earlier in self._measured_phases:
+                start = start + self.spent_ns(earlier, rows)
         return start, start + self.spent_ns(phase, rows)
 
     def trace_id(self, row: int) -> str:
