@@ -1,14 +1,17 @@
-"""Time and memory of `gputrace report` on a million tasks, and how they grow with the recording.
+"""Time and memory of `gputrace report` on a million batched GPU tasks, beside the first release on the same files.
 
 CPU time covers the processes that help to read. Peak memory is the larger of the command's own peak and the sum over
-all its processes, which is sampled.
+all its processes, which is sampled. The two versions take turns, and each figure is the best of its rounds, but for
+memory, which is the worst.
 """
 
 import argparse
+import io
 import json
 import os
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -16,10 +19,12 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+from support.paths import ROOT
 from support.saving import save
 from support.scenes import gpu_server
 
-MOST_SECONDS, MOST_MB = 15, 500  # for each million tasks
+FIRST_RELEASE = "1b26580"
+MOST_SHARE, MOST_MB = 0.5, 500  # of the first release's time, and for a million tasks
 MOST_GROWTH = 12  # for ten times the tasks
 
 
@@ -27,6 +32,21 @@ class Cost(NamedTuple):
     wall_s: float
     cpu_s: float
     peak_mb: float
+
+
+def first_release(directory: Path) -> Path | None:
+    """Lay out its package in the directory, as installing it would. None where there is no git history."""
+    subpackages = ("cli", "dashboards", "exporters")
+    command = ["git", "-C", str(ROOT), "archive", FIRST_RELEASE, "gputrace", *subpackages]
+    try:
+        archive = subprocess.run(command, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(directory, filter="data")
+    for name in subpackages:
+        (directory / name).rename(directory / "gputrace" / name)
+    return directory
 
 
 def resident_bytes(pid: int | str) -> int:
@@ -41,11 +61,13 @@ def resident_bytes(pid: int | str) -> int:
     return own + sum(map(resident_bytes, children))
 
 
-def report(directory: Path, tasks: int) -> Cost:
+def report(directory: Path, tasks: int, package: Path | None) -> Cost:
+    """Run the report of the installed gputrace, or of the one in `package`."""
     start = time.perf_counter()
-    command = [sys.executable, "-m", "gputrace", "report", str(directory), "--json"]
+    command = [sys.executable, "-P", "-m", "gputrace", "report", str(directory), "--json"]
+    environment = os.environ | {"PYTHONPATH": str(package or ""), "PYTHONDONTWRITEBYTECODE": ""}
     with tempfile.TemporaryFile() as output:
-        child, peak = subprocess.Popen(command, stdout=output), 0
+        child, peak = subprocess.Popen(command, stdout=output, env=environment), 0
         while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
             peak = max(peak, resident_bytes(child.pid))
             time.sleep(0.05)
@@ -57,31 +79,45 @@ def report(directory: Path, tasks: int) -> Cost:
     return Cost(wall_s, usage.ru_utime + usage.ru_stime, max(peak, usage.ru_maxrss * 1024) / 1e6)
 
 
-def measure(tasks: int, repeats: int) -> Cost:
+def measure(tasks: int, versions: dict[str, Path | None], rounds: int) -> dict[str, Cost]:
     """The recording has batches, a pool of two workers and a shared stream."""
     with tempfile.TemporaryDirectory() as name:
         directory = save(Path(name), gpu_server(tasks))
         size_mb = sum(file.stat().st_size for file in directory.iterdir()) / 1e6
-        cost = min(report(directory, tasks) for _ in range(repeats))
-    print(f"{tasks:>11,} {size_mb:>10,.0f} {cost.wall_s:>8.2f} {cost.cpu_s:>8.2f} {cost.peak_mb:>8.0f}", flush=True)
-    return cost
+        runs = [[report(directory, tasks, package) for package in versions.values()] for _ in range(rounds)]
+    costs = {}
+    for version, own in zip(versions, zip(*runs, strict=True), strict=True):
+        walls, cpus, peaks = zip(*own, strict=True)
+        cost = costs[version] = Cost(min(walls), min(cpus), max(peaks))
+        figures = f"{cost.wall_s:>8.2f} {cost.cpu_s:>8.2f} {cost.peak_mb:>8.0f}"
+        print(f"{version:<13} {tasks:>11,} {size_mb:>10,.0f} {figures}", flush=True)
+    return costs
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--millions", type=int, default=1, help="tasks in the largest recording; each needs 2 GB of disk"
-    )
-    millions = parser.parse_args().millions
-    print("      tasks  files, MB  wall, s   CPU, s  peak MB")
-    start_up, small, large = measure(10, 3), measure(millions * 100_000, 2), measure(millions * 1_000_000, 1)
-    growth = (large.cpu_s - start_up.cpu_s) / (small.cpu_s - start_up.cpu_s)
-    checks = {
-        f"{large.wall_s:.1f} s, against {MOST_SECONDS * millions}": large.wall_s < MOST_SECONDS * millions,
-        f"{large.peak_mb:.0f} MB, against {MOST_MB * millions}": large.peak_mb < MOST_MB * millions,
-        f"{growth:.1f} times the CPU for 10 times the tasks, less start-up, against {MOST_GROWTH}": growth
-        <= MOST_GROWTH,
-    }
+    parser.add_argument("--ten-million", action="store_true", help="also read ten million, from 19 GB of disk")
+    parser.add_argument("--rounds", type=int, default=2, help="how often each version reads the million")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        first = first_release(Path(name))
+        if not first:
+            print("The first release is not compared, as this is no clone with its history.")
+        versions: dict[str, Path | None] = {"today": None} | ({"first release": first} if first else {})
+        print("version             tasks  files, MB  wall, s   CPU, s  peak MB")
+        measure(10, versions, 2)  # which also compiles both
+        costs = measure(1_000_000, versions, options.rounds)
+    today = costs["today"]
+    checks = {f"{today.peak_mb:.0f} MB, against {MOST_MB}": today.peak_mb < MOST_MB}
+
+    def compare(cost: Cost, other: Cost, whose: str, most: float) -> None:
+        for clock, ratio in (("wall", cost.wall_s / other.wall_s), ("CPU", cost.cpu_s / other.cpu_s)):
+            checks[f"{ratio:.2f} times the {clock} time of {whose}, against {most}"] = ratio <= most
+
+    if first:
+        compare(today, costs["first release"], "the first release", MOST_SHARE)
+    if options.ten_million:
+        compare(measure(10_000_000, {"today": None}, 1)["today"], today, "a tenth of the tasks", MOST_GROWTH)
     for text, met in checks.items():
         print("ok  " if met else "MISS", text)
     return int(not all(checks.values()))

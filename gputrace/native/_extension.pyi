@@ -18,6 +18,11 @@ def await_chain(
 def append_if_in_place(descriptor: int, device: int, inode: int, path: bytes, pieces: tuple[bytes, ...], /) -> int:
     """`os.writev`, if both the descriptor and the path still lead to that inode; or else -1."""
 
+def cut_spans(
+    data: memoryview, exact_keys: tuple[bytes, ...], /
+) -> tuple[list[bytes], bytes, bytes, bytes, bytes, list[str]] | None:
+    """`gputrace.readers.spans.shapes.cut`, with the bytes of each array."""
+
 def relay_signal_to(handler: int, /) -> int:
     """Return the address of a signal handler that ends `wait_for_signal`, and then calls the one at this address."""
 

@@ -6,6 +6,7 @@ static PyMethodDef functions[] = {
     {"await_chain", gputrace_await_chain, METH_VARARGS, NULL},
     {"bind", gputrace_bind, METH_VARARGS, NULL},
     {"claim", gputrace_claim, METH_O, NULL},
+    {"cut_spans", gputrace_cut_spans, METH_VARARGS, NULL},
     {"find_twin", gputrace_find_twin, METH_VARARGS, NULL},
     {"own_stack", gputrace_own_stack, METH_NOARGS, NULL},
     {"thread_stacks", gputrace_thread_stacks, METH_VARARGS, NULL},

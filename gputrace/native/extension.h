@@ -19,6 +19,7 @@ PyObject *gputrace_find_twin(PyObject *module, PyObject *args);
 extern PyType_Spec gputrace_event_calls, gputrace_span_encoder;
 PyObject *gputrace_append_if_in_place(PyObject *module, PyObject *args);
 PyObject *gputrace_await_chain(PyObject *module, PyObject *args);
+PyObject *gputrace_cut_spans(PyObject *module, PyObject *args);
 PyObject *gputrace_own_stack(PyObject *module, PyObject *nothing);
 PyObject *gputrace_thread_stacks(PyObject *module, PyObject *args);
 PyObject *gputrace_relay_signal_to(PyObject *module, PyObject *address);

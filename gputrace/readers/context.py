@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from gputrace.errors import InputError
 from gputrace.readers.files import File
 from gputrace.readers.limits import MemoryLimit
+from gputrace.readers.span_columns import ColumnsWanted
 from gputrace.readers.unclosed import FileMarks
-from gputrace.schema.record import Attributes, Record
+from gputrace.schema.record import Attributes
 
 ReadOptions: TypeAlias = Mapping[str, Any]  # what the user gives that a format does not record, by name
+Read = TypeVar("Read")
 
 _LARGEST_RESOURCE = 1 << 16  # characters: an export may repeat it in every record
 
@@ -38,6 +40,7 @@ class ReadContext:
     characters: int = 0  # read so far
     file: File | None = None  # the one being read
     marks: FileMarks = field(default_factory=FileMarks)
+    columns: ColumnsWanted | None = None  # with this, a reader may yield `SpanColumns` in place of records
 
     def text(self, file: File) -> Iterator[str]:
         """A file's text in pieces. Raises `InputError` if what is kept of it takes too much memory."""
@@ -50,9 +53,7 @@ class ReadContext:
         if self.memory:
             self.memory.check(file.path, self.found + self.events)
 
-    def read_each(
-        self, files: Iterable[File], read: Callable[[Iterator[str]], Iterable[list[Record]]]
-    ) -> Iterator[list[Record]]:
+    def read_each(self, files: Iterable[File], read: Callable[[Iterator[str]], Iterable[Read]]) -> Iterator[Read]:
         """Pass each file's text to `read`, and account for the files that fail or give nothing."""
         for file in files:
             self.file, self.problem, found = file, None, self.found

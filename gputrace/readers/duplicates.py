@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
+from gputrace.readers.span_columns import SpanColumns, id_words
 from gputrace.schema.record import Record
 
 
@@ -15,24 +16,37 @@ class SeenSpans:
     """
 
     def __init__(self) -> None:
-        self._runs: list[NDArray[np.int64]] = []
+        self._runs: list[NDArray[np.uint64]] = []
 
     def new_among(self, records: list[Record]) -> list[Record]:
-        hashes = np.array([hash(record.span_id + record.trace_id) for record in records], dtype=np.int64)
+        trace_ids = id_words([record.trace_id for record in records]).reshape(-1, 2)
+        is_new = self._are_new(trace_ids, id_words([record.span_id for record in records]))
+        return records if is_new.all() else list(itertools.compress(records, is_new))
+
+    def new_in(self, spans: SpanColumns) -> SpanColumns:
+        return spans.where(self._are_new(spans.trace_ids(), spans.ids("span_id")))
+
+    def _are_new(self, trace_ids: NDArray[np.uint64], span_ids: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        hashes = _scrambled(_scrambled(trace_ids[:, 0]) + trace_ids[:, 1]) + span_ids
         fresh, places = np.unique(hashes, return_index=True)
         for run in self._runs:
             unseen = run[np.minimum(run.searchsorted(fresh), len(run) - 1)] != fresh
             fresh, places = fresh[unseen], places[unseen]
         if len(fresh):
             self._add(fresh)
-        if len(fresh) == len(records):
-            return records
-        keep = np.zeros(len(records), dtype=bool)
-        keep[places] = True
-        return list(itertools.compress(records, keep))
+        is_new = np.zeros(len(hashes), dtype=bool)
+        is_new[places] = True
+        return is_new
 
-    def _add(self, run: NDArray[np.int64]) -> None:
+    def _add(self, run: NDArray[np.uint64]) -> None:
         while self._runs and len(self._runs[-1]) <= 2 * len(run):
             run = np.concatenate([self._runs.pop(), run])
             run.sort(kind="stable")  # which merges two sorted halves in one pass
         self._runs.append(run)
+
+
+def _scrambled(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """A one-to-one mapping in which every bit affects every other, so that ids which are counters do not cancel."""
+    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        words = (words ^ (words >> np.uint64(31))) * np.uint64(multiplier)
+    return words ^ (words >> np.uint64(31))

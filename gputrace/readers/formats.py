@@ -10,9 +10,9 @@ from gputrace.readers.follow_state import FollowState, FormatFollower
 from gputrace.readers.kineto import records as kineto
 from gputrace.readers.nsight import records as nsight
 from gputrace.readers.other_formats import lookalike, other_format
+from gputrace.readers.span_columns import Chunk
 from gputrace.readers.spans import lines
 from gputrace.readers.triton import run
-from gputrace.schema.record import Record
 
 _HEAD = 1 << 20
 _DEEP = re.compile(r"\A(?:[^\[\]{}]*+[\[{]){200}")
@@ -24,7 +24,7 @@ class Format(NamedTuple):
 
     title: str  # for messages
     detect: Callable[[str], re.Match[str] | None]  # finds its marker in a file's head; the earliest marker wins
-    read: Callable[[list[File], ReadContext], Iterator[list[Record]]]  # is given all of a recording's files of it
+    read: Callable[[list[File], ReadContext], Iterator[Chunk]]  # is given all of a recording's files of it
     follow: Callable[[FollowState, ReadContext], FormatFollower] | None = None  # for `export --follow`
     divisible: bool = False  # its files may be shared out among several processes
 

@@ -54,6 +54,10 @@ class Scanner:
             self.text, self._dropped, self.at = "".join([self.text[self.at :], *more]), self.position, 0
         return have >= wanted
 
+    def put_back(self, text: str) -> None:
+        """Move back over the text that was passed last, which the caller has kept."""
+        self.text, self._dropped, self.at = text + self.text[self.at :], self.position - len(text), 0
+
     def seek(self, position: int) -> None:
         """Move forward to a `position`, or to the end."""
         while self._dropped + len(self.text) < position:

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 from gputrace.errors import InputError
 from gputrace.readers.context import ReadContext, ReadOptions
@@ -16,6 +17,7 @@ from gputrace.readers.duplicates import SeenSpans
 from gputrace.readers.files import File, NotARecording, files_under, in_natural_order
 from gputrace.readers.formats import FORMATS, detect
 from gputrace.readers.limits import MemoryLimit
+from gputrace.readers.span_columns import Chunk, ColumnsWanted, SpanColumns
 from gputrace.readers.unclosed import FileMarks
 from gputrace.schema.record import Attributes, Record
 
@@ -111,15 +113,25 @@ class Recording:
 
     def chunks(self) -> Iterator[list[Record]]:
         """The records, in lists of about a thousand, or fewer if they are large."""
+        return cast(Iterator[list[Record]], self.chunks_or_columns(None))
+
+    def chunks_or_columns(self, wanted: ColumnsWanted | None) -> Iterator[Chunk]:
+        """The same, but with columns for the stretches that can be read so, which is several times as fast."""
         total = self.size
         context = ReadContext(self._options, lambda done: self.progress and self.progress(done, total), self._resources)
-        context.memory = MemoryLimit() if self._bounded else None
+        context.memory, context.columns = MemoryLimit() if self._bounded else None, wanted
         for file in self._open_parts:
             context.marks.add(file.path.stem, "opened", file)
-        seen, chunk, count, began = SeenSpans(), [], 0, 0
+        seen, chunk, count, began = SeenSpans(), list[Record](), 0, 0
         for records in self._read(context):
-            chunk += records
             count += len(records)
+            if isinstance(records, SpanColumns):
+                if chunk:
+                    yield seen.new_among(chunk)
+                yield seen.new_in(records)
+                chunk, began = [], context.characters
+                continue
+            chunk += records
             if len(chunk) >= _CHUNK or (chunk and context.characters - began > _CHUNK_CHARACTERS):
                 yield seen.new_among(chunk)
                 chunk, began = [], context.characters
@@ -165,7 +177,7 @@ class Recording:
                 raise InputError(f"{file.path}: {error.strerror}.") from None
             self._passed_over.append(f"{file.path}: {error.strerror}.")
 
-    def _read(self, context: ReadContext) -> Iterator[list[Record]]:
+    def _read(self, context: ReadContext) -> Iterator[Chunk]:
         for key, row in FORMATS.items():
             if files := in_natural_order(file for file, found in self._files.items() if found == key):
                 yield from row.read(files, context)

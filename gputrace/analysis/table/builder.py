@@ -36,6 +36,7 @@ from gputrace.analysis.table.table import (
 )
 from gputrace.errors import InputError
 from gputrace.readers.recording import Recording
+from gputrace.readers.span_columns import NO_SPAN, ColumnsWanted, SpanColumns, Template, id_words
 from gputrace.schema.attributes import BY_FIELD, BY_KEY, RANK_KEY
 from gputrace.schema.kernels import NAME_KEY, OPERATOR_KEY, ROLE_KEY
 from gputrace.schema.memory import ALLOCATOR_KEY, PEAK_KEY, RETRIES_KEY
@@ -48,9 +49,11 @@ _PLACE_COLUMNS = ("process", "executor", "pool", "thread", "stream", "device")
 _CHUNK_ROWS = 1024
 _MOST_BY_VALUES = 10_000
 _HEAVIEST = 2.0**56  # the smallest share that a sampling threshold can express
-_NO_SPAN = "0" * 16
+# The fields that `_add_columns` takes from each span, and not from its template.
+_FROM_SLOTS = frozenset(("trace_id", "span_id", "parent_span_id", "action_id", "start_ns", "end_ns", *_INTEGERS))
 
 _ALLOCATOR_KEYS = frozenset((RETRIES_KEY, PEAK_KEY))
+_KERNEL_KEYS = (ROLE_KEY, NAME_KEY, OPERATOR_KEY)
 _WATCHDOG = "gputrace.watchdog"
 _STATE = attrgetter("kind", "result", "kept", "holds_executor", "queue_inferred", "error_type", "gpu_overlapped")
 _PLACE = attrgetter("executor", "pool", "thread_id", "device", "device_uuid", "stream")
@@ -78,8 +81,14 @@ def _kernel(record: Record) -> Kernel:
     return Kernel(str(record.attributes[ROLE_KEY]), str(name) if name else None, str(operator) if operator else None)
 
 
-def _words(hex_ids: Iterable[str]) -> NDArray[np.uint64]:
-    return np.frombuffer(bytes.fromhex("".join(hex_ids)), ">u8")
+def _has_sparse(record: Record) -> bool:
+    """Whether `_add_sparse` may find something in it."""
+    generates = record.iterations or record.output_tokens is not None or record.kind == "iteration"
+    return bool(generates or record.causes or record.attributes or record.marks or _follows_another(record))
+
+
+def _follows_another(record: Record) -> bool:
+    return any(link.relation == "after" for link in record.links)
 
 
 def _salt(trace_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -130,9 +139,14 @@ class TableBuilder:
                 self.hidden[record.trace_id + record.span_id] = record.size or 0
 
     def read(self, records: Iterable[Record]) -> Self:
+        # A recording's own chunks are shorter where its records are large.
+        chunks = records.chunks_or_columns(self._columns_wanted()) if isinstance(records, Recording) else [records]
         try:
-            # A recording's own chunks are shorter where its records are large.
-            for spans in map(self._spans, records.chunks() if isinstance(records, Recording) else [records]):
+            for some in chunks:
+                if isinstance(some, SpanColumns):
+                    self._add_columns(some)
+                    continue
+                spans = self._spans(some)
                 while chunk := list(islice(spans, _CHUNK_ROWS)):
                     self._add(chunk)
         except OverflowError:
@@ -172,41 +186,83 @@ class TableBuilder:
     def _add(self, chunk: list[Record]) -> None:
         for name in ("start_ns", "end_ns", *_INTEGERS):
             self.integers[name].extend(list(map(attrgetter(name), chunk)))
-        self.weight.extend([1.0 if r.weight is None else r.weight for r in chunk])
-        self.has_weight.extend([r.weight is not None for r in chunk])
-        self.ids["trace"].extend_array(_words([r.trace_id for r in chunk]))
-        self.ids["span"].extend_array(_words([r.span_id for r in chunk]))
-        self.ids["parent"].extend_array(_words([r.parent_span_id or _NO_SPAN for r in chunk]))
-        action_ids = [r.action_id for r in chunk]
-        self.action_ids.append((self.rows, msgspec.json.encode(action_ids) if any(action_ids) else b""))
-        self._add_codes(chunk)
-        self._add_sparse(chunk)
+        self.ids["trace"].extend_array(id_words([r.trace_id for r in chunk]))
+        self.ids["span"].extend_array(id_words([r.span_id for r in chunk]))
+        self.ids["parent"].extend_array(id_words([r.parent_span_id or NO_SPAN for r in chunk]))
+        self._add_action_ids([r.action_id for r in chunk])
+        self._add_labels(chunk, Column.extend)
+        self._add_sparse(enumerate(chunk, self.rows))
         self.rows += len(chunk)
 
-    def _add_codes(self, chunk: list[Record]) -> None:
+    def _columns_wanted(self) -> ColumnsWanted:
+        ours = BY_KEY.get(self.by or "") or BY_FIELD.get(self.by or "")
+        by_field = ours.field if ours else self.by
+        fields, exact = _FROM_SLOTS - {by_field}, {*_ALLOCATOR_KEYS, *_KERNEL_KEYS, self.by}
+
+        def accepts(template: Template) -> bool:
+            """Whether nothing that differs between its spans is read from a record."""
+            record = template.record
+            return (
+                record.kind in KINDS
+                and fields.issuperset(template.slots)
+                and not any(key in exact or key.endswith("_ns") for key in template.attribute_slots)
+                and not (record.marks or _follows_another(record) or ALLOCATOR_KEY in record.attributes)
+            )
+
+        return ColumnsWanted(accepts, [BY_FIELD["thread_id"].key, *filter(None, [by_field])])
+
+    def _add_columns(self, spans: SpanColumns) -> None:
+        is_row = {id(record) for record in self._spans(spans.records)}
+        spans = spans.where(np.array([id(record) in is_row for record in spans.records], bool)[spans.template])
+        if not (records := spans.records):
+            return
+        for name in ("start_ns", "end_ns", *_INTEGERS):
+            self.integers[name].extend_array(spans.integers(name, ABSENT))
+        self.ids["trace"].extend_array(spans.trace_ids().ravel())
+        self.ids["span"].extend_array(spans.ids("span_id"))
+        self.ids["parent"].extend_array(spans.ids("parent_span_id"))
+        self._add_action_ids(spans.action_ids())
+        self._add_labels(records, lambda column, values: column.extend_array(np.array(values)[spans.template]))
+        rows = np.flatnonzero(np.array(list(map(_has_sparse, records)))[spans.template])
+        self._add_sparse(
+            zip((rows + self.rows).tolist(), map(records.__getitem__, spans.template[rows].tolist()), strict=True)
+        )
+        self.rows += len(spans)
+
+    def _add_action_ids(self, action_ids: list[str | None]) -> None:
+        for at in range(0, len(action_ids), _CHUNK_ROWS):  # looking one up decodes its whole list
+            some = action_ids[at : at + _CHUNK_ROWS]
+            self.action_ids.append((self.rows + at, msgspec.json.encode(some) if any(some) else b""))
+
+    def _add_labels(self, chunk: list[Record], extend: Callable[[Column, Sequence[Any]], None]) -> None:
+        """Add what the spans of a template share. `extend` is given a value for each record."""
+        extend(self.weight, [1.0 if r.weight is None else r.weight for r in chunk])
+        extend(self.has_weight, [r.weight is not None for r in chunk])
         labels, states, places = self.codes["label"], self.codes["state"], self.codes["place"]
-        self.coded["label"].extend([labels[r.model, r.action] for r in chunk])
-        self.coded["blocker"].extend([labels[r.blocker_model, r.blocker_action] if r.blocker_ns else -1 for r in chunk])
-        self.coded["state"].extend([states[state] for state in map(_STATE, chunk)])
+        extend(self.coded["label"], [labels[r.model, r.action] for r in chunk])
+        extend(
+            self.coded["blocker"], [labels[r.blocker_model, r.blocker_action] if r.blocker_ns else -1 for r in chunk]
+        )
+        extend(self.coded["state"], [states[state] for state in map(_STATE, chunk)])
         resources = {id(r.resource): r.resource for r in chunk}
         self.no_watchdog.update(str(each[_WATCHDOG]) for each in resources.values() if each.get(_WATCHDOG))
         processes = {key: tuple(map(resource.get, PROCESS_KEYS)) for key, resource in resources.items()}
-        self.coded["place"].extend([places[processes[id(r.resource)], _PLACE(r)] for r in chunk])
+        extend(self.coded["place"], [places[processes[id(r.resource)], _PLACE(r)] for r in chunk])
         ranks = {key: _rank(resource.get(RANK_KEY)) for key, resource in resources.items()}
-        self.integers["rank"].extend([ranks[id(r.resource)] for r in chunk])
+        extend(self.integers["rank"], [ranks[id(r.resource)] for r in chunk])
         kernels = self.codes["kernel"]
-        self.coded["kernel"].extend([kernels[_kernel(r)] if ROLE_KEY in r.attributes else ABSENT for r in chunk])
+        extend(self.coded["kernel"], [kernels[_kernel(r)] if ROLE_KEY in r.attributes else ABSENT for r in chunk])
         if self.by is not None:
             values = self.codes["by"]  # the type keeps True apart from 1
-            self.coded["by"].extend([values.optional((v, type(v)), v) for v in map(_getter(self.by), chunk)])
+            extend(self.coded["by"], [values.optional((v, type(v)), v) for v in map(_getter(self.by), chunk)])
             self._check_by()
 
     def _check_by(self) -> None:
         if len(self.codes["by"]) > _MOST_BY_VALUES:
             raise InputError(f"{self.by} has over {_MOST_BY_VALUES:,} values, too many to split a report by.")
 
-    def _add_sparse(self, chunk: list[Record]) -> None:
-        for row, record in enumerate(chunk, self.rows):
+    def _add_sparse(self, chunk: Iterable[tuple[int, Record]]) -> None:
+        for row, record in chunk:
             if record.causes:
                 self.causes.add(row, record.causes)
             if record.iterations or record.output_tokens is not None or record.kind == "iteration":

@@ -17,10 +17,20 @@ from gputrace.readers.recording import Recording
 
 _PART_BYTES = 48_000_000
 _FEWEST_PARTS = 3  # to repay the start of the workers
+_REUSED_BYTES = 24 << 20
 _MOST_WORKERS = 3  # each costs about 70 MB
 
 
+def _reuse_freed_memory() -> None:
+    """Keep glibc from giving each large array back to the kernel, which must then fault in the pages of the next.
+
+    Its threshold for that rises to the largest block that has been freed. This block's pages are never touched.
+    """
+    bytes(_REUSED_BYTES)
+
+
 def _start_worker() -> None:
+    _reuse_freed_memory()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     gc.set_threshold(50_000)  # records form no cycles
 
@@ -74,6 +84,7 @@ def _read_parts(recording: Recording, parts: Sequence[Recording], by: str | None
 
 def read_table(recording: Recording, by: str | None = None, part_bytes: int = _PART_BYTES) -> Table:
     """Read a recording into a table, on several cores if it is large. Sets `recording.skipped` and `.notes`."""
+    _reuse_freed_memory()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if cores > 1 and len(parts := recording.parts(part_bytes)) >= _FEWEST_PARTS:
         # Whatever went wrong, the single pass either does without it or names the cause.

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from sys import intern
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -18,9 +18,11 @@ from gputrace.readers.files import File
 from gputrace.readers.follow_state import QUIET_S, FileChange, FollowState, FollowStep
 from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner, TooLarge
 from gputrace.readers.limits import LONGEST_VALUE, excess
+from gputrace.readers.span_columns import Chunk
 from gputrace.readers.spans import otlp, otlp_schema, query_replies
 from gputrace.readers.spans.ndjson import DocumentReader, decode_documents, loosely_decoded
 from gputrace.readers.spans.otlp_schema import Described, ExportRequest, OtlpSpan, attributes_of, decode_request
+from gputrace.readers.spans.own_lines import OwnLines
 from gputrace.readers.triton import otel
 from gputrace.schema.attributes import FILE_KEY, FILE_STATE_KEY, FORMAT_KEY
 from gputrace.schema.record import Record
@@ -57,14 +59,14 @@ def detect(head: str) -> re.Match[str] | None:
     return _MARKER.search(head) if head.startswith(("{", "[")) else _AFTER_TORN_LINES.match(head)
 
 
-def read(files: list[File], context: ReadContext) -> Iterator[list[Record]]:
+def read(files: list[File], context: ReadContext) -> Iterator[Chunk]:
     triton, next_release = otel.TritonSpans(context), _TRITON_SPANS_APART
     for records in context.read_each(files, SpanReader(context, triton).read):
         yield records
         triton.now = context.found
         context.needs_whole |= bool(triton.waiting)
         if context.found >= next_release:
-            next_release = context.found + _TRITON_SPANS_APART
+            next_release = (context.found // _TRITON_SPANS_APART + 1) * _TRITON_SPANS_APART
             yield triton.release(_TRITON_SPANS_APART, 5 * _TRITON_SPANS_APART)
     yield triton.release(everything=True)
 
@@ -77,16 +79,27 @@ class SpanReader:
         self._triton = triton
         self._attributes = otlp.AttributeReader()
         self._documents = DocumentReader(context)
+        self._own_lines = context.columns and OwnLines(context, context.columns, self._attributes)
 
-    def read(self, text: Iterable[str]) -> Iterator[list[Record]]:
+    def read(self, text: Iterable[str]) -> Iterator[Chunk]:
         scanner, over_limit, too_large = Scanner(text), 0, 0
-        lines_tried_to = line_tried_to = 0  # no text is tried twice in the same way
+        columns_tried_to = lines_tried_to = line_tried_to = 0  # no text is tried twice in the same way
         in_reply = False
         while over_limit < _MOST_OVER_LIMIT and too_large < _MOST_TOO_LARGE and scanner.find(_CONTENT):
             scanner.fill(256)
             if edge := (_JAEGER_CLOSING if in_reply else _JAEGER_OPENING).match(scanner.text, scanner.at):
                 scanner.at, in_reply = edge.end(), not in_reply
                 continue
+            # Triton's spans wait for a count of others, which a step of thousands would overshoot.
+            if (
+                self._own_lines
+                and scanner.position >= max(columns_tried_to, line_tried_to)
+                and not self._triton.waiting
+            ):
+                columns, columns_tried_to = self._own_lines.take(scanner)
+                if columns is not None:
+                    yield columns
+                    continue
             records = None
             if scanner.position >= line_tried_to:
                 end = scanner.line_end()
@@ -265,7 +278,8 @@ class SpanFollower:
     def _step(self, data: bytearray, change: FileChange) -> FollowStep:
         skipped = self._context.skipped
         self._triton.now = min(time.time(), change.file.modified_ns / 1e9)
-        records = [record for some in self._spans.read([data.decode(errors="replace")]) for record in some]
+        chunks = cast(Iterator[list[Record]], self._spans.read([data.decode(errors="replace")]))  # it wants no columns
+        records = [record for some in chunks for record in some]
         if self._triton.waiting:
             backlog = len(self._triton.waiting) > _MOST_WAITING
             records += self._release(0 if backlog else QUIET_S)
