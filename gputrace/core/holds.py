@@ -7,26 +7,24 @@ resource's name, the Nth worker is held while N holds overlap.
 """
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Final
 
 from gputrace.core.sites import Label
 from gputrace.core.span import Span
 
 Shares = tuple[tuple[Label, float], ...]  # a cause: the labels that are blamed, with parts that add up to 1
 # What tasks wait for: its name, its pool's if it has one, and a thread. Each thread has one hold at a time; with no
-# thread, as on a stream, so has the whole resource. It is a plain tuple for speed.
+# thread, as on a stream, so has the whole resource.
 Resource = tuple[Hashable, Hashable, int | None]
+# A period in which a cause kept a resource from other work, and the span that `keep_slow` exports to show it. As a
+# named tuple it would cost a quarter more to index.
+Hold = tuple[Resource, int, int, Shares, Span]
+RESOURCE: Final = 0
+START: Final = 1
+END: Final = 2
+CAUSE: Final = 3
+SPAN: Final = 4
 
 
-class Hold(NamedTuple):
-    """A period in which `cause` kept a resource from other work."""
-
-    resource: Resource
-    start_ns: int
-    end_ns: int
-    cause: Shares
-    span: Span  # what `keep_slow` exports to show it
-
-    def from_ns(self, start_ns: int) -> "Hold":
-        """The part of it from then."""
-        return tuple.__new__(Hold, (self.resource, start_ns, self.end_ns, self.cause, self.span))
+def part_from(hold: Hold, start_ns: int) -> Hold:
+    return hold[RESOURCE], start_ns, hold[END], hold[CAUSE], hold[SPAN]

@@ -36,8 +36,9 @@ static bool is_acyclic(Span *span) {
 /* Spare the collector its visits to a finished task, which blame keeps for long enough to get several. */
 static void untrack(Span *span) {
     PyObject_GC_UnTrack(span);
-    if (PyTuple_Check(span->identity)) PyObject_GC_UnTrack(span->identity); /* these two hold numbers and text */
+    if (PyTuple_Check(span->identity)) PyObject_GC_UnTrack(span->identity); /* these three refer to no span */
     if (PyTuple_Check(span->device)) PyObject_GC_UnTrack(span->device);
+    if (PySet_CheckExact(span->waits) && !PySet_Size(span->waits)) PyObject_GC_UnTrack(span->waits);
 }
 
 int buffer_put(Span *span) {

@@ -1,4 +1,4 @@
-/* The twins of gputrace/pipeline/span_groups.py. */
+/* The twins of gputrace/pipeline/span_groups.py, and of `_untrack` in blame.py. */
 #include "records.h"
 
 enum { RECENT_GROUPS = 8 };
@@ -68,4 +68,19 @@ TWIN(time_held) {
     return Py_BuildValue("LO", (long long)total_ns, workers);
 }
 
-PyMethodDef gputrace_group_twins[] = {ROW("by_kind_and_site", by_kind_and_site), ROW("time_held", time_held), LAST_ROW};
+TWIN(untrack) {
+    if (!takes(count, 1, 1)) return NULL;
+    if (!PyList_CheckExact(args[0])) return wrong_type("a list");
+    for (Py_ssize_t at = 0, size = PyList_Size(args[0]); at < size; at++) {
+        PyObject *hold = PyList_GetItem(args[0], at);
+        if (PyTuple_CheckExact(hold)) PyObject_GC_UnTrack(hold);
+    }
+    return Py_NewRef(Py_None);
+}
+
+PyMethodDef gputrace_group_twins[] = {
+    ROW("by_kind_and_site", by_kind_and_site),
+    ROW("time_held", time_held),
+    ROW("_untrack", untrack),
+    LAST_ROW,
+};

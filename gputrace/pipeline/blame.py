@@ -7,16 +7,22 @@ from collections.abc import Hashable, Sequence
 from itertools import groupby
 from operator import itemgetter
 
-from gputrace.core.holds import Hold
+from gputrace.core.holds import END, RESOURCE, SPAN, Hold
 from gputrace.core.sites import Label
 from gputrace.core.span import Span
+from gputrace.native.twins import twin
 from gputrace.pipeline.hold_index import HoldQueue, ResourceHistory
 from gputrace.pipeline.hold_sources import SOURCES, LiveSource
 
 _GENERATION = 8192  # the window has between one and two times this many holds of each source
 _MOST_POOLS = 64  # that one executor serves; this bounds the cost of a hold
-_RESOURCE = itemgetter(Hold._fields.index("resource"))
+_RESOURCE = itemgetter(RESOURCE)
 _NO_END = 1 << 63
+
+
+@twin
+def _untrack(holds: list[Hold], /) -> None:
+    """Spare the collector its visits to them, as no span refers to a hold. Only the extension can."""
 
 
 class _SourceWindow:
@@ -45,6 +51,7 @@ class _SourceWindow:
         count = min(most, _GENERATION - self._indexed)
         holds = self._holds_of(self._ready[:count], self._members, self._now_ns)
         del self._ready[:count]
+        _untrack(holds)
         self._add(holds)
         if not self._ready:
             self._members.clear()
@@ -74,14 +81,14 @@ class _SourceWindow:
         self._indexed += len(holds)
         if self._indexed >= _GENERATION:
             self._forget(self._generation_ns)
-            self._indexed, self._generation_ns = 0, holds[-1].end_ns
+            self._indexed, self._generation_ns = 0, holds[-1][END]
 
     def _add_alike(self, holds: list[Hold]) -> None:
-        name, pool, thread = holds[0].resource
+        name, pool, thread = holds[0][RESOURCE]
         history = self._histories[name]
         if pool is not None:
             queue = self._queues[pool]
-            queue.named_ns = max(queue.named_ns, max([hold.end_ns for hold in holds]))
+            queue.named_ns = max(queue.named_ns, max([hold[END] for hold in holds]))
             if len(history.queues) < _MOST_POOLS:
                 queue.join(history)
         history.add(holds, thread)
@@ -151,4 +158,4 @@ class Window:
 
     def blockers(self, task: Span) -> list[Span]:
         """The spans that a task waited behind, less those that an earlier call gave."""
-        return [hold.span for queue, *wait in self._waits(task) for hold in queue.take_unlisted(*wait)]
+        return [hold[SPAN] for queue, *wait in self._waits(task) for hold in queue.take_unlisted(*wait)]

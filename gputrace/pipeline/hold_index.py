@@ -9,12 +9,12 @@ from itertools import accumulate, groupby, pairwise, product
 from operator import itemgetter, sub
 from typing import Any, TypeVar
 
-from gputrace.core.holds import Hold, Shares
+from gputrace.core.holds import CAUSE, END, SPAN, START, Hold, Shares, part_from
 
 Item = TypeVar("Item")
 
 _MOST_CAUSES = 256  # on one executor, pool or stream; this bounds the cost of a question
-_START, _END, _CAUSE = (itemgetter(Hold._fields.index(field)) for field in ("start_ns", "end_ns", "cause"))
+_START, _END, _CAUSE = itemgetter(START), itemgetter(END), itemgetter(CAUSE)
 
 
 def _merge(items: list[Item], at: int, more: list[Item], key: Callable[[Any], Any] | None = None) -> None:
@@ -27,8 +27,8 @@ def _merge(items: list[Item], at: int, more: list[Item], key: Callable[[Any], An
 
 def _is_among(holds: list[Hold], hold: Hold) -> bool:
     """Whether a span's hold has come before, as it does if the span stayed open after its exec."""
-    at = bisect_left(holds, hold.end_ns, key=_END)
-    return at < len(holds) and holds[at].span is hold.span and holds[at].end_ns == hold.end_ns
+    at = bisect_left(holds, hold[END], key=_END)
+    return at < len(holds) and holds[at][SPAN] is hold[SPAN] and holds[at][END] == hold[END]
 
 
 class _Times:
@@ -85,9 +85,9 @@ class ResourceHistory:
     def add(self, holds: list[Hold], thread: int | None) -> None:
         """Take the part of each hold that follows the earlier ones of its thread, so that no instant counts twice."""
         known, run = self.threads[thread], list[Hold]()
-        last_start_ns, last_end_ns = (known[-1].start_ns, known[-1].end_ns) if known else (-1, -1)
+        last_start_ns, last_end_ns = (known[-1][START], known[-1][END]) if known else (-1, -1)
         for hold in holds:
-            start_ns, end_ns = hold.start_ns, hold.end_ns
+            _, start_ns, end_ns, _, _ = hold
             if thread is not None:
                 is_in_order = end_ns > last_start_ns
             elif is_in_order := start_ns > self._latest_start_ns:
@@ -97,25 +97,25 @@ class ResourceHistory:
                     continue
                 self._enter(run, len(known), thread)
                 self._add_first_come(hold) if thread is None else self._add_early(hold, thread)
-                run, last_start_ns, last_end_ns = [], known[-1].start_ns, known[-1].end_ns
+                run, last_start_ns, last_end_ns = [], known[-1][START], known[-1][END]
             elif end_ns > last_end_ns and end_ns > start_ns:
-                run.append(hold if start_ns >= last_end_ns else hold.from_ns(start_ns := last_end_ns))
+                run.append(hold if start_ns >= last_end_ns else part_from(hold, start_ns := last_end_ns))
                 last_start_ns, last_end_ns = start_ns, end_ns
         self._enter(run, len(known), thread)
 
     def _add_early(self, hold: Hold, thread: int | None) -> None:
         holds = self.threads[thread]
-        at = bisect_left(holds, hold.end_ns, key=_START)
-        if at and holds[at - 1].end_ns > hold.start_ns:
-            hold = hold.from_ns(holds[at - 1].end_ns)
-        if hold.start_ns < hold.end_ns:
+        at = bisect_left(holds, hold[END], key=_START)
+        if at and holds[at - 1][END] > hold[START]:
+            hold = part_from(hold, holds[at - 1][END])
+        if hold[START] < hold[END]:
             self._enter([hold], at, thread)
 
     def _add_first_come(self, hold: Hold) -> None:
         """Add a hold ahead of those that began inside it. A nested exec ends, and so arrives, before its outer one."""
         holds = self.threads[None]
-        first = bisect_left(holds, (hold.start_ns, -hold.end_ns), key=lambda each: (each.start_ns, -each.end_ns))
-        later = holds[first : bisect_left(holds, hold.end_ns, key=_START)]
+        first = bisect_left(holds, (hold[START], -hold[END]), key=lambda each: (each[START], -each[END]))
+        later = holds[first : bisect_left(holds, hold[END], key=_START)]
         del holds[first : first + len(later)]
         for queue, each in product(self.queues, later):
             queue.remove(each)
@@ -132,11 +132,11 @@ class ResourceHistory:
         if thread is None:
             return
         for position, hold in enumerate(run):
-            if self.workers and (first := self.workers[0]).ends[-1] <= hold.start_ns:  # as usual, the rest is free
+            if self.workers and (first := self.workers[0]).ends[-1] <= hold[START]:  # as usual, the rest is free
                 first.starts += map(_START, run[position:])
                 first.ends += map(_END, run[position:])
                 return
-            self._occupy([(hold.start_ns, hold.end_ns)])
+            self._occupy([(hold[START], hold[END])])
 
     def _occupy(self, periods: list[tuple[int, int]]) -> None:
         for worker in self.workers:
@@ -186,13 +186,13 @@ class HoldQueue:
             if times is not None:
                 times[0].add(starts)
                 times[1].add(ends)
-        _merge(self.unlisted, bisect_right(self.unlisted, holds[0].end_ns, key=_END), holds, _END)
-        self.latest_ns = max(self.latest_ns, holds[-1].end_ns)
+        _merge(self.unlisted, bisect_right(self.unlisted, holds[0][END], key=_END), holds, _END)
+        self.latest_ns = max(self.latest_ns, holds[-1][END])
         self.members.pop(member, None)
         self.members[member] = self.latest_ns
 
     def remove(self, hold: Hold) -> None:
-        for times, time_ns in zip(self.causes.get(hold.cause, ()), (hold.start_ns, hold.end_ns), strict=False):
+        for times, time_ns in zip(self.causes.get(hold[CAUSE], ()), (hold[START], hold[END]), strict=False):
             at = bisect_left(times.times, time_ns)
             if times.times[at : at + 1] == [time_ns]:  # unless its cause was beyond the limit when it came
                 times.drop(at, at + 1)
@@ -251,6 +251,6 @@ class HoldQueue:
         """The holds that overlap a wait, less those that an earlier call gave."""
         holds = self.unlisted
         near = slice(bisect_right(holds, since_ns, key=_END), bisect_left(holds, until_ns + self.longest_ns, key=_END))
-        found = [hold for hold in holds[near] if hold.start_ns < until_ns]
-        holds[near] = [hold for hold in holds[near] if hold.start_ns >= until_ns]
+        found = [hold for hold in holds[near] if hold[START] < until_ns]
+        holds[near] = [hold for hold in holds[near] if hold[START] >= until_ns]
         return found

@@ -10,8 +10,6 @@ from gputrace.core.span import Span
 Wait = tuple[Hashable, int, int]  # the name of a resource or a pool, and when the wait began and ended
 Members = Mapping[Hashable, Collection[Span]]  # of batches, by worker and start
 
-_new = tuple.__new__  # twice as fast as a named tuple's own constructor
-
 
 class LiveSource(NamedTuple):
     """One kind of resource. `holds` is given spans, the members of those that are batches, and the time now."""
@@ -27,7 +25,7 @@ def _cause(span: Span, members: Collection[Span]) -> Shares:
 
 
 def _executor_holds(spans: list[Span], members_of: Members, now_ns: int) -> list[Hold]:
-    holds = []
+    holds: list[Hold] = []
     last: Span | None = None  # most spans have the resource and the cause of the one before
     for span in spans:
         if not span.outermost or (worker := span.worker) is None or (started_ns := span.started_ns) is None:
@@ -38,7 +36,7 @@ def _executor_holds(spans: list[Span], members_of: Members, now_ns: int) -> list
         start_ns, cause = span.dequeued_ns or started_ns, own_cause
         if span.kind == "batch" and (members := members_of.get((worker, started_ns))):
             start_ns, cause = min([member.dequeued_ns or started_ns for member in members]), _cause(span, members)
-        holds.append(_new(Hold, (resource, start_ns, span.completed_ns or now_ns, cause, span)))
+        holds.append((resource, start_ns, span.completed_ns or now_ns, cause, span))
     return holds
 
 
@@ -50,7 +48,7 @@ def _executor_wait(task: Span) -> Wait | None:
 
 
 def _stream_holds(spans: list[Span], members_of: Members, now_ns: int) -> list[Hold]:
-    holds = []
+    holds: list[Hold] = []
     site = stream = device = None
     for span in spans:
         if (gpu := span.device) is None:
@@ -63,7 +61,7 @@ def _stream_holds(spans: list[Span], members_of: Members, now_ns: int) -> list[H
             start_ns = span.started_ns
         if span.kind == "batch":
             cause = _cause(span, members_of.get((span.worker, span.started_ns), ()))
-        holds.append(_new(Hold, (resource, start_ns, start_ns + gpu.gpu_ns, cause, span)))
+        holds.append((resource, start_ns, start_ns + gpu.gpu_ns, cause, span))
     return holds
 
 

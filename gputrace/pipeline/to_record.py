@@ -25,6 +25,8 @@ class Recorder:
 
     def follow_wall_clock(self) -> None:
         """Follow a step or a drift, but not the noise of reading: spans that touch must stay touching."""
+        if abs(time.time_ns() - time.monotonic_ns() - self._wall_offset_ns) <= _CLOCK_STEP_NS:
+            return
         offset_ns = _wall_offset_ns()
         if abs(offset_ns - self._wall_offset_ns) > _CLOCK_STEP_NS:
             self._wall_offset_ns = offset_ns
