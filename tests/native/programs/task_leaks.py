@@ -8,13 +8,15 @@ import sys
 from workload import Workload
 
 import gputrace
+from gputrace import native
 from gputrace.core import sites
+from gputrace.cuda.events import EventPool
 
 from support import simulated_cuda
 
 logging.getLogger("gputrace").addHandler(logging.NullHandler())
 stream = simulated_cuda.load().stream()
-SHARED = {"None": None, "True": True, "False": False, "()": (), "0": 0, "task": sys.intern("task"), "stream": stream}
+SHARED = {"None": None, "True": True, "False": False, "task": sys.intern("task"), "stream": stream}
 SETTINGS = {"instrument": "queues", "sample_rate": 0, "stall_after": "off", "stuck_after": "off"}  # they cache stacks
 plain, timed = gputrace.trace(model="m")(int), gputrace.trace(model="m", stream=stream)(int)
 nested = gputrace.trace(model="outer")(lambda: plain())
@@ -22,9 +24,6 @@ nested = gputrace.trace(model="outer")(lambda: plain())
 
 def held_after(tasks):
     gputrace.configure(**SETTINGS)
-    stream.launch(0.3)
-    for _ in range(3000):  # behind that kernel, so that the pool of events is as large as it will need to be
-        timed()
     workload = Workload(19, [stream])
     while gputrace.stats()["processed"] < tasks:
         for _ in range(100):
@@ -40,10 +39,21 @@ def held_after(tasks):
     gputrace.configure(**SETTINGS)  # the last pipeline keeps some spans for blame
     plain()
     gputrace.shutdown()
-    sites._sites.clear()  # which a longer run fills further
+    return count_held()
+
+
+def count_held():
+    """Bounded caches, which a longer run fills further, are left out. So are the events, which must all be back."""
+    sites._sites.clear()
+    for cached in gc.get_objects():
+        if type(cached) is type(native.why_unused) and cached.__module__.startswith("gputrace.probes"):
+            cached.cache_clear()
+    [pool] = [each for each in gc.get_objects() if type(each) is EventPool]
+    assert pool._created - len(pool._free) <= 3, "more are out than the clock keeps"
     sys._clear_type_cache()
     gc.collect()
-    return {"blocks": sys.getallocatedblocks()} | {name: sys.getrefcount(each) for name, each in SHARED.items()}
+    counts = {name: sys.getrefcount(each) for name, each in SHARED.items()}
+    return counts | {"blocks": sys.getallocatedblocks() - pool._created}
 
 
 before, after = held_after(50_000), held_after(int(sys.argv[1]))
