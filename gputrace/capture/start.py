@@ -1,9 +1,10 @@
 """Start a span, under its parent. Every task, batch and group begins here."""
 
 from collections.abc import Iterable
+from time import monotonic_ns
 from typing import Any
 
-from gputrace.capture.labels import NO_LABELS
+from gputrace.capture.labels import NO_LABELS, site_of
 from gputrace.capture.task import Task
 from gputrace.core import identity, values
 from gputrace.core.buffer import buffer
@@ -47,6 +48,13 @@ def queued(span: Span, enqueued_ns: int | None, /) -> Task:
     task = _new(Task)  # a third of the cost of calling the class
     task._span = span
     return task
+
+
+@twin
+def start_in_queue(*labels: Any) -> Task:
+    """Start a task that waits from now on. It takes each of the `Labels` but the stream."""
+    now = monotonic_ns()
+    return queued(start(site_of(labels), (*labels, None)), now)
 
 
 def _adopt_outer(span: Span, outer: Span) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import partial
 from sys import _getframe, modules
-from time import monotonic_ns
 from typing import Any, ParamSpec, TypeVar, overload
 from weakref import WeakKeyDictionary
 
@@ -13,13 +12,12 @@ from gputrace.capture.activities import Begin, leave, leave_begun
 from gputrace.capture.caller_frame import compiling, style_of
 from gputrace.capture.calls import begin_call
 from gputrace.capture.labels import AttributeMap, Evaluator, Labels, Size, Text, site_of
-from gputrace.capture.start import queued, start
+from gputrace.capture.start import start_in_queue
 from gputrace.capture.task import NO_TASK, CompiledTask, Task, handle_of
 from gputrace.capture.wrappers import Function
 from gputrace.capture.wrapping import full_name_of, is_traced, name_of, wrap
 from gputrace.core import observers
 from gputrace.core.buffer import buffer
-from gputrace.core.sites import site_for
 from gputrace.core.span import Span, get_innermost, innermost
 
 P = ParamSpec("P")
@@ -158,9 +156,7 @@ def enqueue(
         return CompiledTask()  # Dynamo enters only a context manager that it saw being made
     if not buffer.on:
         return NO_TASK
-    now = monotonic_ns()
-    labels = (None, None, None, None, None, action_id, size, attributes, after, parent, None)
     try:
-        return queued(start(site_for(model, action, model_version, None, executor, pool), labels), now)
+        return start_in_queue(model, action, model_version, executor, pool, action_id, size, attributes, after, parent)
     except RecursionError:
         return NO_TASK

@@ -11,8 +11,7 @@ from gputrace.core.worker import this_thread
 def listed() -> list[Span]:
     while True:
         try:
-            # The plain dict's view, as it is copied without running any Python code.
-            return [*running, *dict.keys(idle)]
+            return [*running, *idle]
         except RuntimeError:  # a finaliser ended a task meanwhile
             continue
 

@@ -6,8 +6,8 @@ A stage is tested and changed with no call in between, which the GIL makes atomi
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from contextvars import ContextVar, Token
+from itertools import islice
 from random import Random
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -47,7 +47,8 @@ innermost: ContextVar[Span | None] = ContextVar("gputrace", default=None)  # the
 # Python makes a new bound method at each call through an imported name, which the hot paths cannot afford.
 get_innermost, _put_finished = innermost.get, buffer.put
 running: dict[Span, None] = {}
-idle: OrderedDict[Span, None] = OrderedDict()  # open, but not in an exec; oldest first
+idle: dict[Span, None] = {}  # open, but not in an exec; oldest first
+_oldest_idle: list[Span] = []  # the oldest last. Many are found at once, as a dict is slow to find its first key.
 
 
 @twin
@@ -490,9 +491,17 @@ def inside_explicit_task() -> bool:
 
 def _abandon_oldest() -> None:
     try:
-        oldest, _ = idle.popitem(last=False)
-    except KeyError:
+        while not _oldest_idle or _oldest_idle[-1] not in idle:
+            if _oldest_idle:
+                _oldest_idle.pop()
+            elif idle:
+                _oldest_idle.extend([*islice(idle, 1 + len(idle) // 256)][::-1])
+            else:
+                return
+        oldest = _oldest_idle.pop()
+    except (IndexError, RuntimeError):  # another thread, or a finaliser, has changed them meanwhile
         return
+    idle.pop(oldest, None)
     if buffer.on:
         message = f"more than buffer_size={buffer.limit:,} tasks are open; the oldest are exported as abandoned"
         warn("open", message, every_s=60)

@@ -11,6 +11,7 @@ from traceback import walk_tb
 from typing import Any, NamedTuple
 
 from gputrace.core.recursion import check_room
+from gputrace.native.twins import bind, twin
 from gputrace.process.threads import warn
 from gputrace.schema.attributes import BY_KEY
 from gputrace.schema.record import AttributeValue, Scalar
@@ -61,7 +62,12 @@ def size(value: Any, parameter: str = "size") -> int | None:
     return None
 
 
-def add_attributes(into: dict[str, AttributeValue], given: Mapping[Any, Any]) -> None:
+@twin
+def add_attributes(into: dict[str, AttributeValue], given: Mapping[Any, Any], /) -> None:
+    _add_converted(into, given)
+
+
+def _add_converted(into: dict[str, AttributeValue], given: Mapping[Any, Any]) -> None:
     """Convert each value alone: one that cannot be converted costs only itself."""
     for name, value in given.items():
         key = _keys.get(name) or _key(name)
@@ -201,3 +207,6 @@ def describe(error: object) -> Failure:
     ]
     stack = f"Traceback (most recent call last):\n{''.join(frames)}{name}: {message}" if frames else ""
     return Failure(name, message, text(stack, _LONGEST_STACK))
+
+
+bind(add_converted=_add_converted, attribute_keys=_keys, MOST_ATTRIBUTES=MOST_ATTRIBUTES, LONGEST_LABEL=LONGEST_LABEL)

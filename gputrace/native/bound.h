@@ -19,6 +19,7 @@
     X(Span) X(HOLD) X(SCOPES) X(running) X(idle) X(abandon_oldest) X(pin_context) \
     X(get_innermost) X(set_innermost) X(reset_innermost) X(copy_context) \
     X(Otel) X(otel) X(root_identity) X(RANDOM_BITS) X(Generation) X(CHUNK) \
+    X(add_converted) X(attribute_keys) X(MOST_ATTRIBUTES) X(LONGEST_LABEL) X(AN_ENTRY) \
     /* queue_waits */ \
     X(QueueState) X(queue_states) X(Stamp) X(STAMPS_SLACK) X(MOST_STAMPS) \
     X(DequeuedItem) X(known_traits) X(traits_of) X(says_stop) X(rows_of) X(get_referents) \
@@ -72,11 +73,11 @@
 
 /* Names of attributes and methods, and texts that fields are compared with. */
 #define NAMES(X) \
-    X(_add_tokens) X(_begin_round) X(_count_overflow) X(_end_iterating) X(_give_up) X(_make_room) X(_name) \
-    X(_take_payload) X(_timer) X(all) X(append) X(attend) X(begin) X(co_flags) X(consumer) X(context_id) X(cuda) \
-    X(cupy) X(current) X(cut) X(deliver) X(drop) X(exec) X(failed) X(is_initialized) X(is_tracking) X(leave) \
-    X(leave_group) X(leave_scope) X(misuse) X(note_error) X(ok) X(on_end) X(on_start) X(release) X(request) \
-    X(resume_begin) X(stamp) X(start_writer) X(take_back) X(task) X(torch) X(unstamp) X(wake)
+    X(__sizeof__) X(_add_tokens) X(_begin_round) X(_count_overflow) X(_end_iterating) X(_give_up) X(_make_room) \
+    X(_name) X(_take_payload) X(_timer) X(add_attributes) X(all) X(append) X(attend) X(begin) X(co_flags) X(consumer) \
+    X(context_id) X(cuda) X(cupy) X(current) X(cut) X(deliver) X(drop) X(exec) X(failed) X(is_initialized) \
+    X(is_tracking) X(leave) X(leave_group) X(leave_scope) X(misuse) X(note_error) X(ok) X(on_end) X(on_start) \
+    X(release) X(request) X(resume_begin) X(stamp) X(start_writer) X(take_back) X(task) X(torch) X(unstamp) X(wake)
 
 #define DECLARE_OBJECT(name) PyObject *name;
 #define DECLARE_OFFSET(kind, name) Py_ssize_t kind##_##name;

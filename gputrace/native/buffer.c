@@ -64,6 +64,7 @@ int buffer_notice(Span *span) {
     if (room.held >= room.roomy) return 0;
     OWNED PyObject *notice = PyList_New(1);
     if (!notice) return -1;
+    PyObject_GC_UnTrack(notice); /* no span refers to it */
     TRY(PyList_SetItem(notice, 0, Py_NewRef(OBJECT(span))));
     return done(CALL_METHOD(entries, names.append, notice));
 }

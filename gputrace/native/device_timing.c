@@ -76,7 +76,14 @@ int device_on_end(Span *span) {
     int code;
     TRY(poller_expect(GET(timing, Timing, interval), callback));
     TRY(timer_end(timer, timing, event, &code));
-    if (!code) return poller_attend();
+    if (!code) {
+        /* The poller holds these until the work is done, so no collection need go through them. `deliver` decides anew.
+         */
+        PyObject *held[] = {OBJECT(span), callback, span->waits};
+        for (Py_ssize_t at = 0; span->stage == RUNNING && at < COUNT(held); at++)
+            if (PyObject_GC_IsTracked(held[at])) PyObject_GC_UnTrack(held[at]);
+        return poller_attend();
+    }
     OWNED PyObject *number = PyLong_FromLong(code);
     return number ? done(CALL(bound.end_refused, span, timing, event, number)) : -1;
 }

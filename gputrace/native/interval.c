@@ -42,6 +42,7 @@ int timeline_mark(PyObject *timeline, int kind, Interval *interval) {
     OWNED PyObject *number = PyLong_FromLong(kind);
     OWNED PyObject *mark = number ? PyTuple_Pack(2, number, interval) : NULL;
     if (!mark) return -1;
+    PyObject_GC_UnTrack(mark);
     if (kind == END) {
         if (interval->has_end_mark) return 0;
         TRY(timeline_add_pending(timeline, 1));

@@ -1,9 +1,8 @@
 /* The twins of `site_for` in gputrace/core/sites.py and of `site_of` in gputrace/capture/labels.py. */
-#include "twins.h"
+#include "labels.h"
+#include "span.h"
 
-enum { MODEL, ACTION, MODEL_VERSION, EXECUTOR, POOL }; /* places in `Labels` */
-
-static PyObject *site_for(PyObject *const *given, Py_ssize_t count) {
+PyObject *site_for(PyObject *const *given, Py_ssize_t count) {
     OWNED PyObject *labels = PyTuple_New(count);
     for (Py_ssize_t at = 0; labels && at < count; at++)
         if (set_item(labels, at, Py_NewRef(given[at])) < 0) return NULL;

@@ -66,6 +66,12 @@ int span_leave_raising(Span *span);
 int buffer_put(Span *span);
 int buffer_notice(Span *span);
 
+/* details.c */
+int span_add_details(Span *span, PyObject *action_id, PyObject *size, PyObject *attributes, PyObject *after);
+
+/* sites.c */
+PyObject *site_for(PyObject *const *given, Py_ssize_t count);
+
 /* start.c */
 int span_look_around(Span *span);
 Span *span_start(PyObject *site, PyObject *labels, PyObject *kind);

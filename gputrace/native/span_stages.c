@@ -11,7 +11,7 @@ PyObject *first_open(PyObject *scope) {
 
 int span_wait_in_queue(Span *span) {
     int64_t limit;
-    TRY(PyObject_SetItem(bound.idle, OBJECT(span), Py_None));
+    TRY(PyDict_SetItem(bound.idle, OBJECT(span), Py_None));
     EXPECT(bound.buffer, Buffer);
     TRY(read_integer(GET(bound.buffer, Buffer, limit), &limit));
     return PyDict_Size(bound.idle) > limit ? done(CALL(bound.abandon_oldest)) : 0;
@@ -56,6 +56,7 @@ static int deliver(Span *span, bool leaves_group) {
     if (span->waits != Py_None && !has_waits(span)) assign(&span->waits, Py_None);
     /* Thousands wait for the writer, and each collection that went through them would be at the program's cost. */
     if (is_free_of_cycles(span)) PyObject_GC_UnTrack(span);
+    else if (!PyObject_GC_IsTracked(OBJECT(span))) PyObject_GC_Track(span);
     TRY(buffer_put(span));
     return span->group != Py_None && leaves_group ? done(CALL_METHOD(OBJECT(span), names.leave_group)) : 0;
 }

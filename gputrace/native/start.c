@@ -1,8 +1,8 @@
-/* The twins of `start` and `queued` in gputrace/capture/start.py, and of `begin_call` in calls.py. */
+/* The twins of the functions in gputrace/capture/start.py, and of `begin_call` in calls.py. */
+#include "labels.h"
 #include "queue_waits.h"
 
-enum { ACTION_ID = 5, SIZE, ATTRIBUTES, AFTER, PARENT, STREAM }; /* places in `Labels` */
-enum { TRACE_ID, SPAN_ID, SAMPLED, THRESHOLD };                  /* and in `Identity` */
+enum { TRACE_ID, SPAN_ID, SAMPLED, THRESHOLD }; /* places in `Identity` */
 
 static int fill_root(Span *span, PyObject *items) {
     int64_t least, random_bits;
@@ -64,18 +64,22 @@ static int find_parent(Span *span, PyObject *given) {
     return outer != Py_None && adopt_outer(span, (Span *)outer) < 0 ? ignore_raised(PyExc_RecursionError) : 0;
 }
 
-Span *span_start(PyObject *site, PyObject *labels, PyObject *kind) {
-    PyObject *given[STREAM + 1];
-    for (int at = STREAM; at >= ACTION_ID; at--)
-        if (!(given[at] = PyTuple_GetItem(labels, at))) return NULL;
+/* `given` has the labels from ACTION_ID to PARENT in their places. */
+static Span *start_with(PyObject *site, PyObject *const *given, PyObject *kind) {
     OWNED Span *span = span_new(kind, site);
     if (!span || find_parent(span, given[PARENT]) < 0) return NULL;
     bool has_details = false;
     for (int at = ACTION_ID; at <= AFTER; at++) has_details |= given[at] != Py_None;
-    if (has_details
-        && done(CALL(bound.add_details, span, given[ACTION_ID], given[SIZE], given[ATTRIBUTES], given[AFTER])) < 0)
+    if (has_details && span_add_details(span, given[ACTION_ID], given[SIZE], given[ATTRIBUTES], given[AFTER]) < 0)
         return NULL;
     return (Span *)Py_NewRef(OBJECT(span));
+}
+
+Span *span_start(PyObject *site, PyObject *labels, PyObject *kind) {
+    PyObject *given[PARENT + 1];
+    for (int at = ACTION_ID; at <= PARENT; at++)
+        if (!(given[at] = PyTuple_GetItem(labels, at))) return NULL;
+    return start_with(site, given, kind);
 }
 
 TWIN(start) {
@@ -83,13 +87,22 @@ TWIN(start) {
     return OBJECT(span_start(args[0], count > 1 ? args[1] : bound.NO_LABELS, count > 2 ? args[2] : bound.Span));
 }
 
-TWIN(queued) {
-    Span *span = takes(count, 2, 2) ? as_span(args[0]) : NULL;
-    if (!span) return NULL;
-    assign(&span->enqueued_ns, args[1]);
+static PyObject *queued(Span *span, PyObject *enqueued_ns) {
+    assign(&span->enqueued_ns, enqueued_ns);
     assign(&span->outer, Py_None);
     assign(&span->otel_context, Py_None);
     return span_wait_in_queue(span) < 0 ? NULL : task_new(span);
+}
+
+TWIN(queued) { return takes(count, 2, 2) && as_span(args[0]) ? queued((Span *)args[0], args[1]) : NULL; }
+
+TWIN(start_in_queue) {
+    OWNED PyObject *now = takes(count, PARENT + 1, PARENT + 1) ? stamp_now() : NULL;
+    if (!now) return NULL;
+    PyObject *labels[] = {args[MODEL], args[ACTION], args[MODEL_VERSION], Py_None, args[EXECUTOR], args[POOL]};
+    OWNED PyObject *site = site_for(labels, COUNT(labels));
+    OWNED Span *span = site ? start_with(site, args, bound.Span) : NULL;
+    return span ? queued(span, now) : NULL;
 }
 
 typedef struct {
@@ -142,5 +155,7 @@ TWIN(begin_call) {
     return begin_call(call, &span) < 0 ? NULL : Py_NewRef(span);
 }
 
-PyMethodDef gputrace_start_twins[] = {ROW("start", start), ROW("queued", queued), ROW("begin_call", begin_call),
-                                      LAST_ROW};
+PyMethodDef gputrace_start_twins[] = {
+    ROW("start", start), ROW("queued", queued), ROW("start_in_queue", start_in_queue), ROW("begin_call", begin_call),
+    LAST_ROW,
+};

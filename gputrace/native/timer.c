@@ -5,8 +5,9 @@
 enum { LEGACY_STREAM = 1, PER_THREAD_STREAM = 2 };
 
 static int read_id(PyObject *number, Id *id) {
-    *id = PyLong_AsUnsignedLongLong(number);
-    return *id == (Id)-1 && PyErr_Occurred() ? -1 : 0;
+    if (!PyLong_CheckExact(number)) return wrong_type("an int"), -1;
+    *id = PyLong_AsUnsignedLongLongMask(number);
+    return 0;
 }
 
 /* Whether a context can give an event now, and no rule keeps one off this stream. */

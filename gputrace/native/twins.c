@@ -53,9 +53,9 @@ int read_integer(PyObject *number, int64_t *value) {
     return *value == -1 && PyErr_Occurred() ? -1 : 0;
 }
 
-/* `mapping.pop(key, None)`, for a dict or an OrderedDict. */
-int discard_key(PyObject *mapping, PyObject *key) {
-    return PyObject_DelItem(mapping, key) < 0 ? ignore_raised(PyExc_KeyError) : 0;
+/* `dict.pop(key, None)` */
+int discard_key(PyObject *dict, PyObject *key) {
+    return PyDict_DelItem(dict, key) < 0 ? ignore_raised(PyExc_KeyError) : 0;
 }
 
 /* `object.__new__(kind)`, for a bound class. */

@@ -107,7 +107,7 @@ int check_room(void);
 void *wrong_type(const char *expected); /* raises TypeError, and gives NULL */
 bool takes(Py_ssize_t count, Py_ssize_t least, Py_ssize_t most);
 int read_integer(PyObject *number, int64_t *value);
-int discard_key(PyObject *mapping, PyObject *key);
+int discard_key(PyObject *dict, PyObject *key);
 PyObject *new_instance(PyObject *kind);
 PyObject *new_named_tuple(PyObject *kind, PyObject *items);
 

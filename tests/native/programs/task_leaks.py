@@ -11,6 +11,7 @@ import gputrace
 from gputrace import native
 from gputrace.core import sites
 from gputrace.cuda.events import EventPool
+from gputrace.probes import frames
 
 from support import simulated_cuda
 
@@ -48,6 +49,9 @@ def count_held():
     for cached in gc.get_objects():
         if type(cached) is type(native.why_unused) and cached.__module__.startswith("gputrace.probes"):
             cached.cache_clear()
+    for cell in [cell for each in vars(frames).values() for cell in getattr(each, "__closure__", None) or ()]:
+        if type(cell.cell_contents) is dict:  # `gputrace top`, run by another test, may have had stacks read here
+            cell.cell_contents.clear()
     [pool] = [each for each in gc.get_objects() if type(each) is EventPool]
     assert pool._created - len(pool._free) <= 3, "more are out than the clock keeps"
     sys._clear_type_cache()

@@ -37,9 +37,9 @@ class Workload:
             "action": ["run", "", None],
             "executor": [None, None, "e"],
             "pool": [None, None, "p"],
-            "size": [None, None, 3],
-            "action_id": [None, None, "id", 5],
-            "attributes": [None, None, {"rows": 2, "tenant": "é", "share": 0.5}],
+            "size": [None, None, 3, -1],
+            "action_id": [None, None, "id", "", 5],
+            "attributes": [None, None, {"rows": 2, "tenant": "é"}, {"share": 0.5, "is": True, "thread.id": "x"}],
             "parent": [None] * 5 + [PARENT, gputrace.current_task()],
             "stream": self.streams,
         }
@@ -56,7 +56,7 @@ class Workload:
         finally:
             self.depth -= 1
         if self.chance(0.15):
-            gputrace.current_task().set(late=self.random.choice([1, 1 << 70, "text", None, [1, 2]]))
+            gputrace.current_task().set(late=self.random.choice([1, 1 << 70, "text", "", None, [1, 2], float("nan")]))
         if self.chance(0.1):
             raise self.random.choice([KeyError, asyncio.CancelledError])()
 
