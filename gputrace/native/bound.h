@@ -74,10 +74,11 @@
 /* Names of attributes and methods, and texts that fields are compared with. */
 #define NAMES(X) \
     X(__sizeof__) X(_add_tokens) X(_begin_round) X(_count_overflow) X(_end_iterating) X(_give_up) X(_make_room) \
-    X(_name) X(_take_payload) X(_timer) X(add_attributes) X(all) X(append) X(attend) X(begin) X(co_flags) X(consumer) \
-    X(context_id) X(cuda) X(cupy) X(current) X(cut) X(deliver) X(drop) X(exec) X(failed) X(is_initialized) \
-    X(is_tracking) X(leave) X(leave_group) X(leave_scope) X(misuse) X(note_error) X(ok) X(on_end) X(on_start) \
-    X(release) X(request) X(resume_begin) X(stamp) X(start_writer) X(take_back) X(task) X(torch) X(unstamp) X(wake)
+    X(_name) X(_take_payload) X(_timer) X(abandoned) X(add_attributes) X(all) X(append) X(attend) X(begin) \
+    X(co_flags) X(consumer) X(context_id) X(cuda) X(cupy) X(current) X(cut) X(deliver) X(drop) X(exec) X(failed) \
+    X(is_initialized) X(is_tracking) X(leave) X(leave_group) X(leave_scope) X(misuse) X(note_error) X(ok) X(on_end) \
+    X(on_start) X(release) X(request) X(resume_begin) X(stamp) X(start_writer) X(take_back) X(task) X(torch) \
+    X(unstamp) X(wake)
 
 #define DECLARE_OBJECT(name) PyObject *name;
 #define DECLARE_OFFSET(kind, name) Py_ssize_t kind##_##name;

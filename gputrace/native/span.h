@@ -53,6 +53,7 @@ int inside_explicit_task(void);
 int span_wait_in_queue(Span *span);
 int span_start_exec(Span *span);
 int span_stop_running(Span *span);
+int span_abandon_if_queued(Span *span);
 int span_keep_open(Span *span, PyObject *reason);
 int span_release(Span *span, PyObject *reason, PyObject *at_ns);
 

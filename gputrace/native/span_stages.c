@@ -76,6 +76,15 @@ int span_stop_running(Span *span) {
     return span->stage == ENDED ? discard_key(bound.idle, OBJECT(span)) : 0;
 }
 
+int span_abandon_if_queued(Span *span) {
+    if (span->stage != QUEUED || has_waits(span)) return 0;
+    TRY(give(&span->ended_ns, stamp_now()));
+    span->stage = ENDED, span->detailed = true;
+    assign(&span->result, names.abandoned);
+    TRY(discard_key(bound.idle, OBJECT(span)));
+    return deliver_by_class(span, true);
+}
+
 static int release(Span *span, PyObject *reason, PyObject *at_ns, bool leaves_group) {
     if (span->stage >= SENT || !has_waits(span)) return 0;
     OWNED PyObject *waits = Py_NewRef(span->waits), *generation = Py_NewRef(span->generation);

@@ -44,9 +44,12 @@ static bool needs_handle(Span *span) {
 
 TWIN(finalise_task) {
     if (!takes(count, 0, 0)) return NULL;
-    PyObject *span = IS(self, Task) ? GET(self, Task, _span) : Py_None;
+    OWNED PyObject *span = Py_NewRef(IS(self, Task) ? GET(self, Task, _span) : Py_None);
     if (!is_span(span) || !needs_handle((Span *)span)) return Py_NewRef(Py_None);
-    return none_unless_failed(done(CALL_METHOD(self, names._give_up)) < 0 ? ignore_raised(PyExc_RecursionError) : 0);
+    if (done(CALL_METHOD(self, names._give_up)) == 0) return Py_NewRef(Py_None);
+    if (ignore_raised(PyExc_RecursionError) < 0) return NULL;
+    /* Enqueueing takes less stack than Python's way to abandon. */
+    return none_unless_failed(span_abandon_if_queued((Span *)span) < 0 ? ignore_raised(PyExc_RecursionError) : 0);
 }
 
 PyMethodDef gputrace_task_twins[] = {
