@@ -9,7 +9,10 @@ from types import CoroutineType, GeneratorType
 from typing import Any, Protocol
 
 from gputrace.capture import device_timing
+from gputrace.core.recursion import check_room
 from gputrace.core.span import RUNNING, Span, innermost, set_innermost
+
+_FRAMES_TO_RESUME = 4
 
 
 class Activity(Protocol):
@@ -53,6 +56,7 @@ class Resumptions:
     def __init__(self, begin: Begin | None, args: tuple[Any, ...], kwargs: dict[str, Any], in_coroutine: bool) -> None:
         self._outside: Span | None = innermost.get()
         try:
+            check_room(_FRAMES_TO_RESUME)  # beginning may need none
             self.activity = None if begin is None else begin(args, kwargs, False, in_coroutine)
         except RecursionError:
             self.activity = None

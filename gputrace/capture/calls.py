@@ -9,12 +9,15 @@ from gputrace.capture.labels import Labels
 from gputrace.capture.placement import check_stream
 from gputrace.capture.start import start
 from gputrace.capture.task import handle_of
+from gputrace.core.recursion import check_room
 from gputrace.core.sites import Site, site_for
 from gputrace.core.span import HOLD, Span, innermost, set_innermost
 from gputrace.core.worker import this_thread
 from gputrace.native.twins import bind, twin
 from gputrace.queue_waits import consumers
 from gputrace.queue_waits.consumers import Arrival, Consumer
+
+_FRAMES_TO_END = 3  # beyond this call and that check
 
 
 @twin
@@ -29,6 +32,7 @@ def begin_call(
     /,
 ) -> Span:
     """Start a span, or a batch for several items, and enter its exec. The caller must `leave` it."""
+    check_room(_FRAMES_TO_END)
     span = None
     if consumers.is_tracking and not hold and (consumer := consumers.with_items()) is not None:
         span = _begin_for_held(consumer, site, labels, args, kwargs, holds_executor, in_coroutine)

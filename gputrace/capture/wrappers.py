@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import AsyncGenerator, Callable, Generator
-from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType, SimpleNamespace
 from typing import Any
 
 from gputrace.capture.activities import Activity, Begin, Resumptions, Returned, is_unstarted, leave, leave_begun
@@ -24,8 +24,12 @@ Function = Callable[..., Any]
 
 
 def for_plain(function: Function, begin: Begin, stream: object) -> Function:
-    find_stream, switch, system, watchers = Evaluator(Labels(stream=stream), function), buffer, sys, observers
-    type_of, suspending, follow, end, end_begun, spans = type, _SUSPENDING, _follow, leave, leave_begun, span
+    return _for_plain(function, begin, stream, buffer, _follow)
+
+
+def _for_plain(function: Function, begin: Begin, stream: object, switch: Any, follow: Function) -> Function:
+    find_stream, system, watchers = Evaluator(Labels(stream=stream), function), sys, observers
+    type_of, suspending, end, end_begun, spans = type, _SUSPENDING, leave, leave_begun, span
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         # `caller_frame.compiling`, inlined. It comes first so that Dynamo does not recompile when tracing is turned on.
@@ -201,8 +205,9 @@ def _follow(result: Any, activity: Activity) -> Any:
 
 def _count_unshared() -> int:
     """The count that `_follow` reads for a result that only a wrapper holds. It depends on the version of Python."""
-    result = object()
-    return (lambda argument: sys.getrefcount(argument))(result)
+    stand_in: Any = SimpleNamespace(on=True)  # for the switch and for the activity
+    count = _for_plain(lambda: (yield), lambda *_: stand_in, False, stand_in, lambda result, _: sys.getrefcount(result))
+    return int(count())
 
 
 _UNSHARED = _count_unshared()
