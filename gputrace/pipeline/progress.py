@@ -37,13 +37,20 @@ def last_stamp_ns(span: Span) -> int:
 class History:
     """The spans of one key that have ended."""
 
-    __slots__ = ("ended", "last_end_ns", "latest_start_ns", "long_end_ns", "silences", "worker")
+    __slots__ = ("ended", "last_end_ns", "latest_start_ns", "long_spans", "silences", "worker")
 
     def __init__(self) -> None:
         self.ended = self.last_end_ns = self.latest_start_ns = 0
-        self.long_end_ns = 0  # of the last that was open for long enough to have waited in a line
+        self.long_spans: deque[tuple[int, int]] = deque(maxlen=16)  # starts and ends of those that may have waited
         self.worker: Worker | None = None  # of the last
         self.silences: deque[tuple[int, int]] = deque(maxlen=16)  # of long spans: `ended` then, and the longest
+
+    def has_passed(self, start_ns: int, since_ns: int, now_ns: int) -> bool:
+        """Whether later spans have ended, and lately none that began earlier or that waited for the whole period."""
+        return self.latest_start_ns > start_ns and not any(
+            end_ns >= since_ns and (began_ns <= start_ns or end_ns - began_ns >= now_ns - since_ns)
+            for began_ns, end_ns in self.long_spans
+        )
 
     def usual_silence_ns(self) -> int:
         recent = sorted([length for ended, length in self.silences if ended > self.ended - _HISTORY], reverse=True)
@@ -92,10 +99,11 @@ class Progress:
         before, parents, self._parents = self.watched, self._parents, set()
         for span, watch in before.items():
             if span.stage == ENDED and span.result == "ok":
-                silence_ns = max(span.completed_ns or 0, span.ended_ns or 0) - watch.progress_ns
+                end_ns = max(span.completed_ns or 0, span.ended_ns or 0)
+                silence_ns = end_ns - watch.progress_ns
                 history = self.history(watch.key)
-                if now_ns - start_of(span) >= long_ns:
-                    history.long_end_ns = now_ns
+                if end_ns - start_of(span) >= long_ns:
+                    history.long_spans.append((start_of(span), end_ns))
                 history.silences.append(
                     (history.ended, max(watch.longest_ns, 0 if watch.span_id in parents else silence_ns))
                 )

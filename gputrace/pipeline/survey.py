@@ -59,6 +59,10 @@ class Survey:
         }
 
     @functools.cached_property
+    def _in_iterations(self) -> set[Span]:
+        return {task for each in list(generations.pending_iterations) for task in each.members}
+
+    @functools.cached_property
     def _pools_with_backlog(self) -> set[str | None]:
         offered = {waits[0].pool for _, waits in list(backlog.pool_calls.values())}
         return offered | {span.site.pool for span in self.queued}
@@ -77,7 +81,7 @@ class Survey:
     def waits_its_turn(self, span: Span) -> bool:
         """Whether other work holds it up. A coroutine that awaits an answer is usually in a queue out of sight."""
         if span.iterating:
-            return span not in self._engines
+            return span not in self._engines and span not in self._in_iterations
         wait = None if (place := self.place(span)).holds_loop else place.waits_for
         is_caller = span.kind in ("request", "group") or (span.kind == "task" and not is_on_thread(span))
         return wait in ("lock", "loop") or (wait in ("answer", "item") and is_caller)
@@ -132,7 +136,9 @@ class Survey:
         for span in spans:
             side = stuck.get(span)
             place = self._place_of_stuck(span, progress) if side else self.place(span)
-            alike.setdefault((key_of(span), self.phase(span, bool(side)), place.where, side), []).append(span)
+            phase = self.phase(span, bool(side))
+            is_plumbing = phase == "queue" and not side and frames.place(place.stack) is None  # as a server's limiter
+            alike.setdefault((key_of(span), phase, None if is_plumbing else place.where, side), []).append(span)
         rows = []
         for ((kind, label), phase, where, side), same in alike.items():
             oldest = min(same, key=start_of)

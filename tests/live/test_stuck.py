@@ -298,6 +298,27 @@ def test_a_hung_coroutine_has_its_line_though_other_calls_are_elsewhere(scene):
     asyncio.run(main())
 
 
+def test_a_coroutine_that_awaits_for_ever_is_stuck_beside_calls_and_generations_that_move(scene):
+    scene.configure("200ms")
+
+    @gputrace.trace(model="fetch")
+    async def fetch(seconds):
+        await (asyncio.sleep(seconds) if seconds else asyncio.Event().wait())
+
+    async def main():
+        generation = gputrace.enqueue(model="llm")
+        tasks = [asyncio.create_task(fetch(None)), asyncio.create_task(asyncio.to_thread(scene.open_rows))]
+        while not tasks[1].done():
+            tasks.append(asyncio.create_task(fetch(0.11)))
+            with gputrace.iteration([generation]):
+                generation.token()
+            await asyncio.sleep(0.02)
+        return tasks[1].result()
+
+    assert ("fetch", "exec", 1, "host") in summary(rows := asyncio.run(main()))
+    assert {row["model"] for row in rows} == {"fetch"}
+
+
 def test_coroutines_on_a_blocked_loop_wait_behind_the_one_that_blocks_it(scene):
     scene.configure()
 
