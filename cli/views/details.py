@@ -1,7 +1,7 @@
 """The sections of the report that follow its first screen: phases, marks, executors, devices and critical paths."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gputrace.analysis.critical_path import CriticalPath
 from gputrace.analysis.groups import Group
@@ -134,14 +134,14 @@ def _print_health(terminal: Terminal, report: Report, most: int) -> None:
         say_hidden(terminal, len(report.health), most)
 
 
-def path_rows(path: CriticalPath, name_of: Callable[[Label], str] = str) -> list[tuple[Label | None, str, int]]:
+def path_rows(path: CriticalPath) -> list[tuple[Label | None, str, int]]:
     """A critical path with each label once: the label, its name, and its time. The times add up to the whole."""
     times: Counter[Label] = Counter()
     for step in path.steps:
         times[step.label] += step.critical_ns
     longest = dict(times.most_common(_MOST_STEPS))
     rows: list[tuple[Label | None, str, int]] = [
-        (label, f"{name_of(label)}{f' x{repeats:,}' if repeats > 1 else ''}", times[label])
+        (label, f"{label}{f' x{repeats:,}' if repeats > 1 else ''}", times[label])
         for label, repeats in Counter(step.label for step in path.steps).items()
         if label in longest
     ]

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from gputrace.analysis.groups import Group
 from gputrace.analysis.report import Report
+from gputrace.analysis.table.short_names import short_names
 from gputrace.analysis.table.table import shorten
 
 from .terminal import Terminal, TextColumn
 
 
 def by_column(by: str, values: Sequence[object]) -> TextColumn:
-    return TextColumn(by, ["-" if value is None else shorten(str(value)) for value in values], left=True)
+    short = short_names(map(str, values))
+    return TextColumn(by, ["-" if value is None else short[str(value)] for value in values], left=True)
 
 
 def group_columns(report: Report, groups: Sequence[Group]) -> list[TextColumn]:

@@ -14,6 +14,7 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
+from gputrace.analysis.table.short_names import short_names
 from gputrace.analysis.table.table import shorten
 from gputrace.errors import printable
 
@@ -53,11 +54,12 @@ class TextColumn:
         """Draw the whole column as one cell, since names are shortened so that they still differ from each other."""
         cells, width = [self.title, *self.cells], options.max_width
         if self.left:
-            # Names that differ only near their end would look alike with their middle cut out.
-            ends = [fit(f"...{cell[3 - width :]}" if len(cell) > width else cell, width) for cell in self.cells]
-            cells = [fit(cell, width) for cell in cells]
-            if len(set(ends)) > len(set(cells[1:])):
-                cells[1:] = ends
+            # Names that differ only in their middle or near their end would look alike with their middle cut out.
+            ends = [f"...{cell[3 - width :]}" if len(cell) > width else cell for cell in self.cells]
+            short = short_names(self.cells, width)
+            choices = (self.cells, ends, [short[cell] for cell in self.cells])
+            fitted = ([fit(cell, width) for cell in choice] for choice in choices)
+            cells = [fit(self.title, width), *max(fitted, key=lambda choice: len(set(choice)))]
         yield Text("\n".join(cells), no_wrap=True)
 
 

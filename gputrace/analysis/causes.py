@@ -12,6 +12,7 @@ from gputrace.analysis.holds import EXECUTORS, STREAMS, HoldSource
 from gputrace.analysis.intervals import ranges, split_by, uppermost
 from gputrace.analysis.membership import Membership
 from gputrace.analysis.nesting import main_parts
+from gputrace.analysis.table.short_names import similar_names
 from gputrace.analysis.table.table import ABSENT, TASK, Floats, Ints, Mask
 from gputrace.schema.causes import UNKNOWN, Cause, prefill_parts, task_name
 
@@ -100,6 +101,7 @@ class Causes:
         self.blame, self.table = blame, blame.table
         self.members = Membership(self.table)
         self._names = [task_name(*label) for label in self.table.labels]
+        self._similar = similar_names([*self._names, *(cause.name for cause in self.table.stored.causes)])
         self._is_unknown = np.array([cause.kind == UNKNOWN.kind for cause in self.table.stored.causes], bool)
         self._has_stored = np.zeros(len(self.table), bool)
         self._has_stored[self.table.stored.rows] = True
@@ -113,7 +115,11 @@ class Causes:
         times: _Times = defaultdict(float)
         for at in range(0, len(rows), _CHUNK_ROWS):
             self._add(times, rows[at : at + _CHUNK_ROWS], weights[at : at + _CHUNK_ROWS], complete)
-        return shares_of(times, float((self.table.total_ns[rows] * weights).sum()), by_line)
+        return self.told_apart(shares_of(times, float((self.table.total_ns[rows] * weights).sum()), by_line))
+
+    def told_apart(self, shares: tuple[Share, ...]) -> tuple[Share, ...]:
+        """These shares, with names that are shortened unlike any other cause's."""
+        return tuple(each._replace(name=self._similar.get(each.name, each.name)) for each in shares)
 
     def _add(self, times: _Times, rows: Ints, weights: Floats, complete: bool) -> None:
         table = self.table

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gputrace.analysis.devices import DeviceDetail, DeviceVerdict
-from gputrace.analysis.explanation import CALM, Explanation, Sentence
+from gputrace.analysis.explanation import Explanation, Sentence
 from gputrace.analysis.findings import Finding
 from gputrace.analysis.idle_words import doing, idle_advice, idle_cell
 from gputrace.analysis.stragglers import COMPUTING, UNRECORDED, Straggler
@@ -155,7 +155,7 @@ def with_devices(
         if is_silent and any(device.kernels and device.execs >= _FEWEST_EXECS for device in devices):
             return replace(explanation, sentences=(Sentence(_CALM_KERNELS),))
         return explanation
-    sentences = tuple(each for each in explanation.sentences if each.text != CALM)
+    sentences = explanation.without_calm().sentences
     findings = [Finding(verdict.kind, verdict.text, verdict.lost_ns) for verdict in verdicts]
     advice = explanation.advice
     if not advice and (own := verdicts[-1].advice):

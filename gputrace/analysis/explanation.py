@@ -1,8 +1,8 @@
 """Decide what the report says in words: which rows are slow, why, and whether the evidence supports advice."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -42,6 +42,9 @@ class Explanation:
     sentences: tuple[Sentence, ...]  # the most telling last, where a terminal leaves it in view
     advice: str | None  # on the last sentence
     findings: tuple[Finding, ...]
+
+    def without_calm(self) -> Self:
+        return replace(self, sentences=tuple(each for each in self.sentences if each.text != CALM))
 
 
 class _Trouble(NamedTuple):

@@ -7,6 +7,7 @@ import numpy as np
 from gputrace.analysis.causes import Causes
 from gputrace.analysis.groups import group_name, value_order
 from gputrace.analysis.intervals import split_by
+from gputrace.analysis.refusals import has_run
 from gputrace.analysis.table.memory_columns import OutOfMemory
 from gputrace.analysis.table.selection import Selection, split_groups
 from gputrace.analysis.table.table import ABSENT, GROUP, KINDS, REQUEST, RESULTS, STEP, TASK, Floats, Ints, Label, Table
@@ -61,7 +62,6 @@ def _row(causes: Causes, label: Label, value: AttributeValue | None, rows: Ints)
     def count(weights: Floats) -> int:
         return max(round(float(weights.sum())), len(weights))  # one that only `keep_slow` kept weighs nothing
 
-    unstarted = (table.phase_ns["exec"][rows] == ABSENT) & (table.phase_ns["async"][rows] == ABSENT)
     return FailureRow(
         kind=KINDS[kind],
         label=label,
@@ -70,7 +70,7 @@ def _row(causes: Causes, label: Label, value: AttributeValue | None, rows: Ints)
         error_type=error_type,
         count=count(weights),
         estimated=bool((weights != 1).any()),
-        never_ran=count(weights[unstarted]) if kind == TASK and error_type != _LOST_WITH_WORKER else None,
+        never_ran=count(weights[~has_run(table, rows)]) if kind == TASK and error_type != _LOST_WITH_WORKER else None,
         trace_ids=_trace_ids(table, rows),
         out_of_memory=next(filter(None, map(table.out_of_memory.get, rows.tolist())), None),
         rows=rows,

@@ -10,7 +10,6 @@ from gputrace.analysis.causes import Causes
 from gputrace.analysis.generations import GenerationFigures, summarise_generations
 from gputrace.analysis.intervals import split_by
 from gputrace.analysis.refusals import admitted
-from gputrace.analysis.short_names import label_names
 from gputrace.analysis.statistics import Figures, figures
 from gputrace.analysis.table.selection import split_groups
 from gputrace.analysis.table.table import ABSENT, PHASES, RESULTS, Ints, Label, Sparse, Table, shorten
@@ -40,7 +39,7 @@ class Group:
         return spent.sum / self.total.sum if spent and self.total and self.total.sum else None
 
 
-def group_name(label: Label | str, by: str | None, value: AttributeValue | None) -> str:
+def group_name(label: Label, by: str | None, value: AttributeValue | None) -> str:
     if by is None:
         return str(label)
     return f"{label} (no {by})" if value is None else f"{label} ({by}={shorten(str(value))})"
@@ -73,7 +72,7 @@ def summarise_groups(causes: Causes, rows: Ints) -> tuple[Group, ...]:
     for number, (_, _, own) in enumerate(parts):
         group_of[own] = number
     marks, timings = _figures_by_group(table, table.marks, group_of), _figures_by_group(table, table.timings, group_of)
-    groups, names = [], label_names(table.labels)
+    groups = []
     for number, (label, value, own) in enumerate(parts):
         timed = admitted(table, own)
         if tail := (explain_tail(causes, timed) if 0 < len(timed) < len(own) else None) or explain_tail(causes, own):
@@ -82,7 +81,7 @@ def summarise_groups(causes: Causes, rows: Ints) -> tuple[Group, ...]:
             group = Group(
                 label=label,
                 by_value=value,
-                name=group_name(names[label], table.by, value),
+                name=group_name(label, table.by, value),
                 count=round(float(weights.sum())),
                 results={result: round(count) for result, count in zip(RESULTS, results, strict=True)},
                 batches=_count_batches(blame, own),

@@ -154,4 +154,4 @@ def explain_idleness(causes: Causes, timed: Ints, host_rows: Ints, period: tuple
     _add_named(times, table, spans)
     _add_units(times, table, spans)
     warming = (spans.step != ABSENT) & (table.step_number[spans.step] == 1)
-    return Idleness(idle_ns, shares_of(times, idle_ns), int(spans.idle_ns[warming].sum()))
+    return Idleness(idle_ns, causes.told_apart(shares_of(times, idle_ns)), int(spans.idle_ns[warming].sum()))

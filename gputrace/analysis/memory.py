@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gputrace.analysis.causes import Causes
-from gputrace.analysis.explanation import CALM, Explanation
+from gputrace.analysis.explanation import Explanation
 from gputrace.analysis.findings import Finding
 from gputrace.analysis.intervals import run_starts, split_by
 from gputrace.analysis.memory_words import at_failure, memory_advice
@@ -110,5 +110,5 @@ def with_memory_findings(explanation: Explanation, causes: Causes, selection: Se
     )
     if not findings:
         return explanation
-    sentences = tuple(each for each in explanation.sentences if each.text != CALM)
+    sentences = explanation.without_calm().sentences
     return replace(explanation, sentences=sentences, findings=(*findings, *explanation.findings))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gputrace.analysis.table.selection import Selection
+from gputrace.analysis.table.short_names import distinct_labels
 from gputrace.analysis.table.table import RESULTS, Label, Table, shorten
 from gputrace.analysis.wording import counted, duration
 from gputrace.schema.attributes import RANK_KEY
@@ -96,7 +97,9 @@ def still_open(table: Table, selection: Selection) -> tuple[OpenRow, ...]:
         elif not any(record.stuck_on for record in report):
             behind_others += [row_of(record) for record in left if selection.admits(table, record)]
     hosts = {row.host for row in rows}
-    return combine(rows + [row for row in behind_others if row.host in hosts])
+    rows += [row for row in behind_others if row.host in hosts]
+    labels = distinct_labels([row.label for row in rows])
+    return combine([row._replace(label=label) for row, label in zip(rows, labels, strict=True)])
 
 
 def _has_ended(table: Table, record: Record) -> bool:

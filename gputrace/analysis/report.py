@@ -10,7 +10,7 @@ from gputrace.analysis.causes import Causes
 from gputrace.analysis.critical_path import CriticalPath, critical_paths
 from gputrace.analysis.device_findings import with_devices
 from gputrace.analysis.devices import DeviceDetail, device_details
-from gputrace.analysis.explanation import CALM, Explanation, Sentence, explain
+from gputrace.analysis.explanation import Explanation, Sentence, explain
 from gputrace.analysis.failures import FailureRow, summarise_failures
 from gputrace.analysis.findings import Finding, find_causes
 from gputrace.analysis.groups import Group, summarise_groups
@@ -23,6 +23,7 @@ from gputrace.analysis.open_work import OpenRow, staleness, still_open
 from gputrace.analysis.ranks import RankRow, summarise_ranks
 from gputrace.analysis.readings import reading_series
 from gputrace.analysis.refusals import is_refused
+from gputrace.analysis.reservations import with_reservations
 from gputrace.analysis.starvation import with_starvation
 from gputrace.analysis.steps import outside_loops
 from gputrace.analysis.stragglers import Straggler, find_straggler
@@ -200,6 +201,7 @@ def analyse(
     explanation = with_devices(explanation, table, details, straggler, verdicts)
     explanation = with_memory_findings(explanation, causes, selection)
     weights, open_rows = table.weight[rows], still_open(table, selection)
+    explanation = explanation.without_calm() if open_rows else with_reservations(explanation, table, units, groups)
     iterations = summarise_iterations(table, rows, period)
     return Report(
         tasks=round(float(weights.sum())),
@@ -225,7 +227,7 @@ def analyse(
         critical_paths=critical_paths(table, selection.rows(table, GROUP)),
         warnings=(*staleness(table), *loss_warnings(table, skipped)),
         notes=(*notes, *_notes(table, rows, serving_rows)),
-        sentences=tuple(each for each in explanation.sentences if not (open_rows and each.text == CALM)),
+        sentences=explanation.sentences,
         advice=explanation.advice,
         findings=tuple(sorted(explanation.findings, key=lambda finding: -finding.cost_ns)),
         rows=rows,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gputrace.analysis.blame import Blame
-from gputrace.analysis.explanation import CALM, Explanation
+from gputrace.analysis.explanation import Explanation
 from gputrace.analysis.findings import Finding
 from gputrace.analysis.holds import EXECUTORS
 from gputrace.analysis.intervals import split_by, union_ns
@@ -55,5 +55,5 @@ def with_starvation(explanation: Explanation, blame: Blame, rows: Ints) -> Expla
     """Add a finding for each starved queue. No task of such a run is slow, so it would otherwise read as healthy."""
     if not (starved := tuple(_starved_workers(blame, rows))):
         return explanation
-    sentences = tuple(each for each in explanation.sentences if each.text != CALM)
+    sentences = explanation.without_calm().sentences
     return replace(explanation, sentences=sentences, findings=(*explanation.findings, *starved))

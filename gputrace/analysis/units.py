@@ -6,7 +6,6 @@ import numpy as np
 
 from gputrace.analysis.causes import Causes, Share
 from gputrace.analysis.groups import group_name, value_order
-from gputrace.analysis.short_names import label_names
 from gputrace.analysis.statistics import Figures, figures
 from gputrace.analysis.steps import LoopFigures, after_first, summarise_loop
 from gputrace.analysis.table.selection import Selection, split_groups
@@ -55,7 +54,6 @@ def _early(table: Table, rows: Ints) -> Ints:
 def summarise_units(causes: Causes, selection: Selection) -> tuple[UnitRow, ...]:
     """The selected requests, steps and groups, each in the order of their names."""
     table, members, units = causes.table, causes.members, []
-    names = label_names(table.labels)
     for kind in (REQUEST, STEP, GROUP):
         selected = selection.rows(table, kind)
         parts = split_groups(table, selected[members.is_unit[selected]], members.by_value)
@@ -70,7 +68,7 @@ def summarise_units(causes: Causes, selection: Selection) -> tuple[UnitRow, ...]
                 kind=KINDS[kind],
                 label=label,
                 by_value=value,
-                name=group_name(names[label], table.by, value),
+                name=group_name(label, table.by, value),
                 count=round(float(weights.sum())),
                 failed=round(float(weights[table.result[rows] == RESULTS.index("failed")].sum())),
                 total=figures(table.total_ns[rows], weights),

@@ -1,11 +1,13 @@
 """What the report and `diff` say of causes, and when they keep quiet."""
 
+import re
+
 import pytest
 
 from gputrace.schema.causes import START_UP, UNKNOWN, Cause, to_text
 
 from support.saving import save
-from support.scenes import MS, process
+from support.scenes import MS, process, span
 from support.unit_scenes import LOOP, WORK, request, service, task, under
 
 LOCK = Cause("lock", "rerank", "app.py:9 in embed")
@@ -47,6 +49,37 @@ def test_a_healthy_service_gets_one_calm_line_despite_a_cold_start(report, says)
     assert text.count("Nothing stands out") == 1
     assert not any(words in text for words in ("Try:", "is slow", "Warm it up", "The slowest"))
     assert report(records, "--json")["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("others", "said"),
+    [
+        ([span(n * MS, run=MS, result="failed") for n in range(50)], "is slow, but 20% of embed/infer failed."),
+        (service(count=2, action="GET /rare", result="failed"), "is slow, but 100% of GET /rare failed."),
+        ([span(0, kind="loss", dropped=600)], "is slow, but 75% of the tasks were dropped."),
+        ([span(0, run=MS, result="failed"), span(0, kind="loss", dropped=1)], "Nothing stands out"),
+    ],
+)
+def test_a_quick_service_is_not_called_healthy_if_much_failed_or_was_dropped(says, others, said):
+    text = says([*service(), *others])
+    assert said in text and text.count("Nothing") == 1
+
+
+def test_long_names_that_differ_in_the_middle_read_differently_in_tables_and_sentences(says):
+    records, languages = [], ("english", "deutsch")
+    for at, language in enumerate(languages):
+        model, start = f"{'a' * 100}-{language}-{'b' * 100}", (at + 1) * 10**6 * MS
+        records += service({Cause("lock", f"{model}/infer"): 500}, action=f"GET /{at}")
+        records += [span(start + n * 10 * MS, run=MS, model=f"light{at}") for n in range(99)]
+        records += [
+            span(start - 900 * MS, run=500 * MS, model=model),
+            span(start - 900 * MS, 500 * MS, MS, model=f"light{at}"),
+        ]
+    text = says(records)
+    for language in languages:
+        for before in ("that is held for", "lock, held for", "of that behind"):
+            assert re.search(rf"{before} a+\.\.\.a+-{language}-b", text), before
+        assert re.search(rf"a-{language}-b\S* infer 1 0 500 ms", text)
 
 
 def test_too_few_requests_for_a_tail_get_a_row_and_no_sentence(says):

@@ -115,5 +115,7 @@ def test_refused_tasks_are_counted_but_have_no_latency(gputrace_command, diff, r
         50 * MS,
         None,
     ]
+    quick, late = [span(n * MS, 0, MS // 20) for n in range(9)], span(0, MS // 2, result="failed")
+    assert report([*quick, late], "--json")["groups"][0]["total_ns"]["max"] == MS // 2
     steady = [span(n * 10 * MS, 0, 2 * MS) for n in range(50)]
     assert "faster" not in diff(steady, [*steady, *(span(n, 9, result="failed") for n in range(200))], status=None)

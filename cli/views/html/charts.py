@@ -136,7 +136,7 @@ def batch_size_over_time(report: Report, names: Names) -> dict[str, Any] | None:
     empty = None if report.estimated else 0  # a sample cannot show that an engine was idle
     engines = [
         {
-            "name": names.labels[row.label],
+            "name": str(row.label),
             "colour": names.colour(row.label),
             "sizes": [empty if size is None else size for size in row.batch_size_over_time],
         }

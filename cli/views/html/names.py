@@ -5,11 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gputrace.analysis.causes import Share
 from gputrace.analysis.report import Report
-from gputrace.analysis.short_names import label_names, short_names
+from gputrace.analysis.table.short_names import short_names
 from gputrace.analysis.table.table import ABSENT, GROUP, ITERATION, PART, TASK, Ints, Label, Table, shorten
-from gputrace.schema.causes import task_name
 
 COLOURS = tuple(f"series-{number}" for number in range(8))  # CSS variables
 _GREY, _UNIT = "series-other", "unit"
@@ -42,9 +40,7 @@ class Names:
         self.executors = _told_apart([(n, e.host, e.pid) for n, e in zip(executors, table.executors, strict=True)])
         self.streams = _told_apart([(n, s.host, s.pid) for n, s in zip(streams, table.streams, strict=True)])
         self.devices = _told_apart([(each.name, each.host, each.uuid) for each in table.devices])
-        self.labels = label_names(table.labels)
         self.models = short_names({label.model or "no model" for label in table.labels})
-        self._tasks = short_names(filter(None, (task_name(*label) for label in table.labels)))
         # A profiler's ranges on the host are only context, and would take every colour.
         rows = np.flatnonzero(np.isin(table.kind, (TASK, ITERATION) if table.kernels else (TASK, ITERATION, PART)))
         weights = np.maximum(table.weight[rows], 1)  # a blocker that only `keep_slow` kept needs a colour too
@@ -60,10 +56,6 @@ class Names:
 
     def model_colour(self, model: str | None) -> str:
         return self.colour(next((label for label in self.leading if label.model == model), Label(model, "")))
-
-    def cause(self, cause: Share) -> Share:
-        """A cause whose task, if it names one, reads like no other task."""
-        return cause._replace(name=self._tasks.get(cause.name or "", cause.name))
 
     def queues(self, codes: Sequence[int]) -> list[str]:
         """The names of the queues that `Blame.queues` numbers."""

@@ -14,7 +14,7 @@ from gputrace.analysis.idle_words import idle_cell, idle_name
 from gputrace.analysis.occupancy import HOUR_NS, bill
 from gputrace.analysis.open_work import open_sentences
 from gputrace.analysis.report import Report, heaviest, heaviest_units
-from gputrace.analysis.short_names import label_names, short_names
+from gputrace.analysis.table.short_names import short_names
 from gputrace.analysis.table.table import shorten
 from gputrace.analysis.tail import TAIL_PHASES
 from gputrace.analysis.wording import counted, duration, energy, percent, three_figures
@@ -63,7 +63,6 @@ def _template() -> jinja2.Template:
         idle_name=idle_name,
         summed_times=summed_times,
         short_names=short_names,
-        label_names=label_names,
         open_sentences=open_sentences,
         error_name=error_name,
         path_rows=path_rows,

@@ -39,7 +39,7 @@ class PageTimeline:
     def __init__(self, report: Report, names: Names, subjects: Subjects, wanted: Sequence[int]) -> None:
         self._report, self._names, self._subjects = report, names, subjects
         self._table = table = report.blame.table
-        self._explanations = Explanations(report, names)
+        self._explanations = Explanations(report)
         self._chooser = Chooser(report, subjects, self._explanations, wanted)
         waiting = list(filter(self._explanations.waited_share, wanted))
         units = [row for row in wanted if table.kind[row] >= GROUP and self._chooser.leads[row]]
@@ -108,10 +108,10 @@ class PageTimeline:
             code: table.labels[code] for code in sorted({*table.label[rows].tolist(), *exec_labels.tolist(), *blockers})
         }
         drawn = {labels[code] for code in {*exec_labels.tolist(), *table.label[rows[self._is_whole[rows]]].tolist()}}
-        key = [(names.labels[label], names.colour(label)) for label in names.leading if label in drawn]
+        key = [(str(label), names.colour(label)) for label in names.leading if label in drawn]
         prefills = self._prefills(rows)
         return {
-            "labels": {code: (names.labels[label], names.colour(label)) for code, label in labels.items()},
+            "labels": {code: (str(label), names.colour(label)) for code, label in labels.items()},
             "key": [*key, ("prefill", "prefill")] if any(time_ns for _, time_ns, _ in prefills.values()) else key,
             "kinds": KINDS,
             "results": RESULTS,

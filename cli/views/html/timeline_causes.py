@@ -15,8 +15,6 @@ from gputrace.analysis.requests import TokenDetail, describe_span
 from gputrace.analysis.table.table import ABSENT, GROUP, KEPT, TASK, Ints, Mask, Table
 from gputrace.schema.causes import task_name
 
-from .names import Names
-
 _MOST_WAITS, _MOST_UNITS, _MOST_GENERATIONS = 1000, 500, 300
 _MOST_EXAMINED = 5_000_000  # blockers: in a long backlog each task has as many as there were tasks
 _MOST_CAUSES = 5
@@ -47,8 +45,8 @@ def _blockers(table: Table, waits: Sequence[Charges]) -> list[tuple[int, str, in
 class Explanations:
     """Explains the rows that it is given, in their order, until it has as many of each sort as a page can hold."""
 
-    def __init__(self, report: Report, names: Names) -> None:
-        self._report, self._table, self._names = report, report.blame.table, names
+    def __init__(self, report: Report) -> None:
+        self._report, self._table = report, report.blame.table
         self.waits: dict[int, list[Charges]] = {}
         self._causes: dict[int, tuple[Share, ...]] = {}
         self._holders: dict[int, Ints] = {}
@@ -121,7 +119,7 @@ class Explanations:
         """Each cause's words, its colour and its share."""
         return [
             (
-                cause_name(self._names.cause(each)) + at_place(each),
+                cause_name(each) + at_place(each),
                 _COLOURS.get(each.kind, "exec"),
                 round(each.share, 4),
             )

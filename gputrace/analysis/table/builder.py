@@ -16,6 +16,7 @@ from gputrace.analysis.table.generation_columns import GenerationColumns
 from gputrace.analysis.table.memory_columns import OutOfMemory, count_in, out_of_memory_in
 from gputrace.analysis.table.open_reports import PROCESS_KEYS, OpenReports
 from gputrace.analysis.table.readings import ReadingColumns
+from gputrace.analysis.table.short_names import distinct_labels
 from gputrace.analysis.table.table import (
     ABSENT,
     KEPT,
@@ -29,7 +30,6 @@ from gputrace.analysis.table.table import (
     ExecutorId,
     Ints,
     Kernel,
-    Label,
     Sparse,
     Stream,
     Table,
@@ -369,7 +369,7 @@ class TableBuilder:
             readings=self.readings.finish(),
             no_watchdog=sorted(self.no_watchdog),
             label=self.coded["label"].finish(),
-            labels=[Label(*key) for key in self.codes["label"]],
+            labels=distinct_labels(self.codes["label"]),
             kernel=self.coded["kernel"].finish(),
             kernels=list(self.codes["kernel"]),
             blocker=self.coded["blocker"].finish(),

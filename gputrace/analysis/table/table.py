@@ -33,10 +33,18 @@ PHASES = ("queue", "prepare", "exec", "async", "gpu_wait", "gpu")
 _LONGEST_NAME = 60
 
 
+class SimilarName(str):
+    """A long name that would read like another with its middle cut out. It carries a short form that does not."""
+
+    short: str
+
+
 def shorten(name: str, width: int = _LONGEST_NAME) -> str:
     """Cut the middle out of a long name: kernels often differ only in the last template argument."""
     if len(name) <= width:
         return name
+    if isinstance(name, SimilarName):
+        return name.short
     end = (width - 3) // 3
     return f"{name[: width - 3 - end]}...{name[len(name) - end :]}"
 
