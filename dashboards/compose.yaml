@@ -96,7 +96,8 @@ configs:
   grafana-prometheus.json: { file: ./generated/grafana-prometheus.json }
   grafana-elasticsearch.json: { file: ./generated/grafana-elasticsearch.json }
 
-  # Spans that come by OTLP go to Jaeger. The dashboards of spans read what gputrace writes to Elasticsearch itself.
+  # Spans that come by OTLP go to Jaeger, and are stored in the Collector's own layout, for Discover. The dashboards of
+  # spans read what gputrace writes to Elasticsearch itself.
   collector:
     content: |
       receivers:
@@ -107,10 +108,11 @@ configs:
       exporters:
         prometheus: { endpoint: "0.0.0.0:8889", metric_expiration: 1m, enable_open_metrics: true }
         otlp: { endpoint: "jaeger:4317", tls: { insecure: true } }
+        elasticsearch: { endpoint: "http://elasticsearch:9200" }
       service:
         pipelines:
           metrics: { receivers: [otlp], exporters: [prometheus] }
-          traces: { receivers: [otlp], exporters: [otlp] }
+          traces: { receivers: [otlp], exporters: [otlp, elasticsearch] }
 
   prometheus:
     content: |

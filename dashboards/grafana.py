@@ -81,11 +81,13 @@ def frame(kind: str, description: str, values_of: Callable[[str], str], everythi
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type(kind))
     )
     for name in filters.FILTERS:
+        query = values_of(name)
         board.with_variable(
             dashboard.QueryVariable(name)
             .label(filters.title_of(name))
             .datasource(source(kind))
-            .query(values_of(name))
+            .query(query)
+            .regex('/"(.*)"/' if query.startswith("query_result") else "")  # whose lines are whole samples
             .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
             .sort(models.VariableSort.ALPHABETICAL_ASC)
             .multi(True)

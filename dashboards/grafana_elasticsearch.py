@@ -13,7 +13,7 @@ from gputrace.schema.record import HOST_PHASES, STREAM_PHASES
 
 from . import filters, grafana
 from .grafana import PanelRow, TableColumn
-from .panels import TIME, Breakdown, Measure, Panel, Section, Unit, path
+from .panels import END_MS, TIME, Breakdown, Measure, Panel, Section, Unit, path
 from .span_sections import SECTIONS
 
 _UNITS: dict[Unit, str] = {
@@ -58,6 +58,8 @@ def _formula(source: str, **inputs: Any) -> list[Any]:
 
 def _metrics(measure: Measure, number: int = 1) -> list[Any]:
     operation = measure.operation
+    if measure.field == "end":
+        return [es.Max().id(str(number)).field(TIME).settings(_Plain({"script": END_MS}))]
     if operation in ("max", "plain_mean"):
         return [(es.Max() if operation == "max" else es.Average()).id(str(number)).field(path(measure.field))]
     if operation == "percentile":
@@ -130,12 +132,13 @@ def _table(section: Section, panel: Panel) -> Any:
     links = {"trace_id": _trace_links(section)}
     shown = [group for group in panel.by if group.field != "span_id"]
     columns = [TableColumn(path(group.field), group.label, links=links.get(group.field, ())) for group in shown]
+    metrics = [_metrics(measure, number)[0] for number, measure in enumerate(panel.measures, 1)]
     names = ["Max" if measure.operation == "max" else "Sum" for measure in panel.measures]
-    for name, measure in zip(names, panel.measures, strict=True):
+    for name, measure, metric in zip(names, panel.measures, metrics, strict=True):
         # Grafana names a column for its aggregation, and adds the field if that aggregation is used twice.
-        source = f"{name} {path(measure.field)}" if names.count(name) > 1 else name
+        source = f"{name} {metric.build().field}" if names.count(name) > 1 else name
         columns.append(TableColumn(source, measure.label, _UNITS[measure.unit]))
-    query = _query(panel, [_metrics(measure, number)[0] for number, measure in enumerate(panel.measures, 1)], "1")
+    query = _query(panel, metrics, "1")
     table = grafana.listing(panel.title, panel.description, query, columns, panel.measures[0].label)
     return table.span(24 if panel.is_wide else 12)
 

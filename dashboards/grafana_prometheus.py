@@ -169,7 +169,8 @@ def _tasks() -> list[Any]:
 def _stuck() -> list[Any]:
     stuck, by = _select(metrics.STUCK), ("host", *_WHO)
     most = f"max_over_time({stuck}[$__interval]) or {stuck}"  # over days, a hang can fall between two points
-    reporting = f"count by ({promql.labels(('service',))}) ({_select(metrics.START_TIME)})"
+    service, alive = promql.labels(("service",)), promql.signs_of_life(**_chosen(filters.ORIGIN))
+    reporting = f"count by ({service}) (count by ({service}, job, instance) ({alive}))"
     return [
         _chart("Stuck work", "short", _query(f"{total(most, *by)}", *by), stacked=True),
         _chart("Programs that report", "short", _query(reporting, "service"), stacked=True),
@@ -217,14 +218,24 @@ def _devices() -> list[Any]:
     ]
 
 
+def _chosen(names: tuple[str, ...]) -> dict[str, str]:
+    return {name: f"${name}" for name in names}
+
+
 def _values_of(name: str) -> str:
-    label = "device_uuid" if name == "gpu" else name
-    instruments = [metrics.DEVICE_TIME] if name == "gpu" else [metrics.TASKS]
+    earlier = _chosen(filters.before(name))
     if name in filters.ORIGIN:
-        instruments.append(metrics.START_TIME)  # for a program that has requests or steps, and no tasks
-    matchers = [f'__name__=~"{"|".join(instrument.prometheus_name for instrument in instruments)}"']
-    matchers += [f'{prometheus_label(earlier)}=~"${earlier}"' for earlier in filters.before(name)]
-    return f"label_values({{{', '.join(matchers)}}}, {prometheus_label(label)})"
+        return f"label_values({promql.signs_of_life(**earlier)}, {prometheus_label(name)})"
+    if name != "gpu":
+        return f"label_values({promql.select(metrics.TASKS, **earlier)}, {prometheus_label(name)})"
+    # A program may have only device times or only readings, which name the GPU by different labels.
+    timed = f"last_over_time({promql.select(metrics.DEVICE_TIME, **earlier)}[{_RANGE.duration}])"
+    read = f"last_over_time({promql.select(metrics.GPU_MEMORY_LIMIT, service='$service')}[{_RANGE.duration}])"
+    uuid, hw_id = prometheus_label("device_uuid"), prometheus_label("hw_id")
+    renamed = f'label_replace({timed}, "{hw_id}", "$1", "{uuid}", "(.*)")'
+    return (
+        f"query_result(count by ({hw_id}) ({renamed} or {_from_chosen_origin(metrics.GPU_MEMORY_LIMIT, read, _RANGE)}))"
+    )
 
 
 def build() -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import filters
-from .panels import INDEX_PATTERN, TIME, Breakdown, Measure, Panel, Section, Unit, path
+from .panels import END_MS, INDEX_PATTERN, TIME, Breakdown, Measure, Panel, Section, Unit, path
 from .span_sections import PANELS, SECTIONS
 
 _DATA_VIEW = "gputrace-spans"
@@ -158,7 +158,8 @@ def _data_view() -> dict[str, Any]:
     measures = [measure for panel in PANELS for measure in panel.measures]
     weighted = sorted({measure.field for measure in measures if measure.operation in ("sum", "mean")})
     weight = f"doc['{path('weight')}']"
-    runtime = {}
+    has_end = f"doc['{path('total_ns')}'].size() > 0"
+    runtime = {path("end"): {"type": "date", "script": {"source": f"if ({has_end}) {{ emit({END_MS}); }}"}}}
     for field in weighted:
         value = f"doc['{path(field)}']"
         # An index from an earlier release does not map the field, and reading it there would fail the search.

@@ -17,7 +17,7 @@ _DOCUMENT_FIELDS = ORIGIN_KEYS | {
     "service": "service.name",
     "gpu": BY_FIELD["device_uuid"].key,
     "rank": "process.rank",
-    "start": TIME,
+    "end": "ended",  # which no document has: each product computes it with `END_MS`
     "name": "name",  # "{action} {model}", which every span has
     "trace_id": "trace_id",
     "span_id": "span_id",
@@ -28,6 +28,9 @@ _DOCUMENT_FIELDS = ORIGIN_KEYS | {
 def path(field: str) -> str:
     """Where a document keeps a field of `Record`, or what a filter reads."""
     return _DOCUMENT_FIELDS.get(field) or BY_FIELD[field].key
+
+
+END_MS = f"doc['{TIME}'].value.toInstant().toEpochMilli() + doc['{path('total_ns')}'].value / 1000000"
 
 
 class Measure(NamedTuple):

@@ -7,7 +7,7 @@ import yaml
 from gputrace.schema import metrics
 from gputrace.schema.metrics import Instrument, prometheus_label
 
-from .promql import Lookback, gained, labels, per_second, percentile, select, total
+from .promql import Lookback, gained, labels, per_second, percentile, select, signs_of_life, total
 
 _FIVE_MINUTES = Lookback("5m", "300")
 _WHO = ("service", "model", "action")
@@ -73,7 +73,7 @@ def _of_a_kind(noun: str, counter: Instrument, histogram: Instrument, *shown: st
 
 
 def _others() -> list[Rule]:
-    depth, dropped, start = "gputrace:queue_depth:sum", "gputrace:dropped:rate5m", select(metrics.START_TIME)
+    depth, dropped, alive = "gputrace:queue_depth:sum", "gputrace:dropped:rate5m", signs_of_life()
     services = f"count by ({labels(('service',))})"
     return [
         _record(
@@ -108,7 +108,7 @@ def _others() -> list[Rule]:
         ),
         _alert(
             "MetricsAbsent",
-            f"{services} (last_over_time({start}[1h])) unless {services} ({start}) or absent_over_time({start}[1h])",
+            f"{services} (last_over_time({alive}[1h])) unless {services} ({alive}) or absent_over_time({alive}[1h])",
             "5m",
             "warning",
             f'No metrics from {{{{ or $labels.{prometheus_label("service")} "any service" }}}}',

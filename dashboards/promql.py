@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gputrace.schema.metrics import START_TIME, Instrument, prometheus_label
+from gputrace.schema.metrics import START_TIME, TASKS, Instrument, prometheus_label
 
 SAME_TARGET = "on (job, instance)"
 
@@ -12,9 +12,23 @@ class Lookback(NamedTuple):
     seconds: str  # the same length, as an expression
 
 
+def _matchers(patterns: dict[str, str]) -> list[str]:
+    return [f'{prometheus_label(label)}=~"{pattern}"' for label, pattern in patterns.items()]
+
+
 def select(instrument: Instrument, suffix: str = "", **patterns: str) -> str:
-    matchers = ", ".join(f'{prometheus_label(label)}=~"{pattern}"' for label, pattern in patterns.items())
+    matchers = ", ".join(_matchers(patterns))
     return instrument.prometheus_name + suffix + (f"{{{matchers}}}" if matchers else "")
+
+
+def select_any(*instruments: Instrument, **patterns: str) -> str:
+    names = "|".join(instrument.prometheus_name for instrument in instruments)
+    return "{" + ", ".join([f'__name__=~"{names}"', *_matchers(patterns)]) + "}"
+
+
+def signs_of_life(**patterns: str) -> str:
+    """Series of which each program has some. Some have no tasks, and those of the first release have no start time."""
+    return select_any(START_TIME, TASKS, **patterns)
 
 
 def labels(names: tuple[str, ...]) -> str:

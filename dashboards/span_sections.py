@@ -5,7 +5,7 @@ from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, THROTTLE_REASONS
 from .filters import FILTERS, LABELLED, ORIGIN
 from .panels import Breakdown, Measure, Panel, Section, path
 
-# Grafana cannot rank a table's groups by a weighted sum, so such a table fetches as many as metrics have labels for.
+# Grafana cannot rank a table's groups by a script's value, so such a table fetches as many as metrics have labels for.
 _ALL = 200
 _LARGEST_CAUSE = "A span of 20 ms or more names its largest cause, and only that cause's time is added up."
 
@@ -27,11 +27,12 @@ def _percentiles(
     title: str, what: str, kind: str, field: str, *ranks: int, filters: tuple[str, ...] = FILTERS
 ) -> Panel:
     # Percentiles take no weight. They are right for a fair sample: one rate, and no span that was kept for a reason.
+    # What Triton refused took no time, and would make an overloaded model look fast.
     return Panel(
         title,
         f"{what} Only sampled spans count: those kept for being slow or failed would inflate the tail.",
         "lines",
-        f"{_spans(kind, field)} AND NOT _exists_:{path('kept')}",
+        f"{_spans(kind, field)} AND NOT _exists_:{path('kept')} AND NOT {path('error_type')}:refused",
         (Breakdown("name", kind.capitalize()),),
         tuple(Measure(f"p{rank}", "percentile", field, percentile=rank) for rank in ranks),
         filters,
@@ -157,19 +158,19 @@ _TASKS = (
     ),
 )
 
-_BEGAN, _AGE = Measure("Began", "max", "start", "date"), Measure("Age when last seen", "max", "total_ns")
+_SEEN, _AGE = Measure("Last seen", "max", "end", "date"), Measure("Age then", "max", "total_ns")
 _STUCK = (
     Panel(
         "Stuck work",
-        "Work that made no progress, latest first. It is still stuck if its age reaches from its start to about now.",
+        "Work that made no progress. It is reported every 20 s, so what was last seen minutes ago is no longer stuck.",
         "table",
         _spans("open", "stuck_on"),
         (
-            Breakdown("trace_id", "Trace"),
+            Breakdown("trace_id", "Trace", _ALL),
             *(Breakdown("host", "Host", 5), Breakdown("name", "Work", 5), Breakdown("stuck_on", "Stuck on", 2)),
             *(Breakdown("open_phase", "Phase", 5), Breakdown("open_where", "Where", 5)),
         ),
-        (_BEGAN, _AGE, Measure("Most alike", "max", "open_count", "number")),
+        (_SEEN, _AGE, Measure("Most alike", "max", "open_count", "number")),
         ORIGIN,
         is_sampled=False,
     ),
@@ -179,10 +180,10 @@ _STUCK = (
         "table",
         f"{_spans('open')} AND NOT _exists_:{path('stuck_on')} AND {path('open_count')}:>0",
         (
-            Breakdown("trace_id", "Trace"),
+            Breakdown("trace_id", "Trace", _ALL),
             *(Breakdown("host", "Host", 5), Breakdown("name", "Work", 5), Breakdown("open_phase", "Phase", 5)),
         ),
-        (_BEGAN, _AGE, Measure("Most waiting", "max", "open_count", "number")),
+        (_SEEN, _AGE, Measure("Most waiting", "max", "open_count", "number")),
         ORIGIN,
         is_sampled=False,
     ),

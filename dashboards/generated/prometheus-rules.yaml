@@ -122,8 +122,8 @@ groups:
       summary: '{{ $labels.service_name }}: spans are not reaching {{ $labels.gputrace_destination }}'
       description: The program's log gives the reason. Metrics still count the lost tasks.
   - alert: GputraceMetricsAbsent
-    expr: count by (service_name) (last_over_time(gputrace_start_time_seconds[1h])) unless count by (service_name) (gputrace_start_time_seconds)
-      or absent_over_time(gputrace_start_time_seconds[1h])
+    expr: count by (service_name) (last_over_time({__name__=~"gputrace_start_time_seconds|gputrace_tasks_total"}[1h]))
+      unless count by (service_name) ({__name__=~"gputrace_start_time_seconds|gputrace_tasks_total"}) or absent_over_time({__name__=~"gputrace_start_time_seconds|gputrace_tasks_total"}[1h])
     for: 5m
     labels:
       severity: warning

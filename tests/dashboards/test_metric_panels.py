@@ -202,9 +202,15 @@ def test_the_menus_list_what_the_workload_has(scraped):
     dashboard, choices = json.loads((GENERATED / "grafana-prometheus.json").read_text()), {}
     for variable in [each for each in dashboard["templating"]["list"] if each["type"] == "query"]:
         text = panel_queries.with_variables(dashboard, variable["query"], str, {})
-        selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", text).groups()
-        choices[variable["name"]] = set(ask(scraped.url, f"label/{label}/values", **{"match[]": selector})) - {"(none)"}
-    assert choices == known_workload.CHOICES | {"service": {"known"}, "gpu": {"GPU-web"}}
+        if listing := re.fullmatch(r"label_values\((.*), (\w+)\)", text):
+            values = ask(scraped.url, f"label/{listing[2]}/values", **{"match[]": listing[1]})
+        else:
+            query = expression({"expr": re.fullmatch(r"query_result\((.*)\)", text)[1]})
+            samples = ask(scraped.url, "query", query=query, time=scraped.start_s + RANGE_S)["result"]
+            lines = [",".join(f'{name}="{value}"' for name, value in each["metric"].items()) for each in samples]
+            values = [re.search(variable["regex"].strip("/"), f"{{{line}}} 1 0")[1] for line in lines]
+        choices[variable["name"]] = set(values) - {"(none)"}
+    assert choices == known_workload.CHOICES | {"service": {"known"}, "gpu": {"GPU-web", GPU}}
 
 
 def test_a_live_programs_first_task_is_counted_and_its_exemplar_names_its_trace(tmp_path, monkeypatch):

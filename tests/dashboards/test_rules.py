@@ -120,6 +120,13 @@ def test_with_no_metrics_at_all_that_is_said(run, tmp_path):
     assert status == 0, output
 
 
+def test_a_program_of_the_first_release_has_rates_and_is_not_absent(run, tmp_path):
+    expected = [value_at(9, "count(ALERTS)", None), value_at(9, "round(60 * sum(gputrace:tasks:rate5m))", 100)]
+    series = {f'gputrace_tasks_total{{{WHO},gputrace_result="ok"}}': counter((10, 100))}
+    status, output = check(run, tmp_path, series, promql_expr_test=expected)
+    assert status == 0, output
+
+
 def test_a_recorded_rate_counts_a_new_series_but_not_the_history_of_one_that_was_out_of_sight(run, tmp_path):
     gap = "stale _x9"
     series = {

@@ -141,15 +141,15 @@ def of_tasks(stored):
 
 
 def of_the_rest(stored):
-    began_ms = stored.open.start_ns // MS
+    seen_ms = stored.open.end_ns // MS
     return {
         "Stuck work": table(
-            "Trace, Host, Work, Stuck on, Phase, Where, Began, Age when last seen, Most alike",
-            ("1" * 32, "web", "loader", "host", "exec", "app.py:7 in load", began_ms, 35_000 * MS, 1),
+            "Trace, Host, Work, Stuck on, Phase, Where, Last seen, Age then, Most alike",
+            ("1" * 32, "web", "loader", "host", "exec", "app.py:7 in load", seen_ms, 35_000 * MS, 1),
         ),
         "Waiting behind it": table(
-            "Trace, Host, Work, Phase, Began, Age when last seen, Most waiting",
-            ("2" * 32, "web", TOKENIZE, "queue", began_ms, 35_000 * MS, 19),
+            "Trace, Host, Work, Phase, Last seen, Age then, Most waiting",
+            ("2" * 32, "web", TOKENIZE, "queue", seen_ms, 35_000 * MS, 19),
         ),
         "Time to first token": {f"{GENERATE} p{rank}": steady(300 * MS) for rank in (50, 99)},
         "Longest gap between tokens": {GENERATE: steady(900 * MS)},
@@ -251,6 +251,16 @@ def test_a_chart_keeps_the_busiest_series_and_not_those_with_most_documents(open
     )
     for series in product(opensearch_url, stored.period, ("Throughput", "Batch size"), service=service).values():
         assert "busy" in series and len(series) == 20
+
+
+@products
+def test_what_triton_refused_is_no_latency(opensearch_url, stored, product):
+    service = servers.unique_service()
+    served = dataclasses.replace(stored.task, resource={"service.name": service}, span_id=f"{service[-12:]}0000")
+    refusal = {"end_ns": served.start_ns + 1, "result": "failed", "error_type": "refused"}
+    export(opensearch_url, [served, dataclasses.replace(served, span_id=f"{service[-12:]}0001", **refusal)])
+    latency = product(opensearch_url, stored.period, ("Latency",), service=service)["Latency"]
+    assert latency[f"{TOKENIZE} p50"] == only_in_the_stall(39_506 * MS)
 
 
 @pytest.fixture(scope="module")

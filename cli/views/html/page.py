@@ -14,6 +14,7 @@ from gputrace.analysis.idle_words import idle_cell, idle_name
 from gputrace.analysis.occupancy import HOUR_NS, bill
 from gputrace.analysis.open_work import open_sentences
 from gputrace.analysis.report import Report, heaviest, heaviest_units
+from gputrace.analysis.sentences import FEWEST_FOR_A_TAIL
 from gputrace.analysis.table.short_names import short_names
 from gputrace.analysis.table.table import shorten
 from gputrace.analysis.tail import TAIL_PHASES
@@ -36,13 +37,8 @@ _ASSETS = Path(__file__).with_name("assets")
 _LARGEST_PAGE = 4_800_000
 _MOST_ROWS = 200  # of a table
 _MOST_OPENINGS = 5
-_TIMELINE_BUDGETS = (
-    24_000,
-    16_000,
-    8_000,
-    2_000,
-    200,
-)  # rows; the later ones are for recordings with very many long names
+# In rows. The later ones are for recordings with very many long names.
+_TIMELINE_BUDGETS = (24_000, 16_000, 8_000, 2_000, 200)
 
 
 def _template() -> jinja2.Template:
@@ -71,6 +67,7 @@ def _template() -> jinja2.Template:
         of_limit=of_limit,
         throttling=throttling,
         three_figures=three_figures,
+        FEWEST_FOR_A_TAIL=FEWEST_FOR_A_TAIL,
         GIB=GIB,
         HOUR_NS=HOUR_NS,
         MOST_FAILURE_ROWS=MOST_FAILURE_ROWS,

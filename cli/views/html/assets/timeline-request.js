@@ -3,7 +3,7 @@
 const MOST_LISTED = 500;
 const MOST_INSIDE = 4;
 const HAS_RANKS = Array.isArray(data.timeline.spans.columns.rank);
-const WAIT_WORDS = { queue: "on the executor", gpu_wait: "on the stream" };
+const WAIT_WORDS = { queue: data.timeline.is_profile ? "on the stream" : "on the executor", gpu_wait: "on the stream" };
 
 const note = (...children) => element("p", { className: "muted" }, ...children);
 
