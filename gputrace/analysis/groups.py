@@ -39,10 +39,14 @@ class Group:
         return spent.sum / self.total.sum if spent and self.total and self.total.sum else None
 
 
+def _text(value: AttributeValue) -> str:
+    return value if isinstance(value, str) else str(value)  # `str` would turn a `SimilarName` into plain text
+
+
 def group_name(label: Label, by: str | None, value: AttributeValue | None) -> str:
     if by is None:
         return str(label)
-    return f"{label} (no {by})" if value is None else f"{label} ({by}={shorten(str(value))})"
+    return f"{label} (no {by})" if value is None else f"{label} ({by}={shorten(_text(value))})"
 
 
 def _count_batches(blame: Blame, rows: Ints) -> int:

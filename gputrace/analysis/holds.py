@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gputrace.analysis.intervals import NEVER, earlier_reach, outer_first, run_starts, split_by
-from gputrace.analysis.table.table import ABSENT, BATCH, GROUP, ITERATION, RESULTS, Floats, Ints, Mask, Table, shorten
+from gputrace.analysis.table.short_names import short_names
+from gputrace.analysis.table.table import ABSENT, BATCH, GROUP, ITERATION, RESULTS, Floats, Ints, Mask, Table
 
 _DEEPEST_ANCESTOR = 64  # also ends a cycle of parents in a corrupt file
 
@@ -144,8 +145,9 @@ def pool_executors(table: Table) -> dict[int, list[int]]:
 
 def _executors_and_pools(table: Table) -> list[tuple[str, list[int]]]:
     members = pool_executors(table)
-    pools = [(shorten(name), members.get(pool, [])) for pool, name in enumerate(table.pools)]
-    return [(shorten(executor.name), [code]) for code, executor in enumerate(table.executors)] + pools
+    short = short_names([*table.pools, *(executor.name for executor in table.executors)])
+    pools = [(short[name], members.get(pool, [])) for pool, name in enumerate(table.pools)]
+    return [(short[executor.name], [code]) for code, executor in enumerate(table.executors)] + pools
 
 
 def _stream_holds(table: Table) -> Holds:

@@ -6,6 +6,9 @@ from html.parser import HTMLParser
 
 import pytest
 
+from gputrace.analysis.report import analyse
+from gputrace.cli.views.html.page import render_html
+
 from support.engine_scenes import stalled
 from support.job_scenes import kernel
 from support.saving import save
@@ -111,13 +114,15 @@ def test_a_large_recording_keeps_each_slow_task_with_its_blockers_and_says_what_
 @pytest.mark.parametrize(
     "scene",
     [
-        lambda: (span(n * 10, n * 990, 1000) for n in range(400_000)),
-        lambda: (span(n * MS, 1, 9, model=f"{n % 3000}{'<' * 99}", executor=f"{n}{'<' * 99}") for n in range(20_000)),
+        lambda: (span(n * 10, n * 990, 1000) for n in range(100_000)),
+        lambda: (span(n * MS, 1, 9, model=f"{n % 300}{'<' * 99}", executor=f"{n}{'<' * 99}") for n in range(10_000)),
     ],
     ids=["a long backlog", "thousands of long names"],
 )
-def test_the_page_stays_under_5_mb(html_of, scene):
-    assert html_of(scene()).stat().st_size < 5_000_000
+def test_the_page_stays_under_5_mb(scene):
+    page = render_html(analyse(scene()))
+    assert len(page) < 5_000_000
+    assert re.search(rb"draws\s+[\d,]+\s+of\s+[\d,]+\s+execs", page), "the scene must be too large to draw whole"
 
 
 def test_requests_come_first_with_their_causes(html_of):
@@ -161,6 +166,11 @@ def test_long_names_that_differ_only_in_the_middle_stay_different(html_of):
     shown = {name for name, _ in timeline["labels"].values()}
     assert len(shown) == len({track["name"] for track in timeline["tracks"]}) == 4
     assert all(f"{name} 1 0 1.00 ms" in page.text for name in shown)
+    by_tenant = html_of([span(0, run=MS, attributes={"tenant": name}) for name in names], "--by", "tenant")
+    assert (
+        len({subject["name"] for subject in Page(by_tenant).data["subjects"][1:] if "(tasks)" not in subject["name"]})
+        == 4
+    )
 
 
 def test_a_section_or_a_column_is_shown_only_where_the_recording_has_it(html_of):

@@ -22,9 +22,9 @@ PHONE = {"width": 360, "height": 700}
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
+def tab():
+    with chromium() as opened:
+        yield opened
 
 
 def in_view(page):
@@ -47,8 +47,8 @@ def opacity(page, time_ns):
     return page.locator("#lanes canvas").evaluate(pixel, point(page, time_ns))
 
 
-def test_a_click_on_a_slow_request_lights_up_what_it_waited_behind(browser, html_of):
-    with offline_page(browser, html_of(stuck_behind("rerank"))) as page:
+def test_a_click_on_a_slow_request_lights_up_what_it_waited_behind(tab, html_of):
+    with offline_page(tab, html_of(stuck_behind("rerank"))) as page:
         page.click("#zoom-all")
         page.keyboard.press("Escape")
         assert (opacity(page, 30 * MS), opacity(page, 270 * MS)) == (1, 1)
@@ -59,8 +59,8 @@ def test_a_click_on_a_slow_request_lights_up_what_it_waited_behind(browser, html
         assert " ".join(page.inner_text("#request .meters").split()) == "rerank/infer on the executor 100% 290 ms"
 
 
-def test_the_pointer_zooms_around_itself_and_pans(browser, html_of):
-    with offline_page(browser, html_of(stuck_behind("rerank"))) as page:
+def test_the_pointer_zooms_around_itself_and_pans(tab, html_of):
+    with offline_page(tab, html_of(stuck_behind("rerank"))) as page:
         start, end = in_view(page)
         place = point(page, 300 * MS)
         page.hover("#lanes canvas", position=place)
@@ -78,9 +78,9 @@ def test_the_pointer_zooms_around_itself_and_pans(browser, html_of):
         assert point(page, 300 * MS)["x"] == pytest.approx(place["x"] - 100, abs=3)
 
 
-def test_the_keyboard_reaches_a_finding_and_steers_the_timeline(browser, html_of):
+def test_the_keyboard_reaches_a_finding_and_steers_the_timeline(tab, html_of):
     quick = [span(-(1 + n) * MS // 10, run=MS // 10, model="early") for n in range(99)]
-    with offline_page(browser, html_of([*quick, *stuck_behind("rerank")])) as page:
+    with offline_page(tab, html_of([*quick, *stuck_behind("rerank")])) as page:
         for key in ("Tab", "Tab", "Enter"):
             page.keyboard.press(key)
         assert "early/infer took 60.0 ms" in page.inner_text("#request")
@@ -97,8 +97,8 @@ def test_the_keyboard_reaches_a_finding_and_steers_the_timeline(browser, html_of
         assert "embed/infer" in page.inner_text("#slowest [aria-pressed=true]:focus")
 
 
-def test_markup_in_names_is_shown_and_not_run(browser, html_of):
-    with offline_page(browser, html_of(markup_everywhere())) as page:
+def test_markup_in_names_is_shown_and_not_run(tab, html_of):
+    with offline_page(tab, html_of(markup_everywhere())) as page:
         for part in (
             "warnings",
             "subject",
@@ -115,13 +115,13 @@ def test_markup_in_names_is_shown_and_not_run(browser, html_of):
         assert page.locator("img").count() == 0
 
 
-def test_the_theme_follows_the_system_until_it_is_switched(browser, html_of):
+def test_the_theme_follows_the_system_until_it_is_switched(tab, html_of):
     def look():
         settle(page)
         canvases = page.eval_on_selector_all("canvas", "all => all.map((canvas) => canvas.toDataURL())")
         return [page.evaluate("getComputedStyle(document.body).backgroundColor"), *canvases]
 
-    with offline_page(browser, html_of(gpu_server(500)), color_scheme="dark") as page:
+    with offline_page(tab, html_of(gpu_server(500)), color_scheme="dark") as page:
         dark = look()
         page.click("#theme")
         light = look()
@@ -154,21 +154,21 @@ def explore(page):
 
 
 @pytest.mark.parametrize("scene", SCENES)
-def test_any_recording_works_in_a_narrow_window(browser, html_of, scene):
-    with offline_page(browser, html_of(SCENES[scene]()), viewport=PHONE) as page:
+def test_any_recording_works_in_a_narrow_window(tab, html_of, scene):
+    with offline_page(tab, html_of(SCENES[scene]()), viewport=PHONE) as page:
         explore(page)
 
 
 @pytest.mark.parametrize("name", ["triton/ensemble.json", "triton/failures.json", "kineto/a100_alexnet.json.gz"])
-def test_imported_traces_work(browser, html_of, shared, name):
-    with offline_page(browser, html_of(shared / "data" / name), viewport=PHONE) as page:
+def test_imported_traces_work(tab, html_of, shared, name):
+    with offline_page(tab, html_of(shared / "data" / name), viewport=PHONE) as page:
         assert page.locator("#slowest button").count() >= 8
         explore(page)
 
 
-def test_a_generation_lights_up_its_iterations_and_says_what_stalled_it(browser, html_of):
+def test_a_generation_lights_up_its_iterations_and_says_what_stalled_it(tab, html_of):
     records = [*stalled(model=MARKUP)[0], span(1400 * MS, run=100 * MS, executor="engine")]
-    with offline_page(browser, html_of(records)) as page:
+    with offline_page(tab, html_of(records)) as page:
         page.click("#slowest button")
         panel = " ".join(page.inner_text("#request").split())
         assert "Tokens: 60." in panel and "of 610 ms another request's prefill, of 6,000 tokens 98%" in panel
@@ -224,9 +224,9 @@ def serving():
     return records
 
 
-def test_a_click_on_a_spike_shows_its_request_and_a_link_restores_the_view(browser, html_of):
+def test_a_click_on_a_spike_shows_its_request_and_a_link_restores_the_view(tab, html_of):
     path = html_of(serving())
-    with offline_page(browser, path) as page:
+    with offline_page(tab, path) as page:
         assert page.url == path.as_uri()
         page.select_option("#subject", label="GET /embed")
         assert (rows(page, "units"), rows(page, "phases")) == (["GET /embed"], ["embed/infer"])
@@ -246,7 +246,7 @@ def test_a_click_on_a_spike_shows_its_request_and_a_link_restores_the_view(brows
         page.hover(**point_in_chart(page, "distribution", 0.083))
         low, high, count = re.findall(r"[\d.]+", text(page, "#distribution"))
         assert float(low) < 4 < float(high) and count == "198"
-    with offline_page(browser, path, link) as page:
+    with offline_page(tab, path, link) as page:
         assert (text(page, "#request"), rows(page, "units")) == (panel, ["GET /embed"])
         assert in_view(page) == pytest.approx(view, abs=1)
         page.evaluate("location.hash = 'trace=0000&from=x&filter=gone'")
@@ -254,9 +254,9 @@ def test_a_click_on_a_spike_shows_its_request_and_a_link_restores_the_view(brows
         assert len(rows(page, "units")) == 2
 
 
-def test_failures_are_listed_and_marked_and_any_trace_can_be_found(browser, html_of):
+def test_failures_are_listed_and_marked_and_any_trace_can_be_found(tab, html_of):
     records = serving()
-    with offline_page(browser, html_of(records)) as page:
+    with offline_page(tab, html_of(records)) as page:
         assert "embed/infer QueueFull 1 1 50.0 s" in text(page, "#failures")
         page.click("#failures tr:has-text('QueueFull') button")
         assert "Failed: QueueFull, never ran." in text(page, "#request")
@@ -291,8 +291,8 @@ def test_failures_are_listed_and_marked_and_any_trace_can_be_found(browser, html
         explore(page)
 
 
-def test_a_job_shows_its_ranks_and_a_step_with_its_streams(browser, html_of):
-    with offline_page(browser, html_of(job(2, late(1, jitter=0), wait_in="backward"))) as page:
+def test_a_job_shows_its_ranks_and_a_step_with_its_streams(tab, html_of):
+    with offline_page(tab, html_of(job(2, late(1, jitter=0), wait_in="backward"))) as page:
         assert rows(page, "ranks") == ["Rank 0", "Rank 1 (late)"]
         assert "train.py:12 in augment" in text(page, "#idle")
         assert "First step 51.0 ms" in text(page, "#units") and "Backward on the device" in text(page, "#units")
@@ -305,13 +305,13 @@ def test_a_job_shows_its_ranks_and_a_step_with_its_streams(browser, html_of):
         explore(page)
 
 
-def test_a_profile_sorts_by_gpu_time_and_gives_each_kernel_its_own_command(browser, cli, html_of, tmp_path):
+def test_a_profile_sorts_by_gpu_time_and_gives_each_kernel_its_own_command(tab, cli, html_of, tmp_path):
     events = [event("user_annotation", "step", 0, 9000), event("cpu_op", "aten::mm", 10, 90)]
     events += [event("cpu_op", "aten::relu", 200, 900), launch(1, 20), work(1, 30, 5000, "gemm")]
     for n in range(2, 12):
         events += [launch(n, 200 + 10 * n), work(n, 5000 + 300 * n, 250, "relu")]
     (tmp_path / "trace.json").write_text(profile(events))
-    with offline_page(browser, html_of(tmp_path / "trace.json")) as page:
+    with offline_page(tab, html_of(tmp_path / "trace.json")) as page:
         assert "aten::mm 1 5.00 ms 5.00 ms 67% aten::relu 10 250 µs 2.50 ms 33%" in text(page, "#operators")
         assert rows(page, "phases") == ["step/aten::mm", "step/aten::relu"]
         for title, first in [("Total", "relu"), ("Total", "mm"), ("p50", "relu"), ("Model/action", "mm")]:
@@ -330,7 +330,7 @@ def test_a_profile_sorts_by_gpu_time_and_gives_each_kernel_its_own_command(brows
     )
 
 
-def test_open_work_leads_the_page_and_health_and_the_bill_follow(browser, html_of):
+def test_open_work_leads_the_page_and_health_and_the_bill_follow(tab, html_of):
     def still_open(model, phase, count, *stuck):
         work = OpenWork("task", model, None, phase, count, EPOCH_NS, EPOCH_NS, *stuck, "a" * 32, f"{count:016x}")
         return work.to_record(process(), EPOCH_NS + 9000 * MS)
@@ -345,7 +345,7 @@ def test_open_work_leads_the_page_and_health_and_the_bill_follow(browser, html_o
         *(reading(second, throttled_heat_ns=1000 * MS * (second == 1)) for second in range(4)),
         *(span(at * MS, run=MS, attributes={"tenant": MARKUP}, **on_stream(0, 40 * MS, MS)) for at in (0, 3960)),
     ]
-    with offline_page(browser, html_of(records, "--by", "tenant"), viewport=PHONE) as page:
+    with offline_page(tab, html_of(records, "--by", "tenant"), viewport=PHONE) as page:
         first = text(page, "main > :first-child")
         assert f"Stuck on the host: {MARKUP} in process 100 made no progress for 9.00 s, at app.py:7 in load" in first
         assert "embed waiting in queue 19 9.00 s" in first and f"first app.py:7 in load {MARKUP}" in first
@@ -356,10 +356,10 @@ def test_open_work_leads_the_page_and_health_and_the_bill_follow(browser, html_o
         explore(page)
 
 
-def test_two_reports_in_one_notebook_do_not_clash(browser, tmp_path):
+def test_two_reports_in_one_notebook_do_not_clash(tab, tmp_path):
     reports = [gputrace.report(save(tmp_path / name, stuck_behind(name))) for name in ("first", "second")]
     (tmp_path / "notebook.html").write_text('<meta charset="utf-8">' + "".join(each._repr_html_() for each in reports))
-    with offline_page(browser, tmp_path / "notebook.html") as page:
+    with offline_page(tab, tmp_path / "notebook.html") as page:
         first, second = page.frames[1:]
         first.click("#request :text('Clear')")
         assert first.inner_text("#request").startswith("Select a bar")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -41,6 +42,7 @@ _MOST_OPENINGS = 5
 _TIMELINE_BUDGETS = (24_000, 16_000, 8_000, 2_000, 200)
 
 
+@cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS),

@@ -16,7 +16,7 @@ from gputrace.analysis.table.generation_columns import GenerationColumns
 from gputrace.analysis.table.memory_columns import OutOfMemory, count_in, out_of_memory_in
 from gputrace.analysis.table.open_reports import PROCESS_KEYS, OpenReports
 from gputrace.analysis.table.readings import ReadingColumns
-from gputrace.analysis.table.short_names import distinct_labels
+from gputrace.analysis.table.short_names import distinct_labels, distinct_values
 from gputrace.analysis.table.table import (
     ABSENT,
     KEPT,
@@ -375,7 +375,7 @@ class TableBuilder:
             blocker=self.coded["blocker"].finish(),
             by=self.by,
             by_value=np.broadcast_to(np.int32(ABSENT), self.rows) if self.by is None else self.coded["by"].finish(),
-            by_values=[value for value, _ in self.codes["by"]],
+            by_values=distinct_values([value for value, _ in self.codes["by"]]),
             trace_ids=trace_ids,
             span_ids=span_ids,
             action_ids=self.action_ids,

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from itertools import zip_longest
 
 from gputrace.analysis.table.table import Label, SimilarName, shorten
+from gputrace.schema.record import AttributeValue
 
 _WIDTH = 60
 
@@ -45,3 +46,8 @@ def distinct_labels(pairs: Collection[tuple[str | None, str | None]]) -> list[La
     """Labels that read differently from each other wherever they are printed."""
     models, actions = (similar_names(pair[part] for pair in pairs) for part in (0, 1))
     return [Label(models.get(model, model), actions.get(action, action)) for model, action in pairs]
+
+
+def distinct_values(values: Collection[AttributeValue]) -> list[AttributeValue]:
+    similar = similar_names(value for value in values if isinstance(value, str))
+    return [similar.get(value, value) if isinstance(value, str) else value for value in values]
