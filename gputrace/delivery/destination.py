@@ -24,7 +24,7 @@ _IDLE_S = 5.0
 _DUE_AGE, _LATE_BY = 0.25, 0.1
 _REMOTE_DUE_AGE = 0.5  # a request costs as much as a hundred spans; but from this age a spool would take them
 _STARVED_AGE = 0.05  # when it is written while our threads are starved
-_FREE_SLICE = 500
+_FREE_SLICE = 400
 _FLUSH_BACKOFF_S = 0.25  # the longest backoff while a flush waits
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _SHORTAGE_BACKOFF_S = 1.0
@@ -250,6 +250,8 @@ class Destination(Service):
                 self._losses.outage(outcome.reason, "the spool" if self._spooler else "memory")
                 return
         self._account(request, attempt)
+        if not self._exporter.remote and self._yields_gil():
+            threads.pause()
         # Freeing them takes as long as sending them did.
         while len(records) > _FREE_SLICE and self._yields_gil():
             del records[-_FREE_SLICE:], items[-_FREE_SLICE:]

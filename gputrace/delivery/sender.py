@@ -65,7 +65,7 @@ class Sender:
                 return self._prepare_singly(records)
             items += encoded
             self._slice.end(len(part))
-            if len(items) < len(records) and yield_gil():
+            if (len(items) < len(records) or not self.exporter.remote) and yield_gil():  # a socket releases it too
                 threads.pause()
         # Small writes also show exit that a slow disk is making progress. But each costs a turn at the GIL.
         is_sliced = not threads.is_starved() if self.exporter.on_disk else yield_gil() and not self.exporter.remote

@@ -70,7 +70,7 @@ class Processor:
         self._finished, self._overflow = buffer.entries, buffer.overflow
         self._overflow_counted: Overflow = {}
         self._kept_payloads = KeptPayloads()
-        self._slice = SliceSize(fewest=8, most=192)
+        self._slice = SliceSize(fewest=8, most=128)
         self._slice_ends = self._late_at = 0.0
         self._since = time.monotonic()  # about when the oldest span in the buffer ended
 
@@ -151,6 +151,8 @@ class Processor:
                 self._offer(records, size)
                 records, size = [], 0
         self._offer(records, size)
+        if yield_gil:
+            self._share_gil()
         for alike in by_kind_and_site(spans):
             self.recent.add(alike)
             if alike[0].kind in SCOPES:
