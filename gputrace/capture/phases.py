@@ -21,6 +21,7 @@ from gputrace.capture.wrapping import full_name_of, name_of, wrap
 from gputrace.core.buffer import buffer
 from gputrace.core.sites import completed
 from gputrace.core.span import INHERITED, SENT, Span
+from gputrace.native.twins import bind, twin
 from gputrace.process.threads import warn
 from gputrace.queue_waits import consumers
 
@@ -109,6 +110,8 @@ def _finder(function: Function, request: Request) -> Finder:
 class Phases:
     """What `phases(...)` returns: the decorators `enqueue`, `dequeue`, `exec` and `async_complete`."""
 
+    __slots__ = ("__dict__", "__weakref__", "_key", "_tasks")
+
     def __init__(self, labels: Labels, key: Callable[[Any], Hashable], hold: bool) -> None:
         self._evaluate, self._stream = Evaluator(labels._replace(stream=None)), Evaluator(Labels(stream=labels.stream))
         self._labels, self._site = labels, None if self._evaluate.computed else site_of(labels)
@@ -120,12 +123,13 @@ class Phases:
         self.exec = _Phase(self._prepare_exec)
         self.async_complete = _Phase(self._prepare_async_complete)
 
-    def _requests(self, find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], bool]:
+    @twin
+    def _requests(self, find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> tuple[list[Any], bool]:
         """The requests with their keys, and whether they came as a list."""
         try:
             found = find(args, kwargs)
         except Exception as error:
-            warn(("request", id(self)), f"the function for request raised {type(error).__name__}; the call is untraced")
+            self._warn_of_finder(error)
             return [], False
         requests, several = [], isinstance(found, list)
         for request in found if several else (found,):  # type: ignore[attr-defined]
@@ -134,9 +138,15 @@ class Phases:
                     hash(key := self._key(request))
                     requests.append((key, request))
             except Exception as error:
-                message = f"key raised {type(error).__name__} for a {type(request).__name__}, which is left untraced"
-                warn(("key", id(self)), message)
+                self._warn_of_key(error, request)
         return requests, several
+
+    def _warn_of_finder(self, error: Exception) -> None:
+        warn(("request", id(self)), f"the function for request raised {type(error).__name__}; the call is untraced")
+
+    def _warn_of_key(self, error: Exception, request: object) -> None:
+        message = f"key raised {type(error).__name__} for a {type(request).__name__}, which is left untraced"
+        warn(("key", id(self)), message)
 
     def _start(self, key: Hashable, request: object, enqueued_ns: int | None) -> Task:
         labels = self._labels if self._site else self._evaluate((request,), {})
@@ -149,13 +159,15 @@ class Phases:
                 tasks.popitem(last=False)
         return task
 
-    def _waiting(self, key: Hashable, request: object) -> Task:
+    @twin
+    def _waiting(self, key: Hashable, request: object, /) -> Task:
         """The task that is open under this key, or else a new one."""
         task = self._tasks.get(key)
         is_open = task is not None and task._span is not None and task._span.stage < SENT
         return task if is_open else self._start(key, request, None)  # type: ignore[return-value]
 
-    def _forget(self, key: Hashable, task: Task) -> None:
+    @twin
+    def _forget(self, key: Hashable, task: Task, /) -> None:
         if self._tasks.get(key) is task:
             self._tasks.pop(key, None)
 
@@ -284,3 +296,6 @@ def phases(
     """Decorators for the phases of existing code. `key`, and any label, may be a function of the request."""
     labels = Labels(model, action, model_version, executor, pool, action_id, size, attributes, None, parent, stream)
     return Phases(labels, key, hold)
+
+
+bind(Phases=Phases)

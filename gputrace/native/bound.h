@@ -26,7 +26,7 @@
     X(Consumer) X(of_thread) X(get_consumer_of_task) \
     X(LogRecord) X(first_use) X(stamp_of) X(parent_of_items) X(note_getter) X(asyncio_consumer) \
     /* capture */ \
-    X(Task) X(leave_activity) X(style_of) X(contextlib_globals) \
+    X(Phases) X(Task) X(leave_activity) X(style_of) X(contextlib_globals) \
     X(NO_LABELS) X(adopt_foreign) X(adopt_outer) X(add_details) \
     X(consumer_globals) X(begin_for_held) X(hold_open) X(check_stream) \
     /* device timing */ \
@@ -59,7 +59,7 @@
     X(Timing, is_open) X(Timing, is_default) \
     X(Buffer, entries) X(Buffer, limit) X(Buffer, roomy) X(Buffer, needs_writer) X(Buffer, thresholds) \
     X(Buffer, gpu_timing) X(Site, model) X(Site, executor) X(Site, checks_to_skip) X(Worker, holder) X(Task, _span) \
-    X(Buffer, on) X(Otel, current) X(Generation, times) \
+    X(Buffer, on) X(Phases, _key) X(Phases, _tasks) X(Otel, current) X(Generation, times) \
     X(QueueState, pool) X(QueueState, ignored) X(QueueState, one_at_a_time) X(QueueState, kept) \
     X(QueueState, _stamps) X(QueueState, _consumers) \
     X(DequeuedItem, kind) X(DequeuedItem, address) X(DequeuedItem, key) X(DequeuedItem, queue_state) \
@@ -74,11 +74,11 @@
 /* Names of attributes and methods, and texts that fields are compared with. */
 #define NAMES(X) \
     X(__sizeof__) X(_add_tokens) X(_begin_round) X(_count_overflow) X(_end_iterating) X(_give_up) X(_make_room) \
-    X(_name) X(_take_payload) X(_timer) X(abandoned) X(add_attributes) X(all) X(append) X(attend) X(begin) \
-    X(co_flags) X(consumer) X(context_id) X(cuda) X(cupy) X(current) X(cut) X(deliver) X(drop) X(exec) X(failed) \
-    X(is_initialized) X(is_tracking) X(leave) X(leave_group) X(leave_scope) X(misuse) X(note_error) X(ok) X(on_end) \
-    X(on_start) X(release) X(request) X(resume_begin) X(stamp) X(start_writer) X(take_back) X(task) X(torch) \
-    X(unstamp) X(wake)
+    X(_name) X(_start) X(_take_payload) X(_timer) X(_warn_of_finder) X(_warn_of_key) X(abandoned) X(add_attributes) \
+    X(all) X(append) X(attend) X(begin) X(co_flags) X(consumer) X(context_id) X(cuda) X(cupy) X(current) X(cut) \
+    X(deliver) X(drop) X(exec) X(failed) X(is_initialized) X(is_tracking) X(leave) X(leave_group) X(leave_scope) \
+    X(misuse) X(note_error) X(ok) X(on_end) X(on_start) X(release) X(request) X(resume_begin) X(stamp) \
+    X(start_writer) X(take_back) X(task) X(torch) X(unstamp) X(wake)
 
 #define DECLARE_OBJECT(name) PyObject *name;
 #define DECLARE_OFFSET(kind, name) Py_ssize_t kind##_##name;
