@@ -1,4 +1,4 @@
-/* What the twins know of the Python side. Each module gives its own objects to `native.bind` as it is imported. */
+/* What the twins know of the Python side. Each module gives its own objects to `twins.bind` as it is imported. */
 #ifndef GPUTRACE_BOUND_H
 #define GPUTRACE_BOUND_H
 
