@@ -5,6 +5,8 @@ import importlib
 import os
 from types import ModuleType
 
+from gputrace.native import sources
+
 
 @functools.cache
 def why_unused() -> str | None:
@@ -13,10 +15,13 @@ def why_unused() -> str | None:
         return "GPUTRACE_NATIVE turns it off"
     try:
         module = importlib.import_module(f"{__name__}._extension")
+        checksum = sources.checksum()
     except ModuleNotFoundError:
         return "it was not built; install a C compiler and Python's headers, then reinstall gputrace"
-    except ImportError as error:
+    except (ImportError, OSError) as error:
         return f"it cannot be loaded: {error}"
+    if checksum is not None and checksum != getattr(module, "SOURCES_CHECKSUM", None):
+        return "its sources have changed since it was built; run `pip install -e .` in the checkout again"
     # It has one table of objects for the whole process, where each of mod_wsgi's interpreters imports gputrace anew.
     return None if module.claim(why_unused) else "another copy of gputrace in this process has it"
 

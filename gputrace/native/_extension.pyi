@@ -2,6 +2,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType, ModuleType
 from typing import Any, final
 
+SOURCES_CHECKSUM: int
+
 def thread_stacks(
     gc: ModuleType, current_frames: Callable[[], dict[int, FrameType]], idents: tuple[int, ...], /
 ) -> dict[int, tuple[tuple[CodeType, int], ...]] | None:

@@ -31,5 +31,6 @@ PyMODINIT_FUNC PyInit__extension(void) {
     if (module && add_type(module, &gputrace_event_calls) < 0) Py_CLEAR(module);
     if (module && add_type(module, &gputrace_span_encoder) < 0) Py_CLEAR(module);
     if (module && gputrace_prepare_twins(module) < 0) Py_CLEAR(module);
+    if (module && PyModule_AddIntMacro(module, SOURCES_CHECKSUM) < 0) Py_CLEAR(module);
     return module;
 }

@@ -1,11 +1,12 @@
 """Build the extension with AddressSanitizer and UndefinedBehaviorSanitizer, and have a program use that build."""
 
-import hashlib
 import importlib.util
 import os
 import subprocess
 import sys
 import sysconfig
+
+from gputrace.native import sources
 
 from support.paths import CACHE, ROOT
 
@@ -16,13 +17,13 @@ _FLAGS = "-O1 -g -shared -fPIC -Wall -Wextra -Werror -fsanitize=address,undefine
 def environment():
     """The variables for such a program. A finding ends it with a status other than 0."""
     folder = ROOT / "gputrace" / "native"
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.[ch]")))).hexdigest()[:12]
-    library = CACHE / f"sanitized-{digest}" / "_extension.abi3.so"
+    checksum = sources.checksum()
+    library = CACHE / f"sanitized-{checksum}" / "_extension.abi3.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         unfinished = library.with_name(f"building-{os.getpid()}")
-        headers = f"-I{sysconfig.get_path('include')}"
-        subprocess.run(["gcc", *_FLAGS.split(), headers, "-o", unfinished, *folder.glob("*.c")], check=True)
+        flags = [*_FLAGS.split(), f"-I{sysconfig.get_path('include')}", f"-DSOURCES_CHECKSUM={checksum}"]
+        subprocess.run(["gcc", *flags, "-o", unfinished, *folder.glob("*.c")], check=True)
         unfinished.replace(library)
     # The C++ runtime too, or the first exception in a library that is loaded later stops the sanitizer.
     runtimes = [_runtime("libasan.so"), _runtime("libstdc++.so.6")]
