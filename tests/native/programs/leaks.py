@@ -66,7 +66,7 @@ def one_of_each(number):
 
 
 def trace(tasks):
-    gputrace.configure(export="discarding")
+    gputrace.configure(export="discarding", stall_after="off")  # or its caches of frames fill by chance
     for number in range(tasks // 1000):
         one_of_each(number)
     assert gputrace.flush(120) and gputrace.stats()["exported"] == tasks
