@@ -16,6 +16,10 @@ from .terminal import Terminal, TextColumn
 MOST_RANKS = 8
 _MOST_CAUSES = 4
 _WORTH_A_ROW = 0.02
+_NAMING_THE_UNKNOWN = (
+    "A service between requests is unknown too. In a loop, put `with gputrace.step():` around the whole body, and the"
+    " report names the line."
+)
 
 
 def _leading(causes: Sequence[Share]) -> str:
@@ -99,6 +103,8 @@ def _print_idle(terminal: Terminal, devices: Sequence[DeviceDetail], most: int) 
     names = _names([device for device, _ in rows], devices)
     terminal.table([names], [*figures, TextColumn("cause", causes, left=True)])
     say_hidden(terminal, len(idle), most)
+    if any(cause.kind == "unknown" and cause.share >= 0.5 and not device.kernels for device, cause in rows):
+        terminal.sentence(_NAMING_THE_UNKNOWN)
 
 
 def _print_streams(terminal: Terminal, devices: Sequence[DeviceDetail], most: int) -> None:

@@ -1,7 +1,7 @@
 """Divide the time of units or tasks among causes: those that their spans carry, or else those that their tasks show."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
@@ -18,6 +18,7 @@ from gputrace.schema.causes import UNKNOWN, Cause, prefill_parts, task_name
 
 _CHUNK_ROWS = 32_768  # which bounds the memory
 _ROUNDING = 1e-9
+_HELD = ("lock", "event_loop", "gil")
 
 # The layers of a unit's time. Where its tasks overlap, the highest counts.
 _WORK, _STREAM_WAIT, _QUEUE_WAIT, _STORED = range(4)
@@ -94,6 +95,14 @@ def shares_of(times: Mapping[Cause, float], total_ns: float, by_line: bool = Fal
     return tuple(shares) or (Share(UNKNOWN.kind, None, None, 1.0, False),)
 
 
+def _named_as_tasks(causes: Iterable[Cause], task_names: Iterable[str | None]) -> list[Cause]:
+    """Call a holder `Embed/forward`, and not `Embed.forward` as when the watchdog saw it just as its task began."""
+    tasks: dict[str | None, str] = {name.replace("/", "."): name for name in task_names if name}
+    return [
+        cause._replace(name=tasks.get(cause.name, cause.name)) if cause.kind in _HELD else cause for cause in causes
+    ]
+
+
 class Causes:
     """Answers what the time of any units or tasks of a table went to."""
 
@@ -102,6 +111,7 @@ class Causes:
         self.members = Membership(self.table)
         self._names = [task_name(*label) for label in self.table.labels]
         self._similar = similar_names([*self._names, *(cause.name for cause in self.table.stored.causes)])
+        self._stored = _named_as_tasks(self.table.stored.causes, self._names)
         self._is_unknown = np.array([cause.kind == UNKNOWN.kind for cause in self.table.stored.causes], bool)
         self._has_stored = np.zeros(len(self.table), bool)
         self._has_stored[self.table.stored.rows] = True
@@ -155,7 +165,7 @@ class Causes:
         codes, time_ns = stored.cause[entries], stored.time_ns[entries] * scale[owner]
         sums = np.bincount(codes, time_ns * weights[owner])
         for code in np.flatnonzero(sums).tolist():
-            times[stored.causes[code]] += float(sums[code])
+            times[self._stored[code]] += float(sums[code])
         return np.bincount(owner, time_ns * ~self._is_unknown[codes], len(rows)).astype(float)
 
     def _add_labels(self, times: _Times, kind: str, labels: Ints, time_ns: Floats, inferred: bool = False) -> None:

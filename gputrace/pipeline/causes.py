@@ -156,7 +156,10 @@ class CauseFinder:
             name = _inner_name(evidence.execs, label, start_ns, end_ns)
             yield Cause("queue", name, evidence.place_of(name) or waiting_at), blocked_ns
             left_ns -= blocked_ns
-        if left_ns < _HANDOVER_NS or end_ns > (task.started_ns or 0):
+        if end_ns > (task.started_ns or 0):  # its stream may have waited for an event on another
+            yield from _own_device_work(evidence, start_ns, end_ns) if task.device is not None else ()
+            return
+        if left_ns < _HANDOVER_NS:
             return
         name, untraced = task_name(*task.site.label), evidence.between_tasks(task.worker, start_ns, end_ns)
         for doing, time_ns in (untraced or {}).items():
@@ -235,6 +238,14 @@ def times_by_kind(span: Span, record: Record) -> Counter[str]:
         times["work"] = min(work_ns, record.total_ns)
         times["unknown"] = record.total_ns - times["work"]
     return times
+
+
+def _own_device_work(evidence: Evidence, start_ns: int, end_ns: int) -> Shares:
+    for task in evidence.tasks:
+        if task.device is not None and (
+            ran_ns := overlap_ns(task.device.start_ns, task.device.end_ns, start_ns, end_ns)
+        ):
+            yield Cause("work", name := task_name(*task.site.label), evidence.place_of(name)), ran_ns
 
 
 def _held_by(execs: list[Span], worker: object, start_ns: int, end_ns: int) -> dict[Label, float]:

@@ -67,6 +67,7 @@ def test_host_work_is_blamed_only_if_the_host_never_rests(report, every, expecte
     found = report(records, "--json")
     assert kinds(found) == expected
     assert next(iter(idle_causes(found))) == (("work", "embed/decode") if expected else ("unknown", None))
+    assert ("gputrace.step()" in report(records)) != bool(expected)
 
 
 def test_a_slow_request_lends_its_causes(report):

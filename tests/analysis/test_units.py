@@ -42,6 +42,12 @@ def test_causes_merge_by_kind_and_name_with_the_place_that_had_most_time(report)
     assert unit["causes"][0]["where"] == elsewhere.where
 
 
+def test_a_holder_seen_as_its_method_and_as_its_task_is_one_cause(report):
+    as_task, as_method = Cause("lock", "Embed/forward"), Cause("lock", "Embed.forward")
+    records = [request(0, 100, {as_task: 60, as_method: 40}), task(0, run=1, model="Embed", action="forward")]
+    assert shares(report(records, "--json")["units"][0]["causes"]) == {as_task[:2]: 1.0}
+
+
 @pytest.mark.parametrize(
     "text", ["", "[", "{}", '[["gc"]]', '[["gc",null,null,false,-1]]', f'[["gc",null,null,false,{10**30}]]']
 )

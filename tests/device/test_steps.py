@@ -1,4 +1,4 @@
-"""A step's host time is the device's while the stream is still busy."""
+"""How the time of a step or a group is divided while its streams are busy."""
 
 
 def test_a_wait_for_the_stream_is_the_devices_and_the_time_after_it_is_not(simulated):
@@ -16,4 +16,17 @@ def test_a_wait_for_the_stream_is_the_devices_and_the_time_after_it_is_not(simul
         for cause, time_ns in from_text(records[-1].causes).items():
             times[cause.kind] += time_ns
         assert records[-1].step_number == 2 and min(times["device"], times["code"]) > 0.15e9, times
+    """)
+
+
+def test_a_groups_wait_for_its_own_task_on_another_stream_is_that_tasks_work(simulated):
+    simulated("""
+        upload, compute = sim.stream(), sim.stream()
+        with timed_tasks() as records:
+            with gputrace.group():
+                run_task(upload, 0.3, model="copy")
+                compute.launch(0.3)  # holds the stream as a wait for the upload's event would
+                run_task(compute, 0.01, model="net")
+        [group] = [record for record in records if record.kind == "group"]
+        assert (group.cause_kind, group.cause_name) == ("work", "copy/run_task"), group.causes
     """)
