@@ -10,6 +10,7 @@ import click
 import gputrace
 from gputrace.cli.main import gputrace as cli
 from gputrace.schema.attributes import ATTRIBUTES
+from gputrace.schema.metrics import INSTRUMENTS
 from gputrace.settings import TABLE
 
 PINNED = Path(__file__).parent / "fixtures/public-surface.txt"
@@ -38,6 +39,16 @@ def members(name, thing):
                 yield from members(f"{name}.{member}", value)
 
 
+def keys(path, value):
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield f"{path}.{key}"
+            yield from keys(f"{path}.{key}", inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from keys(f"{path}[]", inner)
+
+
 def surface():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
@@ -49,6 +60,12 @@ def surface():
     yield from (f"gputrace.stats()[{key}]" for key in gputrace.stats())
     yield from (f"setting {row.name}={row.default}" for row in TABLE.values())
     yield from (f"attribute {row.key}: {row.type.__name__}" for row in ATTRIBUTES)
+    for row in INSTRUMENTS.values():
+        yield f"metric {row.name}: {row.kind} in {row.unit}"
+        yield from (f"metric {row.name} by {label}" for label in row.labels)
+    yield from keys(
+        "report --json ", gputrace.report(PINNED.with_name("format-1-additions") / "recording.jsonl").to_dict()
+    )
     context = click.Context(cli)
     for name in cli.list_commands(context):
         options = [p for p in cli.get_command(context, name).params if isinstance(p, click.Option)]

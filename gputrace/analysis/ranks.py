@@ -33,10 +33,6 @@ class RankRow:
         busy_ns = self.device_busy_ns
         return None if busy_ns is None else busy_ns / max(1, self.span_ns * len(self.devices))
 
-    @property
-    def collective_share(self) -> float | None:
-        return None if self.collective_ns is None else min(1.0, self.collective_ns / max(1, self.span_ns))
-
 
 def _busy_ns(table: Table, rows: Ints, period: tuple[int, int]) -> int:
     rows = rows[(table.phase_ns["gpu"][rows] >= 0) & (table.kind[rows] < GROUP)]

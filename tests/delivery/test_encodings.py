@@ -154,6 +154,11 @@ def test_phase_spans_make_a_waterfall_under_their_task(encoding):
     assert last.span_id == plain_call.span_id
 
 
+def test_a_spool_is_looked_for_where_the_first_release_left_it():
+    found = spool.Spool("spool", "api", "otlp:http://127.0.0.1:33103/v1/traces")
+    assert found.directory == "spool/v1-6984504af041f697f7b2e1b1"
+
+
 def test_a_spool_file_of_version_1_is_still_read():
     first, second, loss = spool.read(FIXTURES / "spool-v1.spool")
     assert (first.model, first.queue_ns, first.exec_ns, first.attributes) == ("embed", 40, 60, {"shape": (1, 384)})

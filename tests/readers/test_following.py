@@ -172,3 +172,11 @@ def test_a_long_file_can_be_left_after_any_step(look, tmp_path):
     steps = [requests_in(look(most_steps=1)) for _ in range(4)]
     assert [bool(step) for step in steps] == [True, True, True, False]
     assert sum(steps, []) == list(range(1, 25_001))  # noqa: RUF017
+
+
+def test_a_position_that_the_first_release_saved_is_resumed(look, tmp_path):
+    saved = (ROOT / "tests/fixtures/export-position-v1.json").read_text()
+    (tmp_path / ".state").write_text(saved.replace("/traces", str(tmp_path)))
+    added = (ROOT / "tests/fixtures/format-1-additions/recording.ndjson").read_text().splitlines(keepends=True)[0]
+    write(tmp_path / "recording.ndjson", NDJSON + added, age_s=60)
+    assert [record.span_id for record in look(last=True)] == [json.loads(added)["span_id"]]
