@@ -85,13 +85,13 @@ def stalled(_):
 
 def slices(directory):
     """The CPU time of our threads between two of their waits. Writes release the GIL too, so this is an upper bound."""
-    from gputrace.process import threads
+    from gputrace.process import thread_ids, threads
 
     lengths, last = [], threading.local()
 
     def ending_a_slice(wait):
         def timed(*args):
-            if hasattr(last, "ns") and threads.on_own_thread():
+            if hasattr(last, "ns") and thread_ids.on_own_thread():
                 lengths.append(time.thread_time_ns() - last.ns)
             result = wait(*args)
             last.ns = time.thread_time_ns()

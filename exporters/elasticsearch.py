@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gputrace.exporting import Exporter, Outcome
-from gputrace.process import threads
+from gputrace.process import logs
 from gputrace.schema.attributes import ATTRIBUTES
 from gputrace.schema.record import Record
 from gputrace.settings.table import Settings
@@ -150,7 +150,7 @@ class ElasticsearchExporter(Exporter[str]):
             return answer
         self._template_settled = True
         if not answer.ok:
-            threads.warn(
+            logs.warn(
                 ("template", self.name),
                 f"cannot install the index template {TEMPLATE_NAME} at {self.name}: {self._failure(answer, 1).reason}."
                 " Writing anyway. Unless it is there already, have an administrator install it with"

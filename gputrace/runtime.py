@@ -21,7 +21,7 @@ from gputrace.delivery.closing import Deadlines
 from gputrace.errors import ConfigError
 from gputrace.pipeline import resource
 from gputrace.pipeline.pipeline import Pipeline
-from gputrace.process import exit, fork, patching, threads
+from gputrace.process import exit, fork, logs, patching, thread_ids, threads
 from gputrace.queue_waits import consumers
 from gputrace.settings import sources
 from gputrace.settings.table import Settings, parse
@@ -82,7 +82,7 @@ class Runtime:
                 atexit.register(self._begin_exit)  # ahead of the hook of the provider that the SDK object belongs to
 
     def start_from_environment(self) -> None:
-        threads.guarded(self.configure, {})
+        logs.guarded(self.configure, {})
 
     def borrow(self) -> Pipeline:
         """Return the pipeline. If tracing is off, start one with no destination."""
@@ -98,14 +98,14 @@ class Runtime:
         outcome = "Tracing is off." if self.pipeline is None else "The last good settings stay."
         if str(error) != self._last_error:
             self._last_error = str(error)
-            threads.log(logging.ERROR, f"{error} {outcome}")
+            logs.log(logging.ERROR, f"{error} {outcome}")
 
     def _apply(self, settings: Settings) -> None:
         if self.pipeline is None:
             otel.load()
             importlib.import_module("gputrace.cuda.timer")  # or the first exec would be timed importing it
             self._detected = resource.detect()
-            threads.forget_warnings()
+            logs.forget_warnings()
             pipeline = self._new_pipeline(settings)
             pipeline.retune(settings)
             self._turn_on(pipeline)
@@ -127,7 +127,7 @@ class Runtime:
         """Attach these integrations and no others. They import this module, and are loaded only when wanted."""
         if names != self._instrumented:
             self._instrumented, consumers.is_tracking = names, bool(names)
-            threads.guarded(importlib.import_module("gputrace.integrations.table").attach, names)
+            logs.guarded(importlib.import_module("gputrace.integrations.table").attach, names)
 
     def _new_pipeline(self, settings: Settings) -> Pipeline:
         renew_ids()
@@ -141,10 +141,10 @@ class Runtime:
         """Start the threads that are missing. Each new span calls this until the writer has one."""
         if (pipeline := self.pipeline) is not None and buffer.needs_writer:
             was_dormant, self._is_dormant = self._is_dormant, False
-            threads.guarded(pipeline.start)
+            logs.guarded(pipeline.start)
             buffer.needs_writer = not pipeline.has_thread
             if was_dormant and self._sigterm_flusher is not None:
-                threads.guarded(self._sigterm_flusher.resume)
+                logs.guarded(self._sigterm_flusher.resume)
 
     def _wait_until_open(self) -> None:
         self._start_writer()
@@ -166,7 +166,7 @@ class Runtime:
             self._sigterm_flusher.resume()
         if not self._sigterm_flusher.wanted and not self._sigterm_flusher.install():
             message = "tracing was turned on outside the main thread, so SIGTERM will not flush"
-            threads.warn("sigterm", f"{message}; configure it there, or set flush_on_sigterm=false")
+            logs.warn("sigterm", f"{message}; configure it there, or set flush_on_sigterm=false")
 
     def _watch_file(self, path: str | None) -> None:
         if self._watcher is not None and self._watcher.path != path:
@@ -179,7 +179,7 @@ class Runtime:
         """Return the file's settings; or its last good ones, while it is missing or holds a bad edit."""
         known = self._watcher is not None and self._watcher.path == path
         if not (exists := os.path.exists(path)) and known:
-            threads.warn(("missing", path), f"settings_file {path} does not exist; it is read once it does")
+            logs.warn(("missing", path), f"settings_file {path} does not exist; it is read once it does")
             return self._from_file
         try:
             self._from_file, self._last_error = sources.from_file(path) if exists else {}, ""
@@ -238,7 +238,7 @@ class Runtime:
 
         Returns false to a signal handler that interrupted it: then it is the interrupted call that ends the process.
         """
-        pipeline, me = self.pipeline, threads.get_ident()
+        pipeline, me = self.pipeline, thread_ids.get_ident()
         if pipeline is None:
             return True
         if self._is_dormant:
@@ -248,7 +248,7 @@ class Runtime:
         if self._closer is not None:
             while self._closer != me and self.pipeline is pipeline and time.monotonic() < self._closed_by:
                 threads.pause(0.002)
-                threads.log_unsaid()  # a signal may have interrupted this thread while it held a handler's lock
+                logs.log_unsaid()  # a signal may have interrupted this thread while it held a handler's lock
             return self._closer != me
         self._closer, self._closed_by = me, deadlines.disk + _LAST_WRITES_S
         buffer.on = buffer.needs_writer = False
@@ -261,7 +261,7 @@ class Runtime:
             device_timing.give_up()
             pipeline.close_by(deadlines)
         except Exception:
-            threads.report_fault()
+            logs.report_fault()
         finally:
             self._watch_file(None)
             self.pipeline, self._last = None, pipeline
@@ -314,7 +314,7 @@ class Runtime:
                 break
             except ConfigError as error:  # a bad edit is the watcher's to report
                 if settings is inherited:
-                    threads.log(logging.ERROR, f"{error} This forked process exports nothing.")
+                    logs.log(logging.ERROR, f"{error} This forked process exports nothing.")
                     pipeline.retune(dataclasses.replace(inherited, export=(), metrics=None))
         if not pipeline.stopped:
             self._watch_file(path)

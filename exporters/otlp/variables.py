@@ -6,7 +6,7 @@ import re
 from urllib.parse import unquote
 
 from gputrace.errors import ConfigError
-from gputrace.process import threads
+from gputrace.process import logs
 from gputrace.settings import otel, units
 
 from ..transport.endpoint import Endpoint, is_loopback
@@ -80,7 +80,7 @@ class OtlpVariables:
                     endpoint.add_headers({name if equals else "": value}, variable)
             except ConfigError:
                 cure = "write name=value,name=value, percent-encoded and with no control characters"
-                threads.warn((variable, number), f"entry {number} of {variable} is ignored: {cure}")
+                logs.warn((variable, number), f"entry {number} of {variable} is ignored: {cure}")
         return endpoint
 
     def _names(self, name: str) -> tuple[str, str]:

@@ -17,7 +17,7 @@ import h2.connection
 import h2.events
 import h2.exceptions
 
-from gputrace.process import threads
+from gputrace.process import thread_ids
 from gputrace.version import VERSION
 
 from ..encoding.protobuf_wire import varint
@@ -32,7 +32,7 @@ _FRAME = struct.Struct(">?I")  # whether the message is compressed, and its leng
 # The header decoder logs what it reads at debug level, and a server's message may repeat our credentials.
 _decoding: set[int] = set()
 for _logger in ("hpack.hpack", "hpack.table"):
-    logging.getLogger(_logger).addFilter(lambda record: threads.get_ident() not in _decoding)
+    logging.getLogger(_logger).addFilter(lambda record: thread_ids.get_ident() not in _decoding)
 
 
 @dataclass(slots=True)
@@ -154,11 +154,11 @@ class _Channel:
             self._receive()
 
     def _decode(self, data: bytes) -> list[h2.events.Event]:
-        _decoding.add(threads.get_ident())
+        _decoding.add(thread_ids.get_ident())
         try:
             return self._http.receive_data(data)
         finally:
-            _decoding.discard(threads.get_ident())
+            _decoding.discard(thread_ids.get_ident())
 
     def _receive(self) -> None:
         if not (data := self._bytes.recv(1 << 16)):

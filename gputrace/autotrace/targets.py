@@ -22,8 +22,8 @@ from gputrace.core.sites import site_for
 from gputrace.core.span import Span
 from gputrace.cuda.streams import CurrentOn
 from gputrace.process.import_hooks import when_imported
+from gputrace.process.logs import report_fault
 from gputrace.process.patching import patch
-from gputrace.process.threads import report_fault
 from gputrace.queue_waits import consumers
 from gputrace.settings.run_plan import leave_note, note_on
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from gputrace.capture import device_timing
 from gputrace.core.span import Span
-from gputrace.process.threads import warn
+from gputrace.process.logs import warn
 
 _DEEPEST = 16
 _MOST_SEARCHED = 4096

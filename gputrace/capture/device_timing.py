@@ -18,7 +18,7 @@ from gputrace.core.observers import Observer
 from gputrace.core.span import RUNNING, SENT, WAITING, Span
 from gputrace.cuda import streams
 from gputrace.native.twins import bind, twin
-from gputrace.process import threads
+from gputrace.process import logs
 from gputrace.process.fork import reset_in_child
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _end_refused(span: Span, timing: Timing, event: int, code: int) -> None:
     finally:
         poller.withdraw(timing.interval)
         drop(timing)
-        threads.guarded(_device_done, span, failure)
+        logs.guarded(_device_done, span, failure)
 
 
 def _device_failed(span: Span, error: Exception | None) -> None:
@@ -162,7 +162,7 @@ def start(stream: object, has_start: bool, basis: int = 0) -> Timing | None:
         return None if located is None else timer.begin(located, False, has_start, basis)
     if (located := streams.locate(stream)) is None:
         name = type(stream).__name__
-        threads.warn("not a stream", f"stream= got a value of type {name} that is not a CUDA stream; no GPU time")
+        logs.warn("not a stream", f"stream= got a value of type {name} that is not a CUDA stream; no GPU time")
         return None
     timer = _timer or _find_driver(not has_start)
     return None if timer is None else timer.begin(located, True, has_start, basis)
@@ -185,7 +185,7 @@ def end(timing: Timing, done: Callable[[Times | DeviceError | None], None]) -> N
         failure = count_failure(error)
     finally:  # also on Ctrl-C, or the task would stay open
         if not recorded:
-            threads.guarded(lambda: done(failure))
+            logs.guarded(lambda: done(failure))
 
 
 def _end_all(timings: Sequence[Timing], done: Callable[[Times | DeviceError | None], None]) -> None:
@@ -289,11 +289,11 @@ def count_failure(error: Exception | str) -> DeviceError | None:
 
     _untimed += 1
     if not isinstance(error, DriverError | str):
-        threads.report_fault()
+        logs.report_fault()
     elif isinstance(error, DriverError) and error.sticky:
         return fault(error)
     elif "DEINITIALIZED" not in str(error):  # the process is exiting
-        threads.warn(("untimed", str(error)), f"some tasks have no GPU time: {error}")
+        logs.warn(("untimed", str(error)), f"some tasks have no GPU time: {error}")
     return None
 
 
@@ -305,7 +305,7 @@ def _count_raised(error: Exception) -> None:
 
 
 def fault(error: Exception) -> DeviceError:
-    threads.warn(
+    logs.warn(
         ("device fault", str(error)),
         f"the GPU reported {error}: tasks pending on it are marked failed, and later ones get no GPU time",
     )

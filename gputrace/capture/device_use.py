@@ -17,8 +17,8 @@ from gputrace.capture.device_references import CURRENT_DEVICE, referenced_device
 from gputrace.core.span import RUNNING, Span, get_innermost
 from gputrace.cuda.streams import PER_THREAD_STREAM, CurrentOn, current, locate
 from gputrace.cuda.timeline import SEEN, SEEN_INSIDE, SUSPECTED
+from gputrace.process.logs import report_fault
 from gputrace.process.patching import patch
-from gputrace.process.threads import report_fault
 
 _MOST_NOTED = 8
 

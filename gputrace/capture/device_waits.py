@@ -12,7 +12,7 @@ from gputrace.cuda.driver import DriverError
 from gputrace.cuda.reader import PATIENCE_NS
 from gputrace.cuda.streams import LEGACY_STREAM, PER_THREAD_STREAM
 from gputrace.cuda.timer import Timing
-from gputrace.process import threads
+from gputrace.process import logs
 
 _ATTEMPTS = 3
 
@@ -66,7 +66,7 @@ class StreamWait:
         except DriverError as error:
             self._error = error.with_traceback(None)
         except Exception:
-            threads.report_fault()
+            logs.report_fault()
 
 
 class _IdleTest:

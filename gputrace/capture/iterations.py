@@ -22,7 +22,7 @@ from gputrace.core.span import HOLD, QUEUED, RUNNING, SENT, WAITING, Span, first
 from gputrace.core.units import announce_work, on_first_unit
 from gputrace.core.worker import this_thread
 from gputrace.native.twins import twin
-from gputrace.process.threads import warn
+from gputrace.process.logs import warn
 from gputrace.queue_waits import consumers
 
 _MOST_LINKS = 128

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gputrace.core.sites import Site, site_for
 from gputrace.native.twins import twin
-from gputrace.process.threads import warn
+from gputrace.process.logs import warn
 
 Text: TypeAlias = str | int | Callable[..., object] | None
 Size: TypeAlias = int | Callable[..., object] | None

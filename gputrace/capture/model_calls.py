@@ -14,7 +14,7 @@ from gputrace.capture.labels import Labels, site_of
 from gputrace.capture.wrapping import full_name_of
 from gputrace.core.buffer import buffer
 from gputrace.core.span import Span, inside_explicit_task
-from gputrace.process.threads import report_fault
+from gputrace.process.logs import report_fault
 
 
 class _SettingUp(threading.local):

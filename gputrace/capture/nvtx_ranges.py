@@ -11,7 +11,7 @@ from typing import Any
 from gputrace.core import observers
 from gputrace.core.sites import Label
 from gputrace.core.span import Span
-from gputrace.process import threads
+from gputrace.process import logs
 from gputrace.process.import_hooks import when_imported
 from gputrace.schema.causes import task_name
 from gputrace.schema.nvtx import DOMAIN, SUSPENDING, to_payload
@@ -32,8 +32,8 @@ class _NvtxObserver(observers.Observer):
     def on_start(self, span: Span, stream: object, in_coroutine: bool) -> None:
         if self.must_import:
             self.must_import = False
-            if not threads.guarded(_import_nvtx):
-                threads.warn("nvtx", "a profiler is attached; for it to show tasks, pip install 'nvtx>=0.2.13'")
+            if not logs.guarded(_import_nvtx):
+                logs.warn("nvtx", "a profiler is attached; for it to show tasks, pip install 'nvtx>=0.2.13'")
         if (domain := self.domain) is not None:
             attributes = domain.get_event_attributes(message=self._name(span), payload=to_payload(span.ids()[1]))
             vars(span)[_RANGE] = domain.start_range(attributes)

@@ -22,7 +22,7 @@ from gputrace.core.buffer import buffer
 from gputrace.core.sites import completed
 from gputrace.core.span import INHERITED, SENT, Span
 from gputrace.native.twins import bind, twin
-from gputrace.process.threads import warn
+from gputrace.process.logs import warn
 from gputrace.queue_waits import consumers
 
 P = ParamSpec("P")

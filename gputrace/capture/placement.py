@@ -8,7 +8,7 @@ from gputrace.capture import device_timing
 from gputrace.core.arguments import is_array, members_of
 from gputrace.core.span import Span
 from gputrace.cuda.streams import CurrentOn
-from gputrace.process.threads import warn
+from gputrace.process.logs import warn
 
 CPU = -1
 

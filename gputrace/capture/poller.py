@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 from gputrace.native.twins import bind, twin
-from gputrace.process import threads
+from gputrace.process import logs, thread_ids, threads
 from gputrace.process.service import Service
 
 # Taking the GIL costs the program as much as reading ten tasks does, so polls are rare unless somebody is waiting.
@@ -86,7 +86,7 @@ class Poller(Service):
         """Wait for the callbacks that are due now. Later ones are left out, or a busy service would never settle."""
         tickets = set(self._callbacks)
         if (delivering := self._delivering) is not None:
-            if delivering[1] == threads.get_ident():  # called by a callback
+            if delivering[1] == thread_ids.get_ident():  # called by a callback
                 return not tickets
             tickets.add(delivering[0])
         while tickets:
@@ -158,7 +158,7 @@ class Poller(Service):
     @twin
     def _deliver_each(self, finished: list[tuple[Hashable, Any]], /) -> None:
         for ticket, value in finished:
-            self._delivering = ticket, threads.get_ident()
+            self._delivering = ticket, thread_ids.get_ident()
             self._deliver(ticket, value)
             self._delivering = None
 
@@ -168,7 +168,7 @@ class Poller(Service):
         try:
             callback(value)
         except (Exception, SystemExit):  # a future's callback may call sys.exit, which would end this thread
-            threads.report_fault()
+            logs.report_fault()
         return True
 
 

@@ -13,7 +13,7 @@ from gputrace.core.sites import Site
 from gputrace.core.span import SENT, Span, first_open, get_innermost
 from gputrace.core.units import Unit
 from gputrace.native.twins import bind, twin
-from gputrace.process.threads import warn
+from gputrace.process.logs import warn
 from gputrace.schema.tracecontext import ForeignParent, Identity, below
 
 _MOST_LINKS = 128

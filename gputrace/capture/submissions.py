@@ -28,7 +28,7 @@ from gputrace.core.span import (
     set_innermost,
 )
 from gputrace.core.units import Unit
-from gputrace.process.threads import report_fault
+from gputrace.process.logs import report_fault
 from gputrace.queue_waits import consumers
 from gputrace.queue_waits.backlog import pool_calls
 from gputrace.queue_waits.consumers import Arrival

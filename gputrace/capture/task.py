@@ -15,7 +15,7 @@ from gputrace.core.generations import CHUNK, add_tokens
 from gputrace.core.identity import otel
 from gputrace.core.span import ENDED, HOLD, QUEUED, RUNNING, SCOPES, SENT, Span, first_open, get_innermost
 from gputrace.native.twins import bind, twin
-from gputrace.process.threads import warn
+from gputrace.process.logs import warn
 
 _MOST_MARKS = 128
 _ONE = 1  # compared by identity, as `==` on a tensor would wait for its device

@@ -13,7 +13,7 @@ from gputrace.capture.activities import Begin
 from gputrace.capture.introspection import like
 from gputrace.capture.proxy import Proxy
 from gputrace.capture.wrappers import Function
-from gputrace.process.threads import warn
+from gputrace.process.logs import warn
 
 _WRAPPERS_FILE = wrappers.for_plain.__code__.co_filename
 _IMMUTABLE_TYPE = 1 << 8  # a flag of the classes that are written in C

@@ -19,7 +19,7 @@ from gputrace.core.generations import Generation, pending_iterations
 from gputrace.core.out_of_memory import OutOfMemoryFailure, with_memory
 from gputrace.core.worker import Worker, this_thread
 from gputrace.native.twins import bind, twin
-from gputrace.process.threads import report_fault, warn
+from gputrace.process.logs import report_fault, warn
 from gputrace.schema.tracecontext import RANDOM_BITS
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from gputrace.core.recursion import check_room
 from gputrace.native.twins import bind, twin
-from gputrace.process.threads import warn
+from gputrace.process.logs import warn
 from gputrace.schema.attributes import BY_KEY
 from gputrace.schema.record import AttributeValue, Scalar
 

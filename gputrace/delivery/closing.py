@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gputrace.delivery.destination import Destination
-from gputrace.process import threads
+from gputrace.process import logs
 from gputrace.process.service import POLL_S, Service
 
 _SHORTEST_S = 0.1  # enough for local files, whatever exit_timeout is
@@ -77,4 +77,4 @@ def close_all(destinations: Sequence[Destination], deadlines: Deadlines, unproce
     if lost:
         (tasks, name), *others = lost
         first = f"{tasks:,} {'task was' if tasks == 1 else 'tasks were'} not delivered within exit_timeout to {name}"
-        threads.log(logging.WARNING, first + "".join(f", {tasks:,} to {name}" for tasks, name in others))
+        logs.log(logging.WARNING, first + "".join(f", {tasks:,} to {name}" for tasks, name in others))

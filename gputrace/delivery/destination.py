@@ -13,7 +13,7 @@ from gputrace.delivery.registry import open_live_exporter
 from gputrace.delivery.sender import Attempt, Piece, Sender, count_tasks
 from gputrace.delivery.spool import Spool
 from gputrace.delivery.spooler import Spooler
-from gputrace.process import threads
+from gputrace.process import logs, threads
 from gputrace.process.service import Service
 from gputrace.schema.record import Attributes, Record
 from gputrace.settings.table import Settings
@@ -230,7 +230,7 @@ class Destination(Service):
             self._exporter.flush()
         except Exception:
             self._refusals += 1
-            threads.report_fault()
+            logs.report_fault()
         for done in served:
             self._waiters.pop(done, None)
             done.wake()

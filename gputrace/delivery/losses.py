@@ -6,7 +6,7 @@ import os
 import time
 from collections import Counter, deque
 
-from gputrace.process import threads
+from gputrace.process import logs
 from gputrace.schema.record import Attributes, Record
 
 _LOG_EVERY_S = 60.0
@@ -48,7 +48,7 @@ class Losses:
                 total = self._totals[reason] = self._totals[reason] + tasks
             lost = f"{total:,} task{'' if total == 1 else 's'}"
             message = f"{self._destination} has lost {lost} so far: {detail or _CAUSES.get(reason, reason)}"
-            threads.warn(("loss", self._destination, reason), message, every_s=_LOG_EVERY_S)
+            logs.warn(("loss", self._destination, reason), message, every_s=_LOG_EVERY_S)
 
     def due(self) -> list[Record]:
         """Return the `loss` spans to send next. Each keeps its id until it is settled, so that a repeat shows."""
@@ -71,12 +71,12 @@ class Losses:
         if len(logged) < _MOST_OUTAGES_LOGGED or now - logged[0] > _LOG_EVERY_S:
             logged.append(now)
             message = f"cannot deliver to {self._destination}: {reason}. Retrying, with the tasks held in {holder}"
-            threads.log(logging.WARNING, message)
+            logs.log(logging.WARNING, message)
 
     def recovery(self) -> None:
         if self._outage_began is not None:
             seconds, self._outage_began = time.monotonic() - self._outage_began, None
-            threads.log(logging.INFO, f"{self._destination} answers again, after {seconds:.1f} s")
+            logs.log(logging.INFO, f"{self._destination} answers again, after {seconds:.1f} s")
 
     def _span(self, reason: str, tasks: int) -> Record:
         now = time.time_ns()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gputrace.exporting import Exporter, Outcome
-from gputrace.process import threads
+from gputrace.process import logs, threads
 from gputrace.process.slices import SliceSize
 from gputrace.schema.record import Record
 
@@ -98,7 +98,7 @@ class Sender:
         return Attempt(settled - rejected, rejected, outcome, stalled)
 
     def _encode(self, records: Sequence[Record]) -> list[Any] | None:
-        items = threads.guarded(self.exporter.encode, records)
+        items = logs.guarded(self.exporter.encode, records)
         return items if items is not None and len(items) == len(records) else None
 
     def _prepare_singly(self, records: Sequence[Record]) -> list[Piece]:

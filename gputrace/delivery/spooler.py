@@ -11,7 +11,7 @@ from collections.abc import Callable
 from gputrace.delivery.backlog import Backlog, PendingRequest, packed
 from gputrace.delivery.losses import Losses
 from gputrace.delivery.spool import Spool, read, size_of
-from gputrace.process import threads
+from gputrace.process import logs
 from gputrace.process.service import Service
 from gputrace.schema.record import Record
 from gputrace.settings.table import Settings
@@ -105,7 +105,7 @@ class Spooler(Service):
         except OSError as error:
             directory = self._spool.directory
             message = f"cannot write to the spool {directory}: {error.strerror}. Tasks are held in memory"
-            threads.warn(("spool", directory), message, every_s=600)
+            logs.warn(("spool", directory), message, every_s=600)
             return False
         return True
 

@@ -21,7 +21,7 @@ from gputrace.core.sites import completed
 from gputrace.core.span import QUEUED, Span
 from gputrace.cuda import streams
 from gputrace.flow.pending_work import PendingWork, chosen_stream
-from gputrace.process import threads
+from gputrace.process import logs
 
 _PENDING_WORK = "pending work"
 _MOST_LINKS = 512  # more would not fit in a line of a recording
@@ -117,7 +117,7 @@ class Step:
                 span = _start_span(call, self._first_labels(may_wait), pool, earlier, continues and bool(earlier))
                 self.span, self._task = span, queued(span, monotonic_ns())
             except Exception:
-                threads.report_fault()
+                logs.report_fault()
 
     def _first_labels(self, may_wait: bool) -> Labels:
         labels = self._call.labels

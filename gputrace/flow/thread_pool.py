@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from gputrace.core import values
 from gputrace.core.worker import this_thread
-from gputrace.process import threads
+from gputrace.process import logs, threads
 
 Job = Callable[[], object]
 
@@ -67,4 +67,4 @@ def _do(job: Job) -> None:
     try:
         job()
     except BaseException:  # a future lets its callback's SystemExit through
-        threads.report_fault()
+        logs.report_fault()

@@ -52,8 +52,9 @@ from gputrace.probes import frames, stacks
 from gputrace.probes.collector import LEAST_PAUSE_NS, CollectionTimer
 from gputrace.process import patching
 from gputrace.process.import_hooks import when_imported
+from gputrace.process.logs import guarded, log, report_fault, warn
 from gputrace.process.patching import suspend
-from gputrace.process.threads import guarded, log, on_own_thread, report_fault, warn
+from gputrace.process.thread_ids import on_own_thread
 from gputrace.queue_waits import tracking as queue_waits
 from gputrace.queue_waits.consumers import Arrival
 from gputrace.runtime import runtime

@@ -21,7 +21,7 @@ from gputrace.errors import ConfigError
 from gputrace.metrics import Gauges, Metrics
 from gputrace.metrics.exemplars import Exemplars
 from gputrace.metrics.totals import Key, Series, origin_of
-from gputrace.process import threads
+from gputrace.process import logs, threads
 from gputrace.schema.attributes import SCOPE_NAME
 from gputrace.schema.metrics import INSTRUMENTS, LABEL_KEYS, Instrument
 from gputrace.schema.record import Attributes
@@ -47,7 +47,7 @@ class OtlpMetrics(Metrics):
             _encoder()
             self._sender = _open_sender(settings)
         except otel.VariableError as error:
-            threads.warn("metrics variable", f"metrics=otlp sends nothing: {error}")
+            logs.warn("metrics variable", f"metrics=otlp sends nothing: {error}")
             self.stopped = True
             return
         # Prometheus tells processes apart by this attribute alone. Workers inherit a given one, so it is extended.
@@ -84,7 +84,7 @@ class OtlpMetrics(Metrics):
         if self.stopped:
             return
         if not self.flush(deadline):
-            threads.warn("metrics", f"the last metrics were not delivered to {self._sender.name} in time")
+            logs.warn("metrics", f"the last metrics were not delivered to {self._sender.name} in time")
         self.stop()
 
     def on_stop(self) -> None:
@@ -109,7 +109,7 @@ class OtlpMetrics(Metrics):
         if not reason:
             self._delivered = series
         elif not self._failing and not self.stopped:  # `close` has said so already
-            threads.warn("metrics", f"metrics were not delivered to {self._sender.name}: {reason}", every_s=60)
+            logs.warn("metrics", f"metrics were not delivered to {self._sender.name}: {reason}", every_s=60)
         self._failing = bool(reason)
 
 

@@ -14,7 +14,7 @@ from gputrace.metrics.multiprocess import SharedFigures, program_and_is_worker
 from gputrace.metrics.scrape_page import render
 from gputrace.metrics.scrape_server import ScrapeServer
 from gputrace.metrics.totals import Series, origin_of
-from gputrace.process import threads
+from gputrace.process import logs, threads
 from gputrace.process.fork import reset_in_child
 from gputrace.schema.record import Attributes
 from gputrace.settings.table import Settings
@@ -70,7 +70,7 @@ class PrometheusMetrics(Metrics):
                 return
             self._shared = None
             cure = "To include other processes, set TMPDIR to a directory that can be written"
-            threads.warn("metrics sharing", f"{self._name} covers this process alone: {error}. {cure}.")
+            logs.warn("metrics sharing", f"{self._name} covers this process alone: {error}. {cure}.")
 
     def _listen(self) -> None:
         with threads.locked(self._publishing, time.monotonic() + _PATIENCE_S) as in_time:
@@ -94,7 +94,7 @@ class PrometheusMetrics(Metrics):
             self._healthy_at = now
         except OSError as error:
             if now - self._healthy_at > _PATIENCE_S and not self.stopped:
-                threads.warn("metrics port", f"{self._name} is not being served: {error}", every_s=600)
+                logs.warn("metrics port", f"{self._name} is not being served: {error}", every_s=600)
         return 0 if self._server else _TICK_S  # a server does its waiting on the port
 
     def _page(self, open_metrics: bool) -> bytes:
@@ -125,7 +125,7 @@ class PrometheusMetrics(Metrics):
                     self._shared.own_file.write(self.snapshot(), exemplars)
             except OSError as error:
                 if error.errno != errno.EBADF:  # which the next flush mends
-                    threads.warn("metrics file", f"{self._name} is out of date: {error}", every_s=600)
+                    logs.warn("metrics file", f"{self._name} is out of date: {error}", every_s=600)
 
     def close(self, deadline: float) -> None:
         self.flush(deadline)

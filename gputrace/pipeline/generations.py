@@ -14,7 +14,7 @@ from gputrace.cuda.timeline import Times
 from gputrace.pipeline.engine_observations import EngineObservations
 from gputrace.pipeline.generation_account import Account
 from gputrace.pipeline.iterations import Engines
-from gputrace.process.threads import guarded
+from gputrace.process.logs import guarded
 from gputrace.schema import iteration_periods
 from gputrace.schema.causes import Cause
 from gputrace.schema.record import Record

@@ -18,7 +18,7 @@ from gputrace.pipeline.live import LiveView
 from gputrace.pipeline.processor import Processor, Route
 from gputrace.probes.device_health import DeviceSampler
 from gputrace.probes.watchdog import Watchdog
-from gputrace.process import threads
+from gputrace.process import logs
 from gputrace.process.service import Service, start_missing_threads
 from gputrace.queue_waits import backlog
 from gputrace.schema.record import Attributes
@@ -126,7 +126,7 @@ class Pipeline(Service):
         if buffer.on and self.has_thread:
             self.processor.report_stuck(self.settings.stuck_after)
             self._live_view.poll()
-        threads.log_unsaid()
+        logs.log_unsaid()
         if self.has_thread:
             start_missing_threads()
         settings, now = self.settings, time.monotonic()
@@ -199,7 +199,7 @@ class Pipeline(Service):
         close_all([route.destination for route in self.processor.routes], deadlines, unprocessed)
         for service in self._services.values():
             service.close(deadlines.network)
-        threads.log_unsaid()
+        logs.log_unsaid()
 
 
 def _close(routes: list[Route], services: Iterable[Service], exit_timeout: float) -> None:

@@ -25,7 +25,7 @@ from gputrace.pipeline.statistics import Statistics, busy_ns
 from gputrace.pipeline.steps import Steps
 from gputrace.pipeline.stuck import StuckFinder
 from gputrace.pipeline.to_record import Recorder
-from gputrace.process import threads
+from gputrace.process import logs, threads
 from gputrace.process.slices import SLICE_S, SliceSize
 from gputrace.schema.attributes import RANK_KEY
 from gputrace.schema.record import RECORDINGS, TAKES_READINGS, Attributes, Record
@@ -203,7 +203,7 @@ class Processor:
                 if route.destination.name.startswith(RECORDINGS):
                     route.destination.offer([record], 0, 0, self._since)
                 else:
-                    threads.warn("hidden", HIDDEN_WARNING)
+                    logs.warn("hidden", HIDDEN_WARNING)
 
     def report_stuck(self, after_s: float | None, *, is_last: bool = False) -> None:
         """Send a report of stuck work if one is due, and at once: the process may be about to be killed."""

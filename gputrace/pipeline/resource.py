@@ -6,7 +6,7 @@ import sys
 from urllib.parse import unquote
 
 from gputrace.probes import stacks
-from gputrace.process.threads import warn
+from gputrace.process.logs import warn
 from gputrace.schema.attributes import RANK_KEY
 from gputrace.schema.record import Attributes, AttributeValue
 from gputrace.version import VERSION

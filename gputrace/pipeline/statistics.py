@@ -11,7 +11,7 @@ from gputrace.core.span import Span
 from gputrace.core.worker import Worker
 from gputrace.cuda.timeline import Times
 from gputrace.pipeline.span_groups import by_kind_and_site, time_held
-from gputrace.process import threads
+from gputrace.process import logs
 
 _HOUR_NS = 3600e9
 _MOST_MODELS = 1000
@@ -56,7 +56,7 @@ class Status:
         if logger.level == logging.NOTSET:
             logger.setLevel(logging.INFO)
         for line in self.lines():
-            threads.log(logging.INFO, prefix + line, to=logger)
+            logs.log(logging.INFO, prefix + line, to=logger)
 
 
 def _percent(part: int, whole: float) -> str:

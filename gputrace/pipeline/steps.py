@@ -11,7 +11,7 @@ from gputrace.core import pauses
 from gputrace.core.loops import Loop
 from gputrace.core.span import STEP_KINDS
 from gputrace.pipeline.claims import Claim, Rank, settle
-from gputrace.process.threads import guarded
+from gputrace.process.logs import guarded
 from gputrace.schema.causes import UNKNOWN, Cause
 
 if TYPE_CHECKING:

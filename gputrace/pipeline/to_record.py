@@ -8,7 +8,7 @@ from gputrace.native.twins import bind, twin
 from gputrace.pipeline.causes import CauseFinder
 from gputrace.pipeline.generations import add_to_record
 from gputrace.pipeline.sampling import Choice
-from gputrace.process.threads import guarded
+from gputrace.process.logs import guarded
 from gputrace.schema.record import Attributes, Link, Mark, Record
 from gputrace.schema.tracecontext import RANDOM_ID
 

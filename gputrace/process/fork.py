@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from gputrace.process import threads
+from gputrace.process import logs, thread_ids, threads
 
 _IGNORE_THREADS = ("ignore", re.compile(r"This process \(pid=\d+\) is multi-threaded"), DeprecationWarning, None, 0)
 
 _masks: dict[int, set[Any]] = {}
-_resets: list[Callable[[], object]] = [threads.forget_threads]
+_resets: list[Callable[[], object]] = [threads.forget_threads, logs.forget_unsaid]
 _restart: list[Callable[[], object]] = []
 
 
@@ -31,7 +31,7 @@ def restart_in_child(restart: Callable[[], object]) -> None:
 def _after_in_child() -> None:
     try:
         for step in (*_resets, *_restart):
-            threads.guarded(step)
+            logs.guarded(step)
     finally:
         _restore_signals()
 
@@ -40,13 +40,13 @@ def _before() -> None:
     if not _restart:  # tracing has never been on
         return
     # Until the child has a wake-up pipe of its own, a SIGTERM for it would be taken for the parent's.
-    _masks[threads.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    _masks[thread_ids.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     if sys.version_info >= (3, 12):
         _filter_thread_warning()
 
 
 def _restore_signals() -> None:
-    if (mask := _masks.pop(threads.get_ident(), None)) is not None:
+    if (mask := _masks.pop(thread_ids.get_ident(), None)) is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

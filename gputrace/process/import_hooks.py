@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from gputrace.process import patching
-from gputrace.process.threads import guarded
+from gputrace.process.logs import guarded
 
 Attach = Callable[[Any], object]
 

@@ -6,7 +6,7 @@ A replacement must do just what the original does while tracing is off, as it ca
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from gputrace.process.threads import report_fault
+from gputrace.process.logs import report_fault
 
 _ABSENT = object()
 

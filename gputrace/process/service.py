@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
-from gputrace.process import threads
+from gputrace.process import logs, thread_ids, threads
 from gputrace.process.fork import reset_in_child
 
 POLL_S = 0.01  # between two calls of `stuck_s`
@@ -94,13 +94,13 @@ class Service(ABC):
 
     def call(self, request: Callable[[], _Answer], deadline: float) -> _Answer | None:
         """Run `request` between two ticks, and return its result; or `None` if it failed or is late."""
-        if threads.get_ident() == self._ident:  # as from a handler of our own log lines
-            return threads.guarded(request)
+        if thread_ids.get_ident() == self._ident:  # as from a handler of our own log lines
+            return logs.guarded(request)
         if not self.has_thread:
             with threads.locked(self._ticking, deadline) as in_time:
                 if in_time:
                     self._answer_calls()
-                return threads.guarded(request) if in_time else None
+                return logs.guarded(request) if in_time else None
         answers: list[_Answer] = []
         done = self.defer(lambda: answers.append(request()))
         return answers[0] if not self.stopped and self.wait_for(done, deadline) and answers else None
@@ -147,7 +147,7 @@ class Service(ABC):
         while self._calls:
             request, done = self._calls.popleft()
             self.begin_step()
-            threads.guarded(request)
+            logs.guarded(request)
             done.wake()
 
     def _tick(self, deadline: float = math.inf) -> float:
@@ -159,12 +159,12 @@ class Service(ABC):
                 return 0
             self.deadline = deadline
             self.begin_step()
-            idle_s = threads.guarded(self.tick)
+            idle_s = logs.guarded(self.tick)
             self.last_step_s = time.monotonic() - self._step_began
         return _AFTER_FAULT_S if idle_s is None else idle_s
 
     def _run(self) -> None:
-        self._ident, self.has_thread = threads.get_ident(), True
+        self._ident, self.has_thread = thread_ids.get_ident(), True
         if hasattr(time, "pthread_getcpuclockid"):
             self._cpu_clock = time.pthread_getcpuclockid(self._ident)
         while self._calls or not self.stopped:
@@ -175,7 +175,7 @@ class Service(ABC):
 
     def _end(self) -> None:
         self.begin_step()
-        threads.guarded(self.on_stop)
+        logs.guarded(self.on_stop)
         self.has_ended = True
         self._ended.wake()
 
@@ -190,7 +190,7 @@ def _leave_to_parent() -> None:
     while _running:
         service = _running.pop()
         service.stopped, service._ident = True, None
-        threads.guarded(service.after_fork)
+        logs.guarded(service.after_fork)
 
 
 reset_in_child(_leave_to_parent)

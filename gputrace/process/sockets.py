@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gputrace.process import threads
+from gputrace.process import thread_ids
 from gputrace.process.descriptors import Descriptor
 from gputrace.process.fork import reset_in_child
 
@@ -21,7 +21,7 @@ _Result = TypeVar("_Result")
 _LONGEST_POLL_S = 0.25  # closing a descriptor does not end a poll on it
 _SO_COOKIE = 57  # Linux's number for a socket, which is never given to another
 
-_new_poll = threads.unpatched("select", "poll")
+_new_poll = thread_ids.unpatched("select", "poll")
 _open: set["OwnedSocket"] = set()
 
 

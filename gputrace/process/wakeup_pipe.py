@@ -9,11 +9,11 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from gputrace.process import threads
+from gputrace.process import logs, thread_ids, threads
 from gputrace.process.descriptors import Descriptor
 
 _set_wakeup_fd = signal.set_wakeup_fd
-_read, _close = threads.unpatched("os", "read"), threads.unpatched("os", "close")
+_read, _close = thread_ids.unpatched("os", "read"), thread_ids.unpatched("os", "close")
 _HIGHEST = 4096  # the kernel's table of descriptors grows to the largest number
 
 
@@ -55,7 +55,7 @@ class WakeupPipe:
             self._ends.pop().close()
 
     def _update_on_main_thread(self, _: object) -> int:
-        threads.guarded(self.update)
+        logs.guarded(self.update)
         return 0
 
     def _writer(self) -> int:

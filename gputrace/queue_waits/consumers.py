@@ -11,7 +11,7 @@ from gputrace.core.arguments import LARGEST_BATCH, rows_of, subject_of
 from gputrace.core.span import Span, inside_explicit_task
 from gputrace.native.twins import bind, twin
 from gputrace.process.fork import reset_in_child
-from gputrace.process.threads import report_fault
+from gputrace.process.logs import report_fault
 from gputrace.queue_waits import matching
 from gputrace.queue_waits.enqueue_times import QueueState, Stamp
 from gputrace.queue_waits.items import DequeuedItem, key_of

@@ -18,7 +18,8 @@ from gputrace.core.span import Span, get_innermost, inside_explicit_task
 from gputrace.core.unit_context import current_asyncio_task, served_units
 from gputrace.core.worker import this_thread
 from gputrace.native.twins import bind, twin
-from gputrace.process.threads import on_own_thread, report_fault
+from gputrace.process.logs import report_fault
+from gputrace.process.thread_ids import on_own_thread
 from gputrace.queue_waits.consumers import Arrival, Consumer, of_task, of_thread
 from gputrace.queue_waits.enqueue_times import UNSTAMPED, QueueState, Stamp, new_queue_state, queue_states
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, TypeAlias, TypeVar
 
 from gputrace.errors import ConfigError
-from gputrace.process import threads
+from gputrace.process import logs
 from gputrace.settings.table import Settings
 
 Signal: TypeAlias = Literal["traces", "metrics"]
@@ -35,7 +35,7 @@ def read(parse: Callable[[str], _Value], *variables: str) -> _Value | None:
             try:
                 return parse(text)
             except ValueError as error:
-                threads.warn(variable, f"{variable} is ignored, as {error}")
+                logs.warn(variable, f"{variable} is ignored, as {error}")
     return None
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from gputrace.errors import ConfigError
+from gputrace.process.logs import warn
 from gputrace.process.service import Service
-from gputrace.process.threads import warn
 from gputrace.settings import otel, units
 from gputrace.settings.run_plan import Plan
 from gputrace.settings.table import TABLE, Settings, parse
