@@ -42,6 +42,8 @@ lint: $(VENV)/lint.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(CC) -O2 -Wall -Wextra -Werror -shared -fPIC -DSOURCES_CHECKSUM=0 -o $(VENV)/lint.so gputrace/native/*.c \
+		-I "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 bench: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/all.py $(ONLY)

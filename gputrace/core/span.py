@@ -510,4 +510,5 @@ def _abandon_oldest() -> None:
 
 bind(Span=Span, HOLD=HOLD, running=running, idle=idle, abandon_oldest=_abandon_oldest, pin_context=pin_context)
 bind(SCOPES=SCOPES, get_innermost=innermost.get, set_innermost=innermost.set, reset_innermost=innermost.reset)
+bind(span_globals=globals())
 renew_ids()

@@ -11,7 +11,7 @@ from gputrace.cuda.streams import LEGACY_STREAM, PER_THREAD_STREAM, Located
 from gputrace.cuda.timeline import CHOSEN, MOST_PENDING, SUSPECTED, Interval, Timeline
 from gputrace.native.twins import bind, twin
 
-_get_ident = _thread.get_ident
+_get_ident = _thread.get_ident  # gevent's tells greenlets apart, whose execs overlap as those of threads do
 
 
 class Timing:
@@ -191,4 +191,4 @@ class Timer:
         return timing
 
 
-bind(Timer=Timer, Timing=Timing)
+bind(Timer=Timer, Timing=Timing, get_ident=_get_ident)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import sys
 from types import ModuleType
 
 from gputrace.native import sources
@@ -13,6 +14,8 @@ def why_unused() -> str | None:
     """Why the Python path is in use, or None if the extension is."""
     if os.environ.get("GPUTRACE_NATIVE", "").strip().lower() in ("0", "false", "no", "off"):
         return "GPUTRACE_NATIVE turns it off"
+    if "t" in sys.abiflags:  # it would load, and crash, as objects have another layout there
+        return "this Python is free-threaded"
     try:
         module = importlib.import_module(f"{__name__}._extension")
         checksum = sources.checksum()

@@ -44,6 +44,13 @@ class SpanFields:
     def __init__(self, site: object, /) -> None: ...
 
 @final
+class ExecBlock:
+    """What the twin of `gputrace.capture.task._exec_block` gives in place of an `_Exec`."""
+
+    def __enter__(self) -> Any: ...
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object, /) -> None: ...
+
+@final
 class SpanEncoder:
     """The `fill` of a `gputrace.exporters.encoding.span_encoding.SpanEncoding`, which describes what this is given."""
 

@@ -12,11 +12,11 @@
     X(Record) X(blank_record) X(Mark) X(Link) X(valid_name) X(add_generation) X(GAP_EDGES) \
     /* cuda */ \
     X(Clock) X(DRIFT) X(CLOSE_NS) X(FIXED_FOR_NS) X(EventPool) X(Context) X(Routes) X(StreamRoute) X(Reader) \
-    X(Timeline) X(Times) X(MOST_PENDING) X(LONG_NS) X(ROUNDING_NS) X(Timer) X(Timing) \
+    X(Timeline) X(Times) X(MOST_PENDING) X(LONG_NS) X(ROUNDING_NS) X(Timer) X(Timing) X(get_ident) \
     /* core */ \
     X(Buffer) X(buffer) X(Site) X(sites) X(new_site) X(Worker) X(this_thread) \
     X(observers_everywhere) X(observers_of_thread) X(tell_thread) \
-    X(Span) X(HOLD) X(SCOPES) X(running) X(idle) X(abandon_oldest) X(pin_context) \
+    X(Span) X(span_globals) X(HOLD) X(SCOPES) X(running) X(idle) X(abandon_oldest) X(pin_context) \
     X(get_innermost) X(set_innermost) X(reset_innermost) X(copy_context) \
     X(Otel) X(otel) X(root_identity) X(RANDOM_BITS) X(Generation) X(CHUNK) \
     X(add_converted) X(attribute_keys) X(MOST_ATTRIBUTES) X(LONGEST_LABEL) X(AN_ENTRY) \
@@ -77,8 +77,8 @@
     X(_name) X(_start) X(_take_payload) X(_timer) X(_warn_of_finder) X(_warn_of_key) X(abandoned) X(add_attributes) \
     X(all) X(append) X(attend) X(begin) X(co_flags) X(consumer) X(context_id) X(cuda) X(cupy) X(current) X(cut) \
     X(deliver) X(drop) X(exec) X(failed) X(is_initialized) X(is_tracking) X(leave) X(leave_group) X(leave_scope) \
-    X(misuse) X(note_error) X(ok) X(on_end) X(on_start) X(release) X(request) X(resume_begin) X(stamp) \
-    X(start_writer) X(take_back) X(task) X(torch) X(unstamp) X(wake)
+    X(misuse) X(monotonic_ns) X(note_error) X(ok) X(on_end) X(on_start) X(release) X(request) X(resume_begin) \
+    X(stamp) X(start_writer) X(take_back) X(task) X(torch) X(unstamp) X(wake)
 
 #define DECLARE_OBJECT(name) PyObject *name;
 #define DECLARE_OFFSET(kind, name) Py_ssize_t kind##_##name;

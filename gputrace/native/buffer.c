@@ -18,29 +18,6 @@ static bool has_payload(Span *span) {
                     && is_unset(span->marks)));
 }
 
-enum { DEEPEST = 16 };
-
-/* Only units, steps, batches and engines list tasks. So a task with none of them above it is in no lasting cycle. */
-static bool is_acyclic(Span *span) {
-    if (span->kind != names.task) return false;
-    for (int depth = 0; depth < DEEPEST; depth++) {
-        if (!is_plain(span) || span->unit != Py_None || span->within != Py_None) return false;
-        if (span->batch_size != Py_None || span->generation != Py_None) return false;
-        if (span->outer == Py_None) return true;
-        if (!is_span(span->outer)) return false;
-        span = (Span *)span->outer;
-    }
-    return false;
-}
-
-/* Spare the collector its visits to a finished task, which blame keeps for long enough to get several. */
-static void untrack(Span *span) {
-    PyObject_GC_UnTrack(span);
-    if (PyTuple_Check(span->identity)) PyObject_GC_UnTrack(span->identity); /* these three refer to no span */
-    if (PyTuple_Check(span->device)) PyObject_GC_UnTrack(span->device);
-    if (PySet_CheckExact(span->waits) && !PySet_Size(span->waits)) PyObject_GC_UnTrack(span->waits);
-}
-
 int buffer_put(Span *span) {
     EXPECT(bound.buffer, Buffer);
     OWNED PyObject *entries = Py_NewRef(GET(bound.buffer, Buffer, entries));
@@ -51,7 +28,6 @@ int buffer_put(Span *span) {
         TRY(ignore_raised(PyExc_RuntimeError));
     if (!fits) return done(CALL_METHOD(bound.buffer, names._count_overflow, span));
     TRY(done(CALL_METHOD(entries, names.append, span)));
-    if (is_acyclic(span)) untrack(span);
     if (room.held != room.roomy || done(CALL_METHOD(bound.buffer, names.wake)) == 0) return 0;
     return ignore_raised(PyExc_RecursionError); /* the writer also wakes by itself */
 }

@@ -62,14 +62,16 @@ static PyMethodDef device_read_definition = {"device_read", device_read, METH_O,
 
 int device_on_end(Span *span) {
     if (is_unset(span->timings)) return 0;
+    unsigned long thread;
+    TRY(timer_find_thread(&thread));
     OWNED PyObject *timings = Py_NewRef(span->timings), *timer = Py_NewRef(find_timer());
     PyObject *timing =
         PyTuple_CheckExact(timings) && PyTuple_Size(timings) == 1 ? PyTuple_GetItem(timings, 0) : Py_None;
-    if (span->stage != RUNNING || !timer_can_end(timer, timing)) return done(CALL(bound.end_timings, span));
+    if (span->stage != RUNNING || !timer_can_end(timer, timing, thread)) return done(CALL(bound.end_timings, span));
     OWNED PyObject *callback = PyCFunction_New(&device_read_definition, OBJECT(span));
     TRY(callback ? span_keep_open(span, bound.DEVICE) : -1);
     /* Those allocations may have let another thread take the last event. */
-    if (span->timings != timings || !timer_can_end(timer, timing)) return done(CALL(bound.end_timings, span));
+    if (span->timings != timings || !timer_can_end(timer, timing, thread)) return done(CALL(bound.end_timings, span));
     OWNED PyObject *event = timer_take_event(timing);
     if (!event) return -1;
     assign(&span->timings, bound.empty);
@@ -77,8 +79,7 @@ int device_on_end(Span *span) {
     TRY(poller_expect(GET(timing, Timing, interval), callback));
     TRY(timer_end(timer, timing, event, &code));
     if (!code) {
-        /* The poller holds these until the work is done, so no collection need go through them. `deliver` decides anew.
-         */
+        /* The poller holds these until the work is done, so no collection need visit them. `deliver` decides anew. */
         PyObject *held[] = {OBJECT(span), callback, span->waits};
         for (Py_ssize_t at = 0; span->stage == RUNNING && at < COUNT(held); at++)
             if (PyObject_GC_IsTracked(held[at])) PyObject_GC_UnTrack(held[at]);

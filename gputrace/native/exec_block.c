@@ -71,8 +71,7 @@ static int clear(PyObject *self) {
 static void deallocate(PyObject *self) {
     ExecBlock *block = (ExecBlock *)self;
     PyObject_GC_UnTrack(self);
-    /* From 3.14, Ctrl-C can land between `__enter__` and the block. The exception then frees this with no `__exit__`.
-     */
+    /* From 3.14, Ctrl-C can land between `__enter__` and the block. The exception frees this with no `__exit__`. */
     if (block->span && PyErr_Occurred()) span_leave_raising(block->span);
     Py_XDECREF(block->task);
     Py_XDECREF(block->stream);

@@ -27,6 +27,10 @@ static int add_type(PyObject *module, PyType_Spec *spec) {
 }
 
 PyMODINIT_FUNC PyInit__extension(void) {
+    /* Python comes here again for the same file by another path. Filling the tables anew would break their owner. */
+    static int has_begun;
+    if (has_begun) return PyErr_Format(PyExc_ImportError, "another copy of gputrace in this process has it");
+    has_begun = 1;
     PyObject *module = PyModule_Create(&definition);
     if (module && add_type(module, &gputrace_event_calls) < 0) Py_CLEAR(module);
     if (module && add_type(module, &gputrace_span_encoder) < 0) Py_CLEAR(module);

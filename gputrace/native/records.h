@@ -17,7 +17,7 @@ static inline int read_stamp(PyObject *stamp, int64_t *value) {
     *value = ABSENT;
     if (stamp == Py_None) return 0;
     TRY(read_integer(stamp, value));
-    *value = clamped(*value, LONGEST_NS / 2);
+    *value = clamped(*value, LONGEST_NS);
     return 0;
 }
 

@@ -113,8 +113,7 @@ static int clear(PyObject *self) {
     return 0;
 }
 
-/* A long chain of spans is freed without recursion because each is of a Python subclass, whose own step sees to that.
- */
+/* A long chain of spans is freed without recursion because each is of a Python subclass, whose own step does that. */
 static void deallocate(PyObject *self) {
     Span *span = (Span *)self;
     PyTypeObject *type = Py_TYPE(self);

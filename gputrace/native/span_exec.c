@@ -100,13 +100,14 @@ static int finish(Span *span) {
 }
 
 static int leave(Span *span, PyObject *error) {
-    int64_t now_ns = monotonic_ns();
+    OWNED PyObject *now = stamp_now();
+    if (!now) return -1;
     if (error != Py_None && PyErr_GivenExceptionMatches(error, PyExc_GeneratorExit)) TRY(done(CALL(bound.pin_context)));
     if (IS(span->worker, Worker) && GET(span->worker, Worker, holder) == OBJECT(span))
         assign(SLOT(span->worker, Worker, holder), Py_None);
     TRY(stop_being_innermost(span));
     if (span->stage == RUNNING) {
-        TRY(give(&span->completed_ns, PyLong_FromLongLong(now_ns)));
+        assign(&span->completed_ns, now);
         if (error != Py_None) TRY(note_error(span, error));
     }
     if (tell_observers(names.on_end, span, NULL, false) == 0) return finish(span);

@@ -37,25 +37,31 @@ int span_keep_open(Span *span, PyObject *reason) {
 
 static bool has_waits(Span *span) { return PySet_CheckExact(span->waits) && PySet_Size(span->waits); }
 
-/* Whether nothing that it refers to can come to refer back to it: it is a lone task, or is inside only such tasks. */
-static bool is_free_of_cycles(Span *span) {
-    for (int depth = 0; depth < MOST_NESTED; depth++, span = (Span *)span->outer) {
-        if (!is_plain(span) || !is_text(span->kind, names.task)) return false;
-        PyObject *shared[] = {span->group,          span->within,     span->unit,
-                              span->pending_parent, span->batch_size, span->generation};
-        for (Py_ssize_t at = 0; at < COUNT(shared); at++)
-            if (shared[at] != Py_None) return false;
+/* Only units, steps, batches and engines list tasks. So a task with none of them above it is in no lasting cycle. */
+static bool is_acyclic(Span *span) {
+    if (span->kind != names.task) return false;
+    for (int depth = 0; depth < MOST_NESTED; depth++) {
+        if (!is_plain(span) || span->unit != Py_None || span->within != Py_None) return false;
+        if (span->batch_size != Py_None || span->generation != Py_None) return false;
         if (span->outer == Py_None) return true;
+        if (!is_span(span->outer)) return false;
+        span = (Span *)span->outer;
     }
     return false;
+}
+
+/* Spare the collector its visits to a finished task, which blame keeps for long enough to get several. */
+static void untrack(Span *span) {
+    PyObject_GC_UnTrack(span);
+    if (PyTuple_Check(span->identity)) PyObject_GC_UnTrack(span->identity); /* these two refer to no span */
+    if (PyTuple_Check(span->device)) PyObject_GC_UnTrack(span->device);
 }
 
 static int deliver(Span *span, bool leaves_group) {
     if (span->outer != Py_None) assign(&span->outer, first_open(span->outer));
     assign(&span->otel_context, Py_None);
     if (span->waits != Py_None && !has_waits(span)) assign(&span->waits, Py_None);
-    /* Thousands wait for the writer, and each collection that went through them would be at the program's cost. */
-    if (is_free_of_cycles(span)) PyObject_GC_UnTrack(span);
+    if (is_acyclic(span)) untrack(span);
     else if (!PyObject_GC_IsTracked(OBJECT(span))) PyObject_GC_Track(span);
     TRY(buffer_put(span));
     return span->group != Py_None && leaves_group ? done(CALL_METHOD(OBJECT(span), names.leave_group)) : 0;
@@ -77,8 +83,9 @@ int span_stop_running(Span *span) {
 }
 
 int span_abandon_if_queued(Span *span) {
-    if (span->stage != QUEUED || has_waits(span)) return 0;
-    TRY(give(&span->ended_ns, stamp_now()));
+    OWNED PyObject *now = stamp_now();
+    if (!now || span->stage != QUEUED || has_waits(span)) return now ? 0 : -1;
+    assign(&span->ended_ns, now);
     span->stage = ENDED, span->detailed = true;
     assign(&span->result, names.abandoned);
     TRY(discard_key(bound.idle, OBJECT(span)));

@@ -10,6 +10,16 @@ static int read_id(PyObject *number, Id *id) {
     return 0;
 }
 
+int timer_find_thread(unsigned long *thread) {
+    Id id = PyThread_get_thread_ident();
+    if (bound.get_ident != Py_None && !PyCFunction_CheckExact(bound.get_ident)) {
+        OWNED PyObject *number = PyObject_CallNoArgs(bound.get_ident);
+        TRY(number ? read_id(number, &id) : -1);
+    }
+    *thread = (unsigned long)id;
+    return 0;
+}
+
 /* Whether a context can give an event now, and no rule keeps one off this stream. */
 static bool is_ready(PyObject *timer, PyObject *context, bool is_default) {
     if (!IS(context, Context) || !driver_of(GET(timer, Timer, _calls))) return false;
@@ -43,8 +53,7 @@ static int record(PyObject *timer, PyObject *context, PyObject *event, Recording
     return 0;
 }
 
-/* The route that a handle last took, or None. For a default stream, that was with the thread's context as it is noted.
- */
+/* The route that a handle last took, or None. A default stream's goes by the context that is noted for the thread. */
 static PyObject *known_route(PyObject *timer, PyObject *located, Recording *recording) {
     Id handle;
     OWNED PyObject *key = Py_XNewRef(PyTuple_GetItem(located, 0));
@@ -89,7 +98,8 @@ PyObject *timer_begin(PyObject *timer, PyObject *located, bool is_named) {
     Recording recording = {.checks_stream = true};
     if (!IS(timer, Timer) || !PyTuple_Check(located) || PyTuple_Size(located) != 3)
         return wrong_type("a located stream");
-    OWNED PyObject *route = known_route(timer, located, &recording);
+    unsigned long thread;
+    OWNED PyObject *route = timer_find_thread(&thread) < 0 ? NULL : known_route(timer, located, &recording);
     if (!route) return NULL;
     OWNED PyObject *context = Py_NewRef(route == Py_None ? route : GET(route, StreamRoute, context));
     OWNED PyObject *timeline = Py_NewRef(route == Py_None ? route : GET(route, StreamRoute, timeline));
@@ -107,17 +117,17 @@ PyObject *timer_begin(PyObject *timer, PyObject *located, bool is_named) {
         assign(SLOT(context, Context, has_blocking_stream), Py_True);
         assign(SLOT(context, Context, pool_has_blocking_stream), Py_True);
     }
-    OWNED Interval *interval = interval_new(PyThread_get_thread_ident(), event, recording.recorded_ns, CHOSEN);
+    OWNED Interval *interval = interval_new(thread, event, recording.recorded_ns, CHOSEN);
     OWNED PyObject *timing = interval ? new_timing(context, timeline, interval, located, is_default) : NULL;
     return !timing || timeline_mark(timeline, START, interval) < 0 ? NULL : Py_NewRef(timing);
 }
 
 /* Whether `timer_end` can end this timing now. */
-bool timer_can_end(PyObject *timer, PyObject *timing) {
+bool timer_can_end(PyObject *timer, PyObject *timing, unsigned long thread) {
     if (!IS(timer, Timer) || !IS(timing, Timing) || GET(timing, Timing, green) != Py_None) return false;
     Interval *interval = (Interval *)GET(timing, Timing, interval);
     if (!Py_IS_TYPE(OBJECT(interval), gputrace_interval)) return false;
-    return is_event(interval->start) && interval->basis != SUSPECTED && interval->thread == PyThread_get_thread_ident()
+    return is_event(interval->start) && interval->basis != SUSPECTED && interval->thread == thread
            && is_ready(timer, GET(timing, Timing, context), GET(timing, Timing, is_default) == Py_True);
 }
 

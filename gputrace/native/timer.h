@@ -13,8 +13,9 @@ const Driver *driver_of(PyObject *calls); /* NULL for any other object than an `
 PyObject *answer_of(int code, const Recording *recording);
 
 /* timer.c */
+int timer_find_thread(unsigned long *thread); /* `_get_ident()` in timer.py */
 PyObject *timer_begin(PyObject *timer, PyObject *located, bool is_named);
-bool timer_can_end(PyObject *timer, PyObject *timing);
+bool timer_can_end(PyObject *timer, PyObject *timing, unsigned long thread);
 PyObject *timer_take_event(PyObject *timing);
 int timer_end(PyObject *timer, PyObject *timing, PyObject *event, int *code);
 

@@ -38,6 +38,8 @@ static inline void release_variable(void *variable) {
 #define CALL(...) PyObject_CallFunctionObjArgs(__VA_ARGS__, NULL)
 #define CALL_METHOD(...) PyObject_CallMethodObjArgs(__VA_ARGS__, NULL)
 
+void *wrong_type(const char *expected); /* raises TypeError, and gives NULL */
+
 /* The status of a call whose result is not wanted. */
 static inline int done(PyObject *result) {
     Py_XDECREF(result);
@@ -91,7 +93,14 @@ static inline int64_t monotonic_ns(void) {
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-static inline PyObject *stamp_now(void) { return PyLong_FromLongLong(monotonic_ns()); }
+/* `monotonic_ns()` in gputrace/core/span.py. freezegun replaces that, and a span's stamps must be of one clock. */
+static inline PyObject *stamp_now(void) {
+    PyObject *clock = PyDict_GetItemWithError(bound.span_globals, names.monotonic_ns);
+    if (!clock) return PyErr_Occurred() ? NULL : wrong_type("a clock");
+    if (PyCFunction_CheckExact(clock)) return PyLong_FromLongLong(monotonic_ns());
+    OWNED PyObject *replacement = Py_NewRef(clock);
+    return PyObject_CallNoArgs(replacement);
+}
 
 /* An exception that is put aside while a `finally` or an `except` block runs. */
 typedef struct {
@@ -104,7 +113,6 @@ int ignore_raised(PyObject *type);
 int handle_raised(PyObject *handler);
 
 int check_room(void);
-void *wrong_type(const char *expected); /* raises TypeError, and gives NULL */
 bool takes(Py_ssize_t count, Py_ssize_t least, Py_ssize_t most);
 int read_integer(PyObject *number, int64_t *value);
 int discard_key(PyObject *dict, PyObject *key);
