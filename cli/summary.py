@@ -153,7 +153,7 @@ def _why_nothing(notes: str, wanted: Plan, status: int) -> str:
             f"the program was killed by signal {-status} before it wrote a task. A shorter --flush-interval loses less."
         )
     ended = f"exited with status {status} having" if status > 0 else "ended having"
-    hooks = "PyTorch module, concurrent.futures pool, target or decorated function"
+    hooks = "library that gputrace traces (PyTorch, a pool or a web server, say), target or decorated function"
     if not wanted.auto:
         hooks = "target or decorated function (--no-auto is on)"
     return (
