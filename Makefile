@@ -30,7 +30,7 @@ gpu-kit: $(VENV)/base.stamp
 	$(BIN)/python gpu_kit/build.py
 
 # Name the interpreters if they are not on PATH: make test-versions PYTHONS="/opt/3.12/bin/python"
-PYTHONS ?= python3.11 python3.12 python3.13
+PYTHONS ?= python3.11 python3.12 python3.13 python3.14
 test-versions:
 	for python in $(PYTHONS); do \
 		$(MAKE) test PYTHON=$$python VENV=.venv-$$($$python -c 'import sys; print(sys.version_info[1])') || exit; \

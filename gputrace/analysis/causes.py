@@ -213,7 +213,7 @@ class Causes:
         both = _joined(work, waits)
         at, under, start, end = uppermost(both.owner, both.start, both.end, len(work.task))
         waits = both.take(at)._replace(start=start, end=end)
-        labels = np.append(self._work_labels(rows, work), ABSENT)[under]
+        labels = np.concatenate([self._work_labels(rows, work), [ABSENT]])[under]
         # Where the recording has gaps, the worker may not have been idle.
         batched = (table.batch_size[waits.task] > 0) & (whole and source is EXECUTORS)
         labels[batched] = table.label[waits.task[batched]]

@@ -12,7 +12,7 @@ UNKNOWN = "?"  # stands for any part of an expression that is not a name, a cons
 _NAMES = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLASSDEREF")
 _AWAITING = ("LOAD_CONST", "SEND", "YIELD_VALUE", "RESUME", "JUMP_BACKWARD_NO_INTERRUPT")
 _AFTER_AWAIT = ("CLEANUP_THROW", "END_SEND")
-_WITHOUT_RESULT = ("POP_", "STORE_", "JUMP", "NOP", "EXTENDED_ARG", "PRECALL", "KW_NAMES", "RESUME")
+_WITHOUT_RESULT = ("POP_", "STORE_", "JUMP", "NOP", "NOT_TAKEN", "EXTENDED_ARG", "PRECALL", "KW_NAMES", "RESUME")
 _DEAD_ENDS = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_", "RAISE_", "RERAISE")
 _PUTS = ("put", "put_nowait")
 _LONGEST_TEXT = 200
@@ -32,7 +32,7 @@ class Listing:
 
     def __init__(self, code: CodeType) -> None:
         bytecode: Any = dis.Bytecode(code)
-        instructions = list(bytecode)
+        instructions = _as_in_3_13(list(bytecode))
         self._offsets = [each.offset for each in instructions]
         self._handlers = [(entry.start, entry.end, entry.target) for entry in bytecode.exception_entries]
         self._operations = dict(_operations(code, instructions))
@@ -91,6 +91,22 @@ class Listing:
         return next((target for start, end, target in self._handlers if start <= offset < end), None)
 
 
+def _as_in_3_13(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
+    """Give the instructions of Python 3.14 their earlier names, which the rest of this module goes by."""
+    for at, each in enumerate(instructions):
+        if each.opname == "LOAD_SPECIAL" and each.argrepr in ("__enter__", "__aenter__"):
+            for index in range(at - 4, at + 1):  # these five look up both methods, and the next calls one
+                instructions[index] = instructions[index]._replace(opname="NOP", opcode=dis.opmap["NOP"], arg=None)
+            instructions[at + 1] = instructions[at + 1]._replace(opname="BEFORE_WITH")
+        elif each.opname == "LOAD_SMALL_INT":
+            instructions[at] = each._replace(opname="LOAD_CONST", argrepr=str(each.arg))
+        elif each.opname == "BINARY_OP" and each.argrepr == "[]":
+            instructions[at] = each._replace(opname="BINARY_SUBSCR")
+        elif "_BORROW" in each.opname:
+            instructions[at] = each._replace(opname=each.opname.replace("_BORROW", ""))
+    return instructions
+
+
 def _method(operation: Operation) -> str:
     return operation.text.rpartition(".")[2]
 
@@ -114,7 +130,7 @@ def _operations(code: CodeType, instructions: list[dis.Instruction]) -> Iterator
         operation = None
         if name in ("BEFORE_WITH", "BEFORE_ASYNC_WITH"):
             operation = Operation("with", _pop(values, 1)[0])
-            values += [UNKNOWN, UNKNOWN]
+            values += [UNKNOWN] * (3 if sys.version_info >= (3, 14) else 2)
         elif name in ("CALL", "CALL_KW"):
             if name == "CALL_KW":
                 keywords = previous.argval

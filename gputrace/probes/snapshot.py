@@ -12,6 +12,7 @@ from gputrace.core.span import Span, innermost, running
 from gputrace.core.units import Unit, event_loops, open_units
 from gputrace.core.worker import Worker
 from gputrace.probes import frames, stacks
+from gputrace.probes.asyncio_tasks import all_asyncio_tasks
 from gputrace.probes.stacks import Stack
 from gputrace.schema.causes import Cause, task_name
 
@@ -58,12 +59,10 @@ class Snapshot:
 
     @functools.cached_property
     def asyncio_tasks(self) -> dict[Span, list[Any]]:
-        """The asyncio tasks in which each span is innermost, as far as this Python lists them for another thread."""
-        module = vars(sys.modules["asyncio.tasks"]) if "asyncio.tasks" in sys.modules else {}
-        listed = module.get("_all_tasks") or module.get("_scheduled_tasks")
+        """The asyncio tasks in which each span is innermost."""
         found: dict[Span, list[Any]] = {}
-        for reference in list(listed.data)[:_MOST_COROUTINES] if listed else ():
-            if (task := reference()) is not None and (span := _innermost_in(task)) is not None and not task.done():
+        for task in all_asyncio_tasks()[:_MOST_COROUTINES]:
+            if (span := _innermost_in(task)) is not None and not task.done():
                 found.setdefault(span, []).append(ref(task))
         return found
 

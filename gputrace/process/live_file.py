@@ -10,10 +10,22 @@ import os
 from gputrace.process.descriptors import Descriptor
 from gputrace.schema.live import FILE_NAME
 
+_CLOSE_ON_EXEC = 1
+
+
+def _create_in_memory(name: str) -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    import ctypes  # conda's Pythons are built for a C library that is too old to have it
+
+    if (number := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return int(number)
+
 
 class LiveFile(Descriptor):
     def __init__(self) -> None:
-        super().__init__(os.memfd_create(f"{FILE_NAME}{os.getpid()}"))
+        super().__init__(_create_in_memory(f"{FILE_NAME}{os.getpid()}"))
         self.pid = os.getpid()
         os.fchmod(self.number, 0o600)
         self.answer(b"\n")
@@ -40,7 +52,7 @@ def asked() -> LiveFile | None:
         if _current is not None and _current.pid == os.getpid():
             return _current if _current.is_asked() else None
     close()
-    with contextlib.suppress(OSError, AttributeError):  # no descriptor is free, or this is not Linux
+    with contextlib.suppress(OSError, AttributeError, ImportError):  # no descriptor is free, or this is not Linux
         _current = LiveFile()
     return None
 

@@ -136,7 +136,8 @@ def test_with_no_profiler_nothing_follows_execs_and_numpy_is_not_imported(python
 
 def test_a_profiler_is_found_without_the_environment_and_in_a_forked_child(python, tmp_path):
     source = """
-        import os, sys, gputrace
+        import os, sys, warnings, gputrace
+        warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
         library = os.environ.pop("NVTX_INJECTION64_PATH")
         gputrace.configure(export="file:out")
         os.putenv("NVTX_INJECTION64_PATH", library)

@@ -54,6 +54,12 @@ def brief(rows):
     return [(row["model"], row["phase"], row["count"], row["where"]) for row in rows]
 
 
+def test_a_python_that_lacks_memfd_create_as_those_of_conda_do_is_shown_too(top, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; vars(os).pop('memfd_create', None)")
+    with serving(tmp_path, PYTHONPATH=str(tmp_path)) as process:
+        assert once_stuck(lambda: top(process.pid))["processes"][0]["pid"] == process.pid
+
+
 def test_a_process_is_shown_whatever_its_destination_and_rate_and_keeps_to_itself(top, tmp_path):
     with OtlpStub() as stub, serving(tmp_path, GPUTRACE_EXPORT=f"otlp:{stub.url}", GPUTRACE_SAMPLE_RATE="0") as process:
         view = once_stuck(lambda: top(process.pid))

@@ -25,10 +25,10 @@ def test_a_long_collection_is_a_pause_and_loses_no_signal(traced, native):
         from gputrace.core.pauses import recent
 
         class Slow:
-            __del__ = functools.partial(time.sleep, 0.002)
+            __del__ = staticmethod(functools.partial(time.sleep, 0.002))
 
         class Interrupting:
-            __del__ = functools.partial(_thread.interrupt_main)
+            __del__ = staticmethod(functools.partial(_thread.interrupt_main))
 
         def collect(kind):
             garbage = kind()
