@@ -42,9 +42,13 @@ class StuckRules:
                     are_moving[line] = has_ended or self._is_behind_other_work(survey, span, since_ns)
                 if not are_moving[line] or history.has_passed(start_of(span), since_ns, now_ns):
                     waiting.append(span)
-            else:
-                is_device = span in survey.on_device[:1] or survey.place(span).waits_for == "device"
-                stuck[span] = "device" if is_device else "host"
+            elif span in survey.on_device[:1]:
+                stuck[span] = "device"
+            elif survey.place(span).waits_for != "device":
+                stuck[span] = "host"
+            # A wait for a device that is working through earlier launches is long, and no more.
+            elif not any(start_of(it) < start_of(span) and it not in silent for it in survey.on_device[:1]):
+                stuck[span] = "device"
         heads = [span for span, head_ns in self._heads.values() if head_ns <= since_ns]
         stuck = stuck or dict.fromkeys(waiting or self._stopped_queues(survey, heads, since_ns), "host")
         return stuck or dict.fromkeys([span for span in heads if span.is_for_other_process])
