@@ -13,7 +13,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from gputrace.capture import allocator, device_timing, nvtx_ranges
-from gputrace.core import open_spans
+from gputrace.core import arguments, open_spans
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import otel
 from gputrace.core.span import renew_ids
@@ -22,7 +22,7 @@ from gputrace.errors import ConfigError
 from gputrace.pipeline import resource
 from gputrace.pipeline.pipeline import Pipeline
 from gputrace.process import exit, fork, logs, patching, thread_ids, threads
-from gputrace.queue_waits import consumers
+from gputrace.queue_waits import consumers, items
 from gputrace.settings import sources
 from gputrace.settings.table import Settings, parse
 
@@ -113,7 +113,7 @@ class Runtime:
             patching.apply_all()
             if not self._hooked:
                 self._hooked = True
-                exit.watch_atexit(self._begin_exit, self._finish_exit)
+                exit.watch_atexit(self._begin_exit, self._finish_and_release)
                 exit.watch_os(self._finish_exit, self._resume)
                 fork.restart_in_child(self._after_fork)
                 allocator.watch_allocator()
@@ -280,6 +280,16 @@ class Runtime:
     def _finish_exit(self) -> None:
         with contextlib.suppress(KeyboardInterrupt):
             self.close()
+
+    def _finish_and_release(self) -> None:
+        """Let go of the program's exporters and classes, which refer to its globals.
+
+        Python never frees what a daemon thread can reach, so the program's open files would not be flushed.
+        """
+        self._finish_exit()
+        self._last = self._configured = None
+        arguments.forget_classes()
+        items.forget_classes()
 
     def _resume(self) -> None:
         if self.pipeline is None and self._configured is not None:

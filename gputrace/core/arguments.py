@@ -22,6 +22,10 @@ def is_array(kind: type) -> bool:
     return known
 
 
+def forget_classes() -> None:
+    _is_array.clear()
+
+
 def subject_of(args: tuple[Any, ...], kwargs: Mapping[str, Any], *, lists: bool) -> Any:
     """The first array among the arguments or in a container of theirs; with `lists`, a list counts as one."""
     given = (*args, *kwargs.values()) if kwargs else args

@@ -140,6 +140,10 @@ def _traits_of(kind: type) -> int:
     return traits
 
 
+def forget_classes() -> None:
+    _known_traits.clear()
+
+
 def _is_settled(future: Any) -> bool:
     return future is None or future._state in ("FINISHED", "CANCELLED", "CANCELLED_AND_NOTIFIED")
 

@@ -25,6 +25,25 @@ def test_however_the_program_ends_its_tasks_arrive(program, delivered, ending, s
     assert "gputrace" not in done.stderr
 
 
+def test_a_file_that_the_program_leaves_open_is_still_flushed_at_exit(python, tmp_path):
+    python("""
+        import queue, gputrace
+
+        class Own:
+            def export(self, records): pass
+            def close(self): pass
+
+        results = open("results", "w")
+        results.write("kept")
+        gputrace.configure(export=[Own()], instrument="queues")
+        inbox = queue.Queue()
+        inbox.put(Own())
+        gputrace.trace(id)(inbox.get())
+        inbox.put(Own()), inbox.get()
+    """)
+    assert (tmp_path / "results").read_text() == "kept"
+
+
 def test_tracing_goes_on_after_an_exec_that_failed(program, delivered):
     program("""
         on(); tasks(1)
