@@ -17,6 +17,7 @@ from workload import Workload
 import gputrace
 
 from support import simulated_cuda
+from support.waiting import wait_until
 
 how, steps = sys.argv[1], int(sys.argv[2])
 streams = [] if how == "forks" else [simulated_cuda.load().stream()]  # a forked child cannot use CUDA
@@ -120,7 +121,8 @@ globals()["with_finalisers" if how == "forks" else f"with_{how}"]()
 if os.getpid() != parent:
     os._exit(0)
 assert [os.waitpid(child, 0)[1] for child in children] == [0] * len(children) and bool(children) == (how == "forks")
-gc.collect()
+# The handles that a workload kept go with a collection, which does nothing while another thread is in one.
+wait_until(lambda: (gc.collect(), gputrace.stats()["pending"])[1] == 0, what="the last task to end")
 assert gputrace.flush(60) and cuts >= steps / 2, cuts
 stats = gputrace.stats()
 print("pending", stats["pending"], "untimed", stats["untimed"])
