@@ -1,5 +1,5 @@
 /* What the twins share. A twin is a C function that takes the place of the Python one of the same name, which is marked
- * `@twin` and is its reference. It follows the usual course of a task, and calls Python for every decision.
+ * `@twin` and is its reference. It follows the usual course of a task, and calls Python for the rest.
  *
  * A call into Python, a release, and on 3.11 an allocation can each run any code, on any thread. So whatever is used
  * across one of them is OWNED, and a stage is tested and changed with none of them in between. */
