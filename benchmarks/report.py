@@ -6,24 +6,22 @@ memory, which is the worst.
 """
 
 import argparse
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+from first_release import first_release
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.paths import ROOT
 from support.saving import save
 from support.scenes import gpu_server
 
-FIRST_RELEASE = "1b26580"
 MOST_SHARE, MOST_MB = 0.5, 500  # of the first release's time, and for a million tasks
 MOST_GROWTH = 12  # for ten times the tasks
 
@@ -32,21 +30,6 @@ class Cost(NamedTuple):
     wall_s: float
     cpu_s: float
     peak_mb: float
-
-
-def first_release(directory: Path) -> Path | None:
-    """Lay out its package in the directory, as installing it would. None where there is no git history."""
-    subpackages = ("cli", "dashboards", "exporters")
-    command = ["git", "-C", str(ROOT), "archive", FIRST_RELEASE, "gputrace", *subpackages]
-    try:
-        archive = subprocess.run(command, capture_output=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(directory, filter="data")
-    for name in subpackages:
-        (directory / name).rename(directory / "gputrace" / name)
-    return directory
 
 
 def resident_bytes(pid: int | str) -> int:
