@@ -1,8 +1,7 @@
 """A call that is given to a pool of threads or processes, and the tasks that record it."""
 
-import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from types import FunctionType
 from typing import Any, NamedTuple, Self
@@ -13,7 +12,7 @@ from gputrace.capture.device_use import traced_call
 from gputrace.capture.idle_waits import is_wait
 from gputrace.capture.labels import NO_LABELS, Labels, site_of
 from gputrace.capture.model_calls import is_hooked
-from gputrace.capture.start import queued
+from gputrace.capture.start import queued, start
 from gputrace.capture.task import Task, begin_exec
 from gputrace.capture.trace import labels_of_wrapper
 from gputrace.capture.wrapping import full_name_of, is_traced, name_of
@@ -60,19 +59,36 @@ def is_task_already(function: object) -> bool:
     )
 
 
+class UnrunCall(list[Any]):
+    """The tasks, labels and offer of a call, without its arguments. It is empty once a thread here has begun it."""
+
+    __slots__ = ()
+
+    def end(self, error: BaseException | None, is_lost: bool) -> None:
+        """End the tasks that the pool never ran, or whose process died."""
+        tasks, labels, offer = self or ((), NO_LABELS, None)
+        pool_calls.pop(id(offer), None)
+        for task in _queued(site_of(labels), offer) if offer and is_lost else tasks:
+            if (span := task._span) is not None and (span.take_back() if is_lost and error else span.stage == QUEUED):
+                task.cancel() if error is None else task.fail(error)
+        self.clear()
+
+
 class Submission:
     """What the pool is given to run. It holds the arguments, so that they are pickled before the tasks are sent."""
+
+    _offer: list[Arrival] | None = None  # the waits, for a function that is a task already
+    _labels = NO_LABELS
+    _parent: Identity | None = None  # for a call that is not recorded
+    _unit: Unit | None = None  # and the unit that it is part of
+    _tasks: Sequence[Task] = ()
+    _unrun: UnrunCall | None = None
 
     def __init__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin | None = None
     ) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
         self._origin = origin
-        self._offer: list[Arrival] | None = None  # the waits, for a function that is a task already
-        self._labels = NO_LABELS
-        self._parent: Identity | None = None  # for a call that is not recorded
-        self._unit: Unit | None = None  # and the unit that it is part of
-        self._tasks: list[Task] = []
 
     def prepare(
         self, inner: Any, bound: tuple[Any, ...], pool: str, is_chunk: bool, crosses_processes: bool, is_elastic: bool
@@ -106,6 +122,10 @@ class Submission:
             if claimed[0].queue is not None and is_elastic:
                 executor, place = claimed[0].queue, None
             waits = [Arrival(w.enqueued_ns or now, None, w.parent, place, w.inferred, None, executor) for w in claimed]
+        elif not is_task and parent is None and not crosses_processes:  # as usual
+            site = site_for(None, action, None, full_name_of(inner), None, pool)
+            self._tasks = (queued(start(site, NO_LABELS), enqueued_ns or now),)
+            return True
         else:
             waits = [_new_tuple(Arrival, (enqueued_ns or now, None, parent, pool, False, None, None))]
         if is_task:
@@ -130,9 +150,12 @@ class Submission:
         for task in self._tasks:
             task.__exit__(None, error, None)
 
-    def ending(self) -> Callable[[BaseException | None, bool], None]:
-        """A function to call with the outcome's error, and whether the pool lost the call. It keeps no argument."""
-        return functools.partial(_end_unrun, list(self._tasks), self._labels, self._offer)
+    def watch(self, crosses_processes: bool) -> UnrunCall:
+        """Return what ends the tasks if the pool does not. Call it before the pool has the call."""
+        unrun = UnrunCall((self._tasks, self._labels, self._offer))
+        if not crosses_processes:
+            self._unrun = unrun
+        return unrun
 
     def __call__(self) -> Any:
         span, before = None, get_innermost()
@@ -155,7 +178,10 @@ class Submission:
         if scope is not before:
             set_innermost(scope)
         consumers.of_thread.consumer.offer = self._offer
-        pool_calls.pop(id(self._offer), None)
+        if self._offer is not None:
+            pool_calls.pop(id(self._offer), None)
+        if self._unrun is not None:
+            self._unrun.clear()
         tasks = self._tasks
         if len(tasks) > 1 and len(spans := [task._span for task in tasks if task._span is not None]) > 1:
             span = begin_batch(spans, Labels(stream=False), spans[0].site.function, False, True, False)
@@ -179,14 +205,3 @@ def _own_labels(function: Any, fallback: Labels) -> Labels:
     model, action, *_ = labels_of_wrapper.get(getattr(function, "__func__", function), (None, None))
     action = fallback.action if action is None or callable(action) else action
     return fallback._replace(model=None if callable(model) else model, action=action)
-
-
-def _end_unrun(
-    tasks: list[Task], labels: Labels, offer: list[Arrival] | None, error: BaseException | None, is_lost: bool
-) -> None:
-    """End the tasks that the pool never ran, or whose process died."""
-    pool_calls.pop(id(offer), None)
-    for task in _queued(site_of(labels), offer) if offer and is_lost else tasks:
-        if (span := task._span) is not None and (span.take_back() if is_lost and error else span.stage == QUEUED):
-            task.cancel() if error is None else task.fail(error)
-    tasks.clear()

@@ -34,7 +34,7 @@ from gputrace.capture.placement import stream_of_array, stream_of_module
 from gputrace.capture.remote_work import begin_arrived, start_arrived
 from gputrace.capture.requests import RequestSpan, arrival_on, begin_on_thread, current_request
 from gputrace.capture.start import add_details, start
-from gputrace.capture.submissions import Origin, Submission, is_task_already
+from gputrace.capture.submissions import Origin, Submission, UnrunCall, is_task_already
 from gputrace.capture.wrapping import is_traced
 from gputrace.core import pauses
 from gputrace.core.arguments import rows_of, subject_of, values_of
@@ -78,6 +78,7 @@ __all__ = [
     "Status",
     "Submission",
     "ThreadCall",
+    "UnrunCall",
     "add_tokens",
     "arrival_on",
     "as_hook",

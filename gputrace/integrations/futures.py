@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, CancelledError, Future
 from contextvars import Context
-from types import BuiltinMethodType, FunctionType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 from gputrace.integrations import api
@@ -78,12 +78,13 @@ def _traced_submit(submit: Any, name_pool: Callable[[Any], str | None], crosses_
             is_wrapped = False
         if not is_wrapped:
             return submit(self, fn, *args, **kwargs)
+        unrun = call.watch(crosses_processes)
         try:
             future = submit(self, call) if context is None else submit(self, context, call)
         except BaseException as error:
             call.refuse(error)
             raise
-        future.add_done_callback(functools.partial(_future_done, call.ending()))
+        future.add_done_callback(MethodType(_future_done, unrun))  # a partial would be three objects
         return future
 
     return traced
@@ -117,16 +118,23 @@ def _prepare(call: api.Submission, pool: str, crosses_processes: bool) -> bool:
             return False
         if api.is_traced(type(function).__call__):
             function = function.__call__
-    if f"{getattr(function, '__module__', None)}.".startswith(_IGNORED) and not api.is_wait(function):
+    if _is_ignored(f"{getattr(function, '__module__', None)}") and not api.is_wait(function):
         return False
     # asyncio's own pool has threads to spare, so nothing waits for it.
-    return call.prepare(function, bound, pool, is_chunk, crosses_processes, is_elastic=pool == "asyncio")
+    return call.prepare(function, bound, pool, is_chunk, crosses_processes, pool == "asyncio")
 
 
-def _future_done(end: Callable[[BaseException | None, bool], None], future: Future[Any]) -> None:
+@functools.lru_cache(256)
+def _is_ignored(module: str) -> bool:
+    return f"{module}.".startswith(_IGNORED)
+
+
+def _future_done(unrun: api.UnrunCall, future: Future[Any]) -> None:
+    if not unrun:
+        return
     try:
         error = future.exception()  # each question takes the future's lock, so `cancelled` is not asked too
     except CancelledError:
-        end(None, True)
+        unrun.end(None, True)
     else:
-        end(error, isinstance(error, BrokenExecutor))
+        unrun.end(error, isinstance(error, BrokenExecutor))

@@ -33,7 +33,7 @@ def install_asyncio(queues: Any, hooks: api.Hooks) -> None:
 
         return get_nowait
 
-    hooks.patch(kind, "put_nowait", lambda put: _timed_put(put, _length_of("_queue"), is_asyncio=True))
+    hooks.patch(kind, "put_nowait", lambda put: _timed_asyncio_put(put, _length_of("_queue")))
     hooks.patch(kind, "get_nowait", timed_get_nowait)
     hooks.patch(kind, "get", _NotedGet)
     hooks.patch(kind, "task_done", lambda task_done: _noted_task_done(task_done, is_asyncio=True))
@@ -49,12 +49,14 @@ def _length_of(attribute: str) -> Callable[[Any], int | None]:
     return length
 
 
-def _timed_put(put: Method, depth: Callable[[Any], int | None], is_asyncio: bool = False) -> Method:
+def _timed_put(put: Method, depth: Callable[[Any], int | None]) -> Method:
+    """Here and in `_timed_get` the parameters are spelled out, as passing on `**kwargs` costs more than the hook."""
+
     @functools.wraps(put)
-    def timed(self: Any, item: object, *args: Any, **kwargs: Any) -> Any:
-        state = queue_waits.before_put(self, item, depth, is_asyncio)
+    def timed(self: Any, item: object, block: object = True, timeout: object = None) -> Any:
+        state = queue_waits.before_put(self, item, depth, False)
         try:
-            return put(self, item, *args, **kwargs)
+            return put(self, item, block, timeout)
         except BaseException:
             if state is not None:
                 state.unstamp(id(item), True)
@@ -63,16 +65,30 @@ def _timed_put(put: Method, depth: Callable[[Any], int | None], is_asyncio: bool
     return timed
 
 
+def _timed_asyncio_put(put: Method, depth: Callable[[Any], int | None]) -> Method:
+    @functools.wraps(put)
+    def put_nowait(self: Any, item: object) -> Any:
+        state = queue_waits.before_put(self, item, depth, True)
+        try:
+            return put(self, item)
+        except BaseException:
+            if state is not None:
+                state.unstamp(id(item), True)
+            raise
+
+    return put_nowait
+
+
 def _timed_get(get: Method, stack: type) -> Method:
     @functools.wraps(get)
-    def timed(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def timed(self: Any, block: object = True, timeout: object = None) -> Any:
         queue_waits.before_get(self)
         if (part := api.training.begin_wait_for_item()) is None:
-            item = get(self, *args, **kwargs)
+            item = get(self, block, timeout)
             queue_waits.after_get(self, item, isinstance(self, stack))
             return item
         try:
-            item = get(self, *args, **kwargs)
+            item = get(self, block, timeout)
         finally:
             part.leave()
         queue_waits.after_get(self, item, isinstance(self, stack), None, True)  # for a training loop, ahead of its need

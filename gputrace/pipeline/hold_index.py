@@ -224,6 +224,8 @@ class HoldQueue:
 
     def _periods(self, since_ns: int, until_ns: int) -> list[tuple[int, int]]:
         """Divide a wait where the number of workers changes. Each period has its end, and that number or else 1."""
+        if len(self.members) == 1 and len(next(iter(self.members)).workers) <= 1:
+            return [(until_ns, 1)]
         throughout, lives = 0, []
         for member, held_ns in reversed(self.members.items()):
             if held_ns <= since_ns:
