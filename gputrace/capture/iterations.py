@@ -183,6 +183,8 @@ def _place_of(site: Site) -> tuple[str | None, str | None]:
 
 def _plain_sizes(sizes: Any, count: int) -> list[Any] | None:
     """Copy the sizes. A tensor's are not read, as that would wait for its device."""
+    if type(sizes) is list and _are_counts(given := sizes.copy()) and len(given) == count:  # as usual
+        return given
     try:
         if type(sizes).__module__ == "numpy" or (hasattr(sizes, "is_cpu") and sizes.is_cpu):
             sizes = sizes.tolist()
@@ -213,7 +215,8 @@ class _Iteration:
     __slots__ = ("_entered", "_labels", "_sizes", "_tasks")
 
     def __init__(self, tasks: Any, sizes: object, labels: Labels) -> None:
-        self._tasks = list(tasks) if isinstance(tasks, Iterable) else [tasks]  # held, or they would be abandoned
+        is_many = type(tasks) is list or isinstance(tasks, Iterable)
+        self._tasks = list(tasks) if is_many else [tasks]  # held, or they would be abandoned
         self._sizes, self._labels = sizes, labels
         self._entered: list[Span | None] = []
 

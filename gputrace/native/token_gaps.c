@@ -20,6 +20,8 @@ static int read_gaps(PyObject *times, Gaps *gaps) {
     if (!PyList_CheckExact(times) || PyList_Size(times) < 2) return wrong_type("a list of two times or more"), -1;
     gaps->count = PyList_Size(times) - 1;
     if (!(gaps->ns = PyMem_Malloc((size_t)gaps->count * sizeof *gaps->ns))) return PyErr_NoMemory(), -1;
+    /* A task's times lie far apart in memory, between those of the other tasks in its iterations. */
+    for (Py_ssize_t at = 0; at <= gaps->count; at++) __builtin_prefetch(PyList_GetItem(times, at));
     int64_t before_ns = 0, time_ns;
     for (Py_ssize_t at = 0; at <= gaps->count; at++) {
         TRY(read_integer(PyList_GetItem(times, at), &time_ns));

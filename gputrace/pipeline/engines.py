@@ -19,6 +19,7 @@ MOST_KEPT = 8192  # iterations of one label; half are dropped at a time
 
 _MOST_LABELS = 16
 _MOST_NAMED = 128
+_MOST_SUMS = 32
 _RECENT = 15
 _FEWEST_RATES = 4
 _SLOWEST_RATE = 4  # times the usual time for a token
@@ -59,6 +60,11 @@ class Prefill(NamedTuple):
     cause: Cause
     task_id: int
     spans: tuple[Span, ...]  # the task's and the iteration's, if `keep_slow` may want them
+
+
+class PrefillSums(NamedTuple):
+    by_cause: dict[Cause, int]
+    by_task: dict[int, list[tuple[Cause, int]]]
 
 
 class Series:
@@ -102,6 +108,7 @@ class Engine:
     def __init__(self) -> None:
         self.series: dict[Label, Series] = {}
         self.prefill_periods, self.prefills = Periods(), list[Prefill]()
+        self._prefill_sums: dict[tuple[int, int], PrefillSums] = {}  # by the period that their prefills cover
         self.end_ns = 0  # of the iterations that are entered
         self.worker: Worker | None = None  # these six are of the latest that was added
         self.runner: int | None = None
@@ -132,3 +139,17 @@ class Engine:
         if starts:
             starts[0], ends[-1] = max(starts[0], start_ns), min(ends[-1], end_ns)
         return zip(self.prefills[first:stop], map(sub, ends, starts), strict=True)
+
+    def prefill_sums(self, start_ns: int, end_ns: int) -> PrefillSums:
+        """The times of `prefills_in` a period that has some. The tasks of a batch all ask about the same ones."""
+        periods = self.prefill_periods
+        first, stop = periods.overlapping(start_ns, end_ns)
+        covered = max(periods.starts[max(first, stop - _MOST_NAMED)], start_ns), min(periods.ends[stop - 1], end_ns)
+        if (sums := self._prefill_sums.get(covered)) is None:
+            if len(self._prefill_sums) >= _MOST_SUMS:
+                self._prefill_sums.clear()
+            by_cause, by_task = sums = self._prefill_sums[covered] = PrefillSums({}, {})
+            for (cause, task_id, _), time_ns in self.prefills_in(start_ns, end_ns):
+                by_cause[cause] = by_cause.get(cause, 0) + time_ns
+                by_task.setdefault(task_id, []).append((cause, time_ns))
+        return sums

@@ -87,11 +87,11 @@ class Account:
         self.device_ns += series.device_ns - run.totals[2]
         if (last := series.latest) is not None:
             self.note_iteration(last)
-            at = next((at for at in reversed(range(len(self.periods))) if not self.periods[at].only_prefill), None)
-            if at is not None:
-                self.periods[at] = self.periods[at]._replace(
-                    last_ns=max(self.periods[at].last_ns, last.started_ns or 0)
-                )
+            for at in reversed(range(len(self.periods))):
+                first_ns, last_ns, only_prefill = self.periods[at]
+                if not only_prefill:
+                    self.periods[at] = Period(first_ns, max(last_ns, last.started_ns or 0), False)
+                    break
 
     def note_iteration(self, iteration: Span) -> None:
         self.host_end_ns = max(self.host_end_ns, iteration.completed_ns or 0)
@@ -106,7 +106,8 @@ class Account:
 
     def add_tokens(self, times_ns: list[int], keeps_stalls: bool) -> None:
         """Account for the gaps between these times, which follow those given before."""
-        self.gaps.usual_causes = add_times(self.gaps.usual_causes, self.advance(times_ns[0]))  # of spilled gaps
+        if times_ns[0] > self.cursor_ns:  # there were spilled gaps
+            self.gaps.usual_causes = add_times(self.gaps.usual_causes, self.advance(times_ns[0]))
         is_next = self.cursor_ns == times_ns[0]
         usual = self.advance(times_ns[-1]) if is_next else self.divide(times_ns[0], times_ns[-1])
         for gap in self.gaps.add(times_ns):
@@ -202,13 +203,14 @@ class Account:
                 left_ns -= time_ns
 
     def _prefills(self, engine: Engine, start_ns: int, end_ns: int, total_ns: int) -> list[tuple[Cause, int]]:
-        times: dict[Cause, int] = {}
-        own_ns, task_id = 0, self._task_id
-        for (cause, whose, _), time_ns in engine.prefills_in(start_ns, end_ns):
-            if whose == task_id:
-                own_ns += time_ns
-            else:
-                times[cause] = times.get(cause, 0) + time_ns
+        if not total_ns:
+            return [(self._work, 0)]
+        by_cause, by_task = engine.prefill_sums(start_ns, end_ns)
+        own_ns, times = 0, by_cause.copy()
+        for cause, time_ns in by_task.get(self._task_id, ()):
+            own_ns, times[cause] = own_ns + time_ns, times[cause] - time_ns
+            if not times[cause]:
+                del times[cause]
         named = sorted(times.items(), key=itemgetter(1), reverse=True)[:_MOST_PREFILLS]
         if left_ns := total_ns - own_ns - sum([time_ns for _, time_ns in named]):
             models = {prefill_parts(cause.name)[0] for cause, _ in named}
