@@ -102,8 +102,9 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
                 if bound and args:
                     actual = args[0] if isinstance(args[0], type) else type(args[0])
                     args = args if _holds_several(actual) else args[1:]
-                size = rows_of(subject_of(args, kwargs, lists=True))
-                stream = _stream_of(args, kwargs)
+                subject = subject_of(args, kwargs, lists=True) if args or kwargs else None
+                size = None if subject is None else rows_of(subject)
+                stream = _stream_of(args, kwargs) if "torch" in sys.modules else None
                 site = site_for(None if actual is None else actual.__name__, action, None, full_name, None, None)
                 labels = (None, None, None, None, None, None, size, None, None, None, stream)
                 span = begin_call(site, labels, args, kwargs, holds, in_coroutine)
@@ -137,7 +138,7 @@ class _TargetCall:
 
 def _stream_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CurrentOn | None:
     """The current stream of its tensors' device, as a target cannot be given `stream=`."""
-    ordinal = device_of_arguments(args, kwargs) if "torch" in sys.modules else None
+    ordinal = device_of_arguments(args, kwargs)
     return None if ordinal is None else CurrentOn(ordinal)
 
 

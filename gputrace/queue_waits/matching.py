@@ -37,6 +37,8 @@ def by_identity(
 def is_argument(taken: DequeuedItem, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
     """`by_identity`, for a consumer that holds one item."""
     kind = taken.kind
+    if not args and not kwargs and kind is not tuple:
+        return False
     if args and type(args[0]) is kind and key_of(args[0]) == taken.key:  # as usual
         return _can_be_work(taken)
     for value in (*given_to(args, kwargs), args) if kind is tuple else given_to(args, kwargs):
