@@ -8,10 +8,16 @@ from pathlib import Path
 import click
 
 import gputrace
+from gputrace.analysis.live import Observed, overview
+from gputrace.analysis.recorded_states import RecordedSeconds
 from gputrace.cli.main import gputrace as cli
+from gputrace.cli.views.top_json import top_json
 from gputrace.schema.attributes import ATTRIBUTES
+from gputrace.schema.live import ThreadState
 from gputrace.schema.metrics import INSTRUMENTS
 from gputrace.settings import TABLE
+
+from support.every_field import ADDITIONS
 
 PINNED = Path(__file__).parent / "fixtures/public-surface.txt"
 MODULES = ("gputrace", "gputrace.testing", "gputrace.flow", "gputrace.exporting")
@@ -49,6 +55,13 @@ def keys(path, value):
             yield from keys(f"{path}[]", inner)
 
 
+def live_view():
+    """What `top` makes of the stored recording, in which each list has a row once a thread is added."""
+    [state] = RecordedSeconds(ADDITIONS).states(ADDITIONS[0].end_ns)
+    state.threads.append(ThreadState("worker", None, None, None, True))
+    return overview([Observed(state.pid, None, "recorded", state)], state.time_ns)
+
+
 def surface():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
@@ -66,6 +79,7 @@ def surface():
     yield from keys(
         "report --json ", gputrace.report(PINNED.with_name("format-1-additions") / "recording.jsonl").to_dict()
     )
+    yield from keys("top --json ", top_json(live_view()))
     context = click.Context(cli)
     for name in cli.list_commands(context):
         options = [p for p in cli.get_command(context, name).params if isinstance(p, click.Option)]
