@@ -9,12 +9,14 @@ from gputrace.native.twins import bind, twin
 from gputrace.process import logs, thread_ids, threads
 from gputrace.process.service import Service
 
-# Taking the GIL costs the program as much as reading ten tasks does, so polls are rare unless somebody is waiting.
-_PROMPT_S, _FREQUENT_S, _LAZY_S = 0.0004, 0.002, 0.025
-_WORTH_WAKING_FOR = 48
+# Taking the GIL costs the program as much as reading dozens of tasks, so polls are rare unless somebody is waiting.
+_PROMPT_S, _FREQUENT_S, _LAZY_S = 0.0004, 0.002, 0.05
+_WORTH_WAKING_FOR = 112  # tasks; the first events of a context are enough for these
 _LINGER_S = 0.1  # between the tasks of a steady load, ticking on is cheaper than being woken for each
 _SLICE_S, _STEP = 0.0006, 16
-_STARVED_S, _HANDOVER_S = 0.015, 0.00002
+_LONGEST_REST_S = 0.025
+_STARVED_S, _HANDOVER_S = 0.0005, 0.00002
+_HANDOVER_GAP_S = 0.015  # between the handovers for polls that are frequent, or for one that does not end
 _FALLING_BEHIND = 512
 _MOST_CONDITIONS = 8192
 
@@ -39,6 +41,7 @@ class Poller(Service):
         self._is_asleep, self._is_asked = True, False
         self._due = self._last_busy = self._rest_until = 0.0  # the first is when the thread wants the GIL next
         self._wake_at = _WORTH_WAKING_FOR
+        self._backoff_s = 0.0
 
     def after_fork(self) -> None:
         self.__init__(self._source)  # type: ignore[misc]
@@ -73,8 +76,10 @@ class Poller(Service):
                 self._is_asleep, self._due = False, monotonic()
             self.wake()
         elif (now := monotonic()) > self._due + _STARVED_S:
-            # A thread that lets go of the GIL often, for a moment each time, is never made to hand it over.
-            self._due = now
+            # A thread that lets go of the GIL often, for a moment each time, is never made to hand it over. It also
+            # pays for waking ours in vain each time, so the handover comes early. A poll needs two or three.
+            self._due = now + self._backoff_s
+            self._backoff_s = min(2 * self._backoff_s + _STARVED_S, _HANDOVER_GAP_S)
             threads.pause(_HANDOVER_S)
 
     def poll_soon(self) -> None:
@@ -126,7 +131,7 @@ class Poller(Service):
         interval_s = _FREQUENT_S if is_frequent and self._callbacks else _LAZY_S
         if self._prompt or self._conditions:
             interval_s = _PROMPT_S
-        self._due = monotonic() + interval_s
+        self._due, self._backoff_s = monotonic() + max(interval_s, _HANDOVER_GAP_S), 0.0
         return interval_s
 
     def _ask_conditions(self) -> Finished:
@@ -143,7 +148,7 @@ class Poller(Service):
                 finished.append((ticket, error))
         if not finished:  # asking in vain gets a tenth of the GIL at most
             now = monotonic()
-            self._rest_until = now + min(9 * (now - started), _LAZY_S)
+            self._rest_until = now + min(9 * (now - started), _LONGEST_REST_S)
         return finished
 
     def _deliver_all(self, finished: Finished) -> None:

@@ -27,7 +27,8 @@ from gputrace.settings.table import Settings
 if TYPE_CHECKING:
     from gputrace.metrics import Metrics
 
-_LONGEST_TICK_S = 0.1
+# A tick on cold caches costs as much as a hundred spans. Many spans need the shorter one, to have time for yielding.
+_BUSY_TICK_S, _QUIET_TICK_S, _QUIET_SPANS = 0.1, 0.16, 256
 _LATE_AGE = 0.2  # in flush intervals: the age of a span from which the writer no longer yields the GIL
 _PATIENCE_S = 30.0  # for a call to the writer, which only computes
 # A destination is opened with these, and so is opened again when one changes.
@@ -121,6 +122,7 @@ class Pipeline(Service):
         return depths, dropped, self.processor.stuck.counts
 
     def tick(self) -> float:
+        longest_s = _QUIET_TICK_S if len(buffer.entries) < _QUIET_SPANS else _BUSY_TICK_S
         self.processor.drain(yield_s=_LATE_AGE * self.settings.flush_interval)
         self._pass_on_readings()
         if buffer.on and self.has_thread:
@@ -135,7 +137,7 @@ class Pipeline(Service):
             self.processor.statistics.status(open_spans.pending(), settings.capacity).log()
         if len(buffer.entries) > buffer.roomy:
             return 0.0
-        return min(settings.flush_interval / 4, settings.stats_interval or _LONGEST_TICK_S, _LONGEST_TICK_S)
+        return min(settings.flush_interval / 4, settings.stats_interval or longest_s, longest_s)
 
     def _pass_on_readings(self) -> None:
         if isinstance(sampler := self._services.get("device_metrics"), DeviceSampler) and (readings := sampler.take()):
