@@ -2,11 +2,10 @@
 
 import importlib.util
 import os
+import runpy
 import subprocess
 import sys
 import sysconfig
-
-from gputrace.native import sources
 
 from support.paths import CACHE, ROOT
 
@@ -17,7 +16,7 @@ _FLAGS = "-O1 -g -shared -fPIC -Wall -Wextra -Werror -fsanitize=address,undefine
 def environment():
     """The variables for such a program. A finding ends it with a status other than 0."""
     folder = ROOT / "gputrace" / "native"
-    checksum = sources.checksum()
+    checksum = runpy.run_path(folder / "sources.py")["checksum"]()  # importing gputrace would load the usual build
     library = CACHE / f"sanitized-{checksum}" / "_extension.abi3.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
@@ -42,6 +41,7 @@ def _runtime(name):
 
 def load_if_asked():
     if path := os.environ.get(_VARIABLE):
+        assert "gputrace" not in sys.modules, "gputrace is imported already, with the usual build"
         spec = importlib.util.spec_from_file_location("gputrace.native._extension", path)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         del os.environ["LD_PRELOAD"]  # the compilers and other tools that the program starts need no checking
