@@ -24,10 +24,12 @@ assert [sim.counter(name) for name in ("syncs", "inits", "contexts_created")] ==
 def _runner(python, kind, path):
     if reason := simulated_cuda.why_unavailable(kind):
         pytest.skip(reason)
-    env = sanitizers.environment() if path == "sanitized" else {"GPUTRACE_NATIVE": int(path == "native")}
 
     def run(source, *, warnings=0, status=0, **options):
         """The program must never sync or start CUDA through gputrace, and logs just `warnings` lines."""
+        env = {"GPUTRACE_NATIVE": int(path == "native")}
+        if path == "sanitized":
+            env = sanitizers.FOR_FORKS if "os.fork()" in source else sanitizers.environment()
         program = _START.format(kind=kind, options=options) + textwrap.dedent(source) + _END
         done = python(program, status=None, env=env)
         if "measured and true:" in done.stderr:  # a busy machine can move the truth; a fault shows again

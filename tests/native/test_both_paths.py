@@ -32,7 +32,8 @@ def test_both_paths_give_the_same(run, with_extension, program, steps, least_lin
 @pytest.mark.full
 @pytest.mark.parametrize("how", ["finalisers", "signals", "threads", "interrupts", "forks"])
 def test_code_that_cuts_into_a_call_harms_nothing(run, how):
-    done = run(sys.executable, PROGRAMS / "disturbed.py", how, 60, env=sanitizers.environment())
+    env = sanitizers.FOR_FORKS if how == "forks" else sanitizers.environment()
+    done = run(sys.executable, PROGRAMS / "disturbed.py", how, 60, env=env)
     assert (done.stdout, done.stderr) == ("pending 0 untimed 0\n", "")
 
 

@@ -12,6 +12,10 @@ from support.paths import CACHE, ROOT
 _VARIABLE = "GPUTRACE_TEST_EXTENSION"
 _FLAGS = "-O1 -g -shared -fPIC -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
 
+# AddressSanitizer's allocator takes no lock at a fork, so a child forked beside threads may wait for ever in it.
+# Such a program gets Python's own checks of memory instead.
+FOR_FORKS = {"GPUTRACE_NATIVE": "1", "PYTHONMALLOC": "debug"}
+
 
 def environment():
     """The variables for such a program. A finding ends it with a status other than 0."""
