@@ -36,6 +36,7 @@ class Snapshot:
     def __init__(self) -> None:
         self._stacks: dict[int, Stack] = {}
         self._holders: dict[object, Cause] = {}
+        self._running_tasks: dict[Worker, ref[Any] | None] = {}
 
     @functools.cached_property
     def _tasks(self) -> dict[int, Any]:
@@ -52,6 +53,20 @@ class Snapshot:
 
     def take_all(self) -> None:
         self.take(set(threading._active))  # type: ignore[attr-defined]
+
+    def take_all_with_tasks(self) -> None:
+        """Also note which task each thread and each event loop is in, for a look that is read a moment later."""
+        self.take_all()
+        self.busy_threads()
+        for worker in list(event_loops):
+            self._asyncio_task_on(worker)
+
+    def _asyncio_task_on(self, loop_thread: Worker) -> ref[Any] | None:
+        if loop_thread not in self._running_tasks:
+            loop = event_loops.get(loop_thread, lambda: None)()
+            task = loop and sys.modules["asyncio.tasks"].current_task(loop)
+            self._running_tasks[loop_thread] = task and ref(task)
+        return self._running_tasks[loop_thread]
 
     def stack(self, ident: int) -> Stack:
         self.take({ident})
@@ -101,8 +116,7 @@ class Snapshot:
         loop = event_loops.get(loop_thread, lambda: None)()
         if loop is None or not loop.is_running():
             return None
-        task = sys.modules["asyncio.tasks"].current_task(loop)
-        return self.doing("event_loop", loop_thread.ident), task and ref(task)
+        return self.doing("event_loop", loop_thread.ident), self._asyncio_task_on(loop_thread)
 
     def sight(self, unit: Unit, blocker: tuple[Cause, object] | None) -> Sighting | None:
         """Return what the unit waits for. Of its threads and coroutines, the one that says most is taken."""

@@ -6,12 +6,12 @@ from collections import deque
 from typing import NamedTuple
 
 from gputrace.core import pauses
-from gputrace.core.units import Unit, event_loops, on_first_unit, open_units
+from gputrace.core.units import Unit, event_loops, on_first_unit, open_units, recent_thread_calls
 from gputrace.core.worker import Worker
 from gputrace.probes import engines, frames, loops, stacks
-from gputrace.probes.gil import GilGauge, GilWait
+from gputrace.probes.gil import LONG_WAIT_NS, GilGauge, GilWait
 from gputrace.probes.snapshot import WAITING, Snapshot, threads_of
-from gputrace.process.service import Service
+from gputrace.process.service import Service, on_any_wake_up
 from gputrace.schema.causes import Cause
 
 _SAMPLE_NS, _IDLE_NS = 5_000_000, 50_000_000
@@ -23,6 +23,7 @@ _MOST_SIGHTINGS = 2048
 _MOST_PLACES = 1000
 _MOST_ENGINES = 64
 _FIRST_STEPS = 100
+_FRESH_NS = 25_000_000  # a few turns at the GIL
 
 
 class Sighted(NamedTuple):
@@ -56,7 +57,9 @@ class Watchdog(Service):
         self._positions: dict[Unit, tuple[int, object]] = {}
         self._credit_ns, self._credited_ns, self._cpu_ns = float(_MOST_CREDIT_NS), 0, 0
         self._due_ns = self._active_ns = self._disturbed_ns = 0
+        self._first_look: tuple[int, int, Snapshot] | None = None  # for which due time, and when it was taken
         if stacks.why_unavailable() is None:
+            on_any_wake_up.append(self._look_if_late)
             on_first_unit.append(self._begin)
             if open_units or event_loops:
                 self._begin()
@@ -67,11 +70,27 @@ class Watchdog(Service):
 
     def on_stop(self) -> None:
         self._positions.clear()
+        self._first_look = None
+        while self._look_if_late in on_any_wake_up:
+            on_any_wake_up.remove(self._look_if_late)
         while self._begin in on_first_unit:
             on_first_unit.remove(self._begin)
 
+    def _look_if_late(self) -> None:
+        """After one call has held the GIL, only the thread that gets it next finds the holder on the calling line.
+
+        That may be any of ours, so each looks on the watchdog's behalf.
+        """
+        due_ns, now_ns = self._due_ns, time.monotonic_ns()
+        if due_ns and now_ns - due_ns >= LONG_WAIT_NS and (self._first_look or (0,))[0] != due_ns:
+            snapshot = Snapshot()
+            self._first_look = due_ns, now_ns, snapshot
+            snapshot.take_all_with_tasks()
+
     def tick(self) -> float:
-        now_ns, snapshot = time.monotonic_ns(), Snapshot()
+        now_ns, first_look = time.monotonic_ns(), self._first_look
+        is_fresh = first_look is not None and first_look[0] == self._due_ns and now_ns - first_look[1] < _FRESH_NS
+        snapshot = first_look[2] if first_look and is_fresh else Snapshot()
         units = list(open_units)
         due = [unit for unit in units if self._is_due(unit, now_ns)]
         # In one call, before anything else lets go of the GIL: a thread that held it is still on the calling line.
@@ -104,6 +123,7 @@ class Watchdog(Service):
             wait_ns = min(wait_ns if units else math.inf, max(self.stall_ns, _SAMPLE_NS, period_ns))
         wait_ns = max(wait_ns, self._rest_ns(now_ns))
         self._due_ns = 0 if wait_ns == math.inf else time.monotonic_ns() + int(wait_ns)
+        self._first_look = None
         return wait_ns / 1e9
 
     def _rest_ns(self, now_ns: int) -> float:
@@ -181,6 +201,9 @@ class Watchdog(Service):
         ident = suspects[0]
         owner = next((blocker[1] for worker, blocker in blockers.items() if blocker and worker.ident == ident), None)
         cause = snapshot.doing("gil", ident)._replace(inferred=not wait.is_one_call)
+        if wait.is_one_call and cause.where is None and snapshot.task_on(ident) is None:
+            # A thread of the program's may have had the GIL first, and then the holder, which has left the line.
+            cause = Cause("gil", _call_throughout(wait, ident) or cause.name, inferred=True)
         self.gil_holds.append(GilHold(wait, cause, ident, owner))
 
     def _look_at_unit(self, unit: Unit, snapshot: Snapshot, blocker: tuple[Cause, object] | None, now_ns: int) -> None:
@@ -208,6 +231,15 @@ class Watchdog(Service):
             if frames.place(snapshot.stack(ident)) is not None:
                 _, name, where, _ = snapshot.doing("work", ident)
                 self.places[name] = where or ""
+
+
+def _call_throughout(wait: GilWait, ident: int) -> str | None:
+    """The function that a server had this thread run, if it did for most of the wait."""
+    middle_ns = (wait.start_ns + wait.end_ns) // 2
+    for call in reversed(list(recent_thread_calls)):
+        if call.worker is not None and call.worker.ident == ident and (call.started_ns or math.inf) < middle_ns:
+            return call.function if (call.ended_ns or math.inf) > middle_ns else None
+    return None
 
 
 def _extend(seen: deque[Sighted], new: Sighted) -> bool:

@@ -20,6 +20,7 @@ _COMPUTING_S = 0.002  # of CPU time; a thread that only waits uses less in ten p
 _EAGER_STARTS, _START_AGAIN_S = 8, 0.1
 
 _running: set["Service"] = set()
+on_any_wake_up: list[Callable[[], object]] = []  # each is called before a service that has woken lets go of the GIL
 
 
 class Service(ABC):
@@ -170,6 +171,8 @@ class Service(ABC):
         while self._calls or not self.stopped:
             due_at = (idle_s := self._tick()) + time.monotonic()
             self._wakeup.wait(idle_s)
+            for on_wake_up in list(on_any_wake_up):
+                logs.guarded(on_wake_up)
             threads.note_wake_up(due_at)
         self._end()
 
@@ -187,6 +190,7 @@ def start_missing_threads() -> None:
 
 
 def _leave_to_parent() -> None:
+    on_any_wake_up.clear()
     while _running:
         service = _running.pop()
         service.stopped, service._ident = True, None
