@@ -43,7 +43,9 @@ def test_the_programs_handler_runs_once_and_its_draining_is_traced(start, delive
             previous = signal.signal(signal.SIGTERM, drain)
             assert previous is signal.SIG_DFL
         {order}
-        tasks(100); ready(); time.sleep(600)
+        tasks(100); ready()
+        while True:  # Python runs no handler for a signal that comes just before a sleep, until that is over
+            time.sleep(0.05)
     """)
     assert terminate(process) == (3, "draining\n")
     assert len(delivered()) == 105
@@ -56,7 +58,9 @@ def test_a_handler_that_restores_the_default_and_signals_again_loses_nothing(sta
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGTERM)
         signal.signal(signal.SIGTERM, again)
-        on(); tasks(10); ready(); time.sleep(600)
+        on(); tasks(10); ready()
+        while True:
+            time.sleep(0.05)
     """)
     assert terminate(process)[0] == -signal.SIGTERM
     assert len(delivered()) == 11
