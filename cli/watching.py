@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import socket
 import time
 from dataclasses import replace
@@ -15,10 +14,10 @@ from gputrace.probes import nvml
 from gputrace.readers import live
 from gputrace.readers.files import File, NotARecording, files_under
 from gputrace.readers.recording import NothingRecorded, Recording
+from gputrace.readers.unclosed import writer_pid
 from gputrace.schema.live import WINDOW_NS, DeviceState, ProcessState
 
 _ANSWER_S = 3.0  # longer than a process that is short of the GIL leaves between two polls
-_WRITER = re.compile(r"gputrace-\w+-(\d+)-\w+-\d+")
 
 
 class Watched:
@@ -55,7 +54,7 @@ class Watched:
             processes = live.with_descendants(processes, self.pid)
         files = [] if self.directory is None else self._recent_files(self.directory)
         if self.directory is not None:
-            processes = [process for process in processes if self._may_write_here(process, files)]
+            processes = [process for process in processes if process.has_worked]
         states = live.ask(processes, _ANSWER_S)
         observed = [Observed(each.pid, each.name, _status(each, state), state) for each, state in states.items()]
         observed = [each._replace(state=each.state and self._with_readings(each.state)) for each in observed]
@@ -69,12 +68,9 @@ class Watched:
         since_ns = max((file.modified_ns for file in files), default=0) - WINDOW_NS
         return [file for file in files if file.modified_ns >= since_ns]
 
-    def _may_write_here(self, process: live.TracedProcess, files: list[File]) -> bool:
-        return process.has_worked and (not process.is_stopped or process.pid in map(_writer_of, files))
-
     def _with_recording(self, directory: Path, observed: list[Observed], files: list[File]) -> Overview:
         """Keep the processes that write there, and read the files of those that cannot be asked."""
-        writers = set(map(_writer_of, files))
+        writers = set(map(writer_pid, files))
         observed = [it for it in observed if (_writes_to(it.state, directory) if it.state else it.pid in writers)]
         asked = {(it.state.host, it.state.pid) for it in observed if it.state}
         # Another host's process may have the same pid, so this shortcut is only for a directory that is all asked for.
@@ -113,10 +109,6 @@ def _status(process: live.TracedProcess, state: ProcessState | None) -> Status:
     if state is not None:
         return "running"
     return "stopped" if process.is_stopped else "not answering" if process.has_worked else "no work yet"
-
-
-def _writer_of(file: File) -> int | None:
-    return int(match[1]) if (match := _WRITER.match(file.path.name)) else None
 
 
 def _writes_to(state: ProcessState, directory: Path) -> bool:

@@ -7,7 +7,12 @@ from gputrace.process.descriptors import is_held
 from gputrace.readers.files import File
 
 # A pid alone does not tell processes apart: a container gets the same one at each restart.
-_WRITER = re.compile(r"gputrace-\w+-(\d+-\w+)-\d+")
+_WRITER = re.compile(r"gputrace-\w+-((\d+)-\w+)-\d+")
+
+
+def writer_pid(file: File) -> int | None:
+    """The pid in the name that a destination gave the file."""
+    return int(match[2]) if (match := _WRITER.match(file.path.name)) else None
 
 
 @dataclass
