@@ -43,6 +43,7 @@ _RESTS = {"threading.Condition.wait", "multiprocessing.synchronize.Condition.wai
 _QUEUE_PUTS = {"queue.Queue.put", "multiprocessing.queues.Queue.put"}
 _CLIENT_WAITS = ("RequestResponseCycle.receive", "FlowControl.drain")  # uvicorn's
 _THREAD_CALL = "anyio.AsyncIOBackend.run_sync_in_worker_thread"
+_THREAD_START = "threading.Thread.start"  # which waits for an event, but not for the thread's work
 _SERVING_LOOPS = {"BaseEventLoop._run_once", "Runner.run", "Worker.init_process"}  # the last is gunicorn's
 _ENTERING = ("__enter__", "__aenter__", "enter_context", "enter_async_context", "acquire", "acquire_on_behalf_of")
 _COMPREHENSIONS = re.compile(r"((\.<locals>)?\.<(genexpr|listcomp|setcomp|dictcomp)>)+$")
@@ -344,9 +345,9 @@ def waits_for_client(stack: Stack) -> bool:
 
 def waits_for_other(stack: Stack) -> bool:
     """Whether it waits for another thread, task or process: for a future, an event, a condition, an end or an item."""
-    if not stack or awaited_lock(stack) is not None:
+    if not stack or awaited_lock(stack) is not None or _THREAD_START in (names := _machinery(stack)):
         return False
-    if waits_for_item(stack) or not _WAITS.isdisjoint(names := _machinery(stack)):
+    if waits_for_item(stack) or not _WAITS.isdisjoint(names):
         return True
     # An await with no frame inside it is of a future or a task. Those of a sleep or a socket are in asyncio's frames.
     may_await = names in ([], ["asyncio.tasks.wait_for"]) and bool(stack[0][0].co_flags & _AWAITS)

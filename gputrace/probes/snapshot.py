@@ -146,13 +146,19 @@ class Snapshot:
         started = {worker.ident for worker in list(unit.started_threads)}
         if own := [ident for ident in threads_of(unit) if ident not in started]:
             return all(frames.waits_for_other(self.stack(ident)) for ident in own)
+        is_waiting = False
         for reference in unit.asyncio_tasks[-_MOST_TASKS:]:
-            if (task := reference()) is not None and not task.done():
-                is_running = blocker is not None and blocker[1] is reference
-                stack = self.stack(unit.worker.ident) if is_running else stacks.of_coroutine(task.get_coro())
-                if frames.place(stack) is not None and not frames.waits_for_other(stack):
-                    return False
-        return True
+            if (task := reference()) is None or task.done():
+                continue
+            is_running = blocker is not None and blocker[1] is reference
+            stack = self.stack(unit.worker.ident) if is_running else stacks.of_coroutine(task.get_coro())
+            if not is_running and (not stack or getattr(task, "_fut_waiter", None) is None):
+                return False  # it is ready to run, or was resumed after the look at its loop
+            if frames.waits_for_other(stack):
+                is_waiting |= not frames.waits_for_client(stack)
+            elif is_running or frames.place(stack) is not None:
+                return False
+        return is_waiting
 
     def _thread(self, ident: int) -> Sighting:
         stack = self.stack(ident)

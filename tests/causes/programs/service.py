@@ -24,7 +24,7 @@ CASE, HEAVY_S = sys.argv[1], 0.6
 app = FastAPI()
 lock, async_lock, limiter = threading.Lock(), asyncio.Lock(), anyio.CapacityLimiter(1)
 pool, inbox, pending = ThreadPoolExecutor(1), queue.Queue(), []
-spare_models = queue.Queue()
+spare_models, long_replies = queue.Queue(), [[0] * 50_000]
 spare_models.put(object())
 
 if "--middleware" in sys.argv:
@@ -186,8 +186,11 @@ async def leave_a_thread():
 
 @cases("background")
 async def wait_beside_a_thread():
-    threading.Thread(target=on_thread, args=(int, queue.SimpleQueue())).start()
+    (thread := threading.Thread(target=on_thread, args=(int, queue.SimpleQueue()))).start()
     await asyncio.sleep(HEAVY_S / 3)
+    if thread.is_alive() and long_replies:  # the framework encodes it with no frame of the program's on the stack
+        return long_replies.pop()
+    return None
 
 
 @cases("async_lock")
