@@ -10,6 +10,7 @@ import queue
 import threading
 import time
 import types
+from pathlib import Path
 
 from gputrace.probes import frames, stacks
 
@@ -23,10 +24,12 @@ def sample(function, *arguments):
     seen = []
     while len(seen) < 3 or len(set(seen[-3:])) > 1:
         time.sleep(0.001)
-        with open(f"/proc/self/task/{thread.native_id}/stat") as status:
-            is_asleep = status.read().rpartition(")")[2].split()[0] == "S"
-        seen.append(stacks.of_threads([thread.ident])[thread.ident] if is_asleep else object())
-    return seen[-1]
+        # A thread that waits for the GIL is asleep too, but each release of the GIL adds to its context switches.
+        status = Path(f"/proc/self/task/{thread.native_id}/status").read_text()
+        switches = [line for line in status.splitlines() if "ctxt_switches" in line]
+        stack = stacks.of_threads([thread.ident])[thread.ident]
+        seen.append((stack, *switches) if "S (sleeping)" in status else object())
+    return stack
 
 
 def check_lock(waiter, holder, texts, is_exclusive):
