@@ -16,7 +16,7 @@ from gputrace.capture import allocator, device_timing, nvtx_ranges
 from gputrace.core import arguments, open_spans
 from gputrace.core.buffer import buffer
 from gputrace.core.identity import otel
-from gputrace.core.span import renew_ids
+from gputrace.core.span_fields import renew_ids
 from gputrace.delivery.closing import Deadlines
 from gputrace.errors import ConfigError
 from gputrace.pipeline import resource

@@ -39,7 +39,7 @@ def test_no_files_import_each_other_in_a_circle():
 
 def test_only_the_span_changes_its_stage():
     setters = {str(path) for path, node in nodes(ast.Attribute) if (node.attr, type(node.ctx)) == ("stage", ast.Store)}
-    assert setters == {"gputrace/core/span.py"}
+    assert setters == {"gputrace/core/span.py", "gputrace/core/span_fields.py"}  # the second gives the first stage
 
 
 def test_in_the_traced_program_one_file_starts_threads_and_one_hooks_forks():

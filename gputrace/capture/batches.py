@@ -13,7 +13,8 @@ from gputrace.capture.task import NO_TASK, Task, handle_of
 from gputrace.core import observers
 from gputrace.core.recursion import check_room
 from gputrace.core.sites import Site, completed
-from gputrace.core.span import HOLD, RUNNING, SENT, RawLink, Span, get_innermost, running
+from gputrace.core.span import HOLD, RUNNING, SENT, Span, get_innermost, running
+from gputrace.core.span_fields import RawLink
 
 _BATCH = "batch"
 

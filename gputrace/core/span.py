@@ -1,4 +1,4 @@
-"""The span of a task, a batch, an iteration or a group: its stamps, and its stages from the queue to the end.
+"""The span of a task, a batch, an iteration or a group, and its stages from the queue to the end.
 
 Only this module changes a stage. There are no locks, because its functions also run in signal handlers and finalisers.
 A stage is tested and changed with no call in between, which the GIL makes atomic.
@@ -8,41 +8,33 @@ from __future__ import annotations
 
 from contextvars import ContextVar, Token
 from itertools import islice
-from random import Random
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from gputrace.core import observers, values
 from gputrace.core.buffer import buffer
 from gputrace.core.contextvar_guard import pin_context
 from gputrace.core.generations import Generation, pending_iterations
 from gputrace.core.out_of_memory import OutOfMemoryFailure, with_memory
-from gputrace.core.worker import Worker, this_thread
+from gputrace.core.span_fields import TRACE_BITS, SpanFields
+from gputrace.core.worker import this_thread
 from gputrace.native.twins import bind, twin
 from gputrace.process.logs import report_fault, warn
-from gputrace.schema.tracecontext import RANDOM_BITS
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
     from gputrace.core.sites import Site
-    from gputrace.core.units import Unit
     from gputrace.core.values import Failure
-    from gputrace.cuda.timeline import Times
-    from gputrace.schema.record import AttributeValue, Kind, Result
+    from gputrace.schema.record import Result
     from gputrace.schema.tracecontext import ForeignParent, Identity
-
-RawLink = tuple[int, int, Literal["batch", "member", "after"]]
 
 # SENT was pickled, and is another process's to export. INHERITED came through a fork, and is still the parent's.
 QUEUED, RUNNING, WAITING, SENT, ENDED, INHERITED = range(6)
 HOLD = "hold"
 STEP_KINDS = ("step", "remainder")
 SCOPES = ("group", "request", *STEP_KINDS)  # the kinds that can be innermost and have no exec
-TRACE_BITS = (1 << 128) - 1
 
-_id_generator = Random()  # our own, so that the program's seed neither repeats ids nor is advanced by them
-draw_random_ids = _id_generator.getrandbits
 innermost: ContextVar[Span | None] = ContextVar("gputrace", default=None)  # the enclosing exec or group
 # Python makes a new bound method at each call through an imported name, which the hot paths cannot afford.
 get_innermost, _put_finished = innermost.get, buffer.put
@@ -62,87 +54,15 @@ def reset_innermost(token: Token[Span | None], /) -> None:
     innermost.reset(token)
 
 
-@twin
-class SpanFields:
-    """The fields of a span that the extension reads too. native/span.h must list the same.
-
-    What a plain call needs is in slots, which are three times as fast to use. The rest has its default on the class,
-    and costs nothing until it is set.
-    """
-
-    __slots__ = (
-        *("site", "random_ids", "kind", "parent", "identity", "worker", "executor", "holds_executor", "outermost"),
-        *("enqueued_ns", "dequeued_ns", "started_ns", "completed_ns", "ended_ns", "attributes", "detailed"),
-        *("stage", "waits", "group", "outer", "otel_context", "timings", "token", "handle", "exported"),
-        "payload_size",
-    )
-
-    # While `detailed` is false these have their defaults, which lets the pipeline skip them.
-    result: Result = "ok"
-    failure: Failure | None = None
-    device: Times | None = None
-    action_id: str | None = None
-    size: int | None = None
-    marks: list[tuple[str, int]] | None = None
-    links: tuple[RawLink, ...] = ()
-    batch_size: int | None = None
-    members: Sequence[Span] = ()  # of a batch or an iteration that is open
-    generation: Generation | None = None
-    queue_inferred: bool | None = None
-
-    unit: Unit | None = None  # that it is the span of, or a task of
-    within: Unit | None = None  # that the spans below it belong to; a batch and an inner group have this too
-    pending_parent: Span | ForeignParent | None = None  # until the first task's model is known
-    joined: bool | None = None  # a request, for which the program has a server span of its own
-    automatic = False  # a pool's or Dask's, inside which the hooks go on recording
-    mutes = False  # a scope inside which the hooks record nothing
-    iterating = False  # it is held open for further iterations, which need not tell it of themselves
-    step_number: int | None = None
-
-    # The pipeline's own notes.
-    wanted = False  # a slow task waited behind it
-    times_ns: Any = None  # of a step, by cause
-    prefill: tuple[int, int] | None = None  # how many of an iteration's tasks were prefilling, and the time that took
-
-    def __init__(self, site: Site, /) -> None:
-        self.site = site
-        self.random_ids = draw_random_ids(192)  # the span's id, and below it the trace's id if there is no parent
-        self.kind: Kind = "task"
-        self.parent: Identity | None = None
-        self.identity: Identity | None = None  # worked out only if something refers to this span
-        self.worker: Worker | None = None
-        self.executor: str | None = None
-        self.holds_executor: bool | None = None
-        self.outermost = self.detailed = False  # the first: it held its executor, inside no other exec
-        self.enqueued_ns: int | None = None
-        self.dequeued_ns: int | None = None
-        self.started_ns: int | None = None
-        self.completed_ns: int | None = None
-        self.ended_ns: int | None = None  # where the end is not the end of the exec
-        self.attributes: dict[str, AttributeValue] | None = None
-        self.stage = QUEUED
-        self.waits: set[object] | None = None  # what keeps it open after its exec
-        self.group: Span | None = None
-        self.outer: Span | None = None  # what was innermost when its exec began
-        self.otel_context: object = None  # and OpenTelemetry's context then
-        self.timings: tuple[Any, ...] = ()  # one for each stream that its exec is being timed on
-        self.token: Any = None  # from making it innermost
-        self.handle: Any = None  # its `Task`, during the exec only: for longer, the two would form a cycle
-        self.exported: bool | None = None  # None until sampling has decided
-        self.payload_size = 0  # once it is in the buffer
-        if buffer.needs_writer:
-            buffer.start_writer()
-
-    @property
-    def randomness(self) -> int:
-        """The bits of its own trace's id that decide whether that is sampled."""
-        return self.random_ids & RANDOM_BITS
-
-
 class Span(SpanFields):
     """One task, batch or group, with raw stamps from `time.monotonic_ns`. The pipeline makes a `Record` of it."""
 
     __slots__ = ("__dict__",)
+
+    group: Span | None
+    outer: Span | None
+    members: Sequence[Span]
+    pending_parent: Span | ForeignParent | None
 
     batch: Span | None = None
     progress_ns = 0  # when it last made a mark, yielded or sent a part of its response
@@ -461,17 +381,6 @@ class Span(SpanFields):
         warn(("misuse", what), f"{what} is ignored: the task {self.site.action or ''} of {self.site.model} {why}")
 
 
-def renew_ids() -> None:
-    """Draw ids that no other process does. A forked child would repeat its parent's."""
-    _id_generator.seed()
-    _seed_ids(_id_generator.randbytes(32))
-
-
-@twin
-def _seed_ids(seed: bytes, /) -> None:
-    _id_generator.seed(seed)
-
-
 def first_open(scope: Span | None) -> Span | None:
     while scope is not None and scope.stage >= SENT:
         scope = scope.outer
@@ -511,4 +420,3 @@ def _abandon_oldest() -> None:
 bind(Span=Span, HOLD=HOLD, running=running, idle=idle, abandon_oldest=_abandon_oldest, pin_context=pin_context)
 bind(SCOPES=SCOPES, get_innermost=innermost.get, set_innermost=innermost.set, reset_innermost=innermost.reset)
 bind(span_globals=globals())
-renew_ids()

@@ -42,7 +42,8 @@ from gputrace.core.buffer import buffer
 from gputrace.core.generations import add_tokens
 from gputrace.core.identity import parent_from, plain_parent, surrounding_parent
 from gputrace.core.sites import site_for
-from gputrace.core.span import TRACE_BITS, Span, draw_random_ids, inside_explicit_task
+from gputrace.core.span import Span, inside_explicit_task
+from gputrace.core.span_fields import TRACE_BITS, draw_random_ids
 from gputrace.core.unit_context import ask_thread, current_unit
 from gputrace.core.units import ThreadCall
 from gputrace.core.values import Failure

@@ -39,7 +39,7 @@ def find_twin(name: str, owner: type | str, /) -> Callable[..., object]:
     """The twin of a method of the class `owner`, or of a function of the module with that name."""
 
 class SpanFields:
-    """`gputrace.core.span.SpanFields`, laid out as in span.h."""
+    """`gputrace.core.span_fields.SpanFields`, laid out as in span.h."""
 
     def __init__(self, site: object, /) -> None: ...
 

@@ -1,4 +1,4 @@
-/* The fields of a span. `SpanFields` in gputrace/core/span.py is the reference, and says what each means. */
+/* The fields of a span. `SpanFields` in gputrace/core/span_fields.py is the reference, and says what each means. */
 #ifndef GPUTRACE_SPAN_H
 #define GPUTRACE_SPAN_H
 
