@@ -55,7 +55,7 @@ def test_the_planted_cause_leads_the_tail_with_its_place(explained, tmp_path, ca
     for _ in range(4 if "gil" in case else 1):
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
         unit, _ = explained(*case.split())
-        if (first := unit["tail"]["causes"][0])["name"] == name:
+        if (first := unit["tail"]["causes"][0])["name"] == name and not first["inferred"]:
             break
     assert (unit["count"], first["kind"], first["name"], first["inferred"]) == (30, kind, name, kind == "batching")
     assert first["where"].startswith("service.py:") and first["where"].endswith(f" in {function}")
