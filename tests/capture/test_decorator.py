@@ -29,7 +29,7 @@ def test_a_call_is_one_task_with_only_an_exec(records):
     assert (task.executor, task.holds_executor) == (threading.current_thread().name, True)
     assert task.thread_id == threading.get_native_id()
     assert task.function.endswith(".infer")
-    assert abs(task.start_ns - before) < 1e9
+    assert before - 1e9 < task.start_ns < time.time_ns() + 1e9
 
 
 @gputrace.trace

@@ -32,8 +32,6 @@ def _runner(python, kind, path):
             env = sanitizers.FOR_FORKS if "os.fork()" in source else sanitizers.environment()
         program = _START.format(kind=kind, options=options) + textwrap.dedent(source) + _END
         done = python(program, status=None, env=env)
-        if "measured and true:" in done.stderr:  # a busy machine can move the truth; a fault shows again
-            done = python(program, status=None, env=env)
         assert status in (None, done.returncode), f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
         assert "violation" not in done.stderr, done.stderr
         assert len(done.stderr.splitlines()) == warnings, done.stderr

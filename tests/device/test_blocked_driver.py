@@ -51,14 +51,15 @@ def test_flush_keeps_its_timeout_and_host_tasks_go_on_while_the_driver_is_blocke
         stream, seen = sim.stream(), []
 
         def callback():
+            resume.set()
             with gputrace.trace(model="host", stream=False):
                 pass
             seen.append((gputrace.flush(0.05), [task.model for task in records]))
 
-        with gputrace.testing.capture() as records:
-            run_task(stream, 0.5, model="pending")
+        with gputrace.testing.capture() as records, paused_poller() as resume:
+            run_task(stream, 0.05, model="pending")
             sim.call_under_lock(callback)
-        assert seen == [(False, ["host"])] and records[1].gpu_ns >= 499e6
+        assert seen == [(False, ["host"])] and records[1].gpu_ns >= 49.9e6
     """)
 
 
@@ -68,6 +69,7 @@ def test_an_interrupt_in_a_blocked_record_leaves_the_stream_timed(simulated):
 
         stream, is_held, main = sim.stream(), threading.Event(), threading.get_ident()
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.setswitchinterval(60)  # so that the other thread sees this one only where it blocks
         is_native = os.environ["GPUTRACE_NATIVE"] == "1"  # whose record is over before the handler runs
 
         def interrupt():

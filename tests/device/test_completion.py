@@ -32,6 +32,7 @@ def test_a_passing_error_delays_a_read_and_loses_nothing(simulated, function):
         executor.submit(int).result()
         sim.inject_error(999, function={function!r}, times=10)
         assert succeeds_in_time(future) and gputrace.flush(30)
+        sim.inject_error(999, function={function!r}, times=0)  # some are left if the work was over by then
         run_task(stream, model="later")
     assert sorted(task.model for task in records if task.gpu_ns) == ["later", "step"]
     """)

@@ -11,13 +11,15 @@ def test_device_time_is_shared_out_by_sizes(simulated):
                 with gputrace.iteration([a, b], sizes=sizes, stream=stream):
                     stream.launch(0.02)
                 a.token(), b.token()
-            complete(a, b)  # while the device is still at work
+            complete(a, b)  # as a rule, while the device is still at work
+            completed_ns = time.time_ns()
         first, second, third = (each.gpu_ns for each in of_kind(records, "iteration"))
         shares = {each.span_id: each.gpu_share_ns for each in of_kind(records, "task")}
         a, b = (shares[link.span_id] for link in records[0].links)
         assert min(first, second, third) > 0.019e9
         assert abs(a - (first * 3 / 4 + second / 4 + third / 2)) < 1e5 and abs(a + b - first - second - third) < 1e5
-        assert {each.end_ns for each in of_kind(records, "task")} == {of_kind(records, "iteration")[-1].end_ns}
+        last_ns = of_kind(records, "iteration")[-1].end_ns
+        assert all(last_ns <= each.end_ns <= max(last_ns, completed_ns + 10**6) for each in of_kind(records, "task"))
     """)
 
 
@@ -28,14 +30,15 @@ def test_an_iteration_that_overlaps_the_next_has_only_its_own_device_time(simula
         with gputrace.testing.capture() as records:
             task = request()
             blocks = [gputrace.iteration([task], stream=stream) for _ in range(2)]
+            began = time.monotonic_ns()
             for block, seconds in zip(blocks, (0.1, 0.4)):
                 block.__enter__()
-                stream.launch(seconds)
+                second_start, _ = stream.launch(seconds)
             for block in blocks:
                 block.__exit__(None, None, None)
             task.complete()
         first, second = sorted(of_kind(records, "iteration"), key=lambda each: each.start_ns)
-        assert 0.099e9 < first.gpu_ns < 0.3e9 and second.gpu_ns > 0.399e9
+        assert 0.099e9 < first.gpu_ns < second_start - began and second.gpu_ns > 0.399e9
         assert abs(of_kind(records, "task")[0].gpu_share_ns - first.gpu_ns - second.gpu_ns) < 1e5
     """)
 

@@ -72,7 +72,7 @@ def test_a_hung_kernel_is_capped_and_holds_up_no_other_stream(simulated):
         """
         hung, other = sim.stream(), sim.stream()
         hung.launch(3600)
-        gputrace.configure(export="file:traces", exit_timeout=0.5, sample_rate={"other": 1, "*": 0})
+        gputrace.configure(export="file:traces", exit_timeout=0.5, stuck_after="off", sample_rate={"other": 1, "*": 0})
         for _ in range(10_000):
             with gputrace.trace(model="hung", stream=hung):
                 pass
@@ -193,21 +193,13 @@ def test_a_task_that_is_pending_at_a_reset_ends_untimed(strict):
         """
         from gputrace.flow import Executor
 
-        stream, held, release = sim.stream(), threading.Event(), threading.Event()
-
-        class Ready:  # keeps the polling thread out of the driver, as no check makes a poll safe during a reset
-            def is_ready(self):
-                return held.set() or release.wait()
-
+        stream = sim.stream()
         with timed_tasks() as records, Executor(1) as executor:
             future = executor.options(stream=stream, model="step").submit(stream.launch, 600)
             executor.submit(int).result()
             run_task(stream, 600, model="pending")
-            with gputrace.trace(model="host") as task:
-                task.complete_when(Ready())
-            held.wait()
-            sim.reset_device()
-            release.set()
+            with paused_poller():  # no check makes a poll safe during a reset
+                sim.reset_device()
             assert "could not be seen" in str(future.exception(30))
         assert [(task.result, task.gpu_ns) for task in records if task.model == "pending"] == [("ok", None)]
         """,
@@ -220,12 +212,14 @@ def test_execs_that_begin_a_capture_give_their_events_back(strict):
     strict("""
         stream = sim.stream()
         with timed_tasks():
-            for _ in range(1000):
-                capture = stream.capture()
-                with gputrace.trace(model="m", stream=stream):
-                    capture.__enter__()
-                capture.__exit__(None, None, None)
-                time.sleep(0.001)
+            for _ in range(20):
+                queries = sim.counter("cuEventQuery")
+                for _ in range(50):
+                    capture = stream.capture()
+                    with gputrace.trace(model="m", stream=stream):
+                        capture.__enter__()
+                    capture.__exit__(None, None, None)
+                wait_until(lambda: sim.counter("cuEventQuery") > queries, what="a poll")
         assert sim.counter("live_events") <= 512
     """)
 

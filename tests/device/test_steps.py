@@ -8,14 +8,16 @@ def test_a_wait_for_the_stream_is_the_devices_and_the_time_after_it_is_not(simul
         stream = sim.stream()
         with timed_tasks() as records:
             with gputrace.step():
-                run_task(stream, 0.3)
+                _, _, end = run_task(stream, 0.3)
             with gputrace.step():  # the last one's work goes on
+                left_ns = end - time.monotonic_ns()
                 stream.synchronize()
+                assert gputrace.flush(30)
                 time.sleep(0.3)
         times = Counter()
         for cause, time_ns in from_text(records[-1].causes).items():
             times[cause.kind] += time_ns
-        assert records[-1].step_number == 2 and min(times["device"], times["code"]) > 0.15e9, times
+        assert records[-1].step_number == 2 and times["device"] > left_ns / 2 and times["code"] > 0.15e9, times
     """)
 
 

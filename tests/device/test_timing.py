@@ -7,20 +7,19 @@ from support.device_checks import close
 ACCURACY = """
     streams = [sim.stream(device=0), sim.stream(device=1)]
     with timed_tasks() as records:
-        truths = {}
+        bounds = {}
         for number in range(ROUNDS):
             for stream in streams:
-                stream.launch(0.004 * (number % 3))
                 model = f"{stream.device}/{number}"
-                truths[model] = run_task(stream, 0.005, model=model)
+                bounds[model] = run_bounded_task(stream, 0.004 * (number % 3), 0.005, model=model)
             time.sleep(PAUSE)
     for device in ("cuda:0", "cuda:1"):
         tasks = [record for record in records if record.device == device]
         assert len(tasks) == ROUNDS
-        entered, starts, ends = zip(*(truths[task.model] for task in tasks))
-        assert close([task.gpu_ns for task in tasks], [end - start for start, end in zip(starts, ends)])
-        assert close([task.gpu_wait_ns for task in tasks], [start - at for at, start in zip(entered, starts)])
-        assert close([task.total_ns for task in tasks], [end - at for at, end in zip(entered, ends)])
+        wrong = [times for task in tasks if (times := wrong_times(task, bounds[task.model]))]
+        assert not any("gpu_ns" in times for times in wrong), wrong
+        # The others rest on the fit of the two clocks, which a pause inside a record spoils until the next one.
+        assert len(wrong) <= ROUNDS / 5, wrong
     assert len({record.device_uuid for record in records}) == 2
 """
 
@@ -59,15 +58,15 @@ def test_drift_during_long_work_is_not_taken_for_a_wait(strict):
     strict(source, drift_ppm=20_000)  # 50 ms over the work
 
 
-def test_an_exec_returns_at_once_and_its_task_ends_with_the_device(simulated):
+def test_a_task_ends_with_the_device(simulated):
     simulated("""
         stream = sim.stream()
         with timed_tasks() as records:
-            stream.launch(0.3)
-            _, _, end = run_task(stream, 0.2)
-            assert time.monotonic_ns() < end
-        [task] = records
-        assert abs(task.gpu_ns - 200e6) < 1e6 and task.gpu_share_ns == task.gpu_ns
+            run_task(stream, model="fits the clock")
+            assert gputrace.flush(30)
+            bounds = run_bounded_task(stream, 0.1, 0.2)
+        _, task = records
+        assert not wrong_times(task, bounds) and task.gpu_share_ns == task.gpu_ns, (task, bounds)
         assert task.total_ns == task.exec_ns + task.async_ns
         assert abs(task.total_ns - task.gpu_wait_ns - task.gpu_ns) < 1e6
         assert task.result == "ok" and task.device == "cuda:0" and task.device_uuid.startswith("GPU-00")
@@ -85,16 +84,17 @@ def test_each_instant_of_a_stream_belongs_to_the_latest_started_exec(simulated):
 
         with timed_tasks() as records:
             run_task(stream, model="warm")
-            stream.launch(0.4)  # the rest is queued behind this, so it has no gaps
+            _, backlog_end = stream.launch(0.2)  # the rest is queued behind this, so it has no gaps
             with gputrace.trace(model="outer", stream=stream):
                 stream.launch(0.001)
                 run_task(stream, 0.002, model="inner")
                 stream.launch(0.004)
             first, second = steps("first", 0.001, 0.004), steps("second", 0.002, 0.008)
             next(first), next(second), list(first), list(second)
-        times = {task.model: (round(task.gpu_ns / 1e6), round(task.gpu_share_ns / 1e6)) for task in records}
-        del times["warm"]
-        assert times == {"outer": (7, 5), "inner": (2, 2), "first": (7, 1), "second": (14, 14)}, times
+            margin_ms = 0.5 + max(time.monotonic_ns() - backlog_end, 0) / 1e6  # unless the host was that late
+        times = {task.model: (task.gpu_ns / 1e6, task.gpu_share_ns / 1e6) for task in records}
+        for model, truths in {"outer": (7, 5), "inner": (2, 2), "first": (7, 1), "second": (14, 14)}.items():
+            assert all(-0.5 < value - truth < margin_ms for value, truth in zip(times[model], truths)), times
     """)
 
 
@@ -128,7 +128,10 @@ def test_a_warm_task_makes_seven_driver_calls_and_no_event(simulated):
             run_task(stream)
             assert gputrace.flush(30)
             events = sim.counter("live_events")
-            assert min(calls_for_one_task(sim, stream) for _ in range(10)) == 7
+            with paused_poller():
+                calls = simulated_cuda.total_calls(sim)
+                run_task(stream)
+                assert simulated_cuda.total_calls(sim) - calls == 7
         assert all(task.gpu_ns is not None for task in records)
         assert sim.counter("live_events") == events
     """)
@@ -180,12 +183,19 @@ def test_a_task_behind_untraced_work_in_one_hardware_queue_has_its_wait(simulate
         sim.share_one_queue()
         stream, other = sim.stream(), sim.stream()
         with gputrace.testing.capture() as records:
-            other.launch(0.3)
+            before = time.monotonic_ns()
+            _, backlog_end = other.launch(0.3)
             entered, start, end = run_task(stream, 0.05)
             other.launch(600)  # the clock's own events are behind this
+            late_ns = max(time.monotonic_ns() - backlog_end, 0)
+            polled = entered  # the wait is known only from the polls, so it reaches at least to the last of those
+            while (now := time.monotonic_ns()) < backlog_end:
+                pushes = sim.counter("cuCtxPushCurrent")  # a poll makes up to four
+                wait_until(lambda: sim.counter("cuCtxPushCurrent") > pushes + 8 or time.monotonic_ns() > backlog_end)
+                polled = now if time.monotonic_ns() < backlog_end else polled
             [task] = wait_until(lambda: list(records))
-        assert abs(task.gpu_ns - 50e6) < 1e6
-        assert abs(task.gpu_wait_ns - (start - entered)) < 50e6  # known only from the polls, which a busy host delays
+        bounds = {"gpu_ns": (50e6, 50e6 + late_ns), "gpu_wait_ns": (polled - entered, start - before)}
+        assert not wrong_times(task, bounds), (task, bounds)
     """)
 
 

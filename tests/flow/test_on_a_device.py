@@ -10,6 +10,8 @@ import concurrent.futures, contextlib, threading, time
 import gputrace, gputrace.testing
 from gputrace.flow import Executor, push_next
 from support import simulated_cuda
+from support.device_checks import paused_poller
+from support.waiting import wait_until
 sim = simulated_cuda.load({kind!r})
 records = []
 with contextlib.ExitStack() as stack:
@@ -42,17 +44,18 @@ def test_one_worker_keeps_four_streams_busy(on_device, kind):
         kernels = {sim.stream(): [] for _ in range(4)}
 
         def step(stream):
-            kernels[stream].append(stream.launch(0.15))
+            kernels[stream].append(stream.launch(0.05))
             if len(kernels[stream]) < 3:
                 push_next(step, stream)
 
-        for future in [executor.options(stream=stream).submit(step, stream) for stream in kernels]:
+        with paused_poller():  # so no work is seen to end
+            futures = [executor.options(stream=stream).submit(step, stream) for stream in kernels]
+            wait_until(lambda: all(kernels.values()), what="the worker to reach every stream")
+        for future in futures:
             future.result()
 
-        for rank in zip(*kernels.values()):
-            assert max(start for start, _ in rank) < min(end for _, end in rank), "the four did not overlap"
         assert len(records) == 12 and len({task.stream for task in records}) == 4
-        assert all(task.gpu_ns >= 0.149e9 and task.gpu_share_ns >= 0.149e9 and task.async_ns for task in records)
+        assert all(task.gpu_ns >= 0.049e9 and task.gpu_share_ns >= 0.049e9 and task.async_ns for task in records)
         by_id = {task.span_id: task for task in records}
         assert all(task.start_ns >= by_id[link.span_id].end_ns for task in records for link in task.links)
         """,

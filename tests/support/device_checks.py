@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import gputrace
 import gputrace.testing
+from gputrace.capture.device_timing import poller
 
 from support.simulated_cuda import total_calls
 
@@ -38,6 +39,44 @@ def run_task_by_default(stream, seconds=0.001, *, model="m"):
         stream.launch(seconds)
 
 
+def run_bounded_task(stream, backlog_s, seconds, *, model="m"):
+    """Trace one kernel behind an untraced one. Return the least and the most that each of its times can truly be.
+
+    The host can be descheduled between any two lines, which moves the truth itself, and so moves these apart.
+    """
+    _, backlog_end = stream.launch(backlog_s)
+    before = time.monotonic_ns()
+    entered, start, end = run_task(stream, seconds, model=model)
+    earliest_start, latest_end = max(backlog_end, before), max(end, time.monotonic_ns())
+    return {
+        "gpu_ns": (end - start, latest_end - earliest_start),
+        "gpu_wait_ns": (max(backlog_end - entered, 0), start - before),
+        "total_ns": (end - entered, latest_end - before),
+    }
+
+
+def wrong_times(task, bounds):
+    """The task's times that are more than 0.2 ms outside their bounds; 2 ms under the sanitizers, which slow calls."""
+    margin_ns = 2_000_000 if "ASAN_OPTIONS" in os.environ else 200_000
+    return {
+        name: (least, getattr(task, name), most)
+        for name, (least, most) in bounds.items()
+        if not least - margin_ns <= getattr(task, name) <= most + margin_ns
+    }
+
+
+@contextlib.contextmanager
+def paused_poller():
+    """Keep the polling thread out of the driver until the block ends, or sets the event that it is given."""
+    paused, resume = threading.Event(), threading.Event()
+    poller.watch(lambda: paused.set() or resume.wait(), lambda _: None, prompt=False)
+    paused.wait()
+    try:
+        yield resume
+    finally:
+        resume.set()
+
+
 def calls_for_one_task(simulator, stream):
     """The driver calls made by the time a task's exec is over. The polling thread may add some of its own."""
     assert gputrace.flush(30)
@@ -51,11 +90,10 @@ def close(measured, truths):
     """Whether nanosecond values are within 0.2 ms or 2% of the truth.
 
     The host can be descheduled between any two lines, which moves the truth itself. So one value in five may miss,
-    though none by more than such a pause. The sanitizers slow the calls themselves, so under them the bound is 2 ms.
+    though none by more than such a pause.
     """
-    least_ns = 2_000_000 if "ASAN_OPTIONS" in os.environ else 200_000
     pairs = list(zip(measured, truths, strict=True))
-    misses = [abs(value - truth) for value, truth in pairs if abs(value - truth) > max(least_ns, 0.02 * truth)]
+    misses = [abs(value - truth) for value, truth in pairs if abs(value - truth) > max(200_000, 0.02 * truth)]
     if not pairs or len(misses) > len(pairs) / 5 or max(misses, default=0) > _LONGEST_PAUSE_NS:
         print("measured and true:", pairs, file=sys.stderr)
         return False

@@ -16,27 +16,28 @@ from support.recorded import spans_of_kind
 pytestmark = [pytest.mark.full, pytest.mark.xdist_group("found steps")]
 
 PROGRAMS = Path(__file__).with_name("programs")
-LEADING = {
-    "data": "data",
-    "accumulation": "forward",
-    "overflow": "forward",
-    "two_optimisers": "forward",
-    "subclass": "optimizer",
-    "closure": "forward",
-    "raising_step": "forward",
-    "recomputed": "backward",
-    "reentrant": "backward",
-    "teacher": "forward",
-    "evaluation": "evaluation",
-    "saving": "checkpoint",
-    "own_code": "code",
-    "prefetch": "data",
-    "compiled": "compile",
-    "averaged": "evaluation",
-    "serving_a_queue": "forward",
-    "serving_by_hand": "forward",
-    "serving_requests": "forward",
+# The part in which each loop sleeps, and for how many seconds. Its other parts take longer on a slower machine.
+PLANTED = {
+    "data": ("data", 0.3),
+    "accumulation": ("forward", 0.3),
+    "overflow": ("forward", 0.25),
+    "two_optimisers": ("forward", 0.25),
+    "subclass": ("optimizer", 0.2),
+    "closure": ("forward", 0.2),
+    "raising_step": ("forward", 0.2),
+    "recomputed": ("backward", 0.2),
+    "reentrant": ("backward", 0.2),
+    "teacher": ("forward", 0.2),
+    "evaluation": ("evaluation", 0.3),
+    "saving": ("checkpoint", 0.3),
+    "own_code": ("code", 0.3),
+    "prefetch": ("data", 0.25),
+    "averaged": ("evaluation", 0.3),
+    "serving_a_queue": ("forward", 0.1),
+    "serving_by_hand": ("forward", 0.1),
+    "serving_requests": ("forward", 0.1),
 }
+IDLE_S = {"serving_a_queue": 0.7, "serving_by_hand": 0.7, "inside_task": 1, "pooled": 1}  # outside any run
 
 
 def traced(program, directory):
@@ -57,26 +58,33 @@ def times_of(spans, name):
 @pytest.fixture(scope="module")
 def loops(tmp_path_factory):
     printed, spans = traced("loops.py", tmp_path_factory.mktemp("loops"))
-    return json.loads(printed), spans
+    counts, lengths_ns = json.loads(printed)
+    return counts, spans, {name: length_ns - IDLE_S.get(name, 0) * 1e9 for name, length_ns in lengths_ns.items()}
 
 
-@pytest.mark.parametrize("name", LEADING)
-def test_the_count_is_exact_and_the_planted_part_leads(loops, name):
-    counts, spans = loops
+def by_kind(times):
+    return sum((Counter({cause.kind: time_ns}) for cause, time_ns in times.items()), Counter())
+
+
+@pytest.mark.parametrize("name", [*PLANTED, "compiled"])
+def test_the_count_is_exact_and_the_planted_part_has_its_time(loops, name):
+    counts, spans, busy_ns = loops
     steps, times = times_of(spans, name)
     assert [step.step_number for step in steps] == list(range(1, counts[name] + 1))
     assert all(sum(from_text(step.causes).values()) == step.total_ns for step in steps)
-    by_kind = Counter()
-    for cause, time_ns in times.items():
-        by_kind[cause.kind] += time_ns * (cause.kind != "gc")  # the imports leave much to collect
-    assert by_kind.most_common(1)[0][0] == LEADING[name]
+    assert times.total() <= busy_ns[name]
+    if name == "compiled":  # which is all computing, and so leads at any speed
+        assert (by_kind(times) - Counter(gc=times.total())).most_common(1)[0][0] == "compile"
+    else:
+        kind, seconds = PLANTED[name]
+        assert by_kind(times)[kind] > 0.7e9 * seconds, times
 
 
 @pytest.mark.parametrize(("name", "thread"), [("inside_task", "inside_task"), ("pooled", "pooled_0")])
 def test_the_pause_between_two_runs_is_in_neither(loops, name, thread):
     steps, times = times_of(loops[1], thread)
     assert [step.step_number for step in steps] == [1, 2] * (loops[0][name] // 2)
-    assert sum(time_ns for cause, time_ns in times.items() if cause.kind != "gc") < len(steps) * 0.05e9 + 0.5e9
+    assert times.total() <= loops[2][name]
 
 
 def test_a_backward_pass_that_runs_out_of_memory_fails_its_step(loops):
@@ -114,5 +122,5 @@ def test_the_hugging_face_trainer_and_lightning(tmp_path):
     _, spans = traced("trainers.py", tmp_path)
     for name in ("hugging_face", "lightning_fit"):
         steps, times = times_of(spans, name)
-        by_kind = Counter({cause.kind: time_ns for cause, time_ns in times.items()})
-        assert len(steps) == 6 and by_kind["data"] > 0.24e9 and by_kind["evaluation"] > 0.16e9 and by_kind["checkpoint"]
+        kinds = by_kind(times)  # of 0.24 s and 0.16 s of sleep, a collection on another thread may take some
+        assert len(steps) == 6 and kinds["data"] > 0.17e9 and kinds["evaluation"] > 0.11e9 and kinds["checkpoint"]

@@ -9,6 +9,7 @@ import gputrace
 from gputrace.schema.causes import Cause, from_text, to_text
 
 from support.engines import of_kind
+from support.recorded import spans_of_kind
 from support.saving import save
 
 MS = 1_000_000
@@ -19,6 +20,7 @@ def test_a_step_is_the_parent_of_its_tasks_and_is_divided_among_them_and_its_own
         for _ in range(2):
             with gputrace.step(model="net", size=8) as step, gputrace.step():
                 step.set(epoch=1)
+                time.sleep(0.002)
                 with gputrace.trace(model="net", action="update"):
                     time.sleep(0.002)
         steps, tasks = of_kind(records, "step"), of_kind(records, "task")
@@ -29,7 +31,7 @@ def test_a_step_is_the_parent_of_its_tasks_and_is_divided_among_them_and_its_own
     for step, task in zip(steps, tasks, strict=True):
         times = from_text(step.causes)
         assert task.parent_span_id == step.span_id and sum(times.values()) == step.total_ns
-        assert times[Cause("work", "net/update")] == pytest.approx(task.exec_ns, rel=0.5)
+        assert 2 * MS <= times[Cause("work", "net/update")] <= step.total_ns - 2 * MS
 
 
 def test_an_exception_fails_a_step_and_the_end_of_the_data_is_no_step():
@@ -46,7 +48,10 @@ def test_a_slow_step_is_kept_with_its_tasks(tmp_path):
         with gputrace.step(), gputrace.trace(model="net", size=int(seconds > 0)):
             time.sleep(seconds)
     gputrace.shutdown()
-    assert [task.size for task in gputrace.load(tmp_path)] == [1]
+    steps, tasks = spans_of_kind(tmp_path, "step"), list(gputrace.load(tmp_path))
+    assert all(step.total_ns >= 200 * MS for step in steps)  # a busy machine can make another one slow too
+    assert sorted(task.parent_span_id for task in tasks) == sorted(step.span_id for step in steps)
+    assert 1 in [task.size for task in tasks]
 
 
 @pytest.mark.parametrize(

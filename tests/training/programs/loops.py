@@ -1,8 +1,9 @@
-"""Training loops of many shapes. Each runs on a thread of its name, and the true counts of steps are printed."""
+"""Training loops of many shapes. Each runs on a thread of its name, and its count of steps and length are printed."""
 
 import contextlib
 import copy
 import functools
+import gc
 import json
 import queue
 import socket
@@ -229,8 +230,17 @@ def own_code():
 @loop
 def prefetch():
     (net, optimizer), inbox = parts(), queue.Queue()
-    threading.Thread(target=lambda: [inbox.put(x) for x in batches(6, PAUSE_S)]).start()
+    room = threading.Semaphore(0)  # so that the producer cannot get ahead of a slow machine's training
+
+    def produce():
+        for x in batches(6):
+            room.acquire()
+            time.sleep(PAUSE_S)
+            inbox.put(x)
+
+    threading.Thread(target=produce).start()
     for _ in range(6):
+        room.release()
         train(net, optimizer, inbox.get())
     return 6
 
@@ -356,9 +366,12 @@ def scripted_save():
     return 0
 
 
-counts = {}
+counts, lengths_ns = {}, {}
 for name, function in LOOPS.items():
     thread = threading.Thread(target=lambda name=name, run=function: counts.update({name: run()}), name=name)
+    gc.freeze()  # or a collection of what was imported could take the place of a planted pause
+    began_ns = time.monotonic_ns()
     thread.start()
     thread.join()
-print(json.dumps(counts))
+    lengths_ns[name] = time.monotonic_ns() - began_ns
+print(json.dumps([counts, lengths_ns]))
