@@ -7,7 +7,7 @@ _DEEPEST = 200  # Perfetto keeps a bounded stack of open slices
 
 
 class Lanes:
-    """Give it intervals in order of their start, the longer first on a tie."""
+    """The lanes of one timeline. Give it intervals in order of their start, the longer first on a tie."""
 
     def __init__(self) -> None:
         self._busy: list[tuple[int, int]] = []  # a heap of (end, lane)

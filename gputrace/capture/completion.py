@@ -23,10 +23,8 @@ def complete_when(span: Span, awaited: object) -> None:
         futures, are_ready = parts_of(awaited)
         for future in futures:
             future.add_done_callback(_Wait(span).future_done)
-        if are_ready is not None and device_timing.poller.has_room_to_watch():
-            device_timing.poller.watch(are_ready, _Wait(span).done, prompt=False)
-        elif are_ready is not None:
-            device_timing.count_failure("too many results are pending")
+        if are_ready is not None:
+            _keep_open_until(span, are_ready)
     except Exception:
         warn("complete_when", f"complete_when takes futures or JAX arrays, not a {type(awaited).__name__}")
         span.release(meanwhile, None)
@@ -45,9 +43,14 @@ def complete_with_arrays(span: Span, result: object) -> None:
         pending[:] = filter(_is_pending, pending)
         return not pending
 
-    if pending and device_timing.poller.has_room_to_watch():
+    if pending:
+        _keep_open_until(span, are_ready)
+
+
+def _keep_open_until(span: Span, are_ready: Callable[[], bool]) -> None:
+    if device_timing.poller.has_room_to_watch():
         device_timing.poller.watch(are_ready, _Wait(span).done, prompt=False)
-    elif pending:
+    else:
         device_timing.count_failure("too many results are pending")
 
 

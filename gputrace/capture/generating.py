@@ -83,7 +83,7 @@ class GenerateCall:
 
 
 def _wait_from_thread_start(span: Span) -> None:
-    """A request streams by starting a thread to generate. What that does first, as to wait for a lock, delays it."""
+    """Begin a task's queue phase when its request started its thread, which may first have waited for a lock."""
     if (unit := span.unit) is None or span.worker is None or span.enqueued_ns is not None:
         return
     asked_ns = unit.started_threads.get(span.worker)

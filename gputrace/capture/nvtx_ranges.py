@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from gputrace.core import observers
+from gputrace.core.buffer import OTHER
 from gputrace.core.sites import Label
 from gputrace.core.span import Span
 from gputrace.process import logs
@@ -17,12 +18,11 @@ from gputrace.schema.causes import task_name
 from gputrace.schema.nvtx import DOMAIN, SUSPENDING, to_payload
 
 _MOST_NAMES = 1024  # NVTX keeps each for ever
-_OTHER = "(other)"
 _RANGE = "nvtx_range"  # in the span's own dictionary, so that one that never ends leaves nothing behind here
 
 
 class _NvtxObserver(observers.Observer):
-    """Uses start and end, never push and pop: any call may return a generator, and end later or on another thread."""
+    """Starts and ends ranges. Push and pop would not do: a call may return a generator, and end on another thread."""
 
     def __init__(self) -> None:
         self.domain: Any = None
@@ -47,7 +47,7 @@ class _NvtxObserver(observers.Observer):
         if (name := self._names.get(key)) is not None:
             return name
         if len(self._names) >= _MOST_NAMES:
-            return _OTHER + SUSPENDING * suspends
+            return OTHER + SUSPENDING * suspends
         return self._names.setdefault(key, (task_name(*label) or span.kind) + SUSPENDING * suspends)
 
 
@@ -74,10 +74,10 @@ def _import_nvtx(_: object = None) -> bool:
 
 
 def watch_for_profiler() -> None:
-    """Only `nvtx` knows whether a profiler is attached, and it imports NumPy.
+    """Find out whether a profiler is attached, once the program imports NumPy.
 
-    That would be slow, and would come before the program has set the number of NumPy's threads. So it waits for the
-    program to import NumPy, or for the first exec where the environment names a profiler.
+    Only `nvtx` knows, and it imports NumPy. That would be slow, and would come before the program has set the number of
+    NumPy's threads. Where the environment names a profiler, the first exec asks instead.
     """
     when_imported("nvtx", _ask_for_profiler)
     when_imported("numpy", _import_nvtx)

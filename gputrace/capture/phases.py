@@ -241,7 +241,7 @@ class Phases:
     def _leave_held(
         self, span: Span, tasks: dict[Hashable, Task], error: BaseException | None, result: object = None
     ) -> None:
-        """A request that failed may or may not get a reply. Only its key's hash waits for one."""
+        """Leave an exec with `hold`. A request that failed may never get a reply, so only its key's hash is kept."""
         span.leave(error)
         for key, task in tasks.items():
             if task._span is not None and task._span.result != "ok":

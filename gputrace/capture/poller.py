@@ -39,7 +39,8 @@ class Poller(Service):
         self._round: list[Hashable] = []  # the conditions to be asked before any is asked again, the oldest last
         self._delivering: tuple[Hashable, int] | None = None  # a ticket, and the thread that is in its callback
         self._is_asleep, self._is_asked = True, False
-        self._due = self._last_busy = self._rest_until = 0.0  # the first is when the thread wants the GIL next
+        self._due = 0.0  # when the thread wants the GIL next
+        self._last_busy = self._rest_until = 0.0
         self._wake_at = _WORTH_WAKING_FOR
         self._backoff_s = 0.0
 

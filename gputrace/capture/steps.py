@@ -47,7 +47,7 @@ class StepSpan(Span):
                 child.parent = identity_of(self)
 
     def release(self, reason: object, at_ns: int | None, leaves_group: bool = True) -> bool:
-        """A task's work on the device does not make its step any longer."""
+        """Release it without moving its end for a task, whose work on the device does not make the step longer."""
         return super().release(reason, None if type(reason) is int else at_ns, leaves_group)
 
     def close(self, loop: Loop, end_ns: int | None = None, timeline: Timeline | None = None) -> None:

@@ -183,7 +183,7 @@ class Task:
 
 
 class CompiledTask(Task):
-    """What `enqueue` gives under `torch.compile`. Dynamo makes one without `__init__`, which must die quietly."""
+    """What `enqueue` gives under `torch.compile`. Dynamo makes one without `__init__`, so it has no finaliser."""
 
     __slots__ = ()
 

@@ -73,7 +73,7 @@ class Training:
             step.discard()
 
     def note_likely_end(self) -> None:
-        """The thread turns to what may be other work. If it never trains again, the run was over by now."""
+        """Note that the thread turns to what may be other work. If it never trains again, the run ends here."""
         if self.likely_end is None:
             self.likely_end = self.loop.segments[:], dict(self.loop.earlier_ns), self.loop.earlier_until_ns
 
@@ -94,7 +94,7 @@ class Training:
         self.evaluating_since_ns, self.ungraded_since_ns, self.likely_end = 0, 0, None
 
     def note_closure(self) -> None:
-        """Before its first backward pass, an optimiser's step was running its closure, which is the forward pass."""
+        """Count an optimiser's step up to its first backward pass as the forward pass, which its closure was."""
         loop, since_ns = self.loop, self.optimiser_since_ns
         if since_ns and loop.open and loop.open[-1] is PARTS["optimizer"]:
             loop.leave(loop.enter(PARTS["forward"]))
@@ -102,7 +102,7 @@ class Training:
         self.optimiser_since_ns = 0
 
     def note_optimiser(self, address: int) -> None:
-        """An optimiser has stepped. Of several, the one that does so most often ends the steps."""
+        """Note an optimiser's step. Of several optimisers, the one that does so most often ends the steps."""
         self.note_training()
         if self.leader in (None, address) or address in self.others:
             self.leader = address
@@ -165,14 +165,14 @@ def _restart(training: Training) -> None:
 
 
 def note_new_optimiser() -> None:
-    """An optimiser was made, so what follows is another run."""
+    """Begin another run, as an optimiser was made."""
     _Process.has_optimiser = True
     if (training := _training_here(False)) is not None and not training.has_backward:
         _restart(training)
 
 
 def note_new_epoch() -> None:
-    """A data loader begins. Before any training, the first step begins with it."""
+    """Note that a data loader begins. Before any training, the first step begins with it."""
     if (training := _training_here(False)) is not None and not training.has_trained:
         _restart(training)
     _training_here(True)
@@ -205,7 +205,7 @@ class OpenPart:
             self._span.enter_aside(stream)
 
     def wait_for_ranks(self) -> None:
-        """The rest of this part is a collective."""
+        """Make the rest of this part a collective."""
         self.training.loop.enter(PARTS["collective"])
 
     def leave(self) -> None:
@@ -224,7 +224,7 @@ def begin_part(kind: str) -> OpenPart | None:
 
 
 def begin_wait_for_item() -> OpenPart | None:
-    """A loop that trains takes its data from a queue."""
+    """Begin the data part of a loop that trains and takes its data from a queue."""
     training = _training_here(False) if loops else None
     if training is None or not ((training.has_trained and training.loop.is_watched) or training.loop.is_manual):
         return None

@@ -8,7 +8,7 @@ MOST_FRAMES = 64
 
 
 def stack_from(frame: FrameType | None) -> Stack:
-    """On Python 3.11 this is safe only for the calling thread's own frames."""
+    """The stack from this frame outwards. On Python 3.11 this is safe only for the calling thread's own frames."""
     positions: list[tuple[CodeType, int]] = []
     while frame is not None and len(positions) < MOST_FRAMES:
         positions.append((frame.f_code, frame.f_lasti))

@@ -34,7 +34,7 @@ def pin_context() -> None:
 
 @twin
 def _copy_context() -> Context:
-    """It borrows the mapping too. Only its twin can keep a collection from starting meanwhile."""
+    """Copy the context. That borrows the mapping too, and only the twin can prevent a collection meanwhile."""
     return copy_context()
 
 

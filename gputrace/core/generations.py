@@ -45,8 +45,8 @@ class Generation:
         self.spilled_gaps: list[LongGap] = []  # the longest of those, which it may still explain
         self.failure: tuple[Any, Any] | None = None  # the result and the error of its last iteration, if that raised
         self.has_own_exec = True
-        self.account: Any = None  # the writer's, while it is open
-        self.summary: Any = None  # and then
+        self.account: Any = None  # the writer's totals, while the task is open
+        self.summary: Any = None  # what the writer makes of those once it has ended
 
     @property
     def tokens(self) -> int:

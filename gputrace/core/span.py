@@ -45,7 +45,7 @@ _oldest_idle: list[Span] = []  # the oldest last. Many are found at once, as a d
 
 @twin
 def set_innermost(scope: Span | None, /) -> Token[Span | None]:
-    """The twins of these two also keep out the crash that contextvar_guard.py describes."""
+    """Make a span the innermost. This twin and the next also prevent the crash that contextvar_guard.py describes."""
     return innermost.set(scope)
 
 
@@ -246,7 +246,7 @@ class Span(SpanFields):
         return True
 
     def _end_iterating(self, generation: Generation) -> None:
-        """It takes the result of its last iteration, and waits for those that are still in flight."""
+        """Give a task the result of its last iteration, and keep it open for those that are still in flight."""
         self.iterating = False
         if generation.failure is not None:
             self.note_result(*generation.failure)

@@ -78,7 +78,8 @@ class SpanFields:
         self.worker: Worker | None = None
         self.executor: str | None = None
         self.holds_executor: bool | None = None
-        self.outermost = self.detailed = False  # the first: it held its executor, inside no other exec
+        self.outermost = False  # it held its executor, inside no other exec
+        self.detailed = False
         self.enqueued_ns: int | None = None
         self.dequeued_ns: int | None = None
         self.started_ns: int | None = None

@@ -79,9 +79,7 @@ def _add_converted(into: dict[str, AttributeValue], given: Mapping[Any, Any]) ->
             try:
                 value = None if value is None else convert(value)
             except Exception as error:
-                check_room(
-                    _FRAMES_TO_CONVERT
-                )  # or it is the caller that is at the limit, and the value is not at fault
+                check_room(_FRAMES_TO_CONVERT)  # at the recursion limit, the value is not at fault
                 warn(("value", key), f"attribute {key} is left out: showing it raised {type(error).__name__}")
                 value = None
             if value is None:

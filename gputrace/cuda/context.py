@@ -72,9 +72,8 @@ class Routes:
         self._driver, self._calls = driver, calls
         # By handle; for a default stream, by handle, device and the id of the thread's context.
         self.known: dict[Hashable, StreamRoute] = {}
-        self.likeliest: StreamRoute | None = (
-            None  # for a stream that is new, as some programs make one for each request
-        )
+        # The route to try first for a new stream, as some programs make one for each request.
+        self.likeliest: StreamRoute | None = None
         self._contexts: dict[int, Context] = {}
         self._timelines: dict[Hashable, tuple[Context, Timeline]] = {}
         self._sweep_at = _MOST_KEPT

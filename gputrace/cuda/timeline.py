@@ -87,7 +87,7 @@ class Timeline:
         self._marks.append((_START, interval))
 
     def mark_end(self, interval: Interval) -> None:
-        """The reader stops at this mark until the interval has its end event, or is dropped."""
+        """Mark an exec's end. The reader stops there until the interval has its end event, or is dropped."""
         if not interval.has_end_mark:
             interval.has_end_mark = True
             self.pending += 1

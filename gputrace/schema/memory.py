@@ -1,4 +1,4 @@
-"""The attributes of a span that ran out of device memory, and of an exec that the allocator worked hard for."""
+"""The attributes of a span that ran out of device memory, and of an exec with allocator retries or a new peak."""
 
 ALLOCATOR_KEY = "oom.allocator"  # every span that ran out has it
 SIZE_KEY = "oom.size"  # of the exec, which for a batch's member is the batch's

@@ -13,12 +13,6 @@ def executor():
     executor.shutdown(cancel_futures=True)
 
 
-@pytest.fixture
-def records():
-    with gputrace.testing.capture() as records:
-        yield records
-
-
 @pytest.fixture(params=["on", "off"])
 def on_or_off(request):
     with gputrace.testing.capture() if request.param == "on" else contextlib.nullcontext():
