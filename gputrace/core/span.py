@@ -94,6 +94,10 @@ class Span(SpanFields):
         scope.kind, scope.stage, scope.mutes, scope.outer = "group", ENDED, True, get_innermost()
         return scope
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """Share it, so that a program can copy an object that holds an open block."""
+        return self
+
     def ids(self) -> tuple[int, int]:
         """The trace's id and the span's."""
         return self.parent.trace_id if self.parent else self.random_ids & TRACE_BITS, self.random_ids >> 128

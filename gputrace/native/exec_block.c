@@ -87,7 +87,13 @@ TWIN(exec_block) {
     return OBJECT(block);
 }
 
-static PyMethodDef methods[] = {{"__enter__", enter, METH_NOARGS, NULL}, ROW("__exit__", exit), LAST_ROW};
+/* A copy of a task is that task, so the block serves as its own copy. */
+static PyObject *itself(PyObject *self, PyObject *Py_UNUSED(memo)) { return Py_NewRef(self); }
+
+static PyMethodDef methods[] = {
+    {"__enter__", enter, METH_NOARGS, NULL}, ROW("__exit__", exit),
+    {"__copy__", itself, METH_NOARGS, NULL}, {"__deepcopy__", itself, METH_O, NULL}, LAST_ROW,
+};
 
 static PyType_Slot slots[] = {
     {Py_tp_traverse, traverse}, {Py_tp_clear, clear}, {Py_tp_dealloc, deallocate}, {Py_tp_methods, methods}, {0, NULL},
