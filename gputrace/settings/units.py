@@ -18,9 +18,9 @@ _LONGEST_S = 1e8  # waits on a lock overflow far beyond this
 
 def _quantity(value: object, units: Mapping[str, float], expected: str) -> float:
     match = _QUANTITY.fullmatch(str(value))
-    if not match or match[2].lower() not in units or not math.isfinite(float(match[1])):
-        raise ValueError(f"it must be {expected}")
-    return float(match[1]) * units[match[2].lower()]
+    if match and math.isfinite(number := float(match[1]) * units.get(match[2].lower(), math.nan)):
+        return number
+    raise ValueError(f"it must be {expected}")
 
 
 def duration(value: object) -> float:

@@ -48,6 +48,7 @@ def test_every_spelling_means_the_same_also_in_a_child(name, spellings, expected
         ({"sample_rat": 1}, "Did you mean sample_rate"),
         ({"flush_interval": 0}, "above 0"),
         ({"keep_slow": "p100"}, "a percentile such as p99"),
+        ({"max_disk": "1e308TB"}, "a size such as"),
         ({"buffer_size": True}, "whole number"),
         ({"metrics": "prometheus:99999"}, "prometheus:PORT"),
         ({"export": "file:"}, "needs a path"),
