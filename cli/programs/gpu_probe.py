@@ -21,7 +21,8 @@ _NO_GPU = (34, 100)  # the toolkit's stub library, and no device
 _WORK_NS = 20_000_000
 _BUFFER_BYTES = 64 << 20
 _MOST_FILLS = 400  # two lots stay within the launch queue
-_ROUNDS = 15
+_ROUNDS, _MOST_ROUNDS = 15, 45
+_UNDISTURBED_NS = 200_000
 
 
 class ProbeError(Exception):
@@ -84,6 +85,19 @@ def _round(call: _Program, stream: c_void_p, work: Callable[[], None], behind_ba
     return {"gpu_ns": outcome.gpu_ns, "synchronised_ns": returned - started, "end_early_ns": early_ns}
 
 
+def _rounds(call: _Program, stream: c_void_p, work: Callable[[], None], behind_backlog: bool) -> list[dict[str, int]]:
+    """Time several rounds, and more while none agrees: a busy host can return late from many synchronises in a row."""
+
+    def agrees(one: dict[str, int]) -> bool:
+        missing_ns = 0 if behind_backlog else abs(one["synchronised_ns"] - one["gpu_ns"])
+        return max(one["end_early_ns"], missing_ns) <= _UNDISTURBED_NS
+
+    rounds = [_round(call, stream, work, behind_backlog) for _ in range(_ROUNDS // 2 if behind_backlog else _ROUNDS)]
+    while len(rounds) < _MOST_ROUNDS and not any(map(agrees, rounds)):
+        rounds.append(_round(call, stream, work, behind_backlog))
+    return rounds
+
+
 def _measure(call: _Program, ordinal: int) -> dict[str, Any]:
     context, stream = c_void_p(), c_void_p()
     call("cuDevicePrimaryCtxRetain", byref(context), ordinal)
@@ -94,10 +108,7 @@ def _measure(call: _Program, ordinal: int) -> dict[str, Any]:
         call("cuStreamCreate", byref(stream), 1)
         work = _make_work(call, stream)
         _round(call, stream, work, False)  # fills the pool of events
-        return {
-            "idle": [_round(call, stream, work, False) for _ in range(_ROUNDS)],
-            "backlogged": [_round(call, stream, work, True) for _ in range(_ROUNDS // 2)],
-        }
+        return {"idle": _rounds(call, stream, work, False), "backlogged": _rounds(call, stream, work, True)}
 
 
 def _health(ordinal: int) -> dict[str, Any]:
