@@ -158,5 +158,5 @@ def enqueue(
         return NO_TASK
     try:
         return start_in_queue(model, action, model_version, executor, pool, action_id, size, attributes, after, parent)
-    except RecursionError:
+    except (RecursionError, MemoryError):  # the table of open tasks grows by megabytes at a time
         return NO_TASK

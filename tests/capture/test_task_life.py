@@ -200,6 +200,42 @@ def test_a_pickled_task_is_small_and_exported_once_by_whoever_runs_it(records):
     assert (done.result, done.attributes, done.queue_ns > 0) == ("ok", {"tenant": "a"}, True)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        gputrace.group,
+        gputrace.trace,
+        lambda: gputrace.enqueue().exec(),
+        lambda: gputrace.batch([gputrace.enqueue()]),
+        gputrace.step,
+    ],
+)
+def test_an_object_that_holds_a_block_can_be_copied(records, make):
+    block = make()
+    copy.copy(block), copy.deepcopy({"unused": block})
+    with block:
+        copy.copy(block), copy.deepcopy({"open": block})
+        assert records == []
+    assert {done.result for done in records} == {"ok"} and len({done.kind for done in records}) == len(records)
+    assert gputrace.stats()["pending"] == 0
+
+
+def test_a_task_that_there_is_no_memory_to_enqueue_is_untraced(python):
+    pytest.importorskip("_testcapi")
+    python("""
+        import _testcapi, sys, gputrace
+        gputrace.configure()
+        sys.setswitchinterval(60)  # so that no other thread gets the allocation that fails
+        tasks = [gputrace.enqueue()]
+        for failing in range(40):
+            _testcapi.set_nomemory(failing, failing + 1)
+            task = gputrace.enqueue()
+            _testcapi.remove_mem_hooks()
+            tasks.append(task)
+        assert {bool(task.traceparent) for task in tasks} == {True, False}
+    """)
+
+
 def test_across_hosts_the_queue_is_absent(records, monkeypatch):
     parcel = pickle.dumps(gputrace.enqueue())
     monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
