@@ -1,11 +1,10 @@
 """Headless Chromium, for pages that must work with no network."""
 
 import contextlib
-import os
-import shutil
-import subprocess
 
 import pytest
+
+from support.installing import program_installed_by_apt
 
 _QUIET = (
     "--disable-gpu",
@@ -18,22 +17,11 @@ _QUIET = (
 )
 
 
-def _executable():
-    if not shutil.which("chromium") and os.geteuid() == 0 and shutil.which("apt-get"):
-        install = ("apt-get", "-qq", "-y", "-o", "DPkg::Lock::Timeout=120", "--no-install-recommends", "install")
-        for command in (("apt-get", "-qq", "update"), (*install, "chromium", "fonts-liberation")):
-            done = subprocess.run(
-                command, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"}, capture_output=True, text=True
-            )
-        assert done.returncode == 0, f"Chromium could not be installed:\n{done.stderr}"
-    return shutil.which("chromium") or pytest.skip("chromium is not on PATH, and only root can install it")
-
-
 @contextlib.contextmanager
 def chromium():
     """One tab with no network. A new one would cost more than most tests do."""
     sync_api = pytest.importorskip("playwright.sync_api")
-    executable = _executable()
+    executable = program_installed_by_apt("chromium", "chromium", "fonts-liberation")
     with sync_api.sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=executable, args=_QUIET).new_page(offline=True)
 

@@ -1,5 +1,6 @@
 """Install the programs that tests run, once for each checkout."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -7,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 import zipfile
 from fnmatch import fnmatch
 
@@ -14,17 +16,41 @@ import pytest
 
 from support.paths import CACHE
 
+_SERVERS = CACHE / "servers"
+_PAUSES_S = (2, 10)  # before each further attempt at a download
+
+
+class InstallerFailed(Exception):
+    """An installer ended with an error."""
+
+
+@contextlib.contextmanager
+def _locked(name):
+    _SERVERS.mkdir(parents=True, exist_ok=True)
+    with open(_SERVERS / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield lock
+
+
+def _with_retries(download):
+    for pause_s in _PAUSES_S:
+        with contextlib.suppress(InstallerFailed):
+            return download()
+        time.sleep(pause_s)
+    return download()
+
 
 def _once(name, install):
-    """The folder `name` in the cache, filled by `install(folder)` unless an earlier call got to its end."""
-    folder = CACHE / "servers" / name
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    finished = folder / ".installed"
-    with open(folder.parent / f"{name}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not finished.exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            install(folder, lock)
+    """The folder `name` in the cache, filled by `install(folder, lock)` unless an earlier call got to its end."""
+    folder = _SERVERS / name
+
+    def afresh():
+        shutil.rmtree(folder, ignore_errors=True)
+        install(folder, lock)
+
+    with _locked(name) as lock:
+        if not (finished := folder / ".installed").exists():
+            _with_retries(afresh)
             finished.touch()
     return folder
 
@@ -32,7 +58,8 @@ def _once(name, install):
 def _run(lock, *command, cwd=None):
     # An installer that outlives a killed test keeps the lock, so that the next test does not race with it.
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, pass_fds=[lock.fileno()], umask=0o022)
-    assert done.returncode == 0, f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}"
+    if done.returncode:
+        raise InstallerFailed(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
 
 
 def from_conda_forge(package, version):
@@ -53,17 +80,31 @@ def program_from_debian(package, program):
         if not shutil.which("apt-get"):
             pytest.skip(f"{program} is not on PATH, and there is no apt-get to fetch it")
         folder.mkdir()
-        known = subprocess.run(["apt-get", "download", "-qq", package], cwd=folder, capture_output=True)
-        if known.returncode:
-            if os.geteuid():
-                pytest.skip(f"{program} is not on PATH, and apt-get cannot fetch it before an `apt-get update`")
-            _run(lock, "apt-get", "update", "-qq")
-            _run(lock, "apt-get", "download", "-qq", package, cwd=folder)
+        with _locked("apt") as apt_lock:  # apt-get does not wait for another's update, but fails
+            if subprocess.run(["apt-get", "download", "-qq", package], cwd=folder, capture_output=True).returncode:
+                if os.geteuid():
+                    pytest.skip(f"{program} is not on PATH, and apt-get cannot fetch it before an `apt-get update`")
+                _run(apt_lock, "apt-get", "update", "-qq")
+                _run(apt_lock, "apt-get", "download", "-qq", package, cwd=folder)
         for archive in folder.glob("*.deb"):
             _run(lock, "dpkg", "-x", archive, folder)
             archive.unlink()
 
     return shutil.which(program) or str(_once(package, install) / "usr/bin" / program)
+
+
+def program_installed_by_apt(program, *packages):
+    """The program on PATH, for which root installs these Debian packages if need be."""
+    apt_get = ("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-y", "-o", "DPkg::Lock::Timeout=120")
+
+    def install():
+        subprocess.run([*apt_get, "update"], capture_output=True)  # the lists at hand may do, if this fails
+        _run(lock, *apt_get, "--no-install-recommends", "install", *packages)
+
+    with _locked("apt") as lock:  # the program is on PATH before another test has finished installing it
+        if not shutil.which(program) and os.geteuid() == 0 and shutil.which("apt-get"):
+            _with_retries(install)
+    return shutil.which(program) or pytest.skip(f"{program} is not on PATH, and only root can install it")
 
 
 def python_with(version, *packages):

@@ -22,6 +22,8 @@ import urllib3
 
 from support.installing import from_conda_forge, program_from_debian
 
+_reserved = []
+
 
 class Receiver(NamedTuple):
     http: str  # http://HOST:PORT, with no path
@@ -43,8 +45,15 @@ def unique_service():
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Ports for servers to bind later. They stay bound here, so the kernel gives them to no other socket meanwhile.
+
+    Linux lets a server bind beside a socket that does not listen, if both have `SO_REUSEADDR`, as every server does.
+    """
+    for _ in range(count):
+        _reserved.append(holder := socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+    return [holder.getsockname()[1] for holder in _reserved[-count:]]
 
 
 def sink_port():

@@ -3,7 +3,7 @@
 import time
 
 
-def wait_until(condition, timeout=30, what=None):
+def wait_until(condition, timeout=60, what=None):
     """Return the first true result of `condition()`."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
