@@ -16,6 +16,7 @@ _LOOKS = 10  # in `stuck_after`
 _LONGEST_PERIOD_NS = 1_000_000_000
 # With many open spans it looks less often: it keeps to the first share if that delays little, and always the second.
 _CPU_SHARE, _MOST_CPU_SHARE = 0.001, 0.01
+_SPAN_COST_NS = 10_000  # about what a look spends on each span that has been open for long
 _MOST_CREDIT, _CREDIT_NS = 4, 15_000_000_000  # reports at once, and the time in which one more is allowed
 _LONGEST_REPEAT_NS = 20_000_000_000
 _MOST_ROWS = 5  # that are stuck, and as many that wait
@@ -30,8 +31,9 @@ class StuckFinder:
         self.counts: Counter[Label] = Counter()
         self._rules = StuckRules(self.progress)
         self.is_reported = False  # the latest report lists something
-        self._has_changed = self._was_late = False  # the first: since that report
-        self._due_ns = self._earliest_ns = self._cpu_ns = self._repeat_ns = self._repeat_after_ns = 0
+        self._has_changed = False  # since that report
+        self._is_resuming = False
+        self._due_ns = self._earliest_ns = self._resumed_ns = self._cpu_ns = self._repeat_ns = self._repeat_after_ns = 0
         self._credit, self._credited_ns = float(_MOST_CREDIT), 0
 
     def check(self, after_s: float | None, resource: Attributes, *, is_last: bool = False) -> list[Record]:
@@ -45,8 +47,9 @@ class StuckFinder:
         is_off = not (after_ns or self.stuck or self.progress.watched)
         report = [] if is_off else self._look(after_ns, period_ns, resource, now_ns, is_last)
         cpu_ns = time.thread_time_ns() - cpu_ns
-        # One dear look says little: the first at a stack reads its bytecode.
-        self._earliest_ns, self._cpu_ns = now_ns + round(min(cpu_ns, self._cpu_ns) / _MOST_CPU_SHARE), cpu_ns
+        # One costly look may only have read bytecode or met a collection, unless the number of spans explains it.
+        expected_ns = max(self._cpu_ns, len(self.progress.watched) * _SPAN_COST_NS)
+        self._earliest_ns, self._cpu_ns = now_ns + round(min(cpu_ns, expected_ns) / _MOST_CPU_SHARE), cpu_ns
         self._due_ns = max(self._earliest_ns, now_ns + max(period_ns, min(round(cpu_ns / _CPU_SHARE), after_ns // 4)))
         return report
 
@@ -54,9 +57,7 @@ class StuckFinder:
         survey = Survey()
         long_open = [span for span in survey.active if now_ns - start_of(span) >= period_ns] if after_ns else []
         self.progress.look(long_open, next(iter(survey.on_device), None), after_ns // 2, now_ns)
-        # After the whole process was stopped, everything looks stuck until it has had a moment to run.
-        self._was_late = not (self._was_late or is_last or self.stuck) and 0 < self._due_ns < now_ns - after_ns // 2
-        stuck = self._rules.find(survey, after_ns, now_ns) if after_ns and not self._was_late else {}
+        stuck = self._find(survey, after_ns, now_ns, is_last) if after_ns else {}
         self._has_changed |= _summary(stuck) != _summary(self.stuck) or any(span not in stuck for span in self.stuck)
         self.stuck = stuck
         self.counts = Counter(
@@ -65,6 +66,22 @@ class StuckFinder:
         return (
             self._report(survey, resource, period_ns, now_ns) if self._is_report_due(after_ns, now_ns, is_last) else []
         )
+
+    def _find(self, survey: Survey, after_ns: int, now_ns: int, is_last: bool) -> dict[Span, str | None]:
+        """After the whole process was held up everything looks stuck, so nothing is added until it has had time to run.
+
+        That wait is not renewed twice in a row, or a writer that is always late would never find anything.
+        """
+        if not self._is_resuming and 0 < self._due_ns < now_ns - after_ns // 2:
+            self._resumed_ns = now_ns + after_ns // 2
+        self._is_resuming = now_ns < self._resumed_ns and not is_last
+        if not self._is_resuming:
+            return self._rules.find(survey, after_ns, now_ns)
+        return {
+            span: side
+            for span, side in self.stuck.items()
+            if span.stage < SENT and now_ns - self.progress.last_ns(span) >= after_ns
+        }
 
     def _is_report_due(self, after_ns: int, now_ns: int, is_last: bool) -> bool:
         self._credit = min(self._credit + (now_ns - self._credited_ns) / _CREDIT_NS, _MOST_CREDIT)

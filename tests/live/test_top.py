@@ -17,6 +17,7 @@ import pyte
 import pytest
 
 from support.hooked_cases import GPUTRACE
+from support.raw_spans import raw_spans
 from support.receivers import OtlpStub
 from support.waiting import wait_until
 
@@ -47,7 +48,16 @@ def top(cli):
 
 
 def once_stuck(look):
-    return wait_until(lambda: (view := look())["open"][:1] and view["open"][0]["stuck_on"] and view)
+    return wait_until(lambda: (view := look())["open"][1:] and view["open"][0]["stuck_on"] and view)
+
+
+def open_files(process):
+    """What each of its descriptors refers to, less those that it closes meanwhile."""
+    links = {}
+    for path in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            links[path] = os.readlink(path)
+    return links
 
 
 def brief(rows):
@@ -63,7 +73,7 @@ def test_a_python_that_lacks_memfd_create_as_those_of_conda_do_is_shown_too(top,
 def test_a_process_is_shown_whatever_its_destination_and_rate_and_keeps_to_itself(top, tmp_path):
     with OtlpStub() as stub, serving(tmp_path, GPUTRACE_EXPORT=f"otlp:{stub.url}", GPUTRACE_SAMPLE_RATE="0") as process:
         view = once_stuck(lambda: top(process.pid))
-        links = {path: os.readlink(path) for path in Path(f"/proc/{process.pid}/fd").iterdir() if int(path.name) > 2}
+        links = open_files(process)
         assert [path.stat().st_mode & 0o777 for path, link in links.items() if "memfd" in link] == [0o600]
         sockets = [
             line.split() for name in ("tcp", "tcp6") for line in Path("/proc/net", name).read_text().splitlines()
@@ -89,7 +99,7 @@ def test_a_process_is_shown_whatever_its_destination_and_rate_and_keeps_to_itsel
 @pytest.mark.parametrize("kill", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.full)])
 def test_after_a_kill_the_report_leads_with_the_hung_call_and_top_reads_the_recording(top, cli, tmp_path, kill):
     with serving(tmp_path) as process:
-        wait_until(lambda: any(b"gputrace.stuck_on" in path.read_bytes() for path in (tmp_path / "out").glob("*")))
+        wait_until(lambda: {span["model"] for span in raw_spans(tmp_path / "out", "open")} == {"loader", "rerank"})
         process.send_signal(kill)
         process.wait()
     text = cli("report", "out", env={"COLUMNS": 200}).stdout
@@ -125,7 +135,7 @@ def test_a_program_that_closes_every_descriptor_is_found_again_and_its_files_are
     with serving(tmp_path) as process:
         top(process.pid)
         tell(process, "become a daemon")
-        wait_until(lambda: any("memfd" in os.readlink(path) for path in Path(f"/proc/{process.pid}/fd").iterdir()))
+        wait_until(lambda: any("memfd" in link for link in open_files(process).values()))
         once_stuck(lambda: top(process.pid))
     assert {path.stat().st_size for path in tmp_path.glob("own-*")} == {0}
 
@@ -188,10 +198,10 @@ def test_in_a_terminal_of_80_columns_it_refreshes_follows_the_size_and_quits_cle
     with serving(tmp_path) as process:
         screen = Screen(GPUTRACE, "top", str(process.pid))
         try:
-            text = wait_until(lambda: "MainThread" in (text := screen.text()) and "exec, stuck" in text and text)
-            assert text.startswith("gputrace top: 1 process")
-            assert text.count(LINE) == 3  # in the sentence, the open work and the threads
-            assert r"embed\x1b[2J/[red]" in text
+            # A frame may be read half drawn. The line is in the sentence, the open work and the threads.
+            parts = {"gputrace top: 1 process": 1, "exec, stuck": 1, LINE: 3, r"embed\x1b[2J/[red]": 1, "MainThread": 1}
+            text = wait_until(lambda: [*map((text := screen.text()).count, parts)] == [*parts.values()] and text)
+            assert text.startswith("gputrace top")
             assert not termios.tcgetattr(screen.theirs)[3] & termios.ECHO
             screen.resize(80, 12)
             wait_until(lambda: "thread (1 of 2)" in (text := screen.text()) and text.startswith("gputrace top"))
