@@ -225,7 +225,9 @@ def test_a_live_programs_first_task_is_counted_and_its_exemplar_names_its_trace(
         gputrace.trace(model="net")(len)("")
         assert gputrace.flush(30)
         [series] = wait_until(lambda: ask(url, "query_exemplars", query=latency), 150)
-        [throughput] = ask(url, "query", query=expression(*panels["Throughput"]["targets"]))["result"]
+        [throughput] = wait_until(
+            lambda: ask(url, "query", query=expression(*panels["Throughput"]["targets"]))["result"]
+        )
     [task] = gputrace.load(tmp_path)
     assert [each["labels"] for each in series["exemplars"]] == [{"trace_id": task.trace_id, "span_id": task.span_id}]
     assert float(throughput["value"][1]) * RATE_S == pytest.approx(1)

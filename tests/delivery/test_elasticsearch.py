@@ -8,11 +8,12 @@ import gputrace
 
 from support.delivering import counts, run_tasks
 from support.receivers import HANG_UP, ElasticsearchStub, in_json
+from support.waiting import wait_until
 
 
 def test_the_template_is_installed_once_and_before_the_first_write(elastic):
     for _ in range(2):
-        gputrace.configure(export=f"elasticsearch:{elastic.url}/behind/a/proxy/")
+        gputrace.configure(export=f"elasticsearch:{elastic.url}/behind/a/proxy/", exit_timeout="60s")
         run_tasks(3)
         gputrace.shutdown()
     assert [request.method for request in elastic.requests][:3] == ["GET", "PUT", "POST"]
@@ -77,12 +78,13 @@ def test_credentials_go_over_tls_and_into_no_log_or_spool(certificate, tmp_path,
     with ElasticsearchStub(tls=certificate.server_context()) as elastic:
         export = "elasticsearch:" + elastic.url.replace("//", f"//{account}")
         gputrace.configure(export=export, elasticsearch_api_key=key, elasticsearch_ca_file=certificate.pem)
-        gputrace.configure(spool_dir=tmp_path, exit_timeout="0.5s")
+        gputrace.configure(spool_dir=tmp_path, flush_interval="100ms", exit_timeout=0)
         run_tasks(1)
         assert gputrace.flush() and {request.headers["authorization"] for request in elastic.requests} == {header}
         elastic.always = lambda request: in_json({"error": {"reason": request.headers["authorization"]}}, 503)
         run_tasks(1)
         assert counts() == (1, 0, 1)
+        wait_until(lambda: "503" in caplog.text and list(tmp_path.rglob("*.spool")))
         gputrace.shutdown()
     spooled = [f"{path}{path.read_text()}" for path in tmp_path.rglob("*.spool")]
     shown = caplog.text + repr(gputrace.stats()) + "".join(spooled)

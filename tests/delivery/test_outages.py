@@ -31,6 +31,17 @@ def spool_files(directory):
     return list(directory.rglob("*.spool"))
 
 
+def spooled_tasks(directory):
+    return sum(int(path.name.split("-")[1]) for path in spool_files(directory))
+
+
+@pytest.fixture
+def answer_next_start(receiver, monkeypatch):
+    """Choose the status for the requests of the next `configure`. One of an earlier start may still be on its way."""
+    receiver.always = lambda request: int(request.headers["x-status"]) or None
+    return lambda status: monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", f"x-status={status or 0}")
+
+
 def spool_size(directory):
     size = 0
     for path in spool_files(directory):
@@ -98,14 +109,12 @@ def test_exit_gives_up_on_dead_destinations_in_one_line(receiver, python):
     receiver.always = HANG
     with OtlpStub(listening=False) as refusing:
         source = f"""
-            import sys, time, gputrace, support.delivering
+            import sys, gputrace, support.delivering
             gputrace.configure(export="otlp:{receiver.url},otlp-grpc:{refusing.url}", exit_timeout="0.3s")
             support.delivering.run_tasks(7)
-            print(time.monotonic())
             sys.exit(3)
         """
-        done = python(source, status=3)
-    assert time.monotonic() - float(done.stdout) < 8  # a request's own timeout is 10 s
+        done = python(source, status=3, env={"OTEL_EXPORTER_OTLP_TIMEOUT": "1h"})
     (line,) = [line for line in done.stderr.splitlines() if "not delivered" in line]
     assert "7 tasks were" in line and ", 7 to " in line and "Traceback" not in done.stderr
 
@@ -136,7 +145,7 @@ def test_with_a_spool_an_outage_that_spans_a_restart_loses_nothing(
     for service, delivered in (("another", 0), ("api", 30), ("api", 30)):
         monkeypatch.setenv("OTEL_SERVICE_NAME", service)
         gputrace.configure(export=f"otlp:{receiver.url}", spool_dir=tmp_path / "spool")
-        assert gputrace.flush(30)
+        wait_until(lambda delivered=delivered: gputrace.flush(30) and len(receiver.tasks) >= delivered)
         gputrace.shutdown()
         assert len(receiver.tasks) == delivered and counts() == (0, 0, 0)
     assert not spool_files(tmp_path)
@@ -158,7 +167,8 @@ def test_a_live_process_keeps_its_own_spool_files(receiver, python, monkeypatch,
     assert not receiver.tasks
     gputrace.shutdown()
     assert counts() == (0, 0, 5)
-    python(second)
+    gputrace.configure(export=f"otlp:{receiver.url}", spool_dir=tmp_path)
+    wait_until(lambda: not spool_files(tmp_path))
     assert len(receiver.tasks) == 5
 
 
@@ -190,35 +200,37 @@ def test_a_flush_that_is_not_answered_leaves_the_tasks_in_the_spool(receiver, tm
 
 
 @pytest.mark.full
-def test_what_the_spool_loses_at_exit_is_told_after_any_number_of_restarts(tmp_path, receiver):
-    receiver.always = 503
+def test_what_the_spool_loses_at_exit_is_told_after_any_number_of_restarts(tmp_path, receiver, answer_next_start):
+    answer_next_start(503)
     tuning = {"export": f"otlp:{receiver.url}", "spool_dir": tmp_path, "flush_interval": "1h", "max_disk": 20_000}
     for _ in range(3):
-        gputrace.configure(**tuning, exit_timeout=0.3)
+        gputrace.configure(**tuning, exit_timeout=1)
         run_tasks(400)  # more than the cap holds
         gputrace.flush(0.05)
         gputrace.shutdown()
         assert spool_size(tmp_path) <= 22_000  # the losses come last, and are always kept
-    receiver.always = None
+    answer_next_start(None)
     gputrace.configure(**tuning)
-    assert gputrace.flush(30)
+    wait_until(lambda: gputrace.flush(30) and not spool_files(tmp_path))
     assert len(receiver.tasks) + dropped_in({span.span_id: span for span in receiver.spans}.values()) == 1200
     assert 0 < len(receiver.tasks) < 400
 
 
 @pytest.mark.full
-def test_running_out_of_descriptors_does_not_empty_the_spool(receiver, python):
-    receiver.faults.append(Reply(503, headers={"Retry-After": "2"}))
+def test_running_out_of_descriptors_does_not_empty_the_spool(receiver, python, tmp_path):
+    receiver.always = lambda request: None if (tmp_path / "limited").exists() else (tmp_path / "asked").touch() or 503
     python(f"""
-        import glob, resource, gputrace
+        import glob, os, resource, gputrace
         from support.delivering import counts, run_tasks
         from support.waiting import wait_until
         gputrace.configure(export="otlp:{receiver.url}", spool_dir="spool", flush_interval="20ms")
         for files in (1, 2):
             run_tasks(1)
             wait_until(lambda: len(glob.glob("spool/*/*.spool")) == files)
+        wait_until(lambda: os.path.exists("asked"))
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        os.mkdir("limited")  # which takes no descriptor
         wait_until(lambda: counts()[0])  # over the connection that is still open
         assert not gputrace.flush(0.1)
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
@@ -257,6 +269,7 @@ def test_a_damaged_spool_file_is_counted_and_stops_nothing(receiver, tmp_path):
     path.write_bytes(path.read_bytes()[:50])
     gputrace.configure(export=f"otlp:{receiver.url}", spool_dir=tmp_path)
     run_tasks(2)
+    wait_until(lambda: not spool_files(tmp_path))
     assert not gputrace.flush(30)
     assert (len(receiver.tasks), dropped_in(receiver.spans)) == (2, 5)
 
@@ -279,7 +292,7 @@ def test_a_receiver_that_hangs_up_does_not_kill_a_program_that_dies_by_sigpipe(p
 def test_delivery_goes_on_under_gevent_and_starts_no_event_loop(certificate, python, patched):
     with OtlpStub(tls=certificate.server_context()) as receiver:
         receiver.faults.append(503)
-        lines = ["import gputrace", f"gputrace.configure(export='otlp:{receiver.url}')"]
+        lines = ["import gputrace", f"gputrace.configure(export='otlp:{receiver.url}', exit_timeout=60)"]
         lines.insert(["first", "after import", "after configure"].index(patched), "import gevent.monkey as m")
         lines.insert(lines.index("import gevent.monkey as m") + 1, "m.patch_all()")
         lines += ["import gc, gevent.hub, support.delivering as d", "d.run_tasks(5)", "assert gputrace.flush()"]
@@ -317,11 +330,17 @@ def test_a_record_that_cannot_be_encoded_costs_only_itself(receiver, caplog):
 
 
 @pytest.mark.parametrize("status", [401, *(pytest.param(code, marks=pytest.mark.full) for code in (403, 404))])
-def test_a_start_with_wrong_credentials_keeps_the_spool_and_adds_to_it(receiver, tmp_path, status):
-    for answer, tasks in ((503, 5), (status, 2), (None, 0)):
-        receiver.always = lambda request, answer=answer: answer
+def test_a_start_with_wrong_credentials_keeps_the_spool_and_adds_to_it(receiver, answer_next_start, tmp_path, status):
+    def refusals():
+        return [request for request in receiver.requests if request.headers["x-status"] == str(status)]
+
+    for answer, tasks, kept in ((503, 5, 5), (status, 2, 7), (None, 0, 0)):
+        answer_next_start(answer)
         gputrace.configure(export=f"otlp:{receiver.url}", spool_dir=tmp_path, exit_timeout=0)
         run_tasks(tasks)
-        assert gputrace.flush(0.3 if answer else 30) == (answer is None)
+        gputrace.flush(0)
+        wait_until(lambda answer=answer: answer != status or len(refusals()) > 1)
+        wait_until(lambda kept=kept: spooled_tasks(tmp_path) == kept)
+        assert gputrace.flush(0.05 if answer else 30) == (answer is None)
         gputrace.shutdown()
     assert (len(receiver.tasks), dropped_in(receiver.spans), spool_files(tmp_path)) == (7, 0, [])

@@ -68,6 +68,7 @@ def test_rotel_takes_each_line_of_a_recording(tmp_path):
         check_requests(sink)
 
 
+@pytest.mark.timeout(400)  # it installs its server
 def test_the_collector_takes_both_protocols_and_a_recording(tmp_path):
     gputrace.configure(export=f"file:{tmp_path}")
     run_tasks(1, model="by-file")

@@ -19,7 +19,7 @@ def test_tasks_and_the_programs_spans_nest_in_each_other(wrap):
     memory, provider, global_provider = InMemorySpanExporter(), TracerProvider(), trace.get_tracer_provider()
     provider.add_span_processor(SimpleSpanProcessor(memory))
     tracer = provider.get_tracer("app")
-    gputrace.configure(export=wrap(memory))
+    gputrace.configure(export=wrap(memory), exit_timeout="60s")
     with tracer.start_as_current_span("request"), gputrace.trace(model="m", action="infer") as task, task.as_current():
         tracer.start_span("lookup").end()
     gputrace.shutdown()
@@ -77,7 +77,7 @@ def test_the_last_tasks_reach_a_provider_that_shuts_down_at_exit(python):
         from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
         processor = BatchSpanProcessor(ConsoleSpanExporter(formatter=lambda span: span.name + "\\n"))
         TracerProvider().add_span_processor(processor)
-        gputrace.configure(export=processor)
+        gputrace.configure(export=processor, exit_timeout="60s")
         support.delivering.run_tasks(3)
     """
     done = python(source, env={"GPUTRACE_EXPORT": "file:traces"})

@@ -23,7 +23,7 @@ def pushed(monkeypatch, run, **settings):
     """Each exemplar, with its metric's name and its point."""
     with OtlpStub() as collector:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", f"{collector.url}/v1/metrics")
-        gputrace.configure(metrics="otlp", **settings)
+        gputrace.configure(metrics="otlp", exit_timeout="60s", **settings)
         run()
         gputrace.shutdown()
     processes = [

@@ -67,7 +67,8 @@ def test_a_new_run_does_not_inherit_the_counts_of_one_that_was_killed(port, star
 
 
 def test_the_limit_on_labels_holds_across_processes(port, start, script):
-    first, second = (start(script(OBEDIENT), port) for _ in range(2))
+    program = script(OBEDIENT)
+    first, second = (start(program, port) for _ in range(2))
     tell(first, *(f"a{number}" for number in range(150)))
     models = page_of(port).values("gputrace_model")
     tell(second, *(f"b{number}" for number in range(150)))
@@ -79,9 +80,7 @@ def test_the_limit_on_labels_holds_across_processes(port, start, script):
     assert len(page.values("gputrace_model")) == 201
 
 
-@pytest.mark.parametrize(
-    "method", ["fork", *(pytest.param(m, marks=pytest.mark.full) for m in ("forkserver", "spawn"))]
-)
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_workers_that_come_and_go_are_counted_once(port, python, method):
     program = f"""
         import multiprocessing, gputrace
@@ -188,7 +187,7 @@ def test_gunicorn_is_counted_exactly_while_workers_are_replaced_and_killed(port,
     assert seen == sorted(seen)
 
 
-@pytest.mark.parametrize("forks", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("forks", [False, True])
 def test_a_daemon_that_closes_every_descriptor_keeps_its_sockets_and_its_counts(port, python, tmp_path, forks):
     program = f"""
         import fcntl, os, socket, gputrace

@@ -7,12 +7,14 @@ import textwrap
 
 import pytest
 
+from support.paths import ROOT
 from support.raw_spans import each_once
 
 # A flush_interval that never comes, so that only the way the process ends can deliver anything.
 PRELUDE = """
 import os, signal, sys, time
 import gputrace
+from support.waiting import wait_until
 
 @gputrace.trace(model="m")
 def work(*_):
@@ -38,7 +40,7 @@ def both_paths(request, monkeypatch):
 
 @pytest.fixture
 def program(python):
-    """Run a program to its end. It has `on()`, `tasks(count)`, `work()` and `ready()`."""
+    """Run a program to its end. It has `on()`, `tasks(count)`, `work()`, `ready()` and `wait_until()`."""
     return lambda source, *arguments, **options: python(PRELUDE + textwrap.dedent(source), *arguments, **options)
 
 
@@ -50,7 +52,8 @@ def start(script, tmp_path):
     def start(source):
         path = script(PRELUDE + textwrap.dedent(source))
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        process = subprocess.Popen([sys.executable, path], cwd=tmp_path, text=True, start_new_session=True, **pipes)
+        options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT / "tests")}, "start_new_session": True}
+        process = subprocess.Popen([sys.executable, path], text=True, **options, **pipes)
         processes.append(process)
         assert process.stdout.readline() == "ready\n", process.stderr.read()
         return process

@@ -9,6 +9,11 @@ import pytest
 from support.raw_spans import raw_spans
 
 pytestmark = pytest.mark.usefixtures("both_paths")
+# Without the extension, signals come through a pipe, which gputrace replaces once it has seen the old one end.
+WAIT_FOR_NEW_PIPE = (
+    "wait_until(lambda: os.environ['GPUTRACE_NATIVE'] == '1' "
+    "or any(int(number) > 100 for number in os.listdir('/proc/self/fd')))"
+)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +29,7 @@ def test_descriptors_that_a_daemon_opens_in_place_of_ours_stay_its_own(program, 
         {fork}
         tasks(1); gputrace.flush()
         os.closerange(3, 128)
-        time.sleep(0.2 if os.environ["GPUTRACE_NATIVE"] == "0" else 0)
+        {WAIT_FOR_NEW_PIPE}
         own = [os.open(f"own-{{at}}", os.O_RDWR | os.O_CREAT) for at in range(110)]
         signal.signal(signal.SIGHUP, lambda *_: None)
         signal.raise_signal(signal.SIGHUP)
@@ -41,9 +46,9 @@ def test_descriptors_that_a_daemon_opens_in_place_of_ours_stay_its_own(program, 
 
 @pytest.mark.parametrize("both_paths", ["1", "0"], indirect=True)  # the quick case without the extension
 def test_sigterm_still_flushes_in_a_c_call_after_the_descriptors_were_closed(start, delivered):
-    process = start("""
+    process = start(f"""
         import hashlib
-        on(); os.closerange(3, 5000); time.sleep(0.2); tasks(3)
+        on(); os.closerange(3, 5000); {WAIT_FOR_NEW_PIPE}; tasks(3)
         ready(); hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
     """)
     process.terminate()
@@ -52,11 +57,13 @@ def test_sigterm_still_flushes_in_a_c_call_after_the_descriptors_were_closed(sta
 
 def test_nothing_that_we_make_under_a_umask_of_0_is_writable_by_others(program, tmp_path):
     program("""
-        import socket
+        import glob, socket
+        ends = "jsonl", "ndjson", "spool"
         os.umask(0)
         (closed := socket.socket()).bind(("127.0.0.1", 0))
         url = f"otlp:http://127.0.0.1:{closed.getsockname()[1]}"
         on(export=["file:made/a/b", "ndjson:made/c/d", url], spool_dir="made/e/f", exit_timeout=0); tasks(1)
+        wait_until(lambda: gputrace.flush(0.01) or all(glob.glob(f"made/**/*.{end}", recursive=True) for end in ends))
     """)
     made = [tmp_path / "made", *(tmp_path / "made").rglob("*")]
     assert {path.suffix for path in made} >= {".jsonl", ".ndjson", ".spool"}

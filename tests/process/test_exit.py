@@ -76,9 +76,15 @@ def test_pool_work_and_the_programs_own_exit_hooks_are_traced(program, delivered
 
 def test_a_program_that_joins_every_thread_still_ends(program):
     program("""
-        import threading
-        on(stats_interval="10ms", settings_file="missing.toml"); tasks(1); gputrace.flush(); time.sleep(0.3)
-        assert threading.enumerate() == [threading.main_thread()]
+        import logging, threading
+        loggers = set()
+        class Noting(logging.Handler):
+            def emit(self, record):
+                loggers.add(record.name)
+        logging.root.addHandler(Noting())
+        on(stats_interval="10ms", settings_file="missing.toml"); tasks(1); gputrace.flush()
+        wait_until(lambda: loggers == {"gputrace", "gputrace.status"})
+        wait_until(lambda: threading.enumerate() == [threading.main_thread()])  # `logging` lists a thread while it logs
     """)
 
 
@@ -88,11 +94,11 @@ def test_dead_collectors_hold_exit_for_exit_timeout_in_all(start, delivered, lis
         server.bind(("127.0.0.1", 0))
         if listening:
             server.listen()
-        urls = [f"otlp:http://127.0.0.1:{server.getsockname()[1]}/{path}" for path in "abcdefgh"]
+        urls = [f"otlp:http://127.0.0.1:{server.getsockname()[1]}/{path}" for path in range(32)]
         process = start(f"on(export={[*urls, 'file:out']}, exit_timeout='1s'); tasks(7); ready(); sys.exit(3)")
         began = time.monotonic()
         _, errors = process.communicate()
-    assert time.monotonic() - began < 6  # one timeout for each would be 8 s
+    assert time.monotonic() - began < 24  # one timeout for each would be 32 s
     assert process.returncode == 3
     assert len([line for line in errors.splitlines() if "7 tasks were not delivered" in line]) == 1
     assert "Traceback" not in errors

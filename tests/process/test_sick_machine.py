@@ -26,6 +26,12 @@ def sicken(directory, seconds=3600):
             time.sleep(seconds)
     sys.addaudithook(wait)
 """
+# It exits with more tasks in the buffer than a fast machine can deliver under the quota, and not before that applies.
+BURST_TASKS = 200_000
+BURST = (
+    f"sys.setswitchinterval(60); tasks({BURST_TASKS}); sys.setswitchinterval(0.005); "
+    "ready(); os.kill(os.getpid(), signal.SIGSTOP); os._exit(0)"
+)
 
 
 def throttle(process, running_s, stopped_s):
@@ -38,11 +44,6 @@ def throttle(process, running_s, stopped_s):
     return process.communicate()[1]
 
 
-def burst(count):
-    """Source that leaves all the tasks in the buffer at exit."""
-    return f"sys.setswitchinterval(60); tasks({count}); sys.setswitchinterval(0.005); ready(); os._exit(0)"
-
-
 @pytest.fixture
 def refusing():
     with socket.socket() as closed:
@@ -50,11 +51,11 @@ def refusing():
         yield f"otlp:http://127.0.0.1:{closed.getsockname()[1]}"
 
 
-@pytest.mark.parametrize("exit_timeout", ["0s", pytest.param("300ms", marks=pytest.mark.full)])
+@pytest.mark.parametrize("exit_timeout", ["0s", "300ms"])
 def test_under_a_tight_quota_each_task_is_written_or_in_a_loss_span(start, delivered, cli, tmp_path, exit_timeout):
-    errors = throttle(start(f"on(exit_timeout='{exit_timeout}'); {burst(60_000)}"), 0.01, 0.06)
+    errors = throttle(start(f"on(exit_timeout='{exit_timeout}'); {BURST}"), 0.01, 0.06)
     lost = sum(loss["dropped"] for loss in raw_spans(tmp_path / "out", "loss"))
-    assert lost and len(delivered()) + lost == 60_000
+    assert lost and len(delivered()) + lost == BURST_TASKS
     assert f"{lost:,} tasks were not delivered" in errors
     assert json.loads(cli("report", "--json", "out").stdout)["dropped"] == lost
 
@@ -62,8 +63,9 @@ def test_under_a_tight_quota_each_task_is_written_or_in_a_loss_span(start, deliv
 def test_under_a_tight_quota_a_collector_is_told_what_it_missed(start):
     with OtlpStub() as receiver:
         settings = f"export='otlp:{receiver.url}', phase_spans=False, exit_timeout='500ms'"
-        throttle(start(f"on({settings}); {burst(100_000)}"), 0.02, 0.06)
-        assert dropped_in(receiver.spans) and len(receiver.tasks) + dropped_in(receiver.spans) >= 100_000
+        throttle(start(f"on({settings}); {BURST}"), 0.02, 0.06)
+        wait_until(lambda: dropped_in(receiver.spans))  # the program need not have waited for the answer
+        assert len(receiver.tasks) + dropped_in(receiver.spans) >= BURST_TASKS
 
 
 def test_a_slow_disk_is_given_longer_than_exit_timeout(program, delivered):
@@ -86,20 +88,23 @@ def test_a_write_that_is_only_short_of_cpu_is_not_taken_for_one_that_hangs(progr
 
 
 def test_a_write_that_returns_after_it_was_given_up_is_not_counted_as_lost(program, delivered, tmp_path):
-    done = program(
-        f"""{SICKEN}
-on(exit_timeout=0); sicken("out/", 1); tasks(5); gputrace.shutdown()
-assert gputrace.stats()["dropped"] == 5
-while gputrace.stats()["exported"] < 5:
-    time.sleep(0.01)
-print(gputrace.stats()["dropped"])"""
-    )
+    done = program("""
+        import threading
+        writing, may_return = threading.Event(), threading.Event()
+        def hold(event, arguments):
+            if event == "open" and "/out/" in str(arguments[0]):
+                writing.set(), may_return.wait()
+        on(exit_timeout=0); sys.addaudithook(hold); tasks(5); gputrace.stats(); gputrace.flush(0)
+        writing.wait(); gputrace.shutdown()
+        assert gputrace.stats()["dropped"] == 5
+        may_return.set()
+        wait_until(lambda: gputrace.stats()["exported"] == 5)
+        print(gputrace.stats()["dropped"])
+    """)
     assert (len(delivered()), raw_spans(tmp_path / "out", "loss"), done.stdout) == (5, [], "0\n")
 
 
-@pytest.mark.parametrize(
-    "when", ["on(**settings); sicken('sick')", pytest.param("sicken('sick'); on(**settings)", marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize("when", ["on(**settings); sicken('sick')", "sicken('sick'); on(**settings)"])
 @pytest.mark.parametrize("sick", ["export=['file:out', 'file:sick']", "export=['file:out', url], spool_dir='sick'"])
 def test_a_directory_that_hangs_stops_no_start_fork_or_exit(program, delivered, refusing, sick, when):
     source = f"""{SICKEN}
@@ -107,6 +112,7 @@ url = "{refusing}"
 settings = dict({sick}, exit_timeout="200ms")
 {when}
 tasks(3); gputrace.flush(0.1)
+wait_until(lambda: any(counts["exported"] for counts in gputrace.stats()["destinations"].values()))
 if not os.fork():
     os._exit(0)
 os.wait()"""
@@ -128,10 +134,10 @@ for _ in range(2):
 
 @pytest.mark.parametrize(
     "logging",
-    [pytest.param("", marks=pytest.mark.full), "import logging; logging.basicConfig()"],
+    ["", "import logging; logging.basicConfig()"],
     ids=["last resort", "handler"],
 )
-@pytest.mark.parametrize("emptied", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("emptied", [False, True])
 def test_a_full_stderr_blocks_nothing_and_gets_its_lines_later(script, refusing, logging, emptied):
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
@@ -167,7 +173,7 @@ def test_a_log_handler_that_another_thread_is_stuck_in_does_not_block_exit(progr
         stuck = threading.Event()
         threading.Thread(target=lambda: (logging.root.handlers[0].acquire(), stuck.set(), time.sleep(3600))).start()
         stuck.wait()
-        on(export=["file:out", "{refusing}"], exit_timeout="200ms"); tasks(3); os._exit(0)
+        on(export=["file:out", "{refusing}"], exit_timeout="1s"); tasks(3); os._exit(0)
     """)
     assert len(delivered()) == 3
 
