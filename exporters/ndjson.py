@@ -12,7 +12,8 @@ from gputrace.settings.table import Settings
 
 from .encoding.document import Documents
 from .encoding.templates import runs
-from .transport.directory import DirectoryExporter, our_files
+from .transport.directory import DirectoryExporter
+from .transport.disk_cap import our_files
 
 _RESCUE_EVERY_S = 30.0
 _READ_BYTES = 1 << 16

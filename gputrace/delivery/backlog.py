@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gputrace.delivery import spool
+from gputrace.delivery.packing import packed, unpack
 from gputrace.delivery.sender import count_tasks
 from gputrace.process import threads
 from gputrace.schema.record import Record
@@ -20,7 +21,6 @@ _REQUEST, _CROWDED_REQUEST = 400, 4000
 _CROWDED = 4000
 _PACK_ALWAYS, _PACK_IF_STALLED = 80_000, 10_000
 _STALL_S = 0.5
-_PACK_SLICE = 200
 REQUEST_BYTES = 1_000_000  # of payload, at which a request is full
 
 Part = Sequence[Record] | bytes  # as offered, or packed and compressed
@@ -48,15 +48,6 @@ class PendingRequest:
     since: float = 0.0  # about when its oldest record ended
     sealed: bool = False  # nothing more may join it
     gone: bool = False
-
-
-def packed(records: Sequence[Record], *, yield_gil: bool) -> list[bytes]:
-    lines: list[bytes] = []
-    for start in range(0, len(records), _PACK_SLICE):
-        if lines and yield_gil:
-            threads.pause()
-        lines.append(spool.pack(records[start : start + _PACK_SLICE]))
-    return lines
 
 
 class Backlog:
@@ -148,7 +139,7 @@ class Backlog:
         for part in parts:
             if isinstance(part, bytes):
                 for line in zlib.decompress(part).splitlines():
-                    records += spool.unpack(line)
+                    records += unpack(line)
                     if yield_gil():
                         threads.pause()
             else:

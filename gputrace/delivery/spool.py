@@ -2,36 +2,25 @@
 
 A service's processes share one directory for each destination. Each holds a file `OWNER.owner` while it lives, and
 names its files `TIME-TASKS-OWNER.spool`. Another process takes over those of a dead owner by renaming them.
-Each line of a file is many records as JSON, a column a field, which takes a fifth of their memory.
+Each line of a file is packed records.
 """
 
 import contextlib
-import dataclasses
 import errno
 import hashlib
-import json
 import os
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
-from itertools import repeat
-from operator import attrgetter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from gputrace.delivery.packing import VERSION, unpack
 from gputrace.errors import ConfigError
 from gputrace.process import threads
 from gputrace.process.descriptors import HeldFile, is_held, make_directories
-from gputrace.schema.record import Attributes, Link, Mark, Record
-
-VERSION = 1
+from gputrace.schema.record import Record
 
 _NAME = re.compile(r"(?:(\d+)-(\d+)-)?([0-9a-f]{16})\.(spool|part|owner)")
-_FIELDS = dataclasses.fields(Record)
-_NAMES = [field.name for field in _FIELDS]
-_DEFAULTS: dict[str, Any] = {field.name: field.default for field in _FIELDS} | {"attributes": {}}
-_row = attrgetter(*_NAMES)
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=dict).encode
 
 
 class Spool:
@@ -161,55 +150,3 @@ def size_of(path: str) -> int:
 def remove(path: str) -> None:
     with contextlib.suppress(OSError):
         os.unlink(path)
-
-
-def pack(records: Sequence[Record]) -> bytes:
-    """Encode records as a line. `same` has the fields that they share, unless at the default; `each` has the rest."""
-    columns = dict(zip(_NAMES, zip(*map(_row, records), strict=True), strict=True))
-    resources = {id(resource): resource for resource in columns["resource"]}
-    numbers = {identity: number for number, identity in enumerate(resources)}
-    columns["resource"] = tuple(map(numbers.__getitem__, map(id, columns["resource"])))
-    same, each = {}, {}
-    for name, column in columns.items():
-        # Equal attributes may still differ, as 1, 1.0 and True do.
-        if column.count(column[0]) < len(column) or (name == "attributes" and column[0]):
-            each[name] = column
-        elif column[0] != _DEFAULTS[name]:
-            same[name] = column[0]
-    line = {"version": VERSION, "count": len(records), "resources": [*resources.values()], "same": same, "each": each}
-    return _to_json(line).encode() + b"\n"
-
-
-def unpack(line: bytes) -> list[Record]:
-    """Decode a line into its records. Raises `ValueError` if the line is damaged."""
-    try:
-        packed = json.loads(line)
-        if packed["version"] != VERSION:
-            raise ValueError(f"it has version {packed['version']}")
-        columns = [_column(packed, name) for name in _NAMES]
-        return [Record(*row) for row in zip(*columns, strict=True)]
-    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"it is not packed records: {error!r}") from None
-
-
-def _column(packed: Mapping[str, Any], name: str) -> Any:
-    restore = _RESTORE.get(name)
-    if name == "resource":
-        restore = [_attributes(resource) for resource in packed["resources"]].__getitem__
-    if name in packed["each"]:
-        return map(restore, packed["each"][name]) if restore else packed["each"][name]
-    value = packed["same"].get(name, _DEFAULTS[name])
-    if value is dataclasses.MISSING:
-        raise KeyError(name)
-    return repeat(restore(value) if restore else value, packed["count"])
-
-
-def _attributes(values: Mapping[str, Any]) -> Attributes:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
-
-
-_RESTORE: dict[str, Callable[[Any], object]] = {
-    "attributes": _attributes,
-    "marks": lambda marks: tuple(Mark(*mark) for mark in marks),
-    "links": lambda links: tuple(Link(*link) for link in links),
-}

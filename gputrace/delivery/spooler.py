@@ -8,8 +8,9 @@ import time
 import zlib
 from collections.abc import Callable
 
-from gputrace.delivery.backlog import Backlog, PendingRequest, packed
+from gputrace.delivery.backlog import Backlog, PendingRequest
 from gputrace.delivery.losses import Losses
+from gputrace.delivery.packing import packed
 from gputrace.delivery.spool import Spool, read, size_of
 from gputrace.process import logs
 from gputrace.process.service import Service

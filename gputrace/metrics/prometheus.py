@@ -21,7 +21,8 @@ from gputrace.settings.table import Settings
 
 _TICK_S = 0.25
 _TIDY_S = 60  # the files of dead workers pile up if nobody scrapes
-_PATIENCE_S = 5  # a process that is killed releases its locks and its port in no set order
+_WARN_AFTER_S = 5  # a process that is killed releases its locks and its port in no set order
+_LOCK_TIMEOUT_S = 5
 
 _joined_at_fork: dict[object, SharedFigures] = {}
 
@@ -73,7 +74,7 @@ class PrometheusMetrics(Metrics):
             logs.warn("metrics sharing", f"{self._name} covers this process alone: {error}. {cure}.")
 
     def _listen(self) -> None:
-        with threads.locked(self._publishing, time.monotonic() + _PATIENCE_S) as in_time:
+        with threads.locked(self._publishing, time.monotonic() + _LOCK_TIMEOUT_S) as in_time:
             if in_time and not self.stopped and (not self._shared or self._shared.claim_port()):
                 self._server = ScrapeServer(*self._address, self._page, _TICK_S)
 
@@ -93,7 +94,7 @@ class PrometheusMetrics(Metrics):
                 self._total()
             self._healthy_at = now
         except OSError as error:
-            if now - self._healthy_at > _PATIENCE_S and not self.stopped:
+            if now - self._healthy_at > _WARN_AFTER_S and not self.stopped:
                 logs.warn("metrics port", f"{self._name} is not being served: {error}", every_s=600)
         return 0 if self._server else _TICK_S  # a server does its waiting on the port
 
@@ -103,12 +104,12 @@ class PrometheusMetrics(Metrics):
 
     def _total(self) -> Series:
         # Even our own figures are served from their file: what a scrape has shown must survive this process.
-        self.flush(time.monotonic() + _PATIENCE_S)
+        self.flush(time.monotonic() + _LOCK_TIMEOUT_S)
         if not (shared := self._shared):
             for key, buckets in self._exemplars.take().items():
                 self._latest.setdefault(key, {}).update(buckets)
             return self.snapshot()
-        with threads.locked(self._adding, time.monotonic() + _PATIENCE_S) as in_time:
+        with threads.locked(self._adding, time.monotonic() + _LOCK_TIMEOUT_S) as in_time:
             if self.stopped or not in_time or not shared.claim_port():
                 raise OSError("this process is exiting, is busy with other scrapes, or has lost the port")
             return shared.total(self._latest)

@@ -172,9 +172,8 @@ class Totals:
         """Count the device time of the parts of steps, each with its share of the stream."""
         with self._lock:
             for part, share_ns in parts:
-                self._figures(metrics.DEVICE_TIME, part.model, part.action, part.device, part.device_uuid)[0] += (
-                    share_ns
-                )
+                device_time = self._figures(metrics.DEVICE_TIME, part.model, part.action, part.device, part.device_uuid)
+                device_time[0] += share_ns
 
     def observe_readings(self, readings: Sequence[Record]) -> None:
         with self._lock:

@@ -24,7 +24,7 @@ _MOST_ROWS, _MOST_THREADS = 200, 256
 
 
 class LiveView:
-    """Only the writer uses it."""
+    """The source of this process's answers to `top`. Only the writer uses it."""
 
     def __init__(self, processor: Processor) -> None:
         self._processor = processor

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 # A tick on cold caches costs as much as a hundred spans. Many spans need the shorter one, to have time for yielding.
 _BUSY_TICK_S, _QUIET_TICK_S, _QUIET_SPANS = 0.1, 0.16, 256
 _LATE_AGE = 0.2  # in flush intervals: the age of a span from which the writer no longer yields the GIL
-_PATIENCE_S = 30.0  # for a call to the writer, which only computes
+_CALL_TIMEOUT_S = 30.0  # for a call to the writer, which only computes
 # A destination is opened with these, and so is opened again when one changes.
 _OPENING_SETTINGS = ("spool_dir", "elasticsearch_api_key", "elasticsearch_ca_file")
 
@@ -66,6 +66,7 @@ class Pipeline(Service):
         self.processor = Processor(resource)
         self._live_view = LiveView(self.processor)
         self._services: dict[str, Service] = {}
+        self._device_sampler: DeviceSampler | None = None
         self._is_open = False
         self._status_due = time.monotonic() + (settings.stats_interval or 0)
 
@@ -100,6 +101,7 @@ class Pipeline(Service):
             self._is_open = True
             processor.reroute(routes)
             self._services, processor.metrics = services, cast("Metrics | None", services.get("metrics"))
+            self._device_sampler = cast("DeviceSampler | None", services.get("device_metrics"))
             processor.causes.watch_with(cast("Watchdog | None", services.get("stall_after")))
             processor.generations.observations.watchdog = processor.causes.watchdog
             processor.sampler.retune(settings)
@@ -112,7 +114,7 @@ class Pipeline(Service):
                 route.destination.drain_buffer = lambda: self.run_if_idle(self._drain_for_destination)
                 route.destination.retune(settings)
 
-        self.call(switch, time.monotonic() + _PATIENCE_S)
+        self.call(switch, time.monotonic() + _CALL_TIMEOUT_S)
         replaced = [service for name, service in old_services.items() if name in changed]
         _close([route for route in old_routes if route not in routes], replaced, before.exit_timeout)
 
@@ -140,7 +142,7 @@ class Pipeline(Service):
         return min(settings.flush_interval / 4, settings.stats_interval or longest_s, longest_s)
 
     def _pass_on_readings(self) -> None:
-        if isinstance(sampler := self._services.get("device_metrics"), DeviceSampler) and (readings := sampler.take()):
+        if self._device_sampler and (readings := self._device_sampler.take()):
             self.processor.offer_readings(readings)
 
     def _drain_for_destination(self) -> None:
@@ -171,10 +173,11 @@ class Pipeline(Service):
             self.processor.drain()
             return self.processor.figures()
 
-        return self.call(read, time.monotonic() + _PATIENCE_S) or self.processor.figures()
+        return self.call(read, time.monotonic() + _CALL_TIMEOUT_S) or self.processor.figures()
 
     def after_fork(self) -> None:
         self.processor.routes, self.processor.metrics, self._services = [], None, {}
+        self._device_sampler = None
 
     def report_stuck_at_exit(self, deadline: float) -> None:
         """Bring the last report up to date, before the open spans are abandoned."""
@@ -188,7 +191,7 @@ class Pipeline(Service):
     def close_by(self, deadlines: Deadlines) -> None:
         """Deliver what can be by the deadlines, and say how much could not."""
         drained_by = deadlines.network - (deadlines.network - time.monotonic()) / 3  # the rest is for sending them
-        if isinstance(sampler := self._services.get("device_metrics"), DeviceSampler) and sampler.finish(drained_by):
+        if self._device_sampler and self._device_sampler.finish(drained_by):
             self.call(self._pass_on_readings, drained_by)
         self.begin_flush(drained_by)
         write_on([route.destination for route in self.processor.routes], self.drain, deadlines)

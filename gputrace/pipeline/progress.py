@@ -8,6 +8,7 @@ from gputrace.core.loops import loops
 from gputrace.core.sites import Label
 from gputrace.core.span import ENDED, SENT, Span
 from gputrace.core.worker import Worker
+from gputrace.pipeline.span_times import start_of
 from gputrace.probes.places import is_on_thread
 
 Key = tuple[str, Label]  # a kind, a model and an action
@@ -18,15 +19,21 @@ _HISTORY = 100  # spans of one key
 _ENOUGH_TO_BE_USUAL = 5  # of those; or half, while there are fewer than ten
 
 
-def start_of(span: Span) -> int:
-    return span.enqueued_ns or span.dequeued_ns or span.started_ns or span.completed_ns or 0
-
-
 def key_of(span: Span) -> Key:
     return span.kind, span.site.label
 
 
-def last_stamp_ns(span: Span) -> int:
+def tasks_in_open_iterations() -> set[Span]:
+    return {task for iteration in list(generations.pending_iterations) for task in iteration.members}
+
+
+def tasks_in_latest_iterations() -> dict[Span, tuple[Worker, int]]:
+    """The tasks of each engine's last iteration, with the engine's thread and when that iteration ended."""
+    latest = generations.latest_iterations.copy()
+    return {task: (worker, end_ns) for worker, (end_ns, tasks, _) in latest.items() for task in tasks}
+
+
+def _last_stamp_ns(span: Span) -> int:
     """When it last began a phase, or gave some other sign of life that it has a stamp for."""
     latest = max(span.enqueued_ns or 0, span.dequeued_ns or 0, span.started_ns or 0, span.completed_ns or 0)
     if span.kind == "step" and span.worker is not None and (loop := loops.get(span.worker)) is not None:
@@ -117,7 +124,7 @@ class Progress:
                 watch.tokens, watch.progress_ns = tokens, now_ns
             else:
                 reached_ns = self._first_on_device[1] if span is first_on_device else 0
-                watch.progress_ns = max(watch.progress_ns, last_stamp_ns(span), iterated_ns.get(span, 0), reached_ns)
+                watch.progress_ns = max(watch.progress_ns, _last_stamp_ns(span), iterated_ns.get(span, 0), reached_ns)
             watch.longest_ns = max(watch.longest_ns, now_ns - watch.progress_ns)
 
     def excuse(self, span: Span, now_ns: int) -> None:
@@ -125,7 +132,7 @@ class Progress:
         self.watched[span].progress_ns = now_ns
 
     def last_ns(self, span: Span) -> int:
-        return max(last_stamp_ns(span), watch.progress_ns if (watch := self.watched.get(span)) else 0)
+        return max(_last_stamp_ns(span), watch.progress_ns if (watch := self.watched.get(span)) else 0)
 
     def silent(self, least_ns: int, now_ns: int) -> list[Span]:
         """The spans that have made no progress for this long, and for much longer than is usual."""
@@ -144,5 +151,5 @@ def _is_among(span: Span, watch: _Watch, parents: set[object]) -> bool:
 
 def _latest_iterations(now_ns: int) -> dict[Span, int]:
     """When each task was last in an iteration. One that is in an iteration now is as stuck as that is, and no more."""
-    times = {task: end_ns for end_ns, tasks, _ in list(generations.latest_iterations.values()) for task in tasks}
-    return times | {task: now_ns for each in list(generations.pending_iterations) for task in each.members}
+    times = {task: end_ns for task, (_, end_ns) in tasks_in_latest_iterations().items()}
+    return times | dict.fromkeys(tasks_in_open_iterations(), now_ns)

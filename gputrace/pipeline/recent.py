@@ -5,7 +5,8 @@ from collections import deque
 from random import Random
 
 from gputrace.core.span import Span
-from gputrace.pipeline.progress import Key, Progress, key_of, start_of
+from gputrace.pipeline.progress import Key, Progress, key_of
+from gputrace.pipeline.span_times import length_of
 from gputrace.schema.live import SHOWN_KINDS, WINDOW_NS, Latencies
 from gputrace.schema.metrics import OTHER
 from gputrace.schema.record import Record
@@ -17,7 +18,7 @@ _MOST_EXACT, _MOST_LENGTHS = 1500, 32
 
 
 class RecentSpans:
-    """Only the writer uses it. It also tells `progress` what has ended."""
+    """The figures of the last minute, in slices. It also tells `progress` what has ended. Only the writer uses it."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -37,7 +38,7 @@ class RecentSpans:
         latencies.failed += [span.result for span in spans].count("failed")
         step = 1 if latencies.count <= _MOST_EXACT else (len(spans) - 1) // _MOST_LENGTHS + 1
         for span in spans[self._first_among(step) :: step] if step > 1 else spans:
-            latencies.add_length(max(span.ended_ns or 0, span.completed_ns or 0) - start_of(span), step)
+            latencies.add_length(length_of(span), step)
 
     def add_explained(self, record: Record) -> None:
         if record.cause_kind is not None and record.kind in SHOWN_KINDS:

@@ -10,6 +10,7 @@ from gputrace.core.sites import Label
 from gputrace.core.span import Span
 from gputrace.pipeline.blame import Window
 from gputrace.pipeline.hidden import HiddenTasks
+from gputrace.pipeline.span_times import length_of
 from gputrace.schema.tracecontext import ParentPolicy, threshold_of, weight_of, with_threshold
 from gputrace.settings.table import Settings
 
@@ -64,6 +65,8 @@ class _Slowness:
 
 
 class Sampler:
+    """Applies the sample rates, `keep_errors` and `keep_slow` to finished spans."""
+
     def __init__(self, window: Window) -> None:
         self.window = window
         self.sampled_out = 0
@@ -107,7 +110,7 @@ class Sampler:
             if span.kind != "task":
                 self._choose_other(span, weight if sampled else None, trace_state, chosen)
                 continue
-            slow = slowness is not None and slowness.is_slow(span.site.label, _total_ns(span))
+            slow = slowness is not None and slowness.is_slow(span.site.label, length_of(span))
             if sampled:
                 span.exported = True
                 chosen.append(
@@ -150,7 +153,7 @@ class Sampler:
 
     def _choose_request(self, span: Span, weight: float | None, state: str, chosen: list[Choice]) -> None:
         """Decide on a request or a step, with its `weight` if it is sampled. A slow one brings what it waited for."""
-        slow = self._slowness is not None and self._slowness.is_slow(span.site.label, _total_ns(span))
+        slow = self._slowness is not None and self._slowness.is_slow(span.site.label, length_of(span))
         kept_error = self._keep_errors and span.result == "failed"
         span.exported = weight is not None
         if weight is not None:
@@ -158,7 +161,10 @@ class Sampler:
         elif kept_error or slow:
             self._keep(span, "error" if kept_error else "slow", chosen)
         for child in span.children if slow else ():
-            self._choose_container(child, chosen) if child.kind == "part" else self._rescue(child, chosen)
+            if child.kind == "part":
+                self._choose_container(child, chosen)
+            else:
+                self._rescue(child, chosen)
         if span.children:
             span.children = ()
         for task in span.unit.tasks if slow and span.unit is not None else ():
@@ -219,8 +225,3 @@ class Sampler:
         elif blocker.exported is False:
             self.sampled_out -= blocker.kind == "task"
             self._keep(blocker, "blocker", chosen)
-
-
-def _total_ns(span: Span) -> int:
-    end_ns = max(span.ended_ns or 0, span.completed_ns or 0)
-    return end_ns - (span.enqueued_ns or span.dequeued_ns or span.started_ns or end_ns)

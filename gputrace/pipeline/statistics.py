@@ -95,6 +95,8 @@ def busy_ns(span: Span) -> int:
 
 
 class Statistics:
+    """The counts and busy times of each model, and the workers and devices that have been seen."""
+
     def __init__(self) -> None:
         self.processed = 0
         self._models: dict[str | None, Tally] = {}
@@ -124,7 +126,7 @@ class Statistics:
 
     def _count_tasks(self, alike: list[Span]) -> list[Times]:
         """Count tasks of one site, and return their times on devices."""
-        tally = self._models.get(model := alike[0].site.model) or self._tally(model)
+        tally = self._tally(alike[0].site.model)
         self.processed += len(alike)
         tally.processed += len(alike)
         tally.busy_ns += self._count_held(alike)

@@ -5,7 +5,8 @@ from collections import Counter
 
 from gputrace.core.sites import Label
 from gputrace.core.span import QUEUED, SENT, Span
-from gputrace.pipeline.progress import Progress, key_of, start_of
+from gputrace.pipeline.progress import Progress, key_of
+from gputrace.pipeline.span_times import start_of
 from gputrace.pipeline.stuck_rules import StuckRules
 from gputrace.pipeline.survey import Survey
 from gputrace.schema.metrics import OTHER

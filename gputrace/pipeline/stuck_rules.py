@@ -3,7 +3,8 @@
 from gputrace.core.sites import Label
 from gputrace.core.span import SCOPES, Span
 from gputrace.pipeline.idle_work import is_background_loop
-from gputrace.pipeline.progress import Key, Progress, key_of, start_of
+from gputrace.pipeline.progress import Key, Progress, key_of
+from gputrace.pipeline.span_times import start_of
 from gputrace.pipeline.survey import Survey
 from gputrace.probes import frames
 
@@ -11,6 +12,8 @@ _MOST_QUEUED = 1000  # of the oldest, among which a queue that has stopped is lo
 
 
 class StuckRules:
+    """The rules of docs/incident.md, and what they remember of each queue between two looks."""
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._heads: dict[Label, tuple[Span, int]] = {}  # the oldest queued task of each label, and since when

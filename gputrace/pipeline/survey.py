@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from gputrace.capture.device_timing import waits_for_device
-from gputrace.core import generations, open_spans
+from gputrace.core import open_spans
 from gputrace.core.span import QUEUED, RUNNING, SCOPES, SENT, Span
 from gputrace.core.worker import Worker
 from gputrace.pipeline.idle_work import is_after_training
-from gputrace.pipeline.progress import Key, Progress, key_of, start_of
+from gputrace.pipeline.progress import Key, Progress, key_of, tasks_in_latest_iterations, tasks_in_open_iterations
+from gputrace.pipeline.span_times import start_of
 from gputrace.probes import frames
 from gputrace.probes.control_flow import loops_around
 from gputrace.probes.places import Whereabouts, is_on_thread, place_between_tasks, place_of
@@ -24,7 +25,7 @@ _MOST_PARENTS = 20_000
 
 
 class Survey:
-    """Holds spans and code objects, so it is dropped after the look."""
+    """The open spans at one moment. It holds spans and code objects, so it must be dropped after the look."""
 
     def __init__(self) -> None:
         spans = open_spans.listed()
@@ -54,13 +55,11 @@ class Survey:
     @functools.cached_property
     def _engines(self) -> dict[Span, Worker]:
         """The thread of each task that was in its engine's last iteration."""
-        return {
-            task: worker for worker, (_, tasks, _) in generations.latest_iterations.copy().items() for task in tasks
-        }
+        return {task: worker for task, (worker, _) in tasks_in_latest_iterations().items()}
 
     @functools.cached_property
     def _in_iterations(self) -> set[Span]:
-        return {task for each in list(generations.pending_iterations) for task in each.members}
+        return tasks_in_open_iterations()
 
     @functools.cached_property
     def _pools_with_backlog(self) -> set[str | None]:
@@ -137,8 +136,8 @@ class Survey:
             side = stuck.get(span)
             place = self._place_of_stuck(span, progress) if side else self.place(span)
             phase = self.phase(span, bool(side))
-            is_plumbing = phase == "queue" and not side and frames.place(place.stack) is None  # as a server's limiter
-            alike.setdefault((key_of(span), phase, None if is_plumbing else place.where, side), []).append(span)
+            in_library = phase == "queue" and not side and frames.place(place.stack) is None  # as a server's limiter
+            alike.setdefault((key_of(span), phase, None if in_library else place.where, side), []).append(span)
         rows = []
         for ((kind, label), phase, where, side), same in alike.items():
             oldest = min(same, key=start_of)

@@ -7,8 +7,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from gputrace.process.thread_ids import unpatched
+
 # gevent's would start an event loop on our thread.
-_poll = sys.modules["gevent.monkey"].get_original("select", "poll") if "gevent.monkey" in sys.modules else select.poll
+_poll = unpatched("select", "poll")
 _LOCK_WAIT_S = 0.1
 
 

@@ -13,6 +13,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from gputrace.delivery import spool
+from gputrace.delivery.packing import pack, unpack
 from gputrace.delivery.registry import open_exporter
 from gputrace.exporters.encoding import otlp_json, otlp_protobuf
 from gputrace.exporters.encoding.document import Documents
@@ -130,12 +131,12 @@ def test_any_record_survives_every_encoding(records):
     for line, record in zip(Documents(phase_spans=False).encode(records), records, strict=True):
         assert line.isascii() and line.count("\n") == 1
         check_document(json.loads(line), record)
-    assert repr(spool.unpack(spool.pack(records))) == repr(records)
+    assert repr(unpack(pack(records))) == repr(records)
 
 
 def test_packing_tells_equal_attributes_apart():
     records = [Record("1" * 32, "2" * 16, 1, 2, attributes={"n": value}) for value in (1, 1.0, True)]
-    assert repr(spool.unpack(spool.pack(records))) == repr(records)
+    assert repr(unpack(pack(records))) == repr(records)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
