@@ -23,6 +23,7 @@ def test_a_wait_for_the_stream_is_the_devices_and_the_time_after_it_is_not(simul
 
 def test_a_groups_wait_for_its_own_task_on_another_stream_is_that_tasks_work(simulated):
     simulated("""
+        from gputrace.schema.causes import Cause, from_text
         upload, compute = sim.stream(), sim.stream()
         with timed_tasks() as records:
             with gputrace.group():
@@ -30,5 +31,5 @@ def test_a_groups_wait_for_its_own_task_on_another_stream_is_that_tasks_work(sim
                 compute.launch(0.3)  # holds the stream as a wait for the upload's event would
                 run_task(compute, 0.01, model="net")
         [group] = [record for record in records if record.kind == "group"]
-        assert (group.cause_kind, group.cause_name) == ("work", "copy/run_task"), group.causes
+        assert from_text(group.causes)[Cause("work", "copy/run_task")] > 0.29e9, group.causes
     """)
