@@ -160,7 +160,8 @@ def check_signals_and_forks_in_mid_call(kind):
         with contextlib.suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, delay_s)
             encoder.spans(records)
-            time.sleep(60)
+            for _ in range(6000):  # a signal that comes just before a sleep does not cut it short
+                time.sleep(0.01)
         assert encoder.native.encode(records, True) == expected
     signal.signal(signal.SIGALRM, lambda *_: children.append(os.fork()))
     encoder = kind(phase_spans=True)
