@@ -93,7 +93,8 @@ class Processor:
         """
         self._recorder.follow_wall_clock()
         before = self.generations.before_drain() if with_chunks else None
-        began, spans, left, still_running = time.monotonic(), self._finished, len(self._finished), list(running)
+        began, spans, left = time.monotonic(), self._finished, len(self._finished)
+        still_running = list(running) if left else []  # which has every suspended generator, and so may be long
         self._slice_ends, self._late_at = time.perf_counter() + SLICE_S, self._since + yield_s
         while left > 0 and time.monotonic() < min(deadline, self.stop_at):
             self._let_destinations_catch_up()
