@@ -66,16 +66,23 @@ def _begin_for_held(
 ) -> Span | None:
     if not (waits := consumer.claim(site.label, labels[6], args, kwargs)):
         return None
-    release_worker_loop()
-    site = _site_of_work(site, waits[0])
     if len(waits) > 1:
-        given = Labels(site.model, site.action, site.model_version, site.executor, site.pool, *labels[5:])
-        member = given._replace(size=None, attributes=None, after=None)
-        members = [start_waited(site, member, arrival) for arrival in waits]
-        return begin_batch(members, given, site.function, False, holds_executor, in_coroutine)
-    span = consumer.work = start_waited(site, labels, waits[0])
+        return _begin_for_all(waits, site, labels, holds_executor, in_coroutine)
+    release_worker_loop()
+    span = consumer.work = start_waited(_site_of_work(site, waits[0]), labels, waits[0])
     span.enter(labels[-1], holds_executor, in_coroutine)
     return span
+
+
+def _begin_for_all(
+    waits: list[Arrival], site: Site, labels: tuple[Any, ...], holds_executor: bool, in_coroutine: bool
+) -> Span | None:
+    release_worker_loop()
+    site = _site_of_work(site, waits[0])
+    given = Labels(site.model, site.action, site.model_version, site.executor, site.pool, *labels[5:])
+    member = given._replace(size=None, attributes=None, after=None)
+    members = [start_waited(site, member, arrival) for arrival in waits]
+    return begin_batch(members, given, site.function, False, holds_executor, in_coroutine)
 
 
 def _site_of_work(site: Site, first: Arrival) -> Site:
@@ -111,4 +118,5 @@ def release_worker_loop() -> None:
             set_innermost(scope.outer)
 
 
-bind(consumer_globals=vars(consumers), begin_for_held=_begin_for_held, hold_open=_hold_open, check_stream=check_stream)
+bind(consumer_globals=vars(consumers), hold_open=_hold_open, check_stream=check_stream)
+bind(begin_for_all=_begin_for_all, site_of_work=_site_of_work, release_worker_loop=release_worker_loop)

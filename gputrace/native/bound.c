@@ -15,8 +15,8 @@ static const struct { const char *name; PyObject **object; } objects[] = {BOUND_
 static const struct { const char *kind, *name; Py_ssize_t *offset; } slots[] = {BOUND_SLOTS(SLOT_ROW)};
 
 #define TABLES(X) X(record) X(group) X(gap) \
-    X(timeline) X(timer) X(poller) X(device) X(phase) X(detail) X(item) X(consumer) X(tracking) \
-    X(span) X(stage) X(exec) X(start) X(site) X(task) X(block) X(iteration)
+    X(timeline) X(timer) X(poller) X(device) X(phase) X(detail) X(item) X(consumer) X(claim) X(tracking) \
+    X(span) X(stage) X(exec) X(start) X(call) X(site) X(task) X(block) X(iteration)
 #define DECLARE_TABLE(name) extern PyMethodDef gputrace_##name##_twins[];
 #define TABLE_ROW(name) gputrace_##name##_twins,
 TABLES(DECLARE_TABLE)

@@ -23,12 +23,12 @@
     /* queue_waits */ \
     X(QueueState) X(queue_states) X(Stamp) X(STAMPS_SLACK) X(MOST_STAMPS) \
     X(DequeuedItem) X(known_traits) X(traits_of) X(says_stop) X(rows_of) X(get_referents) \
-    X(Consumer) X(of_thread) X(get_consumer_of_task) \
+    X(Consumer) X(of_thread) X(get_consumer_of_task) X(Arrival) X(NOBODY) X(is_argument) \
     X(LogRecord) X(first_use) X(stamp_of) X(parent_of_items) X(note_getter) X(asyncio_consumer) \
     /* capture */ \
     X(Phases) X(Task) X(leave_activity) X(style_of) X(contextlib_globals) \
     X(NO_LABELS) X(adopt_foreign) X(adopt_outer) X(add_details) \
-    X(consumer_globals) X(begin_for_held) X(hold_open) X(check_stream) \
+    X(consumer_globals) X(begin_for_all) X(site_of_work) X(release_worker_loop) X(hold_open) X(check_stream) \
     /* device timing */ \
     X(Poller) X(poller) X(STARVED_S) X(report_raised) X(device_observer) X(device_globals) X(DEVICE) X(modules) \
     X(CurrentOn) X(locate_stream) X(current_stream) X(is_wanted) X(begin_timing) X(end_timings) X(end_refused) \
@@ -45,7 +45,8 @@
     X(Record, step_number) X(Record, error_type) X(Record, error_message) X(Record, error_stack) X(Record, marks) \
     X(Record, links) X(Record, gpu_wait_ns) X(Record, gpu_ns) X(Record, gpu_share_ns) X(Record, gpu_overlapped) \
     X(Record, device) X(Record, device_uuid) X(Record, stream) \
-    X(Site, action) X(Site, model_version) X(Site, function) X(Site, pool) X(Worker, thread_id) X(Worker, pool) \
+    X(Site, label) X(Site, action) X(Site, model_version) X(Site, function) X(Site, pool) \
+    X(Worker, thread_id) X(Worker, pool) \
     X(Clock, anchor_position) X(Clock, _known_position) X(Clock, _known_ns) X(Clock, _fixed_until_ns) \
     X(EventPool, _free) X(EventPool, withheld) X(Reader, busy) X(Routes, known) \
     X(Context, handle) X(Context, id) X(Context, error) X(Context, pool) \
@@ -61,24 +62,24 @@
     X(Buffer, gpu_timing) X(Site, model) X(Site, executor) X(Site, checks_to_skip) X(Worker, holder) X(Task, _span) \
     X(Buffer, on) X(Phases, _key) X(Phases, _tasks) X(Otel, current) X(Generation, times) \
     X(QueueState, pool) X(QueueState, ignored) X(QueueState, one_at_a_time) X(QueueState, kept) \
-    X(QueueState, _stamps) X(QueueState, _consumers) \
+    X(QueueState, returned) X(QueueState, name) X(QueueState, _stamps) X(QueueState, _consumers) \
     X(DequeuedItem, kind) X(DequeuedItem, address) X(DequeuedItem, key) X(DequeuedItem, queue_state) \
     X(DequeuedItem, stamp) X(DequeuedItem, dequeued_ns) X(DequeuedItem, itself) X(DequeuedItem, parts) \
     X(DequeuedItem, futures) X(DequeuedItem, tags) X(DequeuedItem, left_over) X(DequeuedItem, rows) \
     X(DequeuedItem, is_result) X(DequeuedItem, acknowledged) X(DequeuedItem, says_stop) \
     X(Consumer, number) X(Consumer, served) X(Consumer, held) X(Consumer, offer) X(Consumer, work) \
-    X(Consumer, _spent) X(Consumer, surplus) X(Consumer, _is_untraced) \
+    X(Consumer, standing) X(Consumer, _spent) X(Consumer, surplus) X(Consumer, _is_untraced) \
     X(Poller, _callbacks) X(Poller, _prompt) X(Poller, _conditions) X(Poller, _delivering) X(Poller, _is_asleep) \
     X(Poller, _due) X(Poller, _wake_at)
 
 /* Names of attributes and methods, and texts that fields are compared with. */
 #define NAMES(X) \
-    X(__sizeof__) X(_add_tokens) X(_begin_round) X(_count_overflow) X(_end_iterating) X(_give_up) X(_make_room) \
-    X(_name) X(_start) X(_take_payload) X(_timer) X(_warn_of_finder) X(_warn_of_key) X(abandoned) X(add_attributes) \
-    X(all) X(append) X(attend) X(begin) X(co_flags) X(consumer) X(context_id) X(cuda) X(cupy) X(current) X(cut) \
-    X(deliver) X(drop) X(exec) X(failed) X(is_initialized) X(is_tracking) X(leave) X(leave_group) X(leave_scope) \
-    X(misuse) X(monotonic_ns) X(note_error) X(ok) X(on_end) X(on_start) X(release) X(request) X(resume_begin) \
-    X(stamp) X(start_writer) X(take_back) X(task) X(torch) X(unstamp) X(wake)
+    X(__sizeof__) X(_add_tokens) X(_begin_round) X(_claim_some) X(_count_overflow) X(_end_iterating) X(_give_up) \
+    X(_make_room) X(_name) X(_start) X(_take_payload) X(_timer) X(_warn_of_finder) X(_warn_of_key) X(abandoned) \
+    X(add_attributes) X(all) X(append) X(attend) X(begin) X(co_flags) X(consumer) X(context_id) X(cuda) X(cupy) \
+    X(current) X(cut) X(deliver) X(drop) X(exec) X(failed) X(is_initialized) X(is_tracking) X(leave) X(leave_group) \
+    X(leave_scope) X(misuse) X(monotonic_ns) X(note_error) X(ok) X(on_end) X(on_start) X(release) X(request) \
+    X(resume_begin) X(stamp) X(start_writer) X(take_back) X(task) X(torch) X(unstamp) X(wake)
 
 #define DECLARE_OBJECT(name) PyObject *name;
 #define DECLARE_OFFSET(kind, name) Py_ssize_t kind##_##name;

@@ -128,6 +128,15 @@ int item_is_gone(PyObject *taken) {
     return item ? item == Py_None : -1;
 }
 
+/* Whether the object has the item's class and key, and the item is not gone. */
+int item_is(PyObject *taken, PyObject *object) {
+    if (OBJECT(Py_TYPE(object)) != GET(taken, DequeuedItem, kind)) return 0;
+    OWNED PyObject *key = key_of(object), *known = Py_NewRef(GET(taken, DequeuedItem, key));
+    int is_same = key ? PyObject_RichCompareBool(key, known, Py_EQ) : -1;
+    int is_gone = is_same > 0 ? item_is_gone(taken) : 1;
+    return is_same < 0 || is_gone < 0 ? -1 : !is_gone;
+}
+
 TWIN(key_of) { return takes(count, 1, 1) ? key_of(args[0]) : NULL; }
 
 PyMethodDef gputrace_item_twins[] = {ROW("key_of", key_of), LAST_ROW};

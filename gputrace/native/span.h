@@ -75,7 +75,7 @@ PyObject *site_for(PyObject *const *given, Py_ssize_t count);
 
 /* start.c */
 int span_look_around(Span *span);
-Span *span_start(PyObject *site, PyObject *labels, PyObject *kind);
+Span *span_start(PyObject *site, PyObject *labels, PyObject *parent, PyObject *kind);
 
 /* task.c and exec_block.c */
 typedef struct {

@@ -1,6 +1,6 @@
-/* The twins of the functions in gputrace/capture/start.py, and of `begin_call` in calls.py. */
+/* The twins of the functions in gputrace/capture/start.py. */
 #include "labels.h"
-#include "queue_waits.h"
+#include "span.h"
 
 enum { TRACE_ID, SPAN_ID, SAMPLED, THRESHOLD }; /* places in `Identity` */
 
@@ -75,16 +75,19 @@ static Span *start_with(PyObject *site, PyObject *const *given, PyObject *kind) 
     return (Span *)Py_NewRef(OBJECT(span));
 }
 
-Span *span_start(PyObject *site, PyObject *labels, PyObject *kind) {
+/* `parent` is for where the labels have none. */
+Span *span_start(PyObject *site, PyObject *labels, PyObject *parent, PyObject *kind) {
     PyObject *given[PARENT + 1];
     for (int at = ACTION_ID; at <= PARENT; at++)
         if (!(given[at] = PyTuple_GetItem(labels, at))) return NULL;
+    if (given[PARENT] == Py_None) given[PARENT] = parent;
     return start_with(site, given, kind);
 }
 
 TWIN(start) {
     if (!takes(count, 1, 3)) return NULL;
-    return OBJECT(span_start(args[0], count > 1 ? args[1] : bound.NO_LABELS, count > 2 ? args[2] : bound.Span));
+    PyObject *labels = count > 1 ? args[1] : bound.NO_LABELS;
+    return OBJECT(span_start(args[0], labels, Py_None, count > 2 ? args[2] : bound.Span));
 }
 
 static PyObject *queued(Span *span, PyObject *enqueued_ns) {
@@ -105,57 +108,6 @@ TWIN(start_in_queue) {
     return span ? queued(span, now) : NULL;
 }
 
-typedef struct {
-    PyObject *site, *labels, *args, *kwargs, *holds_executor, *in_coroutine, *hold;
-} Call;
-
-/* The span of a call for items that its consumer holds, or None. */
-static PyObject *begin_for_held(Call call) {
-    if (PyDict_GetItem(bound.consumer_globals, names.is_tracking) != Py_True) return Py_NewRef(Py_None);
-    OWNED PyObject *consumer = consumer_with_items();
-    if (!consumer || consumer == Py_None) return Py_XNewRef(consumer);
-    return CALL(bound.begin_for_held, consumer, call.site, call.labels, call.args, call.kwargs, call.holds_executor,
-                call.in_coroutine);
-}
-
-static int check_stream(Span *span, Call call, PyObject *stream) {
-    int64_t skipped;
-    EXPECT(span->site, Site);
-    READ(span->site, Site, checks_to_skip, &skipped);
-    if (skipped <= 0) return done(CALL(bound.check_stream, span, call.args, call.kwargs, stream));
-    WRITE(span->site, Site, checks_to_skip, skipped - 1);
-    return 0;
-}
-
-static int begin_call(Call call, PyObject **begun) {
-    TRY(check_room());
-    PyObject *stream = PyTuple_GetItem(call.labels, STREAM);
-    int hold = stream ? PyObject_IsTrue(call.hold) : -1;
-    TRY(hold);
-    TRY(give(begun, hold ? Py_NewRef(Py_None) : begin_for_held(call)));
-    if (*begun == Py_None) {
-        TRY(give(begun, OBJECT(span_start(call.site, call.labels, bound.Span))));
-        if (hold) TRY(done(CALL(bound.hold_open, *begun)));
-        TRY(span_enter((Span *)*begun, stream, call.holds_executor == Py_True, call.in_coroutine == Py_True));
-    }
-    Span *span = as_span(*begun);
-    if (!span) return -1;
-    return is_unset(span->timings) || check_stream(span, call, stream) == 0 ? 0 : span_leave_raising(span);
-}
-
-TWIN(begin_call) {
-    if (!takes(count, 4, 7)) return NULL;
-    Call call = {
-        args[0], args[1], args[2], args[3],
-        .holds_executor = count > 4 ? args[4] : Py_True,
-        .in_coroutine = count > 5 ? args[5] : Py_False,
-        .hold = count > 6 ? args[6] : Py_False,
-    };
-    OWNED PyObject *span = NULL;
-    return begin_call(call, &span) < 0 ? NULL : Py_NewRef(span);
-}
-
 PyMethodDef gputrace_start_twins[] = {
-    ROW("start", start), ROW("queued", queued), ROW("start_in_queue", start_in_queue), ROW("begin_call", begin_call),
-    LAST_ROW,
+    ROW("start", start), ROW("queued", queued), ROW("start_in_queue", start_in_queue), LAST_ROW,
 };

@@ -72,6 +72,12 @@ static inline int set_item(PyObject *tuple, Py_ssize_t at, PyObject *item) {
     return item ? PyTuple_SetItem(tuple, at, item) : -1;
 }
 
+/* A list of one new reference. */
+static inline PyObject *list_of(PyObject *item) {
+    OWNED PyObject *owned = item, *list = item ? PyList_New(1) : NULL;
+    return list && PyList_SetItem(list, 0, Py_NewRef(owned)) == 0 ? Py_NewRef(list) : NULL;
+}
+
 /* A slot of an instance of a bound class. It reads as None while it is unset. */
 #define SLOT(object, kind, name) ((PyObject **)((char *)(object) + offsets.kind##_##name))
 #define GET(object, kind, name) (*SLOT(object, kind, name) ? *SLOT(object, kind, name) : Py_None)

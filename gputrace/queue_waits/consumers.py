@@ -120,8 +120,9 @@ class Consumer:
         ):
             work.enqueued_ns = work.dequeued_ns = work.queue_inferred = None
 
+    @twin
     def claim(
-        self, label: tuple[Any, ...], size: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+        self, label: tuple[Any, ...], size: object, args: tuple[Any, ...], kwargs: Mapping[str, Any], /
     ) -> list[Arrival]:
         """Remove the items that a call with this model and action is the work for, and return their waits."""
         try:
@@ -132,8 +133,7 @@ class Consumer:
                 return offer
             if len(self.held) == 1:
                 return self._claim_only_item(args, kwargs)
-            name = " ".join([part for part in label if type(part) is str])
-            return self._claim_some(args, kwargs, name, size if type(size) is int else None)
+            return self._claim_some(label, size, args, kwargs)
         except Exception:
             self.drop()
             report_fault()
@@ -153,11 +153,11 @@ class Consumer:
         return [_arrival_of(taken, inferred)]
 
     def _claim_some(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], name: str, rows: int | None
+        self, label: tuple[Any, ...], size: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> list[Arrival]:
         held = self.held
         subject = subject_of(args, kwargs, lists=True)
-        rows = rows_of(subject) if rows is None else rows
+        rows = size if type(size) is int else rows_of(subject)
         if not held:
             self._note_further_work(rows)
             return []
@@ -168,6 +168,7 @@ class Consumer:
             inferred = True
             if self._is_untraced:
                 del held[:-1]
+            name = " ".join([part for part in label if type(part) is str])
             chosen, later = matching.by_inference(held, subject, rows, name)
             self.surplus = max(len(chosen) - rows, 0) if rows else 0
         self._spent = [*held[-_FEW:]] if not later else [*self._spent[-_FEW:], *chosen[-_FEW:]]
@@ -221,3 +222,4 @@ def _forget_parent() -> None:
 
 reset_in_child(_forget_parent)
 bind(Consumer=Consumer, of_thread=of_thread, get_consumer_of_task=of_task.get)
+bind(Arrival=Arrival, NOBODY=_NOBODY, is_argument=matching.is_argument)

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import logging
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from support import sanitizers
 
@@ -34,11 +35,14 @@ gc.disable()  # so that a handle in a cycle is abandoned at the same point on bo
 logging.getLogger("gputrace").addHandler(logging.NullHandler())
 simulator = simulated_cuda.load()
 workload = Workload(19, [simulator.stream(), simulator.stream(), simulator.default_stream()])
-gputrace.configure(instrument="queues")
+gputrace.configure(instrument="queues,futures")
 numbers = {None: None}
 with gputrace.testing.capture() as records:
     for _ in range(int(sys.argv[1])):
         workload.step()
+    with ThreadPoolExecutor(1) as pool:  # a second consumer of the queues, and functions that are tasks already
+        for _ in range(int(sys.argv[1]) // 5):
+            pool.submit(workload.random.choice([workload.by_queue, gputrace.trace(workload.body)])).exception()
     del workload
     gc.collect()
 for record in sorted(records, key=lambda record: record.start_ns):

@@ -147,4 +147,14 @@ class Workload:
             inbox.put(taken[0])
             inbox.get()
         self.kept = getattr(self, "kept", [])[-200:] + taken  # or which addresses recur would decide the outcome
-        gputrace.trace(**self.labels("model", "size", "stream"))(self.body)(self.random.choice([taken, taken[0], 0]))
+        args = self.random.choice([(taken,), (taken[0],), (0,), (0, taken[0]), ()])
+        gputrace.trace(**self.labels("model", "size", "pool", "parent", "stream"))(self.body)(*args)
+
+    def by_single_items(self):
+        """A queue of requests, or one that lends its item for each call."""
+        inbox, item, lends = queue.SimpleQueue(), Request(), self.chance(0.5)
+        for _ in range(4):
+            with gputrace.group() if self.chance(0.5) else contextlib.nullcontext():
+                inbox.put(item := item if lends else Request())
+            self.kept = [*getattr(self, "kept", [])[-200:], inbox.get()]
+            gputrace.trace(**self.labels("model", "parent"))(self.body)(*self.random.choice([(item,), (0,), ()]))
