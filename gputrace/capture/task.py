@@ -11,7 +11,7 @@ from gputrace.capture import completion, pickling
 from gputrace.capture.activities import leave
 from gputrace.capture.caller_frame import compiling, style_of
 from gputrace.core import identity, observers, values
-from gputrace.core.generations import CHUNK, add_tokens
+from gputrace.core.generations import add_tokens
 from gputrace.core.identity import otel
 from gputrace.core.span import ENDED, HOLD, QUEUED, RUNNING, SCOPES, SENT, Span, first_open, get_innermost
 from gputrace.native.twins import bind, twin
@@ -97,10 +97,7 @@ class Task:
     @twin
     def _note_tokens(self, count: int, /) -> None:
         if (span := self._span) is not None and span.iterating and count is _ONE:
-            times = (generation := span.generation).times  # type: ignore[union-attr]
-            times.append(monotonic_ns())
-            if len(times) > CHUNK:
-                generation.cut(span)  # type: ignore[union-attr]
+            add_tokens(span, 1)
         else:
             self._add_tokens(count)
 

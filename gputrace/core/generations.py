@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from time import monotonic_ns
@@ -9,7 +10,7 @@ from typing import Any
 
 from gputrace.core.worker import Worker
 from gputrace.native.twins import bind
-from gputrace.schema.token_gaps import GapHistogram, LongGap
+from gputrace.schema.token_gaps import GapHistogram, LongGap, TokenTimes
 
 CHUNK = 128  # token times that go to the writer together
 _MOST_CHUNKS = 3
@@ -36,8 +37,8 @@ class Generation:
 
     def __init__(self) -> None:
         Usage.any_generation = True
-        self.times: list[int] = []  # of each call of `token`; after a cut, the first is also its chunk's last
-        self.chunks: deque[list[int]] = deque()
+        self.times = array("q")  # of each call of `token`; after a cut, the first is also its chunk's last
+        self.chunks: deque[TokenTimes] = deque()
         self.is_listed = False  # in `with_chunks`
         self.earlier_tokens = 0  # those that `times` does not count
         self.first_token_ns: int | None = None  # once `times` has lost it
@@ -62,7 +63,7 @@ class Generation:
             return
         self.first_token_ns = self.first_token_ns or chunk[0]
         self.chunks.append(chunk)
-        self.times = [chunk[-1]]
+        self.times = chunk[-1:]
         self.earlier_tokens += len(chunk) - 1
         if len(self.chunks) > _MOST_CHUNKS:
             self._spill()
@@ -93,7 +94,10 @@ def add_tokens(span: Any, count: int) -> None:
     """Note that a task has produced output now."""
     generation = span.generation or generation_of(span)
     generation.earlier_tokens += count - 1
-    generation.times.append(monotonic_ns())
+    try:
+        generation.times.append(monotonic_ns())
+    except OverflowError:  # a test has frozen the clock after the year 2262
+        generation.earlier_tokens += 1
     if len(generation.times) > CHUNK:
         generation.cut(span)
 
@@ -111,4 +115,4 @@ def forget_all() -> None:
     with_chunks.clear()
 
 
-bind(Generation=Generation, CHUNK=CHUNK)
+bind(Generation=Generation, CHUNK=CHUNK, one_time=array("q", [0]))

@@ -18,7 +18,7 @@
     X(observers_everywhere) X(observers_of_thread) X(tell_thread) \
     X(Span) X(span_globals) X(HOLD) X(SCOPES) X(running) X(idle) X(abandon_oldest) X(pin_context) \
     X(get_innermost) X(set_innermost) X(reset_innermost) X(copy_context) \
-    X(Otel) X(otel) X(root_identity) X(RANDOM_BITS) X(Generation) X(CHUNK) \
+    X(Otel) X(otel) X(root_identity) X(RANDOM_BITS) X(Generation) X(CHUNK) X(one_time) \
     X(add_converted) X(attribute_keys) X(MOST_ATTRIBUTES) X(LONGEST_LABEL) X(AN_ENTRY) \
     /* queue_waits */ \
     X(QueueState) X(queue_states) X(Stamp) X(STAMPS_SLACK) X(MOST_STAMPS) \

@@ -35,20 +35,30 @@ TWIN(are_counts) {
     return length < 0 ? NULL : Py_NewRef(Py_True);
 }
 
+/* `times.append(monotonic_ns())`, by way of an array of one. The method would make an int, and parse it twice. */
+static int append_now(PyObject *times) {
+    static Py_buffer one_time; /* never released, so its array stays where it is */
+    if (!one_time.obj) TRY(PyObject_GetBuffer(bound.one_time, &one_time, PyBUF_WRITABLE));
+    int64_t now_ns = monotonic_ns();
+    memcpy(one_time.buf, &now_ns, Py_MIN((size_t)one_time.len, sizeof now_ns));
+    return done(PySequence_InPlaceConcat(times, one_time.obj));
+}
+
 static int note_token(Span *span) {
     int64_t chunk;
-    OWNED PyObject *generation = Py_NewRef(span->generation), *now = stamp_now();
+    OWNED PyObject *generation = Py_NewRef(span->generation);
     EXPECT(generation, Generation);
-    PyObject *times = GET(generation, Generation, times);
-    TRY(now ? PyList_Append(times, now) : -1);
+    OWNED PyObject *times = Py_NewRef(GET(generation, Generation, times));
+    TRY(append_now(times));
     TRY(read_integer(bound.CHUNK, &chunk));
-    return PyList_Size(times) > chunk ? done(CALL_METHOD(generation, names.cut, span)) : 0;
+    return PySequence_Size(times) > chunk ? done(CALL_METHOD(generation, names.cut, span)) : 0;
 }
 
 TWIN(note_tokens) {
-    if (!takes(count, 1, 1)) return NULL;
+    PyObject *clock = takes(count, 1, 1) ? span_clock() : NULL;
+    if (!clock) return NULL;
     OWNED PyObject *span = Py_NewRef(IS(self, Task) ? GET(self, Task, _span) : Py_None);
-    if (args[0] == bound.one && is_span(span) && ((Span *)span)->iterating)
+    if (args[0] == bound.one && is_span(span) && ((Span *)span)->iterating && PyCFunction_CheckExact(clock))
         return none_unless_failed(note_token((Span *)span));
     return CALL_METHOD(self, names._add_tokens, args[0]);
 }

@@ -15,21 +15,28 @@ typedef struct {
 static void free_gaps(Gaps *gaps) { PyMem_Free(gaps->ns); }
 #define GAPS(name) __attribute__((cleanup(free_gaps))) Gaps name = {NULL, 0}
 
-/* No Python code runs in here, so the list stays as it is. */
-static int read_gaps(PyObject *times, Gaps *gaps) {
-    if (!PyList_CheckExact(times) || PyList_Size(times) < 2) return wrong_type("a list of two times or more"), -1;
-    gaps->count = PyList_Size(times) - 1;
-    if (!(gaps->ns = PyMem_Malloc((size_t)gaps->count * sizeof *gaps->ns))) return PyErr_NoMemory(), -1;
-    /* A task's times lie far apart in memory, between those of the other tasks in its iterations. */
-    for (Py_ssize_t at = 0; at <= gaps->count; at++) __builtin_prefetch(PyList_GetItem(times, at));
+static int subtract_times(const Py_buffer *times, Gaps *gaps) {
     int64_t before_ns = 0, time_ns;
+    gaps->count = times->len / (Py_ssize_t)sizeof time_ns - 1;
+    if (!times->format || strcmp(times->format, "q") || gaps->count < 1)
+        return wrong_type("an array of two times or more"), -1;
+    if (!(gaps->ns = PyMem_Malloc((size_t)gaps->count * sizeof *gaps->ns))) return PyErr_NoMemory(), -1;
     for (Py_ssize_t at = 0; at <= gaps->count; at++) {
-        TRY(read_integer(PyList_GetItem(times, at), &time_ns));
+        memcpy(&time_ns, (const char *)times->buf + (size_t)at * sizeof time_ns, sizeof time_ns);
         time_ns = clamped(time_ns, LONGEST_NS);
         if (at) gaps->ns[at - 1] = time_ns - before_ns;
         before_ns = time_ns;
     }
     return 0;
+}
+
+/* No Python code runs while it has the buffer, so no thread finds that the array cannot grow. */
+static int read_gaps(PyObject *times, Gaps *gaps) {
+    Py_buffer view;
+    TRY(PyObject_GetBuffer(times, &view, PyBUF_FORMAT));
+    int status = subtract_times(&view, gaps);
+    PyBuffer_Release(&view);
+    return status;
 }
 
 /* What sorting would put at this position, by Hoare's selection. It reorders the values. */

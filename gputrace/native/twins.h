@@ -99,13 +99,16 @@ static inline int64_t monotonic_ns(void) {
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-/* `monotonic_ns()` in gputrace/core/span.py. freezegun replaces that, and a span's stamps must be of one clock. */
-static inline PyObject *stamp_now(void) {
+/* The `monotonic_ns` of gputrace/core/span.py. freezegun replaces that, and a span's stamps must be of one clock. */
+static inline PyObject *span_clock(void) {
     PyObject *clock = PyDict_GetItemWithError(bound.span_globals, names.monotonic_ns);
-    if (!clock) return PyErr_Occurred() ? NULL : wrong_type("a clock");
-    if (PyCFunction_CheckExact(clock)) return PyLong_FromLongLong(monotonic_ns());
-    OWNED PyObject *replacement = Py_NewRef(clock);
-    return PyObject_CallNoArgs(replacement);
+    return clock || PyErr_Occurred() ? clock : wrong_type("a clock");
+}
+
+static inline PyObject *stamp_now(void) {
+    OWNED PyObject *clock = Py_XNewRef(span_clock());
+    if (!clock) return NULL;
+    return PyCFunction_CheckExact(clock) ? PyLong_FromLongLong(monotonic_ns()) : PyObject_CallNoArgs(clock);
 }
 
 /* An exception that is put aside while a `finally` or an `except` block runs. */

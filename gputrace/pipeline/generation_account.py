@@ -12,7 +12,7 @@ from gputrace.pipeline.engine_observations import EngineObservations
 from gputrace.pipeline.engines import Engine, Series
 from gputrace.schema.causes import UNKNOWN, Cause, add_times, prefill_parts, task_name
 from gputrace.schema.iteration_periods import Period
-from gputrace.schema.token_gaps import GapHistogram, LongGap
+from gputrace.schema.token_gaps import GapHistogram, LongGap, TokenTimes
 
 _MOST_RUNS = 128
 _MOST_PERIODS = 16
@@ -104,7 +104,7 @@ class Account:
         else:
             self.periods[-1] = Period(self.periods[-1].first_ns, started_ns, False)
 
-    def add_tokens(self, times_ns: list[int], keeps_stalls: bool) -> None:
+    def add_tokens(self, times_ns: TokenTimes, keeps_stalls: bool) -> None:
         """Account for the gaps between these times, which follow those given before."""
         if times_ns[0] > self.cursor_ns:  # there were spilled gaps
             self.gaps.usual_causes = add_times(self.gaps.usual_causes, self.advance(times_ns[0]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -124,7 +125,7 @@ class Generations:
             run_times=account.times,
             stalls=[stalled_by for _, spans in account.stalls for stalled_by in spans],
         )
-        generation.account, generation.times, generation.spilled = None, [], None
+        generation.account, generation.times, generation.spilled = None, array("q"), None
         generation.chunks.clear()
 
 

@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from itertools import groupby
 from operator import itemgetter, sub
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gputrace.native.twins import bind, twin
 from gputrace.schema.causes import Cause, add_times, compact_json
@@ -25,6 +25,8 @@ _LONG, _LONG_NS = 1.5, 1_000_000  # times the lower quartile of the gaps around 
 _STALL_NS, _MOST_STALLS = 50_000_000, 16  # beyond that quartile, each gap is explained, up to so many at a time
 _MOST_CAUSES = 16
 
+# Not a list, whose ints would lie far apart in memory, between those of the other tasks in their iterations.
+TokenTimes: TypeAlias = "array[int]"
 Buckets = dict[int, list[int]]  # by number: the count and the sum
 
 
@@ -56,7 +58,7 @@ class GapHistogram:
         self.long_causes: dict[int, dict[Cause, int]] = {}  # by class
         self.longest_ns = 0
 
-    def add(self, times_ns: list[int]) -> list[LongGap]:
+    def add(self, times_ns: TokenTimes) -> list[LongGap]:
         """Count the gaps between these times, and return those to give to `explain`."""
         if len(times_ns) < 2:
             return []
@@ -106,30 +108,32 @@ def _class_of(gap_ns: int) -> int:
     return bisect_left(_EDGES_NS, gap_ns) // _BUCKETS_IN_A_CLASS
 
 
-def _to_explain(times_ns: list[int], positions: list[int], stall_ns: int) -> list[LongGap]:
+def _to_explain(times_ns: TokenTimes, positions: list[int], stall_ns: int) -> list[LongGap]:
     """Of the long gaps at these positions: each stall, and for every class of the rest the one in its middle."""
-    positions.sort(key=lambda at: times_ns[at + 1] - times_ns[at])
-    gaps = [times_ns[at + 1] - times_ns[at] for at in positions]
+    if len(positions) == 1:
+        start_ns, end_ns = times_ns[positions[0]], times_ns[positions[0] + 1]
+        return [LongGap(start_ns, end_ns, end_ns - start_ns)]
+    gaps, by_length = zip(*sorted([(times_ns[at + 1] - times_ns[at], at) for at in positions]), strict=True)
     first, stalls, found = 0, max(bisect_right(gaps, stall_ns), len(gaps) - _MOST_STALLS), []
     while first < len(gaps):
         stop = (
             first + 1 if first >= stalls else bisect_right(gaps, _CLASS_ENDS_NS[_class_of(gaps[first])], first, stalls)
         )
-        at = positions[(first + stop) // 2]
+        at = by_length[(first + stop) // 2]
         found.append(LongGap(times_ns[at], times_ns[at + 1], sum(gaps[first:stop])))
         first = stop
     return found
 
 
 @twin
-def _quartile_and_longest(times_ns: list[int], /) -> tuple[int, int]:
+def _quartile_and_longest(times_ns: TokenTimes, /) -> tuple[int, int]:
     """The lower quartile of the gaps between these times, and the longest."""
     gaps = sorted(map(sub, times_ns[1:], times_ns))
     return gaps[len(gaps) // 4], gaps[-1]
 
 
 @twin
-def _count_gaps(times_ns: list[int], limit_ns: int, usual: Buckets, long: Buckets, /) -> list[int]:
+def _count_gaps(times_ns: TokenTimes, limit_ns: int, usual: Buckets, long: Buckets, /) -> list[int]:
     """Count the gaps up to the limit as usual and the others as long, and return the positions of those."""
     in_order = list(map(sub, times_ns[1:], times_ns))
     gaps = sorted(in_order)

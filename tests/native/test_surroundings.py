@@ -55,6 +55,23 @@ def test_a_clock_that_is_replaced_as_by_freezegun_gives_every_stamp(python):
     assert python(source, env={"GPUTRACE_NATIVE": 1}).stdout == "10 10 10\n"
 
 
+def test_tokens_are_counted_on_a_clock_that_is_frozen_beyond_64_bits(python):
+    source = """
+        import gputrace, gputrace.testing, sys
+
+        with gputrace.testing.capture() as records:
+            with gputrace.iteration([task := gputrace.enqueue()]):
+                pass
+            for module in [each for name, each in sys.modules.items() if name.startswith("gputrace.core")]:
+                if "monotonic_ns" in vars(module):
+                    module.monotonic_ns = lambda: 1 << 63
+            task.token(), task.token(2)
+            task.complete()
+        print([record.output_tokens for record in records if record.kind == "task"])
+    """
+    assert python(source, env={"GPUTRACE_NATIVE": 1}).stdout == "[3]\n"
+
+
 @pytest.mark.full
 def test_execs_of_greenlets_overlap_as_those_of_threads_do(python):
     pytest.importorskip("gevent")

@@ -1,6 +1,7 @@
 """Recordings of an engine loop that run on a made-up clock, so that every figure is exact and no test sleeps."""
 
 import itertools
+from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -71,7 +72,7 @@ class Engine:
             record.queue_ns, record.first_token_ns = offset_ns, offset_ns + time_ns
         else:
             gap = GapHistogram()  # alone in one, it is long, and so has causes of its own
-            [long] = gap.add([task.last_token, self.now + time_ns])
+            [long] = gap.add(array("q", [task.last_token, self.now + time_ns]))
             task.gaps.merge(gap)
             task.gaps.explain(long, +task.gap_times)
             record.token_gap_max_ns = max(record.token_gap_max_ns or 0, self.now + time_ns - task.last_token)

@@ -6,6 +6,7 @@ import gc
 import itertools
 import random
 import sys
+from array import array
 
 from support import sanitizers
 
@@ -109,7 +110,7 @@ def show_gaps(rounds):
         histogram, usual_ns = GapHistogram(), 10 ** draw.randrange(3, 9)
         for _ in range(3):
             gaps = [gap_ns(usual_ns) for _ in range(draw.choice([0, 1, 2, 5, 128]))]
-            print(histogram.add(list(itertools.accumulate(gaps, initial=10**15))), histogram.to_text())
+            print(histogram.add(array("q", itertools.accumulate(gaps, initial=10**15))), histogram.to_text())
 
 
 def attempt(spans):
@@ -127,7 +128,7 @@ def give_wrong_values():
             setattr(span, name, wrong)
             attempt([span])
     attempt([None])
-    for wrong in ((1, 2), [1, None], [2**70, 1], [2**63 - 1, -(2**63), 2**63 - 1] * 9):
+    for wrong in ([1, 2], b"12345678" * 2, array("d", [1, 2]), array("q", [2**63 - 1, -(2**63), 2**63 - 1] * 9)):
         with contextlib.suppress(TypeError, OverflowError):
             GapHistogram().add(wrong)
 
