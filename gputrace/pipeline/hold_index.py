@@ -46,12 +46,19 @@ class _Times:
     def drop(self, first: int, stop: int) -> None:
         del self.times[first:stop], self.totals[first + 1 :]
 
-    def elapsed_ns(self, now_ns: int) -> int:
-        """The sum of the time since each instant that has passed."""
-        count, totals = bisect_left(self.times, now_ns), self.totals
-        if len(totals) <= count:
-            totals += accumulate(self.times[len(totals) - 1 :], initial=totals.pop())
-        return count * now_ns - totals[count]
+    def total_up(self) -> None:
+        totals = self.totals
+        totals += accumulate(self.times[len(totals) - 1 :], initial=totals.pop())
+
+
+def _held_ns(starts: _Times, ends: _Times, now_ns: int) -> int:
+    """The sum of the time that holds with these starts and ends had lasted by then."""
+    begun, ended = bisect_left(starts.times, now_ns), bisect_left(ends.times, now_ns)
+    if len(starts.totals) <= begun:
+        starts.total_up()
+    if len(ends.totals) <= ended:
+        ends.total_up()
+    return (begun - ended) * now_ns + ends.totals[ended] - starts.totals[begun]
 
 
 class _BusyPeriods:
@@ -215,9 +222,9 @@ class HoldQueue:
         charges = []
         for cause, (starts, ends) in self.causes.items():
             if ends.times and ends.times[-1] > since_ns:
-                blocked_ns, before_ns = 0.0, starts.elapsed_ns(since_ns) - ends.elapsed_ns(since_ns)
+                blocked_ns, before_ns = 0.0, _held_ns(starts, ends, since_ns)
                 for end_ns, workers in periods:
-                    held_ns = starts.elapsed_ns(end_ns) - ends.elapsed_ns(end_ns)
+                    held_ns = _held_ns(starts, ends, end_ns)
                     blocked_ns, before_ns = blocked_ns + (held_ns - before_ns) / workers, held_ns
                 charges.append((cause, blocked_ns))
         return charges
