@@ -93,19 +93,20 @@ def _traced(function: Any, action: str, kind: type | None, bound: bool) -> Any:
 
     def prepare(inner: Function) -> Begin:
         full_name, is_generate = full_name_of(inner), action == generating.ACTION
+        own_site = site_for(None if kind is None else kind.__name__, action, None, full_name, None, None)
 
         def begin(args: tuple[Any, ...], kwargs: dict[str, Any], holds: bool, in_coroutine: bool) -> Activity | None:
             try:
                 if is_generate and is_hook(inner) and generating.inside_generate():  # a wrapper's, or a draft's
                     return None
-                actual = kind
+                site = own_site
                 if bound and args:
                     actual = args[0] if isinstance(args[0], type) else type(args[0])
                     args = args if _holds_several(actual) else args[1:]
+                    site = site_for(actual.__name__, action, None, full_name, None, None)
                 subject = subject_of(args, kwargs, lists=True) if args or kwargs else None
                 size = None if subject is None else rows_of(subject)
                 stream = _stream_of(args, kwargs) if "torch" in sys.modules else None
-                site = site_for(None if actual is None else actual.__name__, action, None, full_name, None, None)
                 labels = (None, None, None, None, None, None, size, None, None, None, stream)
                 span = begin_call(site, labels, args, kwargs, holds, in_coroutine)
                 if is_generate:
