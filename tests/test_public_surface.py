@@ -8,9 +8,12 @@ from pathlib import Path
 import click
 
 import gputrace
+from gputrace.analysis.diff import DEFAULT_GATES, UNIT_GATES, compare, profile
 from gputrace.analysis.live import Observed, overview
 from gputrace.analysis.recorded_states import RecordedSeconds
+from gputrace.analysis.table.builder import build_table
 from gputrace.cli.main import gputrace as cli
+from gputrace.cli.views.diff import diff_json
 from gputrace.cli.views.top_json import top_json
 from gputrace.schema.attributes import ATTRIBUTES
 from gputrace.schema.live import ThreadState
@@ -18,6 +21,7 @@ from gputrace.schema.metrics import INSTRUMENTS
 from gputrace.settings import TABLE
 
 from support.every_field import ADDITIONS
+from support.unit_scenes import WORK, request, task
 
 PINNED = Path(__file__).parent / "fixtures/public-surface.txt"
 MODULES = ("gputrace", "gputrace.testing", "gputrace.flow", "gputrace.exporting")
@@ -62,6 +66,18 @@ def live_view():
     return overview([Observed(state.pid, None, "recorded", state)], state.time_ns)
 
 
+def comparison():
+    """What `diff --by` makes of two runs in which a task and a request grew, and one of each came and went."""
+
+    def run(took, name):
+        records = [task(0, run=1, model=name), request(0, 1, action=name)]
+        for at in range(0, 2000, 100):
+            records += [task(at, run=took), request(at, took, {WORK: took})]
+        return profile(build_table(records, "host.name"), unit_gates=UNIT_GATES)
+
+    return diff_json(compare(run(10, "old"), run(50, "new"), DEFAULT_GATES, 0.1, UNIT_GATES), "host.name", [])
+
+
 def surface():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
@@ -79,6 +95,7 @@ def surface():
     yield from keys(
         "report --json ", gputrace.report(PINNED.with_name("format-1-additions") / "recording.jsonl").to_dict()
     )
+    yield from keys("diff --json ", comparison())
     yield from keys("top --json ", top_json(live_view()))
     context = click.Context(cli)
     for name in cli.list_commands(context):
