@@ -104,5 +104,5 @@ for thread in clients:
     thread.join()
 
 print(f"{len(latencies_ms)} requests in {len(batch_sizes)} batches on {device}")
-summary = {"mean": statistics.mean, "p50": statistics.median_low, "max": max}
+summary = {"mean": statistics.mean, "p50": statistics.median, "max": max}
 print("latency:", ", ".join(f"{name} {figure(latencies_ms):.2f} ms" for name, figure in summary.items()))

@@ -10,7 +10,7 @@ SERVER = """
     import gputrace
 
     gputrace.configure(export="file:traces", **eval(sys.argv[1]))
-    inbox, holding = queue.SimpleQueue(), threading.Event()
+    inbox, holding, queued = queue.SimpleQueue(), threading.Event(), threading.Event()
 
     def work():
         while item := inbox.get():
@@ -27,10 +27,11 @@ SERVER = """
         done = threading.Event()
         submit("embed", done.set)
         done.wait()
-    submit("rerank", lambda: (holding.set(), time.sleep(0.6)))
+    submit("rerank", lambda: (holding.set(), queued.wait(), time.sleep(0.6)))
     holding.wait()
     for _ in range(20):
         submit("embed", int)
+    queued.set()
     inbox.put(None)
     worker.join()
 """
@@ -58,7 +59,8 @@ def test_the_unchanged_server_agrees_with_its_own_account(cli, shared, tmp_path)
     truth = json.loads((tmp_path / "truth.json").read_text())
     (embed,) = json.loads(cli("report", "plain", "--json", "--model", "Embed").stdout)["groups"]
     assert (embed["count"], embed["batches"]) == tuple(map(truth["models"]["embed"].get, ("requests", "batches")))
-    assert (embed["tail"]["phase"], embed["tail"]["blocked_by"][0]["model"]) == ("queue", "Rerank")
-    share = truth["tail"]["embed"]["blocked_by"]["rerank"]
-    assert embed["tail"]["blocked_by"][0]["share"] == pytest.approx(share, abs=0.1)
+    assert embed["tail"]["phase"] == "queue"
+    # A pause of the machine may outlast the planted cause, and then both accounts have it.
+    shares = {"embed": 0, "rerank": 0} | {each["model"].lower(): each["share"] for each in embed["tail"]["blocked_by"]}
+    assert shares == pytest.approx(truth["tail"]["embed"]["blocked_by"], abs=0.1)
     assert "Regression: Embed/forward" in cli("diff", "plain", "slower", "--gate", "exec.p10", status=1).stdout

@@ -219,7 +219,8 @@ FIELDS |= dict.fromkeys(("gpu_ns", "gpu_wait_ns", "prepare_ns", "size", "blocker
 FIELDS |= dict.fromkeys(("executor", "pool", "stream", "device", "model", "kept"), st.sampled_from([None, "", "slow"]))
 
 
-@pytest.mark.filterwarnings("error")
+# A collection during this test may finalise what an earlier test left open.
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 @given(st.lists(st.tuples(TIMES, TIMES, st.integers(0, 9), st.fixed_dictionaries({}, optional=FIELDS)), max_size=12))
 def test_any_records_give_a_result(shapes):
     records = [span(0, queue, run, **fields) for queue, run, _, fields in shapes]

@@ -50,6 +50,14 @@ def offline_page(tab, path, fragment="", viewport=None, color_scheme="light"):
     assert not faults, "\n".join(faults)
 
 
+def resize(page, viewport):
+    """Change the window's size, and wait until the charts have followed."""
+    page.set_viewport_size(viewport)
+    while page.evaluate("innerWidth") != viewport["width"]:
+        settle(page)
+    settle(page)
+
+
 def settle(page):
     """Wait until what is pending has been drawn."""
     page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")

@@ -7,7 +7,7 @@ import pytest
 import gputrace
 from gputrace.schema.open_work import OpenWork
 
-from support.browser import chromium, offline_page, settle
+from support.browser import chromium, offline_page, resize, settle
 from support.engine_scenes import stalled
 from support.job_scenes import job, late
 from support.kineto_traces import event, launch, profile, work
@@ -145,6 +145,7 @@ SCENES = {
 def explore(page):
     for button in page.locator("button[data-row], #zoom-in, #zoom-all").all():
         button.click()
+    settle(page)
     assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
     if page.viewport_size["width"] < 400:
         assert page.eval_on_selector_all(".scroll", "all => all.filter((it) => it.scrollWidth > it.clientWidth)") == []
@@ -177,7 +178,7 @@ def test_a_generation_lights_up_its_iterations_and_says_what_stalled_it(tab, htm
         page.click("#lanes canvas", position=point(page, 700 * MS))
         assert "An iteration of 1 task: 1 in prefill, which took 600 ms." in page.inner_text("#request")
         assert page.locator("#batch-size canvas").count() == 1
-        page.set_viewport_size(PHONE)
+        resize(page, PHONE)
         explore(page)
 
 
@@ -285,7 +286,7 @@ def test_failures_are_listed_and_marked_and_any_trace_can_be_found(tab, html_of)
         page.fill("#search", "embed")
         assert "hexadecimal" in text(page, "#found")
 
-        page.set_viewport_size(PHONE)
+        resize(page, PHONE)
         p99 = page.locator("#units td[data-title=p99]").first.bounding_box()
         assert p99["x"] + p99["width"] < PHONE["width"]
         explore(page)
@@ -301,7 +302,7 @@ def test_a_job_shows_its_ranks_and_a_step_with_its_streams(tab, html_of):
         page.click("#request .span:has-text('Net/forward')")
         assert "gpu 10.0 ms" in text(page, "#request") and "In this step" in text(page, "#request")
         assert {"rank 0 steps", "rank 0 cuda:0 stream 7", "rank 1 cuda:1 stream 7"} <= drawn_texts(page)
-        page.set_viewport_size(PHONE)
+        resize(page, PHONE)
         explore(page)
 
 
@@ -360,8 +361,10 @@ def test_two_reports_in_one_notebook_do_not_clash(tab, tmp_path):
     reports = [gputrace.report(save(tmp_path / name, stuck_behind(name))) for name in ("first", "second")]
     (tmp_path / "notebook.html").write_text('<meta charset="utf-8">' + "".join(each._repr_html_() for each in reports))
     with offline_page(tab, tmp_path / "notebook.html") as page:
-        first, second = page.frames[1:]
-        first.click("#request :text('Clear')")
-        assert first.inner_text("#request").startswith("Select a bar")
-        assert "second/infer on the executor" in second.inner_text("#request")
+        # Each frame has a process of its own, so they load in any order, and a pointer may not reach a new one.
+        first, second = (page.locator("iframe").nth(at).content_frame.locator("#request") for at in (0, 1))
+        first.get_by_text("Clear").dispatch_event("click")
+        assert first.inner_text().startswith("Select a bar")
+        second.get_by_text("Clear").wait_for()
+        assert "second/infer on the executor" in second.inner_text()
         assert page.locator("style, script, section").count() == 0
