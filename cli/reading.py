@@ -114,9 +114,13 @@ def open_recording(
 ) -> Iterator[Recording]:
     """The recording at `paths`, or the latest run. Print after the block: a terminal shows a progress bar in it."""
     # Records form no cycles. With the usual threshold the collector looks at each, which is a tenth of the time.
+    thresholds = gc.get_threshold()
     gc.set_threshold(50_000)
-    with _progress_bar(doing) as progress:
-        yield Recording(paths or [latest_run()], read_options, progress, leave_out=leave_out)
+    try:
+        with _progress_bar(doing) as progress:
+            yield Recording(paths or [latest_run()], read_options, progress, leave_out=leave_out)
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @contextlib.contextmanager

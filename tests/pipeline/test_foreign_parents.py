@@ -1,7 +1,6 @@
 """Sampling beside the real OpenTelemetry SDK: the same traces, the right counts, and no sample shown as the whole."""
 
 import contextlib
-import gc
 import json
 import pickle
 import random
@@ -53,12 +52,11 @@ class Recording:
 
 @pytest.fixture
 def recording(tmp_path, monkeypatch):
-    state, thresholds = random.getstate(), gc.get_threshold()  # a command run in this process changes the second
+    state = random.getstate()
     random.seed(1)  # the SDK draws its ids here
     (tmp_path / "out").mkdir()
     yield Recording(tmp_path / "out", monkeypatch)
     random.setstate(state)
-    gc.set_threshold(*thresholds)
 
 
 def work(model="m", **labels):
