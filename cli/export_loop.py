@@ -101,7 +101,7 @@ class ExportTarget(Service):
         self._sender = Sender(exporter)
         self._patience_s, self._stop = patience_s, stop
         self._pieces: list[Piece] = []
-        self._progress_at = 0.0
+        self._trying_since: float | None = None  # since its first attempt after any progress
         self._sent = Wakeup()
 
     @property
@@ -117,7 +117,7 @@ class ExportTarget(Service):
         self._offered += count_tasks(records)
         for at in range(0, len(records), _REQUEST_RECORDS):
             if not self.given_up:
-                self._progress_at = time.monotonic()
+                self._trying_since = None
                 self._pieces = self._sender.prepare(records[at : at + _REQUEST_RECORDS], yield_gil=lambda: False)
                 self.wait_for(self._sent)
 
@@ -125,7 +125,8 @@ class ExportTarget(Service):
         if self.given_up or not self._pieces:
             self._sent.wake()
             return 0
-        now, since = time.monotonic(), self._progress_at
+        now = time.monotonic()
+        since = self._trying_since = self._trying_since or now
         deadline = min(since + self._patience_s, max(since, self._stop.at) + _GRACE_S)
         if now < min(deadline, self._sender.due_at):
             return min(self._sender.due_at - now, 0.1)  # a signal may bring the deadline forward
@@ -152,7 +153,7 @@ class ExportTarget(Service):
             say(f"{name} is answering again.")
         self._in_outage = attempt.stalled
         if not attempt.stalled:
-            self._progress_at = time.monotonic()
+            self._trying_since = None
 
     def close(self, deadline: float = math.inf) -> None:
         try:

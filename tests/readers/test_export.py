@@ -71,12 +71,18 @@ def test_a_recording_goes_to_each_destination_whole_whatever_max_disk_says(cli, 
     assert done.stderr.count("accepted 1 task.") == 3
 
 
-@pytest.mark.parametrize(("fault", "said"), [(400, "1 rejected"), (503, "1 not delivered")])
-def test_the_status_is_1_unless_all_was_accepted(cli, read, tmp_path, fault, said):
+@pytest.mark.parametrize(("fault", "timeout", "said"), [(400, "30s", "1 rejected"), (503, "1s", "1 not delivered")])
+def test_the_status_is_1_unless_all_was_accepted(cli, read, tmp_path, fault, timeout, said):
     with OtlpStub() as receiver:
         receiver.always = fault
-        done = cli("export", RECORDING, "--to", f"otlp:{receiver.url}", "--to", "file:out", "--timeout=.3s", status=1)
+        targets = ["--to", f"otlp:{receiver.url}", "--to", "file:out"]
+        done = cli("export", RECORDING, *targets, "--timeout", timeout, status=1)
     assert said in done.stderr
+    assert read(tmp_path / "out") == RECORDS
+
+
+def test_the_commands_own_time_does_not_count_against_a_destinations_timeout(cli, read, tmp_path):
+    cli("export", RECORDING, "--to", "file:out", "--timeout", "0.000001s")
     assert read(tmp_path / "out") == RECORDS
 
 
@@ -107,7 +113,8 @@ def test_the_sidecar_sends_each_request_once_across_restarts(sidecar, cli, trace
         assert stop(process, signal.SIGINT)[0] == 0
 
         process = sidecar(*arguments)
-        (traces / "trace.json.1").write_text(numbered(4, 6))
+        with (traces / "trace.json.1").open("a") as file:
+            file.write(numbered(4, 6)[-900:])
         (traces / "trace.json.2").write_text(numbered(7, 8))  # as Triton exits, just before its sidecar is stopped
         assert stop(process)[0] == 0
         assert requests_at(receiver) == list(range(1, 9))
@@ -118,14 +125,15 @@ def test_the_sidecar_sends_each_request_once_across_restarts(sidecar, cli, trace
 def test_what_was_not_accepted_is_neither_deleted_nor_forgotten(sidecar, cli, traces, fault):
     (traces / "trace.json.0").write_text(numbered(1, 3))
     os.utime(traces / "trace.json.0", (10**9, 10**9))
+    options = ["--delete", "--state", "state.json"]
     with OtlpStub() as receiver:
         receiver.always = fault
-        process = sidecar("--to", f"otlp:{receiver.url}", "--delete")
+        process = sidecar("--to", f"otlp:{receiver.url}", *options)
         wait_until(lambda: receiver.requests)
         assert process.wait(30) == 1 if fault == 401 else stop(process)[0] == 128 + signal.SIGTERM
         assert visible(traces) == ["trace.json.0"]
-        receiver.always = None
-        cli("export", traces, "--to", f"otlp:{receiver.url}", "--delete")
+    with OtlpStub() as receiver:  # the first may still be reading a request that the sidecar gave up on
+        cli("export", traces, "--to", f"otlp:{receiver.url}", *options)
         assert (requests_at(receiver), visible(traces)) == ([1, 2, 3], [])
 
 
@@ -152,11 +160,12 @@ def test_a_hung_receiver_does_not_hold_up_a_stop(sidecar, traces):
 def test_the_sidecar_puts_each_request_in_opensearch_once(sidecar, traces, opensearch_url):
     service = servers.unique_service()
     options = ["--to", f"elasticsearch:{opensearch_url}", "--delete"]
-    for first, stopping in ((1, signal.SIGKILL), (21, signal.SIGTERM)):
+    # After SIGTERM a request has only three seconds, which a busy OpenSearch may exceed, so that waits for every file.
+    for first, stopping, most_left in ((1, signal.SIGKILL, 3), (21, signal.SIGTERM, 0)):
         process = sidecar(*options, env={"OTEL_SERVICE_NAME": service})
         for number in range(first, first + 20, 5):
             (traces / f"trace.json.{number // 5}").write_text(numbered(number, number + 4))
-        wait_until(lambda: len(visible(traces)) < 4, timeout=90)
+        wait_until(lambda most_left=most_left: len(visible(traces)) <= most_left, timeout=90)
         status, _ = stop(process, stopping)
     assert (status, visible(traces)) == (0, [])
 
