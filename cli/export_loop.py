@@ -10,11 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import click
-
 from gputrace.analysis.wording import counted
 from gputrace.delivery.sender import Attempt, Piece, Sender, count_tasks
-from gputrace.errors import printable
 from gputrace.exporting import Exporter
 from gputrace.process.service import Service
 from gputrace.process.threads import Wakeup
@@ -23,15 +20,12 @@ from gputrace.readers.follow import Follower
 from gputrace.readers.follow_state import FollowStep, open_state, save_state
 from gputrace.schema.record import RECORDINGS, TAKES_READINGS, Record
 
+from .messages import say
+
 _REQUEST_RECORDS = 2000
 _GRACE_S = 3.0  # after a signal, how long a destination may go without accepting anything
 _LOOK_EVERY_S = 0.25
 _LAST_LOOK_S = 10.0  # after a signal, how long a backlog may go on being sent
-
-
-def say(message: str) -> None:
-    """Print one line on stderr, escaped: a file's name or a server's answer may hold control characters."""
-    click.echo(f"gputrace: {printable(message)}", err=True)
 
 
 def say_notes(notes: Sequence[str], skipped: int) -> None:

@@ -7,8 +7,10 @@ import sys
 
 import click
 
-from gputrace.errors import ConfigError, InputError, printable
+from gputrace.errors import ConfigError, InputError
 from gputrace.version import VERSION
+
+from .messages import say
 
 _COMMANDS = ("run", "demo", "top", "report", "diff", "export", "dashboards", "doctor")
 
@@ -37,7 +39,7 @@ def gputrace(context: click.Context) -> None:
 def _refuse(message: str) -> int:
     # After a space in place of a comma, a destination is taken for an argument, which messages repeat.
     message = re.sub(r"(https?:/+)(?:\S*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", message)
-    click.echo(f"gputrace: {printable(message)}", err=True)
+    say(message)
     return 2
 
 

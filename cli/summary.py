@@ -13,13 +13,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import click
-
 from gputrace.errors import InputError, printable
 from gputrace.process.descriptors import is_held
 from gputrace.settings import run_plan, sources
 from gputrace.settings.run_plan import Plan, note_on, read_note
 
+from .messages import say
 from .supervisor import Ending, call_in_child, show_progress
 
 FILES = "gputrace-*.jsonl"
@@ -73,15 +72,15 @@ class Summary:
         if not os.isatty(2):
             os.dup2(pipe, 2)
         for problem in _problems(self.notes, self.wanted):
-            _say(problem)
+            say(problem)
         self._wait_for_writers()
         files = list(self.directory.glob(FILES))
         if not self.directory.is_dir():
-            _say(f"No summary, as {self.directory} is no longer there.")
+            say(f"No summary, as {self.directory} is no longer there.")
         elif self.ending.was_stopped and sum(path.stat().st_size for path in files) > _HURRIED_BYTES:
-            _say(self._left_out("the command was asked to stop and the recording is large"))
+            say(self._left_out("the command was asked to stop and the recording is large"))
         elif not files or _has_only_readings(self.directory):
-            _say(f"Nothing was recorded: {_why_nothing(self.notes, self.wanted, self.ending.status)}")
+            say(f"Nothing was recorded: {_why_nothing(self.notes, self.wanted, self.ending.status)}")
         else:
             # Only now: NumPy starts threads, which in the wrapper would take the signals that it waits for.
             from .views.report import print_summary
@@ -89,7 +88,7 @@ class Summary:
             try:
                 print_summary(self.directory, stderr=True)
             except InputError as error:
-                _say(str(error))
+                say(str(error))
 
     def _wait_for_writers(self) -> None:
         """Wait briefly for the files to close: a shell that a signal ends does not wait for its children."""
@@ -111,17 +110,13 @@ class Summary:
 
 
 def _has_only_readings(directory: Path) -> bool:
-    """A GPU is read even where sampling skips every task. Any other recording answers at its first records."""
+    """Whether it holds only readings of GPUs, as when sampling skips every task. It stops at any other record."""
     from gputrace.readers.recording import Recording
 
     with contextlib.suppress(InputError):  # which the summary will give
         kinds = (record.kind for record in Recording([directory]))
         return next(kinds, None) == "device" and all(kind == "device" for kind in kinds)
     return False
-
-
-def _say(text: str) -> None:
-    click.echo(f"gputrace: {printable(text)}", err=True)
 
 
 def _problems(notes: str, wanted: Plan) -> Iterator[str]:

@@ -81,8 +81,8 @@ def _run_probe() -> tuple[list[dict[str, Any]], str]:
     except subprocess.TimeoutExpired as late:
         output, trouble = late.stdout or b"", f"did not finish in {_PATIENCE_S} s"
     else:
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        output, trouble = done.stdout, f"ended with status {done.returncode} {last_words}" if done.returncode else ""
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        output, trouble = done.stdout, f"ended with status {done.returncode} {last_line}" if done.returncode else ""
     # A sitecustomize, or the driver, may print too.
     ours = (b'{"absent"', b'{"version"', b'{"name"')
     return [json.loads(line) for line in output.splitlines() if line.startswith(ours)], trouble.strip()

@@ -18,7 +18,8 @@ from gputrace.readers.formats import detect
 from gputrace.settings import sources, units
 from gputrace.settings.table import TABLE, Settings, parse
 
-from ..export_loop import ExportTarget, ResumableExport, StopSignal, say, say_notes
+from ..export_loop import ExportTarget, ResumableExport, StopSignal, say_notes
+from ..messages import say
 from ..options import given_settings, setting_flags
 from ..reading import open_recording, read_flags
 

@@ -46,7 +46,7 @@ class Network:
         return np.ones((rows, self.width), dtype="float32")
 
     def deepen(self, rows: int, seconds: float) -> None:
-        """Add layers until a batch takes about this long, so that the story is the same on any machine."""
+        """Add layers until a batch takes about this long, so that the cause of the tail is the same on any machine."""
         timings = []
         for _ in range(8):
             started = time.perf_counter()

@@ -60,7 +60,7 @@ def show(look: Callable[[], _State], draw: Callable[[Terminal, _State, int], Non
 
 
 def _in_background(work: Callable[[], _State]) -> Future[_State]:
-    """A pool's thread would be waited for at exit."""
+    """Call `work` on a daemon thread, as exit would wait for a pool's."""
     future: Future[_State] = Future()
 
     def run() -> None:

@@ -51,12 +51,12 @@ def print_top(terminal: Terminal, view: Overview, height: int | None = None) -> 
 
 
 def _shares(lengths: list[int], room: int | None) -> list[int]:
-    """Deal the screen's lines out to the tables in turn."""
+    """Divide the screen's lines among the tables, one to each in turn."""
     if room is None:
         return [min(length, _MOST_ROWS) for length in lengths]
     turns = sorted((line, at) for at, length in enumerate(lengths) for line in range(min(length, max(room, 1))))
-    dealt = Counter(at for _, at in turns[: max(room, len(lengths))])
-    return [dealt[at] for at in range(len(lengths))]
+    given = Counter(at for _, at in turns[: max(room, len(lengths))])
+    return [given[at] for at in range(len(lengths))]
 
 
 def _title(view: Overview, width: int) -> str:

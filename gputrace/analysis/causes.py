@@ -18,7 +18,7 @@ from gputrace.schema.causes import UNKNOWN, Cause, prefill_parts, task_name
 
 _CHUNK_ROWS = 32_768  # which bounds the memory
 _ROUNDING = 1e-9
-_HELD = ("lock", "event_loop", "gil")
+HELD = ("lock", "event_loop", "gil")  # causes that name the task that held something
 
 # The layers of a unit's time. Where its tasks overlap, the highest counts.
 _WORK, _STREAM_WAIT, _QUEUE_WAIT, _STORED = range(4)
@@ -98,9 +98,7 @@ def shares_of(times: Mapping[Cause, float], total_ns: float, by_line: bool = Fal
 def _named_as_tasks(causes: Iterable[Cause], task_names: Iterable[str | None]) -> list[Cause]:
     """Call a holder `Embed/forward`, and not `Embed.forward` as when the watchdog saw it just as its task began."""
     tasks: dict[str | None, str] = {name.replace("/", "."): name for name in task_names if name}
-    return [
-        cause._replace(name=tasks.get(cause.name, cause.name)) if cause.kind in _HELD else cause for cause in causes
-    ]
+    return [cause._replace(name=tasks.get(cause.name, cause.name)) if cause.kind in HELD else cause for cause in causes]
 
 
 class Causes:

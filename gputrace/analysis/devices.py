@@ -40,7 +40,7 @@ class DeviceDetail:
 
 
 class DeviceVerdict(NamedTuple):
-    """Something that cost a device time, on its way to being a finding."""
+    """Something that cost a device time. The costliest of each kind becomes a finding."""
 
     kind: str
     text: str  # follows the device's name

@@ -134,7 +134,7 @@ def _large_sizes(group: Group, work: Ints, sizes: Ints) -> Iterator[Finding]:
 
 
 def _head_of_line(table: Table, group: Group, rows: Ints, work: Ints) -> Iterator[Finding]:
-    """A few slow execs are their group's own tail, which hides the usual tasks that queued behind them."""
+    """Find usual tasks that queued behind a few slow execs of their group, whose tail shows only those execs."""
     usual, (start, end) = float(np.median(work)), table.interval_ns("exec", rows)
     slow = (end - start >= max(2 * _OUTLIER * usual, _BLOCKING_NS)) & table.holds_executor[rows].astype(bool)
     slow &= start > start.min()  # the first call has a finding of its own

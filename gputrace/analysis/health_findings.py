@@ -39,7 +39,7 @@ def _slowdown(table: Table, series: ReadingSeries, during: Mask, otherwise: Mask
     if not (during.any() and otherwise.any()):
         return None
     rows = series.timed
-    # A batch speaks for its members, and what was kept for being slow is no fair sample.
+    # A batch is counted in place of its members, and what was kept for being slow is no fair sample.
     rows = rows[((table.kind[rows] != TASK) | (table.batch_size[rows] <= 1)) & (table.kept[rows] == ABSENT)]
     start, end = table.interval_ns("gpu", rows)
     middle = start + (end - start) // 2

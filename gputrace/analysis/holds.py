@@ -8,9 +8,18 @@ import numpy as np
 
 from gputrace.analysis.intervals import NEVER, earlier_reach, outer_first, run_starts, split_by
 from gputrace.analysis.table.short_names import short_names
-from gputrace.analysis.table.table import ABSENT, BATCH, GROUP, ITERATION, RESULTS, Floats, Ints, Mask, Table
-
-_DEEPEST_ANCESTOR = 64  # also ends a cycle of parents in a corrupt file
+from gputrace.analysis.table.table import (
+    ABSENT,
+    BATCH,
+    GROUP,
+    ITERATION,
+    MOST_ANCESTORS,
+    RESULTS,
+    Floats,
+    Ints,
+    Mask,
+    Table,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,7 +90,7 @@ def _inside_ancestor(table: Table, rows: Ints, exec_of: Ints) -> Ints:
     """Those of `rows` whose exec lies in that of an ancestor on their executor."""
     found = [rows[:0]]
     ancestors = table.parent[rows]
-    for _ in range(_DEEPEST_ANCESTOR):
+    for _ in range(MOST_ANCESTORS):
         rows, ancestors = rows[ancestors >= 0], ancestors[ancestors >= 0]
         if not len(rows):
             break

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gputrace.analysis.generations import own_entries
+from gputrace.analysis.holds import EXECUTORS
 from gputrace.analysis.intervals import earlier_reach, split_by
 from gputrace.analysis.statistics import Figures, figures
-from gputrace.analysis.table.table import ITERATION, RESULTS, Ints, Label, Mask, Table
+from gputrace.analysis.table.table import ITERATION, RESULTS, Floats, Ints, Label, Mask, Table
 
 STEPS_IN_TIME = 40
 
@@ -26,11 +27,6 @@ class IterationRow:
     # The mean in each of equal parts of the period, by the time that each iteration took; None where none ran.
     batch_size_over_time: tuple[float | None, ...]
     rows: Ints = field(repr=False, compare=False)
-
-
-def engine_of(table: Table, rows: Ints) -> Ints:
-    """A number that is equal for the iterations of one engine, as far as their spans show: a pool, or an executor."""
-    return np.where(table.pool[rows] < 0, table.executor[rows], table.pool[rows] + len(table.executors))
 
 
 def iteration_intervals(table: Table, rows: Ints) -> tuple[Ints, Ints]:
@@ -81,7 +77,7 @@ def summarise_iterations(table: Table, tasks: Ints, period: tuple[int, int]) -> 
 
 
 def _over_time(
-    start: Ints, end: Ints, sizes: Ints, weights: np.ndarray, period: tuple[int, int]
+    start: Ints, end: Ints, sizes: Ints, weights: Floats, period: tuple[int, int]
 ) -> tuple[float | None, ...]:
     edges = np.linspace(0, period[1] - period[0], STEPS_IN_TIME + 1)
     start, end, means = start - period[0], end - period[0], []
@@ -101,6 +97,7 @@ def iterations_around(table: Table, row: int) -> tuple[Ints, Mask]:
         return rows[children], children[children]
     periods = own_entries(table.generations.periods, np.array([row]))
     offset_ns = table.start_ns[rows] - since
+    engine_of = EXECUTORS.place_of  # as far as their spans show, one engine is one pool, or else one executor
     # Each period begins with one of its own, whose label and engine the rest of that period have too.
     is_own, engines = np.zeros(len(rows), bool), {int(engine_of(table, np.array([row]))[0])}
     only_prefill = prefill_of(table, rows)[0] == table.batch_size[rows]

@@ -3,9 +3,8 @@
 import numpy as np
 
 from gputrace.analysis.intervals import ranges, run_starts
-from gputrace.analysis.table.table import ABSENT, GROUP, REQUEST, TASK, Ints, Mask, Table
+from gputrace.analysis.table.table import ABSENT, GROUP, MOST_ANCESTORS, REQUEST, TASK, Ints, Mask, Table
 
-_DEEPEST = 64  # also ends a cycle of parents in a corrupt file
 _MOST_OVERLAPPING = 16  # requests of one trace, among which a span with no parent looks for its own
 _MOST_NESTED_UNITS = 4
 
@@ -34,7 +33,7 @@ def _with_adoptions(table: Table) -> Ints:
 def _nearest(parent: Ints, rows: Ints, wanted: Mask) -> Ints:
     """The nearest ancestor of each row that is `wanted`, or ABSENT."""
     found, at, above = np.full(len(rows), ABSENT, np.int32), np.arange(len(rows), dtype=np.int32), parent[rows]
-    for _ in range(_DEEPEST):
+    for _ in range(MOST_ANCESTORS):
         at, above = at[above >= 0], above[above >= 0]
         hit = wanted[above]
         found[at[hit]] = above[hit]

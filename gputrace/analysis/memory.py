@@ -11,14 +11,25 @@ from gputrace.analysis.findings import Finding
 from gputrace.analysis.intervals import run_starts, split_by
 from gputrace.analysis.memory_words import at_failure, memory_advice
 from gputrace.analysis.table.selection import Selection
-from gputrace.analysis.table.table import GROUP, ITERATION, KINDS, PART, REQUEST, RESULTS, STEP, TASK, Ints, Table
+from gputrace.analysis.table.table import (
+    GROUP,
+    ITERATION,
+    KINDS,
+    MOST_ANCESTORS,
+    PART,
+    REQUEST,
+    RESULTS,
+    STEP,
+    TASK,
+    Ints,
+    Table,
+)
 from gputrace.analysis.wording import counted, duration
 from gputrace.schema.memory import RETRIES_KEY
 
 _MOST_FINDINGS = 3  # on running out
 _FEWEST_RETRIED, _FEWEST_OTHERS = 3, 10
 _SLOW, _NOTICEABLE_NS = 2, 1_000_000  # times the median, and more than it
-_DEEPEST = 64  # also ends a cycle of parents in a corrupt file
 
 
 def _selected(table: Table, selection: Selection, *kinds: int) -> Ints:
@@ -28,7 +39,7 @@ def _selected(table: Table, selection: Selection, *kinds: int) -> Ints:
 def _innermost(causes: Causes, rows: Ints) -> Ints:
     """Those of the rows that enclose none of the others, as an exception fails every span that it passes through."""
     above = rows
-    for _ in range(_DEEPEST):
+    for _ in range(MOST_ANCESTORS):
         above = causes.members.parent[above]
         above = np.unique(above[above >= 0])
         rows = np.setdiff1d(rows, above)

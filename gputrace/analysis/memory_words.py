@@ -27,7 +27,7 @@ def _allocator(noted: OutOfMemory) -> str:
     return f"{text}."
 
 
-def _company(noted: OutOfMemory) -> str | None:
+def _other_execs(noted: OutOfMemory) -> str | None:
     if not noted.running_count:
         return None if noted.running_count is None else "no other traced exec was running in the process"
     names = [shorten(name) for name in noted.running[:_MOST_NAMED]]
@@ -38,7 +38,7 @@ def _company(noted: OutOfMemory) -> str | None:
 def at_failure(noted: OutOfMemory) -> str:
     """The allocator's figures, the exec's size, and what else was running."""
     size = None if noted.size is None else f"the exec's size was {noted.size:,}"
-    context = ", and ".join(filter(None, (size, _company(noted))))
+    context = ", and ".join(filter(None, (size, _other_execs(noted))))
     return f"{_allocator(noted)} {context[0].upper()}{context[1:]}." if context else _allocator(noted)
 
 

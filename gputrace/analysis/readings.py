@@ -75,7 +75,7 @@ def _without_overlaps(readings: Ints) -> Ints:
     readings = readings[np.lexsort((readings[:, _START], readings[:, _END]))]
     kept, reached = list[int](), -1
     for at, (start, end) in enumerate(readings[:, [_START, _END]].tolist()):
-        # A newcomer's first reading has no length, and must not take over in the middle of another's.
+        # A new process's first reading has no length, and must not take over in the middle of another's.
         if reached <= start < end or not kept:
             kept.append(at)
             reached = end

@@ -22,6 +22,7 @@ from gputrace.analysis.table.table import (
     ITERATION,
     KEPT,
     KINDS,
+    MOST_ANCESTORS,
     PHASES,
     RESULTS,
     TASK,
@@ -35,7 +36,6 @@ from gputrace.errors import InputError
 from gputrace.schema.memory import PEAK_KEY, RETRIES_KEY
 
 _MOST_BLOCKERS, _MOST_NESTED = 3, 3
-_DEEPEST = 64  # also ends a cycle of parents in a corrupt file
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,7 +211,7 @@ def slowest_requests(causes: Causes, rows: Ints, count: int) -> list[SpanDetail]
 
 def _with_descendants(table: Table, rows: Ints) -> Ints:
     trace = np.flatnonzero((table.trace_ids == table.trace_ids[rows[0]]).all(axis=1))
-    for _ in range(_DEEPEST):
+    for _ in range(MOST_ANCESTORS):
         if len(more := np.union1d(rows, trace[np.isin(table.parent[trace], rows)])) == len(rows):
             break
         rows = more
@@ -241,7 +241,7 @@ def _hosts(table: Table, rows: Ints) -> Ints:
     hosts, above, figures = np.full(len(rows), ABSENT), rows, table.generations.figures
     generations = figures[figures[:, 1] > 0, 0]
     at: Ints = np.arange(len(rows) if len(generations) else 0)
-    for _ in range(_DEEPEST):
+    for _ in range(MOST_ANCESTORS):
         if not len(at):
             break
         parents = table.parent[above]

@@ -57,7 +57,7 @@ def _latest(waits: Floats, total_ns: float, least_ns: float, repeated: bool) -> 
     late_ns, each = usual - float(sums[at]), np.median(np.delete(waits, at, axis=0), axis=0) - waits[at]
     if late_ns < max(_COSTLY * total_ns, least_ns, 1) or each.sum() < _ONE_SIDED * np.abs(each).sum():
         return None
-    if repeated and late_ns - each.max() < _COSTLY / 2 * total_ns:  # one hiccup is not a habit
+    if repeated and late_ns - each.max() < _COSTLY / 2 * total_ns:  # one late step does not make a straggler
         return None
     if len(sums) >= _MANY_RANKS and late_ns < _SPREADS * np.median(np.abs(others - usual)):
         return None

@@ -44,9 +44,8 @@ class Follower:
                 self._seen_count += len(records)
                 yield FollowStep(self._seen.new_among(records), positions)
 
-    def delete_accepted(self) -> int:
+    def delete_accepted(self) -> None:
         """Delete the files that their writers have finished, and whose every record was accepted."""
-        deleted = 0
         for file in self._found:
             position = self._state.files.get(str(file.path))
             if not position or not position.whole or position.flawed or not position.is_up_to(file):
@@ -56,12 +55,10 @@ class Follower:
                     if File.at(file.path) == file:  # a restarted server writes over its old names
                         file.path.unlink()
                         del self._state.files[str(file.path)]
-                        deleted += 1
                 except FileNotFoundError:
                     continue
                 except OSError as error:
                     self._context.note(f"Files in {file.path.parent} cannot be deleted: {error.strerror}.")
-        return deleted
 
     def _changes(self, last: bool) -> list[FileChange]:
         now = time.monotonic()

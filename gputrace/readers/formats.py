@@ -11,7 +11,7 @@ from gputrace.readers.kineto import records as kineto
 from gputrace.readers.nsight import records as nsight
 from gputrace.readers.other_formats import lookalike, other_format
 from gputrace.readers.span_columns import Chunk
-from gputrace.readers.spans import lines
+from gputrace.readers.spans import follower, lines
 from gputrace.readers.triton import run
 
 _HEAD = 1 << 20
@@ -31,7 +31,7 @@ class Format(NamedTuple):
 
 # They are read in this order. The keys are stored in the state files of `gputrace export`.
 FORMATS = {
-    "spans": Format("gputrace's OTLP/JSON or ndjson", lines.detect, lines.read, lines.SpanFollower, divisible=True),
+    "spans": Format("gputrace's OTLP/JSON or ndjson", lines.detect, lines.read, follower.SpanFollower, divisible=True),
     "triton": Format("a Triton trace", run.detect, run.read, run.TritonFollower),
     "kineto": Format("a PyTorch profiler trace", kineto.detect, kineto.read),
     "nsight": Format("an SQLite export of Nsight Systems", nsight.detect, nsight.read),

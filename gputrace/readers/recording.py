@@ -30,7 +30,7 @@ class NothingRecorded(InputError):
 
 
 class Recording:
-    """A recording's records. Iterating gives each task, batch, group and loss once, and may be repeated.
+    """A recording's records. Iterating gives each record once, and may be repeated.
 
     The files are found, and their sizes fixed, on construction. `progress` gets the bytes done and the bytes in all.
     `skipped` (torn or corrupt records) and `notes` (sentences on what was assumed) are whole after a full pass.

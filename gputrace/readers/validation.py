@@ -19,6 +19,8 @@ LONGEST_NS = 2**60  # 36 years, so that a start and its phases add up within 64 
 
 Integer = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 Instant = Annotated[int, msgspec.Meta(ge=0, le=LATEST_NS)]
+Length = Annotated[int, msgspec.Meta(ge=0, le=LONGEST_NS)]
+DECODING_ERRORS = (ValueError, OverflowError, RecursionError)
 
 KINDS = frozenset(get_args(Kind)) - {"phase"}
 RESULTS = frozenset(get_args(Result))

@@ -7,7 +7,7 @@ import numpy as np
 
 from gputrace.analysis.blame import Charges
 from gputrace.analysis.cause_words import at_place, cause_name
-from gputrace.analysis.causes import Share
+from gputrace.analysis.causes import HELD, Share
 from gputrace.analysis.generation_course import WAITING, course_of
 from gputrace.analysis.intervals import overlap_ns
 from gputrace.analysis.report import Report
@@ -19,8 +19,7 @@ _MOST_WAITS, _MOST_UNITS, _MOST_GENERATIONS = 1000, 500, 300
 _MOST_EXAMINED = 5_000_000  # blockers: in a long backlog each task has as many as there were tasks
 _MOST_CAUSES = 5
 _WORTH_NAMING = 0.01
-_HELD = ("event_loop", "gil", "lock")  # causes that name the task that held something
-_NOT_IN_PHASES = ("gc", "compile", *_HELD)
+_NOT_IN_PHASES = ("gc", "compile", *HELD)
 _COLOURS = dict.fromkeys((*_NOT_IN_PHASES, "queue", "prefill", "batching", "data", "collective", "device"), "queue")
 _COLOURS["unknown"] = "prepare"
 
@@ -88,7 +87,7 @@ class Explanations:
         table = self._table
         complete = not table.estimated or table.kept[row] == KEPT.index("slow")
         causes = self._causes[row] = self._report.causes.shares(np.array([row]), np.ones(1), complete)
-        named = [self._named(each.name) for each in causes if each.kind in _HELD and each.share >= _WORTH_NAMING]
+        named = [self._named(each.name) for each in causes if each.kind in HELD and each.share >= _WORTH_NAMING]
         if named:
             rows, start = np.concatenate(named), table.start_ns[row]
             rows = rows[

@@ -9,29 +9,23 @@ from typing import Any, Self
 
 import msgspec
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
+from gputrace.analysis.table.coded_columns import place_columns, place_of, state_columns, state_of
 from gputrace.analysis.table.columns import CauseColumns, Codes, Column, SparseColumns
 from gputrace.analysis.table.generation_columns import GenerationColumns
 from gputrace.analysis.table.memory_columns import OutOfMemory, count_in, out_of_memory_in
 from gputrace.analysis.table.open_reports import PROCESS_KEYS, OpenReports
 from gputrace.analysis.table.readings import ReadingColumns
+from gputrace.analysis.table.relations import has_duplicates, relation_columns
 from gputrace.analysis.table.short_names import distinct_labels, distinct_values
 from gputrace.analysis.table.table import (
     ABSENT,
-    KEPT,
     KINDS,
     PHASES,
     REQUEST,
-    RESULTS,
     STEP,
     TASK,
-    Device,
-    ExecutorId,
-    Ints,
     Kernel,
-    Sparse,
-    Stream,
     Table,
 )
 from gputrace.errors import InputError
@@ -45,7 +39,6 @@ from gputrace.schema.record import AttributeValue, Record
 _INTEGERS = (*(f"{phase}_ns" for phase in PHASES), "gpu_share_ns", "size", "batch_size", "blocker_ns", "step_number")
 # Each column, with the name of its codes.
 _CODED = {"blocker": "label"} | {name: name for name in ("label", "state", "place", "kernel", "by")}
-_PLACE_COLUMNS = ("process", "executor", "pool", "thread", "stream", "device")
 _CHUNK_ROWS = 1024
 _MOST_BY_VALUES = 10_000
 _HEAVIEST = 2.0**56  # the smallest share that a sampling threshold can express
@@ -55,8 +48,6 @@ _FROM_SLOTS = frozenset(("trace_id", "span_id", "parent_span_id", "action_id", "
 _ALLOCATOR_KEYS = frozenset((RETRIES_KEY, PEAK_KEY))
 _KERNEL_KEYS = (ROLE_KEY, NAME_KEY, OPERATOR_KEY)
 _WATCHDOG = "gputrace.watchdog"
-_STATE = attrgetter("kind", "result", "kept", "holds_executor", "queue_inferred", "error_type", "gpu_overlapped")
-_PLACE = attrgetter("executor", "pool", "thread_id", "device", "device_uuid", "stream")
 
 
 def _getter(attribute: str) -> Callable[[Record], AttributeValue | None]:
@@ -91,19 +82,9 @@ def _follows_another(record: Record) -> bool:
     return any(link.relation == "after" for link in record.links)
 
 
-def _salt(trace_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """A number for each trace that makes its span ids unique. The multipliers keep sequential ids from cancelling."""
-    return (trace_ids[:, 0] * np.uint64(0x9E3779B97F4A7C15) + trace_ids[:, 1]) * np.uint64(0xBF58476D1CE4E5B9)
-
-
-def _gather(values: Sequence[int], codes: Ints, dtype: DTypeLike) -> NDArray[Any]:
-    small = np.array(values, dtype)
-    if len(small) and (small == small[0]).all():
-        return np.broadcast_to(small[0], len(codes))
-    return small[codes]
-
-
 class TableBuilder:
+    """The growing columns of a `Table`. A worker process can send one back, to be merged with the others."""
+
     def __init__(self, by: str | None) -> None:
         self.by = by
         self.rows = 0
@@ -180,8 +161,7 @@ class TableBuilder:
         self.rows += other.rows
 
     def has_duplicates(self) -> bool:
-        keys = np.sort(self.ids["span"].finish() + _salt(self.ids["trace"].finish().reshape(-1, 2)))
-        return bool((keys[1:] == keys[:-1]).any())
+        return has_duplicates(self.ids["trace"].finish().reshape(-1, 2), self.ids["span"].finish())
 
     def _add(self, chunk: list[Record]) -> None:
         for name in ("start_ns", "end_ns", *_INTEGERS):
@@ -243,11 +223,11 @@ class TableBuilder:
         extend(
             self.coded["blocker"], [labels[r.blocker_model, r.blocker_action] if r.blocker_ns else -1 for r in chunk]
         )
-        extend(self.coded["state"], [states[state] for state in map(_STATE, chunk)])
+        extend(self.coded["state"], [states[state] for state in map(state_of, chunk)])
         resources = {id(r.resource): r.resource for r in chunk}
         self.no_watchdog.update(str(each[_WATCHDOG]) for each in resources.values() if each.get(_WATCHDOG))
         processes = {key: tuple(map(resource.get, PROCESS_KEYS)) for key, resource in resources.items()}
-        extend(self.coded["place"], [places[processes[id(r.resource)], _PLACE(r)] for r in chunk])
+        extend(self.coded["place"], [places[processes[id(r.resource)], place_of(r)] for r in chunk])
         ranks = {key: _rank(resource.get(RANK_KEY)) for key, resource in resources.items()}
         extend(self.integers["rank"], [ranks[id(r.resource)] for r in chunk])
         kernels = self.codes["kernel"]
@@ -282,73 +262,12 @@ class TableBuilder:
                     self.after_rows.append(row)
                     self.after_spans.append(int(link.span_id, 16))
 
-    def _states(self) -> dict[str, Any]:
-        states, codes, errors = self.codes["state"], self.coded.pop("state").finish(), Codes()
-        return {
-            "kind": _gather([KINDS.index(s[0]) for s in states], codes, np.int8),
-            "result": _gather([RESULTS.index(s[1] if s[1] in RESULTS else "unknown") for s in states], codes, np.int8),
-            "kept": _gather([KEPT.index(s[2]) if s[2] in KEPT else ABSENT for s in states], codes, np.int8),
-            "holds_executor": _gather([s[3] is not False for s in states], codes, bool),
-            "queue_inferred": _gather([bool(s[4]) for s in states], codes, bool),
-            "gpu_overlapped": _gather([bool(s[6]) for s in states], codes, bool),
-            "error_type": _gather([errors.optional(s[5], s[5]) for s in states], codes, np.int32),
-            "error_types": list(errors),
-        }
-
-    def _places(self) -> dict[str, Any]:
-        processes, executors, pools, threads, streams, devices = (Codes() for _ in range(6))
-        named_devices: dict[int, Device] = {}
-        found: dict[str, list[int]] = {name: [] for name in _PLACE_COLUMNS}
-        for process, (executor, pool, thread, device, uuid, stream) in self.codes.pop("place", ()):
-            host, pid, instance = process
-            found["process"].append(processes[process])
-            found["executor"].append(executors.optional(ExecutorId(executor, host, pid, instance), executor))
-            found["pool"].append(pools.optional((pool,) if "@" in (pool or "") else (pool, process), pool))
-            found["thread"].append(threads.optional(thread, thread))
-            found["stream"].append(streams.optional(Stream(device, stream, *process), device or uuid or stream or None))
-            # A profiler's trace has no UUIDs, and every rank of a host may call its own GPU `cuda:0`.
-            owner = instance if not uuid and str(instance).startswith("rank ") else host or instance
-            found["device"].append(code := devices.optional((owner, uuid or device), uuid or device or None))
-            if code != ABSENT:
-                # Processes may number one device differently; the choice must not depend on the order of the files.
-                named = Device(device or uuid, uuid, host, None if host else instance)
-                named_devices[code] = min(named_devices.get(code, named), named, key=attrgetter("name"))
-        codes = self.coded.pop("place").finish()
-        return {name: _gather(values, codes, np.int32) for name, values in found.items()} | {
-            "executors": list(executors),
-            "pools": [key[0] for key in pools],
-            "streams": list(streams),
-            "devices": list(named_devices.values()),
-        }
-
-    def _relations(self, span_ids: NDArray[np.uint64], trace_ids: NDArray[np.uint64]) -> dict[str, Any]:
-        parent_ids = self.ids.pop("parent").finish()
-        children = np.flatnonzero(parent_ids)
-        followers = np.asarray(self.after_rows)
-        if not len(children) and not len(followers):
-            return {"parent": np.broadcast_to(np.int32(ABSENT), self.rows), "after": Sparse(followers, followers)}
-
-        def find(keys: NDArray[np.uint64], wanted: NDArray[np.uint64]) -> Ints:
-            if not len(wanted):
-                return np.empty(0, int)
-            order = np.argsort(keys)
-            rows = order[np.searchsorted(keys, wanted, sorter=order).clip(max=self.rows - 1)]
-            return np.where(keys[rows] == wanted, rows, ABSENT)
-
-        linked = np.asarray(self.after_spans)
-        keys = _salt(trace_ids)
-        parent_ids, link_ids = parent_ids[children] + keys[children], linked + keys[followers]
-        keys += span_ids
-        parent = np.full(self.rows, ABSENT, np.int32)
-        parent[children], earlier = find(keys, parent_ids), find(keys, link_ids)
-        earlier[earlier < 0] = find(span_ids, linked[earlier < 0])  # a link may lead to another trace
-        return {"parent": parent, "after": Sparse(followers[earlier >= 0], earlier[earlier >= 0])}
-
     def finish(self) -> Table:
         """Make the table. This empties the builder, so that each column is freed as soon as it can be."""
         integers: dict[str, Any] = {name: self.integers.pop(name).finish() for name in list(self.integers)}
         span_ids, trace_ids = self.ids["span"].finish(), self.ids["trace"].finish().reshape(-1, 2)
-        states, weight = self._states(), self.weight.finish()
+        states, weight = state_columns(self.codes["state"], self.coded.pop("state").finish()), self.weight.finish()
+        after = np.asarray(self.after_rows), np.asarray(self.after_spans)
         if self.rows and not 0 <= weight.min() <= weight.max() <= _HEAVIEST:
             weight = weight.clip(0, _HEAVIEST)
         dropped: Counter[str] = Counter()
@@ -360,8 +279,8 @@ class TableBuilder:
             phase_ns={phase: integers.pop(f"{phase}_ns") for phase in PHASES},
             **integers,
             **states,
-            **self._places(),
-            **self._relations(span_ids, trace_ids),
+            **place_columns(self.codes.pop("place", Codes()), self.coded.pop("place").finish()),
+            **relation_columns(trace_ids, span_ids, self.ids.pop("parent").finish(), *after),
             weight=weight,
             has_weight=self.has_weight.finish().view(bool),
             stored=self.causes.finish(),

@@ -3,21 +3,20 @@
 import struct
 from array import array
 from collections.abc import Hashable, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gputrace.analysis.table.table import ABSENT, Ints, Sparse, StoredCauses
-from gputrace.readers.validation import LONGEST_NS
+from gputrace.readers.validation import Length
 from gputrace.schema.causes import Cause
 
 _MOST_NAMES = 256  # of marks, and of timings: names that include a counter would each make a column
 
 # The text of `schema.causes`, whose own parser would double the time to read a slow request.
-_Length = Annotated[int, msgspec.Meta(ge=0, le=LONGEST_NS)]
-_decode_causes = msgspec.json.Decoder(list[tuple[str, str | None, str | None, bool, _Length]]).decode
+_decode_causes = msgspec.json.Decoder(list[tuple[str, str | None, str | None, bool, Length]]).decode
 
 
 class Codes(dict[Any, int]):

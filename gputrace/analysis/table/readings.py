@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gputrace.analysis.table.open_reports import PROCESS_KEYS
 from gputrace.schema.attributes import READING_FIELDS
 from gputrace.schema.record import AttributeValue, Record
 
@@ -27,7 +28,7 @@ class ReadingColumns(dict[ReadingSource, "array[int]"]):
     """For each source, its readings one after another, with -1 for what was not measured."""
 
     def add(self, record: Record) -> None:
-        host, pid, instance = map(record.resource.get, ("host.name", "process.pid", "service.instance.id"))
+        host, pid, instance = map(record.resource.get, PROCESS_KEYS)
         source = ReadingSource(
             host, record.device_uuid, record.device, record.attributes.get("hw.model"), pid, instance
         )

@@ -4,10 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from itertools import zip_longest
 
-from gputrace.analysis.table.table import Label, SimilarName, shorten
+from gputrace.analysis.table.table import LONGEST_NAME, Label, SimilarName, shorten
 from gputrace.schema.record import AttributeValue
-
-_WIDTH = 60
 
 
 def _around(name: str, at: int, width: int) -> str:
@@ -19,7 +17,7 @@ def _around(name: str, at: int, width: int) -> str:
     return f"{name[:head]}...{rest if len(rest) <= room else f'{rest[: room - tail - 3]}...{rest[-tail:]}'}"
 
 
-def short_names(names: Iterable[str], width: int = _WIDTH) -> dict[str, str]:
+def short_names(names: Iterable[str], width: int = LONGEST_NAME) -> dict[str, str]:
     """Each name, cut to the width. Those that would read alike keep the part where they differ, or else are whole."""
     found = {name: shorten(str(name), width) for name in names}
     for is_last in (False, False, True):
@@ -35,7 +33,7 @@ def short_names(names: Iterable[str], width: int = _WIDTH) -> dict[str, str]:
 def similar_names(names: Iterable[str | None]) -> dict[str | None, str]:
     """A `SimilarName` for each of these that needs one. It equals the name, so only `shorten` treats it differently."""
     found: dict[str | None, str] = {}
-    for name, short in short_names(name for name in names if name and len(name) > _WIDTH).items():
+    for name, short in short_names(name for name in names if name and len(name) > LONGEST_NAME).items():
         if short != shorten(str(name)):
             found[name] = similar = SimilarName(name)
             similar.short = short

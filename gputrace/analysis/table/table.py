@@ -23,6 +23,7 @@ Floats: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
 
 ABSENT = -1  # in every integer column
+MOST_ANCESTORS = 64  # that a search climbs through, which also ends a cycle of parents in a corrupt file
 # Those before GROUP do work, and the others contain it. A remainder is what follows a loop's last step.
 KINDS = ("task", "batch", "iteration", "part", "group", "request", "step", "remainder")
 TASK, BATCH, ITERATION, PART, GROUP, REQUEST, STEP, REMAINDER = range(8)
@@ -30,7 +31,7 @@ RESULTS: tuple[Result, ...] = ("ok", "failed", "cancelled", "abandoned", "unknow
 KEPT = ("error", "slow", "blocker")
 PHASES = ("queue", "prepare", "exec", "async", "gpu_wait", "gpu")
 
-_LONGEST_NAME = 60
+LONGEST_NAME = 60
 
 
 class SimilarName(str):
@@ -39,7 +40,7 @@ class SimilarName(str):
     short: str
 
 
-def shorten(name: str, width: int = _LONGEST_NAME) -> str:
+def shorten(name: str, width: int = LONGEST_NAME) -> str:
     """Cut the middle out of a long name: kernels often differ only in the last template argument."""
     if len(name) <= width:
         return name

@@ -1,29 +1,26 @@
-"""Read or follow files of JSON objects, one a line or pretty-printed: OTLP export requests, and our own documents."""
+"""Read files of JSON objects, one a line or pretty-printed: OTLP export requests, and our own documents."""
 
 import contextlib
 import json
 import re
-import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from sys import intern
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
-from gputrace.process.descriptors import is_held
 from gputrace.readers import validation
 from gputrace.readers.context import NewerFormat, ReadContext
 from gputrace.readers.files import File
-from gputrace.readers.follow_state import QUIET_S, FileChange, FollowState, FollowStep
 from gputrace.readers.json_scanner import Malformed, OverLimit, Scanner, TooLarge
-from gputrace.readers.limits import LONGEST_VALUE, excess
+from gputrace.readers.limits import excess
 from gputrace.readers.span_columns import Chunk
 from gputrace.readers.spans import otlp, otlp_schema, query_replies
 from gputrace.readers.spans.ndjson import DocumentReader, decode_documents, loosely_decoded
 from gputrace.readers.spans.otlp_schema import Described, ExportRequest, OtlpSpan, attributes_of, decode_request
 from gputrace.readers.spans.own_lines import OwnLines
 from gputrace.readers.triton import otel
+from gputrace.readers.validation import DECODING_ERRORS
 from gputrace.schema.attributes import FILE_KEY, FILE_STATE_KEY, FORMAT_KEY
 from gputrace.schema.record import Record
 
@@ -47,12 +44,6 @@ _LONGEST_KEY = 100  # none of OTLP's is longer
 _LINE_END, _UNINDENTED = re.compile(r"\n"), re.compile(r"\n\{")
 _MOST_OVER_LIMIT, _MOST_TOO_LARGE = 100, 3  # each is slow to refuse, so the rest of such a file is left
 _TRITON_SPANS_APART = 20_000  # how many others may come between the spans of one request
-_BAD = (ValueError, OverflowError, RecursionError)
-
-_ORPHAN_S = 300.0  # how long one of Triton's own spans waits for the rest of its request
-_STEP_BYTES = 2 << 20
-_MOST_WAITING = 10_000
-_OUR_NAME = re.compile(r"gputrace-.*\.(jsonl|ndjson|part)")
 
 
 def detect(head: str) -> re.Match[str] | None:
@@ -132,7 +123,7 @@ class SpanReader:
         text = scanner.text[scanner.at : end]
         try:
             found = decode_request(text) if "resourceSpans" in text[:24] else decode_documents(text)
-        except _BAD:
+        except DECODING_ERRORS:
             return None
         scanner.at = end
         try:
@@ -149,7 +140,7 @@ class SpanReader:
             return self._from_object(value, source)
         except NewerFormat:
             raise
-        except _BAD:
+        except DECODING_ERRORS:
             self._context.skip()
             return []
 
@@ -160,7 +151,7 @@ class SpanReader:
             encoded = _encoded(value)
             try:
                 request = decode_request(source)
-            except _BAD:
+            except DECODING_ERRORS:
                 return self._from_spans_one_by_one(encoded)
             return self._from_request(request)
         if isinstance(value.get("gputrace"), dict):
@@ -180,7 +171,7 @@ class SpanReader:
             for scope in resource.scope_spans:
                 spans = []
                 for raw in scope.spans:
-                    with contextlib.suppress(*_BAD):
+                    with contextlib.suppress(*DECODING_ERRORS):
                         spans.append(otlp_schema.decode_span(raw))
                 if len(spans) < len(scope.spans):
                     self._context.skip(count=len(scope.spans) - len(spans))
@@ -232,74 +223,3 @@ def _camel_case(value: Any) -> Any:
 
 def _camel_case_key(key: str) -> str:
     return intern(_SNAKE_CASE.sub(lambda match: match[1].upper(), key)) if len(key) <= _LONGEST_KEY else key
-
-
-class SpanFollower:
-    """Follows files of spans, from the byte at which each was left."""
-
-    def __init__(self, state: FollowState, context: ReadContext) -> None:
-        self._context = context
-        self._waiting = state.section("triton_spans", list[otel.Piece])
-        self._triton = otel.TritonSpans(context, self._waiting, state.section("batches", dict[str, int]))
-        self._spans = SpanReader(context, self._triton)
-
-    def steps(self, changes: list[FileChange], last: bool) -> Iterator[FollowStep]:
-        for change in changes:
-            try:
-                yield from self._read(change)
-            except NewerFormat as error:
-                raise NewerFormat(f"{change.file.path}: {error}") from None
-            except FileNotFoundError:
-                pass  # the next look finds it under its new name, or finds it gone
-        self._triton.now = time.time()
-        if self._triton.waiting and (records := self._release(0 if last else QUIET_S)):
-            yield FollowStep(records, [])
-
-    def is_finished(self, path: Path) -> bool:
-        return bool(_OUR_NAME.fullmatch(path.name)) and (path.suffix == ".ndjson" or not is_held(str(path)))
-
-    def _read(self, change: FileChange) -> Iterator[FollowStep]:
-        file, position, _ = change
-        rest, cut = bytearray(), 0
-        for piece in file.utf8_from(position.offset):
-            self._context.check_memory(file)
-            searched = max(0, len(rest) - 1)
-            rest += piece
-            # An object starts in the first column, pretty-printed or not.
-            cut = rest.rfind(b"\n{", searched) + 1 or cut or len(rest) * (len(rest) > LONGEST_VALUE)
-            if cut and len(rest) >= _STEP_BYTES:
-                yield self._step(rest[:cut], change)
-                rest, cut = rest[cut:], 0
-        cut = _end_of_last_object(rest)
-        position.size, position.modified_ns, position.done = file.size, file.modified_ns, True
-        position.whole = cut == len(rest)
-        yield self._step(rest[:cut], change)
-
-    def _step(self, data: bytearray, change: FileChange) -> FollowStep:
-        skipped = self._context.skipped
-        self._triton.now = min(time.time(), change.file.modified_ns / 1e9)
-        chunks = cast(Iterator[list[Record]], self._spans.read([data.decode(errors="replace")]))  # it wants no columns
-        records = [record for some in chunks for record in some]
-        if self._triton.waiting:
-            backlog = len(self._triton.waiting) > _MOST_WAITING
-            records += self._release(0 if backlog else QUIET_S)
-        change.position.offset += len(data)
-        change.position.flawed |= self._context.skipped > skipped
-        return FollowStep(records, [change.position])
-
-    def _release(self, quiet_s: float) -> list[Record]:
-        records = self._triton.release(quiet_s, _ORPHAN_S, everything=True)
-        self._waiting[:] = self._triton.waiting.values()
-        return records
-
-
-def _end_of_last_object(data: bytearray) -> int:
-    """The length of `data`, less any last object that its writer has not finished."""
-    start = data.rfind(b"\n{") + 1
-    if data.endswith(b"\n") and not re.match(rb"\s*[\[{][ \t]*\r?\n", data[start:].removeprefix(b"\xef\xbb\xbf")):
-        return len(data)
-    try:
-        msgspec.json.decode(data[start:].removeprefix(b"\xef\xbb\xbf").strip() or b"0", type=msgspec.Raw)
-    except (ValueError, RecursionError):
-        return start
-    return len(data)

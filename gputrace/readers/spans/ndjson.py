@@ -14,7 +14,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from gputrace.readers import validation
 from gputrace.readers.context import ReadContext
-from gputrace.readers.validation import KINDS, LATEST_NS, LONGEST_NS, RESULTS, Integer
+from gputrace.readers.validation import DECODING_ERRORS, KINDS, LATEST_NS, RESULTS, Integer, Length
 from gputrace.schema.attributes import ATTRIBUTES, Attribute
 from gputrace.schema.record import Attributes, Link, Mark, Record
 from gputrace.version import FORMAT_VERSION
@@ -25,12 +25,11 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # Text first, so that it can be interned in one sweep.
 _OURS = sorted((row for row in ATTRIBUTES if row.key.startswith("gputrace.")), key=lambda row: row.type is not str)
 _TEXTS = sum(row.type is str for row in _OURS)
-_Length = Annotated[int, Meta(ge=0, le=LONGEST_NS)]
 
 
 def _checked(row: Attribute) -> Any:
     if row.type is int:
-        return _Length if validation.is_amount(row) else Integer
+        return Length if validation.is_amount(row) else Integer
     return Annotated[float, Meta(ge=0, le=1e18)] if row.type is float else row.type
 
 
@@ -38,7 +37,7 @@ _Ours: Any = msgspec.defstruct(
     "_Ours",
     [
         *((row.field, _checked(row) | None, None) for row in _OURS),
-        ("total_ns", _Length | None, None),
+        ("total_ns", Length | None, None),
         ("format_version", Annotated[int, Meta(le=FORMAT_VERSION)], FORMAT_VERSION),
     ],
     gc=False,
@@ -108,7 +107,7 @@ class DocumentReader:
             try:
                 if document.gputrace.kind in KINDS:
                     records.append(self._record(document))
-            except (ValueError, OverflowError, RecursionError):
+            except DECODING_ERRORS:
                 self._context.skip()
         records = validation.with_valid_ids(records, self._context)
         self._context.found += len(records)

@@ -18,6 +18,7 @@ import msgspec
 from gputrace.readers import validation
 from gputrace.readers.context import ReadContext
 from gputrace.readers.spans.otlp_schema import OtlpSpan, attributes_of, decode_links, decode_pairs
+from gputrace.readers.validation import DECODING_ERRORS
 from gputrace.schema.attributes import ATTRIBUTES, BY_KEY, RELATION_KEY
 from gputrace.schema.record import Attributes, Link, Mark, Record
 from gputrace.schema.tracecontext import RANDOM_ID
@@ -124,7 +125,7 @@ def read_spans(
         try:
             if row := attributes.row(bytes(span.attributes)):
                 records.append(_record(row, span, resource))
-        except (ValueError, OverflowError, RecursionError):
+        except DECODING_ERRORS:
             context.skip()
     return validation.with_valid_ids(records, context)
 

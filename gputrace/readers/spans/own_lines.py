@@ -11,6 +11,7 @@ from gputrace.readers.spans import otlp
 from gputrace.readers.spans.otlp_schema import attributes_of, decode_envelope
 from gputrace.readers.spans.shapes import MARGIN
 from gputrace.readers.spans.templates import TemplateReader
+from gputrace.readers.validation import DECODING_ERRORS
 from gputrace.schema.attributes import FORMAT_KEY, SCOPE_NAME
 from gputrace.schema.record import Attributes
 from gputrace.version import FORMAT_VERSION
@@ -82,5 +83,5 @@ class OwnLines:
             if [bytes(span) for span in scoped.spans] != [b'"the spans"']:
                 return None
             return self._context.resource(attributes_of(group.resource.attributes) if group.resource else {})
-        except (ValueError, OverflowError, RecursionError):
+        except DECODING_ERRORS:
             return None

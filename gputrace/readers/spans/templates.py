@@ -18,9 +18,9 @@ from gputrace.readers.span_columns import ColumnsWanted, SpanColumns, Template
 from gputrace.readers.spans import otlp
 from gputrace.readers.spans.otlp_schema import decode_span
 from gputrace.readers.spans.shapes import HEX, INTEGER, LONG_INTEGER, TEXT, cut
+from gputrace.readers.validation import DECODING_ERRORS
 from gputrace.schema.record import Attributes, Record
 
-_BAD = (ValueError, OverflowError, RecursionError)
 _FIELDS = [field.name for field in dataclasses.fields(Record)]
 _MARKER = re.compile(b"([%b])" % bytes((HEX, INTEGER, LONG_INTEGER, TEXT)))
 _MADE_UP_TEXT = " is the number of this slot"
@@ -72,7 +72,7 @@ class TemplateReader:
         try:
             places = zip(spans.start[unique].tolist(), spans.start[unique + 1].tolist(), strict=True)
             decoded = [decode_span(_less_comma(bytes(data[start:end]))) for start, end in places]
-        except _BAD:
+        except DECODING_ERRORS:
             return None
 
         templates, template = [each.template for each in known], spans.shape.copy()
@@ -101,7 +101,7 @@ class TemplateReader:
         trial = ReadContext(memory=None)
         try:
             span = decode_span(_less_comma(b"".join(pieces)))
-        except _BAD:
+        except DECODING_ERRORS:
             return _UNIQUE
         records = otlp.read_spans([span], self._resource, self._attributes, trial)
         times = span.start_time_unix_nano, span.end_time_unix_nano
