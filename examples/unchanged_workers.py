@@ -23,7 +23,7 @@ class Classify(Model):
 
 
 class Summarise(Model):
-    seconds = 0.15
+    seconds = 0.4
 
 
 def work(inbox):
@@ -37,7 +37,7 @@ if __name__ == "__main__":
     worker = threading.Thread(target=work, args=(inbox,), name="worker")
     worker.start()
     for number in range(200):
-        inbox.put({"model": "summarise" if number % 100 == 50 else "classify", "text": f"request {number}"})
+        inbox.put({"model": "summarise" if number == 50 else "classify", "text": f"request {number}"})
         time.sleep(0.004)
     inbox.put(None)
     worker.join()

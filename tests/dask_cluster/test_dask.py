@@ -164,9 +164,11 @@ def test_device_time_reaches_the_task_and_the_clusters_status(python, tmp_path):
         )
     )
 
-    [task] = [task for task in gputrace.load(tmp_path / "traces") if task.action == "kernel"]
+    tasks = gputrace.load(tmp_path / "traces")
+    [task] = [task for task in tasks if task.action == "kernel"]
     assert task.gpu_ns >= 0.71e9 > task.exec_ns
-    assert "device hours=0.0002" in done.stderr
+    [hours] = re.findall(r"device hours=([\d.]+)", done.stderr)
+    assert float(hours) == pytest.approx(sum(task.gpu_share_ns or 0 for task in tasks) / 3600e9, abs=0.00006)
 
 
 @pytest.mark.full

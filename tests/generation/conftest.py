@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -5,6 +6,14 @@ from click.testing import CliRunner
 
 import gputrace
 from gputrace.cli.main import gputrace as cli
+
+
+@pytest.fixture(autouse=True)
+def no_unplanned_collections():
+    """A full collection of pytest's heap can take as long as the stall that a test plants."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

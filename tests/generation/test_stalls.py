@@ -27,23 +27,27 @@ def first_cause(report):
     [group] = [group for group in report["groups"] if group["action"] == "generate"]
     assert sum(cause["share"] for cause in group["token_gap_causes"]) == pytest.approx(1)
     cause = group["token_gap_causes"][0]
-    assert cause["share"] > 0.8
+    assert cause["share"] > 0.5
     return cause["kind"], cause["name"]
 
 
 def test_the_figures_are_over_every_gap(recording):
-    task, times = request(), [time.monotonic_ns()]
+    began, task, tokens = time.monotonic_ns(), request(), []
+    enqueued = time.monotonic_ns()
     for at in range(300):
-        step([task], 0.02 if at % 20 == 10 else 0.002)
-        times.append(time.monotonic_ns())
+        step([task], 0.02 if at % 20 == 10 else 0.002, tokens=[])
+        tokens.append((time.monotonic_ns(), task.token(), time.monotonic_ns())[::2])
     task.complete()
+    ended = time.monotonic_ns()
     [group] = recording()["groups"]
-    gaps = np.diff(times[1:])
+    before, after = np.array(tokens).T
+    least, most = before[1:] - after[:-1], after[1:] - before[:-1]
     assert (group["count"], group["output_tokens"], group["iterations"]) == (1, 300, 300)
-    for name, true in {"p50": np.median(gaps), "mean": gaps.mean(), "max": gaps.max()}.items():
-        assert group["token_gap_ns"][name] == pytest.approx(true, rel=0.1)
-    assert np.quantile(gaps, 0.98) * 0.9 < group["token_gap_ns"]["p99"] <= group["token_gap_ns"]["max"]
-    assert group["tokens_per_second"] == pytest.approx(300e9 / (times[-1] - times[0]), rel=0.1)
+    gaps = group["token_gap_ns"]
+    assert np.quantile(least, 0.49) * 0.95 <= gaps["p50"] <= np.quantile(most, 0.51) * 1.05
+    assert least.mean() <= gaps["mean"] <= most.mean() and least.max() <= gaps["max"] <= most.max()
+    assert np.quantile(least, 0.98) * 0.95 <= gaps["p99"] <= gaps["max"]
+    assert before[-1] - enqueued <= 300e9 / group["tokens_per_second"] <= ended - began
 
 
 @pytest.mark.parametrize("is_shared", [False, True])

@@ -18,6 +18,8 @@ from support.hooked_cases import GPUTRACE
 from support.spans import spans_in_directory
 
 PROGRAMS = Path(__file__).with_name("programs")
+# A request that is only slow on a busy machine would gain an `open` span among its children.
+ENVIRONMENT = {"PYTHONPATH": str(PROGRAMS), "GPUTRACE_STUCK_AFTER": "1h"}
 
 
 class Server:
@@ -26,17 +28,17 @@ class Server:
     def __init__(self, directory, command, env=(), unix=False, python=sys.executable):
         self.directory = directory
         self._listener = socket.socket(socket.AF_UNIX if unix else socket.AF_INET)
+        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
         self._listener.bind(str(directory / "s") if unix else ("127.0.0.1", 0))
-        self._listener.listen()
         self._family, self._address = self._listener.family, self._listener.getsockname()
-        if "{port}" in command:  # it binds for itself
-            self._listener.close()
+        if "{port}" not in command:  # otherwise it binds for itself, and this socket only keeps others off the port
+            self._listener.listen()
         arguments = command.format(fd=self._listener.fileno(), port=self._address[1]).split()
         with open(directory / "log", "w") as log:
             self._process = subprocess.Popen(
                 [GPUTRACE, "run", "-o", "out", "--", python, "-m", *arguments],
                 cwd=directory,
-                env=os.environ | {"PYTHONPATH": str(PROGRAMS), "HOME": str(directory)} | dict(env),
+                env=os.environ | ENVIRONMENT | {"HOME": str(directory)} | dict(env),
                 pass_fds=[] if "{port}" in command else [self._listener.fileno()],
                 stdout=log,
                 stderr=log,

@@ -25,11 +25,12 @@ def served(request, serve):
             server.get(path)
         server.units = {path: json.loads(server.get(path)[1]) for path in ("/hops", "/plain", "/process")}
         server.get("/background")
-        (server.directory / "answered").touch()
-        exists("background")
         leaving = server.send("/leave")
         exists("leaving")
         leaving.close()
+        # Only now has the loop surely ended the request before: a client can have the last byte sooner than that.
+        (server.directory / "answered").touch()
+        exists("background")
         blocking = server.send("/block")
         exists("blocked")
         waiting = server.send("/items/6")
@@ -123,7 +124,7 @@ def test_a_batcher_started_by_the_first_request_gives_each_its_own_task(served):
 @pytest.mark.parametrize(
     ("command", "unix"),
     [
-        (f"{UVICORN} --workers 2", False),
+        (f"{UVICORN} --workers 2 --timeout-worker-healthcheck 60", False),
         (UVICORN, True),
         (f"{GUNICORN} -k uvicorn.workers.UvicornWorker --preload -w 2", False),
     ],
@@ -158,7 +159,7 @@ def test_errors_and_slow_requests_survive_sampling(serve):
     with serve(UVICORN, env=settings) as server:
         server.get("/nothing")  # which waits for the server to start
         server.get("/model/wanted", headers={"traceparent": f"00-{TRACE}-{PARENT}-00"})
-        for path in ("/model/wanted", "/model/skipped", "/model/slow?seconds=1", "/busy"):
+        for path in ("/model/wanted", "/model/skipped", "/model/slow?seconds=1.1", "/busy"):
             server.get(path)
     kept = {r.attributes["url.path"]: (r.kept, r.weight) for r in server.requests if r.action != "GET"}
     assert TRACE not in {record.trace_id for record in server.records}

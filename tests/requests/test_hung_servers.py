@@ -10,13 +10,19 @@ SOON = {"GPUTRACE_STUCK_AFTER": "300ms"}
 
 
 def stuck(server):
-    return wait_until(lambda: (view := server.top()) and any(row["stuck_on"] for row in view["open"]) and view)
+    """The first view in which every process has answered, and the request that hangs is stuck."""
+
+    def is_ready(view):
+        has_all = all(process["status"] != "not answering" for process in view["processes"])
+        return has_all and any(row["stuck_on"] and row["action"] == "GET /block" for row in view["open"])
+
+    return wait_until(lambda: (view := server.top()) and is_ready(view) and view)
 
 
 @pytest.mark.parametrize("worker", ["sync", "gthread"])
 def test_top_adds_up_the_workers_of_gunicorn_and_names_the_one_that_hangs(serve, worker):
     with serve(
-        f"gunicorn -b fd://{{fd}} --no-control-socket -w 3 -k {worker} wsgi_service:flask_app", env=SOON
+        f"gunicorn -b fd://{{fd}} --no-control-socket -w 3 -t 0 -k {worker} wsgi_service:flask_app", env=SOON
     ) as server:
         blocking = server.send("/block")
         wait_until((server.directory / "blocked").exists)

@@ -94,7 +94,7 @@ def test_cupy_work_in_a_pool_keeps_its_timing_and_waiting_gets_none(tasks_of):
 
         def enters_a_stream():
             cupy.cuda.alloc(512)
-            time.sleep(0.03)
+            time.sleep(0.4)
             with stream:
                 on_sim.launch(sim, 0.05)
 
@@ -113,7 +113,7 @@ def test_cupy_work_in_a_pool_keeps_its_timing_and_waiting_gets_none(tasks_of):
     assert timed(tasks) == ["allocates", "enters_a_stream", "asks_for_the_stream", "allocates"]
     on_default, on_own = (next(t for t in tasks if t.action == name) for name in ("allocates", "enters_a_stream"))
     # The time before the stream was entered is neither a wait for it nor a share of it.
-    assert on_own.stream != on_default.stream and on_own.gpu_wait_ns < 25e6 <= on_own.gpu_ns - on_own.gpu_share_ns
+    assert on_own.stream != on_default.stream and on_own.gpu_wait_ns < 0.39e9 <= on_own.gpu_ns - on_own.gpu_share_ns
 
 
 def test_pytorch_work_in_a_pool_keeps_its_timing_and_waiting_gets_none(tasks_of):
@@ -202,7 +202,7 @@ def test_a_pool_task_on_two_streams_has_the_times_of_the_one_that_finishes_last(
             on_side(0.001), launch(0.05), weights
 
         def copies_out():
-            launch(0.05), on_side(0.001), weights
+            launch(0.6), on_side(0.001), weights
 
         def works_beside_another():
             on_side(0.05), weights

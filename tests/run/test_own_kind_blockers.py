@@ -12,7 +12,7 @@ def test_the_cause_is_the_child_that_took_the_blockers_time(traced, cli):
         from concurrent.futures import ThreadPoolExecutor
 
         def handle(is_heavy):
-            gputrace.trace(time.sleep, model="heavy")(0.5) if is_heavy else time.sleep(0.1)
+            gputrace.trace(time.sleep, model="heavy")(0.8) if is_heavy else time.sleep(0.4)
 
         with ThreadPoolExecutor(1) as pool:
             pool.submit(handle, True), pool.submit(handle, False)

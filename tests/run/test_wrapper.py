@@ -25,7 +25,8 @@ CLEANS_UP = """
     async def main():
         try:
             print("ready")
-            await asyncio.sleep(60)
+            while True:  # a signal that comes just before the loop blocks is handled only when that wakes
+                await asyncio.sleep(0.02)
         finally:
             await asyncio.sleep(0.3)  # a second SIGINT would cut this short
             print("cleaned up")

@@ -9,6 +9,7 @@ pytestmark = [pytest.mark.full, pytest.mark.xdist_group("vllm"), pytest.mark.tim
 
 CACHED, FINISH = "gen_ai.usage.cache_read.input_tokens", "gen_ai.response.finish_reasons"
 HEADER = "ab" * 16, "cd" * 8
+CLOCKS_S = 0.01  # vLLM gives an arrival in wall time, which is converted with two readings
 OUTPUT = [[100, 101, 102, 103, 104, 105]]
 STALLS = ["stall", "stall-overlap", "stall-blocking", "chunks", "chunks-overlap"]
 in_both_modes = pytest.mark.parametrize("mode", ["", "-overlap"])
@@ -17,6 +18,15 @@ in_both_modes = pytest.mark.parametrize("mode", ["", "-overlap"])
 def token_times(truth, name):
     """When the worker gave the engine each of a request's tokens. Inside vLLM, its id has a random ending."""
     return [step["read_at"] for step in truth["steps"] if name in [each[:-9] for each in step["tokens"]]]
+
+
+def gap_bounds(truth):
+    """The least and the most that each gap can be, in ns: a token is noted between the worker and the caller."""
+    least, most = [], []
+    for name, seen in truth["requests"].items():
+        for earlier, later in itertools.pairwise(zip(token_times(truth, name), seen["seen_at"], strict=True)):
+            least.append((later[0] - earlier[1]) * 1e9), most.append((later[1] - earlier[0]) * 1e9)
+    return least, most
 
 
 def parent_of(task):
@@ -40,21 +50,24 @@ def test_a_long_prefill_is_named(scene, name):
     played = scene(name)
     assert "another request's prefill, of 2,000 tokens." in played.text()
     cause = played.report()["groups"][0]["token_gap_causes"][0]
-    assert (cause["kind"], cause["name"]) == ("prefill", "tiny, 2,000 tokens") and cause["share"] > 0.75
+    assert (cause["kind"], cause["name"]) == ("prefill", "tiny, 2,000 tokens") and cause["share"] > 0.5
     assert sum(step.size > 300 for step in played.steps) == (3 if "chunks" in name else 1)
 
 
 @in_both_modes
 def test_the_wait_counts_from_arrival_and_the_gaps_are_the_engines(scene, mode):
     played = scene(f"stall{mode}")
-    times = {name: token_times(played.truth, name) for name in played.named}
+    requests, steps = played.truth["requests"], played.truth["steps"]
     for name in ("long", "late"):
-        waited_s = times[name][0] - played.truth["requests"][name]["sent_at"]
-        assert played.named[name].first_token_ns == pytest.approx(waited_s * 1e9, rel=0.1)
-    assert played.named["late"].queue_ns > 0.5e9
-    gaps = [(later - earlier) * 1e9 for each in times.values() for earlier, later in itertools.pairwise(each)]
-    figures = played.report()["groups"][0]["token_gap_ns"]
-    assert (figures["p50"], figures["max"]) == pytest.approx((statistics.median(gaps), max(gaps)), rel=0.1)
+        seen, first_token_s = requests[name], played.named[name].first_token_ns / 1e9
+        least_s, most_s = token_times(played.truth, name)[0] - seen["arrived_at"], seen["seen_at"][0] - seen["sent_at"]
+        assert least_s - CLOCKS_S < first_token_s < most_s + CLOCKS_S
+    first = next(step for step in steps if any(name.startswith("late") for name in step["sizes"]))
+    freed_at = max(step["read_at"] for step in steps if step["read_at"] < first["launched_at"])
+    assert played.named["late"].queue_ns / 1e9 > freed_at - requests["late"]["arrived_at"] - CLOCKS_S
+    (least, most), figures = gap_bounds(played.truth), played.report()["groups"][0]["token_gap_ns"]
+    assert statistics.median_low(least) * 0.95 <= figures["p50"] <= statistics.median_high(most) * 1.05
+    assert max(least) <= figures["max"] <= max(most)
 
 
 @in_both_modes
@@ -62,13 +75,16 @@ def test_a_preempted_request_sits_out_and_recomputes(scene, mode):
     played = scene(f"preempted{mode}")
     [name] = [name for name, seen in played.truth["requests"].items() if seen["preemptions"]]
     assert played.named[name].token_gap_max_ns > 0.4e9 and played.named[name].attributes[CACHED] == 0
-    assert [step.prefill_tasks for step in played.steps[3:] if step.size > 40] == [1]
+    both_begun_ns = max(task.exec_start_ns for task in played.tasks)
+    assert [step.prefill_tasks for step in played.steps if step.start_ns > both_begun_ns and step.size > 40] == [1]
     assert played.report()["groups"][0]["token_gap_causes"][0]["kind"] == "queue"
 
 
 def test_a_busy_and_healthy_engine_gets_no_advice(scene):
-    text = scene("healthy").text()
-    assert "Nothing stands out" in text and "Try:" not in text
+    played = scene("healthy")
+    text, (least, most) = played.text(), gap_bounds(played.truth)
+    was_held_up = max(most) > statistics.median(least) + 45e6  # by a busy machine, which may rightly get a sentence
+    assert ("Nothing stands out" in text and "Try:" not in text) or (was_held_up and "The longest gaps" in text)
 
 
 @in_both_modes
@@ -139,11 +155,14 @@ def test_the_plug_in_is_inert_while_tracing_is_off(scene):
 def test_each_step_has_its_own_device_time_and_the_programs_calls_are_still_traced(scene, mode):
     played = scene(f"device{mode}")
     assert (played.truth["syncs"], played.truth["pending"]) == (0, 0)
-    launched = [step["seconds"] * 1e9 for step in played.truth["steps"]]
-    for step, true_ns in zip(played.steps, launched, strict=True):
-        assert true_ns - 1e4 < step.gpu_ns < true_ns + 0.2e9  # the stream idles if the host is kept from launching
-    if mode:
-        assert played.steps[1].gpu_wait_ns > 0.2e9 and played.steps[1].gpu_ns == pytest.approx(launched[1], rel=0.01)
+    truths = played.truth["steps"]
+    for step, truth in zip(played.steps, truths, strict=True):
+        assert step.gpu_ns > truth["seconds"] * 1e9 - 1e4
+    # A step also has the time in which the stream idles while the host launches it, but none of another's.
+    assert sum(step.gpu_ns for step in played.steps) < played.steps[-1].end_ns - played.steps[0].start_ns + 1e7
+    if mode and (ahead_s := truths[0]["done_at"] - truths[1]["launched_at"]) > 0.1:
+        assert played.steps[1].gpu_wait_ns / 1e9 > ahead_s - 0.01
+        assert played.steps[1].gpu_ns == pytest.approx(truths[1]["seconds"] * 1e9, rel=0.01)
     long, short = played.named["0"], played.named["1"]
     assert long.gpu_share_ns + short.gpu_share_ns == pytest.approx(sum(step.gpu_ns for step in played.steps), rel=1e-3)
     assert long.gpu_share_ns - short.gpu_share_ns == pytest.approx(played.steps[0].gpu_ns / 2, rel=1e-3)

@@ -48,7 +48,7 @@ def leave():
 def block():
     Path("blocked").touch()
     wait_for_file("sent")
-    time.sleep(0.2)
+    time.sleep(0.5)
     return ""
 
 

@@ -97,9 +97,11 @@ if __name__ == "__main__" and sys.argv[1:]:
         host="127.0.0.1", port=int(sys.argv[1]), num_api_servers=1, generate_client_file=False, log_level="error"
     )
 elif __name__ == "__main__":
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with subprocess.Popen([sys.executable, __file__, str(port)], stdout=sys.stderr) as serving:
+    reserved = socket.socket()  # it never listens, so the server can bind its port, and nobody else is given that
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    reserved.bind(("127.0.0.1", 0))
+    port = reserved.getsockname()[1]
+    with reserved, subprocess.Popen([sys.executable, __file__, str(port)], stdout=sys.stderr) as serving:
         try:
             while serving.poll() is None and not is_listening(port):
                 time.sleep(0.05)

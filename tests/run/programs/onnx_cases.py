@@ -50,8 +50,12 @@ def case_each_way_to_run_is_a_task_with_the_rows_of_its_first_input():
     ]
 
 
+# It outlives its case: freeing a session joins its threads with the GIL held, and a callback may have yet to return.
+ASYNC_SESSION = load()
+
+
 def case_run_async_ends_at_its_callback():
-    session, answers, wrong = load(), queue.SimpleQueue(), X.T.copy()
+    session, answers, wrong = ASYNC_SESSION, queue.SimpleQueue(), X.T.copy()
     with capture() as records:
         session.run_async(None, {"x": X}, lambda *given: answers.put(given), "mine")
         assert answers.get(timeout=30)[1:] == ("mine", "")

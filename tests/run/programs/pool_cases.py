@@ -24,20 +24,20 @@ def square(number, *, plus=0):
 
 
 def case_a_call_has_its_functions_name_its_wait_and_its_pool():
+    started, release = threading.Event(), threading.Event()
+
+    def hold():
+        started.set(), release.wait()
+
     with capture() as records, ThreadPoolExecutor(1, "workers") as pool:
-        release = threading.Event()
-        pool.submit(release.wait)
+        pool.submit(hold), started.wait()
         future = pool.submit(functools.partial(square, 3), plus=1)
         time.sleep(0.1)
         release.set()
         assert future.result() == 10 and list(pool.map(square, [1, 2])) == [1, 4]
     task = tasks_of(records, action="square")[0]
-    assert task.queue_ns >= 100e6 and (task.pool, task.executor, task.blocker_action) == (
-        "workers",
-        "workers_0",
-        "wait",
-    )
-    assert len(records) == 4 and not task.queue_inferred
+    assert (task.pool, task.executor, task.blocker_action) == ("workers", "workers_0", "hold")
+    assert task.queue_ns >= 100e6 and len(records) == 4 and not task.queue_inferred
 
 
 def case_failure_cancellation_and_refusal_each_end_the_task():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import json
 import multiprocessing
 import os
@@ -51,12 +52,15 @@ class Client:
 
     async def ask(self, name, prompt=8, tokens=4, headers=None, **options):
         prompt = prompt_of(prompt, name) if type(prompt) is int else prompt
-        seen = self.requests[name] = {"sent_at": time.monotonic(), "tokens": 0, "preemptions": 0}
+        seen = self.requests[name] = {"sent_at": time.monotonic(), "tokens": 0, "seen_at": [], "preemptions": 0}
         wanted = SamplingParams(max_tokens=tokens, output_kind=RequestOutputKind.DELTA, **options)
         async for output in self.engine.generate(prompt, wanted, name, trace_headers=headers):
-            seen["tokens"] += sum(len(each.token_ids) for each in output.outputs)
+            seen["seen_at"] += [time.monotonic() for each in output.outputs for _ in each.token_ids]
+            seen["tokens"] = len(seen["seen_at"])
             seen["prompt"], seen["finish"] = len(output.prompt_token_ids), output.outputs[0].finish_reason
-            seen["preemptions"] = output.metrics.num_preemptions if output.metrics else seen["preemptions"]
+            if output.metrics:
+                seen["preemptions"] = output.metrics.num_preemptions
+                seen["arrived_at"] = output.metrics.arrival_time - time.time() + time.monotonic()
 
     async def start(self, name, *args, **options):
         """Ask, and return the asyncio task once its third token is here."""
@@ -74,8 +78,11 @@ class Client:
 async def long_prompt(**options):
     client = Client(**options)
     short = await asyncio.gather(*[client.start(f"short{number}", 16, 60) for number in range(4)])
+    stand_in.LONG_STEP_BEGUN.unlink(missing_ok=True)
     long = asyncio.create_task(client.ask("long", 2000))
-    await asyncio.sleep(0.2)
+    while not stand_in.LONG_STEP_BEGUN.exists() and not long.done():
+        await asyncio.sleep(0.002)
+    await asyncio.sleep(0.1)  # an engine that runs a step ahead has by then scheduled that one too
     await asyncio.gather(client.ask("late"), long, *short)
     return await client.close()
 
@@ -278,6 +285,7 @@ SCENES = {
 }
 
 if __name__ == "__main__":
+    gc.freeze()  # a full collection of what vLLM imports takes longer than a scene's stall
     for name in sys.argv[1:] or [name for name in SCENES if name != "lent"]:
         if name not in ("untraced", "by_variable", "lent"):
             import gputrace

@@ -31,6 +31,7 @@ STEP_S, TOKEN_S = 0.02, 0.0005
 WORDS = 512
 FIRST_OUTPUT = 100  # a request's outputs are the tokens from this on, and token 103 reads "w103"
 FATAL = 7  # a prompt that begins with it makes the worker raise
+LONG_STEP_BEGUN = Path("long-step-begun")
 
 device = None  # a stream of the simulated driver, on which steps then run
 
@@ -135,15 +136,17 @@ class Worker(WorkerBase):
             self.busy_until = max(self.busy_until, time.monotonic()) + seconds
         else:  # half of it is the sampler's
             device.launch(seconds / 2)
-        self.steps.append(
-            {"sizes": dict(sizes), "tokens": [each for each in tokens if tokens[each]], "seconds": seconds}
-        )
+        given = [each for each in tokens if tokens[each]]
+        self.steps.append({"sizes": dict(sizes), "tokens": given, "seconds": seconds})
+        if step.total_num_scheduled_tokens > 300:
+            LONG_STEP_BEGUN.touch()
         self.unsampled = tokens
         return None
 
     def sample_tokens(self, grammar):
         if device is not None:
             self.busy_until = device.launch(self.steps[-1]["seconds"] / 2)[1] / 1e9
+        self.steps[-1] |= {"launched_at": time.monotonic(), "done_at": self.busy_until}
         launched = Launched(self.unsampled, self.busy_until, self.steps[-1])
         return launched if self.overlap is True else launched.get_output()
 
