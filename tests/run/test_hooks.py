@@ -1,41 +1,29 @@
-"""The automatic hooks. The cases themselves are in programs/, and each file runs once under `gputrace run`."""
-
-import functools
+"""The automatic hooks. The cases themselves are in programs/, and run once under `gputrace run`."""
 
 import pytest
 
-from support.hooked_cases import PROGRAMS, names_in, outcomes
+from support.hooked_cases import PROGRAMS, check_cases, names_in, outcomes
 
-pytestmark = pytest.mark.xdist_group("hooks")  # or each worker would run each file
+STANDARD_LIBRARY = ("queue_cases", "queue_batch_cases", "pool_cases")
 
 
 @pytest.fixture(scope="module")
-def check(tmp_path_factory):
-    run = functools.cache(lambda program: outcomes(program, tmp_path_factory.mktemp("cases")))
-
-    def check(program, case):
-        if failure := run(program)[case]:
-            pytest.fail(failure, pytrace=False)
-
-    return check
+def failures(tmp_path_factory):
+    return outcomes(tmp_path_factory.mktemp("cases"), *STANDARD_LIBRARY)
 
 
-@pytest.mark.parametrize("case", names_in("queue_cases.py"))
-def test_queues(check, case):
-    check("queue_cases.py", case)
-
-
-@pytest.mark.parametrize("case", names_in("pool_cases.py"))
-def test_thread_pools(check, case):
-    check("pool_cases.py", case)
+@pytest.mark.xdist_group("hooks")  # or each worker would run them all
+@pytest.mark.parametrize("case", names_in(*STANDARD_LIBRARY))
+def test_queues_and_thread_pools(failures, case):
+    if failures[case]:
+        pytest.fail(failures[case], pytrace=False)
 
 
 @pytest.mark.full
+@pytest.mark.timeout(600)
 def test_pytorch(tmp_path):
     """One test, so that parallel workers do not each pay for PyTorch's compiler."""
-    failures = outcomes("torch_cases.py", tmp_path)
-    assert list(failures) == names_in("torch_cases.py")
-    assert not any(failures.values()), "\n".join(filter(None, failures.values()))
+    check_cases(tmp_path, "torch_cases")
 
 
 @pytest.mark.full

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support.hooked_cases import names_in, outcomes
+from support.hooked_cases import check_cases
 
 pytestmark = pytest.mark.full
 
@@ -22,18 +22,17 @@ def no_usage_reports(monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    "program",
+    "modules",
     [
-        pytest.param("onnx_cases.py", marks=needs("onnx", "onnxruntime")),
-        pytest.param("encoder_cases.py", marks=needs("sentence_transformers")),
-        pytest.param("transformers_cases.py", marks=needs("torch", "transformers")),
+        pytest.param("onnx_cases", marks=needs("onnx", "onnxruntime")),
+        pytest.param("encoder_cases", marks=needs("sentence_transformers")),
+        pytest.param("generate_cases continuous_batching_cases", marks=needs("torch", "transformers")),
     ],
 )
-def test_inference_calls(tmp_path, program):
-    failures = outcomes(program, tmp_path)
-    assert list(failures) == names_in(program)
-    assert not any(failures.values()), "\n".join(filter(None, failures.values()))
+def test_inference_calls(tmp_path, modules):
+    check_cases(tmp_path, *modules.split())
 
 
 @needs("torch", "transformers")

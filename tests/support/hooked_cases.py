@@ -1,8 +1,9 @@
 """Run many cases in one process under `gputrace run`, as each start costs more than all the cases together.
 
-A file of cases ends with `run_cases(globals())`. Each function in it whose name starts with `case_` is one.
+A case is a function whose name starts with `case_`, in a module of tests/run/programs.
 """
 
+import importlib
 import json
 import os
 import re
@@ -17,12 +18,13 @@ PROGRAMS = ROOT / "tests" / "run" / "programs"
 GPUTRACE = Path(sys.executable).with_name("gputrace")
 
 
-def run_cases(namespace):
+def run_cases(modules):
+    sys.path.insert(0, str(PROGRAMS))
     failures = {}
-    for name, case in list(namespace.items()):
-        if name.startswith("case_"):
+    for module in map(importlib.import_module, modules):
+        for name in names_in(module.__name__):
             try:
-                failures[name] = case()
+                failures[name] = getattr(module, name)()
             except Exception:
                 failures[name] = traceback.format_exc()
     print(json.dumps(failures))
@@ -34,19 +36,29 @@ def tasks_of(records, **fields):
     return sorted(chosen, key=lambda record: record.start_ns)
 
 
-def names_in(program):
-    return re.findall(r"^def (case_\w+)", (PROGRAMS / program).read_text(), re.MULTILINE)
+def names_in(*modules):
+    source = "".join((PROGRAMS / f"{module}.py").read_text() for module in modules)
+    return re.findall(r"^def (case_\w+)", source, re.MULTILINE)
 
 
-def outcomes(program, directory):
+def outcomes(directory, *modules):
     """For each case, its traceback or None."""
     done = subprocess.run(
-        [GPUTRACE, "run", "--", sys.executable, PROGRAMS / program],
+        [GPUTRACE, "run", "--", sys.executable, "-m", __name__, *modules],
         env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
         cwd=directory,
         capture_output=True,
         text=True,
-        timeout=170,
+        timeout=500,
     )
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def check_cases(directory, *modules):
+    failures = outcomes(directory, *modules)
+    assert failures and not any(failures.values()), "\n".join(filter(None, failures.values()))
+
+
+if __name__ == "__main__":
+    run_cases(sys.argv[1:])

@@ -9,7 +9,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from gputrace.testing import capture
 
-from support.hooked_cases import run_cases, tasks_of
+from support.hooked_cases import tasks_of
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "num_labels": 1}
@@ -51,7 +51,3 @@ def case_a_call_that_is_given_to_a_pool_is_one_task_with_its_wait():
     with capture() as records:
         asyncio.run(asyncio.to_thread(embed.encode, "a"))
     assert [(task.model, task.action, bool(task.queue_ns)) for task in records] == [("embed", "encode", True)]
-
-
-if __name__ == "__main__":
-    run_cases(globals())

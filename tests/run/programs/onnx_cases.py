@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 import gputrace
 from gputrace.testing import capture
 
-from support.hooked_cases import run_cases, tasks_of
+from support.hooked_cases import tasks_of
 
 onnxruntime.disable_telemetry_events()
 X = numpy.ones((3, 2), "float32")
@@ -98,7 +98,3 @@ def case_a_run_is_counted_once_and_keeps_nothing_alive():
     watched = weakref.ref(session)
     del session
     assert watched() is None
-
-
-if __name__ == "__main__":
-    run_cases(globals())

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gputrace
 from gputrace.testing import capture
 
-from support.hooked_cases import run_cases, tasks_of
+from support.hooked_cases import tasks_of
 
 
 def square(number, *, plus=0):
@@ -161,7 +161,3 @@ def case_control_flow_is_no_failure_unless_the_function_is_decorated():
             assert pool.submit(throw, error).exception() is error
         pool.submit(gputrace.trace(throw), queue.Empty())
     assert [task.result for task in tasks_of(records)] == ["ok"] * len(steering) + ["failed"] * (len(failing) + 1)
-
-
-if __name__ == "__main__":
-    run_cases(globals())

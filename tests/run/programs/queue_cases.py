@@ -1,4 +1,4 @@
-"""Consumers of many shapes. Their work is a decorated function, which takes its wait as any hook does."""
+"""The wait in each kind of queue, through consumers of many shapes."""
 
 import asyncio
 import copy
@@ -11,50 +11,16 @@ import threading
 import time
 import tracemalloc
 import weakref
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+
+from consumers import Request, consumed, embed, filled, rerank
 
 import gputrace
 from gputrace.testing import capture
 
-from support.hooked_cases import run_cases, tasks_of
+from support.hooked_cases import tasks_of
 
 MS = 1_000_000
-
-
-@dataclass(order=True)
-class Request:
-    number: int
-    model: str = "embed"
-    future: Future = field(default_factory=Future, compare=False)
-
-
-@gputrace.trace(model="embed")
-def embed(*inputs):
-    return inputs
-
-
-@gputrace.trace(model="rerank")
-def rerank(*inputs):
-    return inputs
-
-
-def filled(items, kind=queue.Queue):
-    inbox = kind()
-    for item in items:
-        inbox.put_nowait(item)
-    return inbox
-
-
-def consumed(consume, threads=1):
-    """The records of what consumers did, each on a new thread."""
-    with capture() as records:
-        workers = [threading.Thread(target=consume) for _ in range(threads)]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-    return records
 
 
 def case_every_kind_of_queue_gives_back_the_same_item_and_its_wait():
@@ -86,118 +52,12 @@ def case_queues_look_and_fail_as_they_did():
         raise AssertionError(error)
 
 
-def case_a_list_of_items_is_a_batch_by_identity():
-    inbox = filled(map(Request, range(3)))
-    records = consumed(lambda: embed([inbox.get() for _ in range(3)]))
-    assert [(task.batch_size, task.queue_inferred) for task in tasks_of(records)] == [(3, None)] * 3
-    assert [record.kind for record in records].count("batch") == 1
-
-
-def case_items_that_are_not_arguments_are_inferred():
-    inbox = filled([{"n": n} for n in range(4)])
-    records = consumed(lambda: (embed(sum(inbox.get()["n"] for _ in range(4)) + 0.5), rerank()))
-    assert [task.queue_inferred for task in tasks_of(records, model="embed")] == [True] * 4
-    assert [task.queue_ns for task in tasks_of(records, model="rerank")] == [None]
-
-
-def case_a_with_block_takes_the_wait_too():
-    inbox = filled(map(Request, range(2)))
-
-    def consume():
-        batch = [inbox.get(), inbox.get()]
-        with gputrace.trace(model="block") as task:
-            task.set(rows=len(batch))
-
-    assert [(t.action, t.attributes["rows"]) for t in tasks_of(consumed(consume))] == [("consume", 2)] * 2
-
-
 def case_one_object_put_twice_has_two_waits():
     inbox = filled(["same"])
     time.sleep(0.02)
     inbox.put("same")
     first, second = tasks_of(consumed(lambda: [embed(inbox.get()) for _ in range(2)]))
     assert second.start_ns - first.start_ns >= 20 * MS
-
-
-def case_sentinels_are_not_tasks():
-    for sentinel in (None, "STOP", object(), StopIteration):
-        inbox = filled([Request(1), Request(2), sentinel])
-        records = consumed(lambda inbox=inbox: ([inbox.get() for _ in range(3)], embed()))
-        assert len(tasks_of(records)) == 2, sentinel
-
-
-def case_items_that_led_to_no_work_are_not_tasks():
-    kept = [Request(n) for n in range(6)]
-
-    def answered(request, inbox):
-        request.future.set_result("from the cache")
-
-    ways = ((kept, answered), (map(Request, range(6)), lambda *_: None), (range(6), lambda _, q: q.task_done()))
-    for items, skip in ways:
-        inbox = filled(items)
-
-        def consume(inbox=inbox, skip=skip):
-            for number in range(6):
-                item = inbox.get()
-                embed() if number % 3 == 2 else skip(item, inbox)
-
-        assert [task.batch_size for task in tasks_of(consumed(consume))] == [None, None], skip
-
-
-def batch_sizes(items, work):
-    """Of the tasks of a consumer that takes all the items and then does this."""
-    inbox = filled(items)
-    return [task.batch_size for task in tasks_of(consumed(lambda: work([inbox.get() for _ in items])))]
-
-
-def case_a_sentinel_of_the_same_type_as_the_requests_is_no_task():
-    for items in (["a", "b", "STOP"], [1, 2, -1], [(1, "a"), (2, "b"), (None, None)]):
-        assert batch_sizes(items, lambda batch: embed()) == [2, 2], items
-    assert batch_sizes(["go", "stop"], lambda batch: embed([word.upper() for word in batch])) == [2, 2]
-
-
-def case_plain_items_among_others_are_tasks_unless_the_rows_say_otherwise():
-    assert batch_sizes([1, "two", (3,), {"n": 4}], lambda batch: embed()) == [4] * 4
-    assert batch_sizes([(1,), "two"], lambda batch: embed([[item] for item in batch])) == [2, 2]
-    assert batch_sizes(["tick", (1,), (2,)], lambda batch: embed([0.5, 1.5])) == [2, 2]
-
-
-def case_a_small_number_that_is_an_argument_by_chance_does_not_split_a_batch():
-    assert batch_sizes(range(4), lambda batch: embed([n + 1 for n in batch])) == [4] * 4
-    assert batch_sizes(range(4), lambda batch: embed([n + 0.5 for n in batch], 3)) == [4] * 4
-    assert batch_sizes(range(4), lambda batch: [embed(n) for n in batch]) == [None] * 4
-
-
-def case_a_text_inside_a_models_name_does_not_split_a_batch():
-    assert batch_sizes([(1, "bed"), (2, "chair")], lambda batch: embed()) == [2, 2]
-
-
-def case_a_batch_may_have_thousands_of_items():
-    assert batch_sizes(range(1500), embed) == [1500] * 1500
-
-
-def case_items_that_were_read_and_freed_are_still_the_batch():
-    inbox = filled(Request(n, future=None) for n in range(3))
-
-    def consume():
-        total = 0.5
-        for _ in range(3):
-            request = inbox.get()
-            total += request.number
-        embed(total)
-
-    assert [task.batch_size for task in tasks_of(consumed(consume))] == [3] * 3
-
-
-def case_a_batch_may_come_from_two_queues():
-    inboxes = filled([{"n": 1}]), filled([{"n": 2}])
-    assert len(tasks_of(consumed(lambda: embed(len([inbox.get() for inbox in inboxes]))))) == 2
-
-
-def case_equal_items_are_served_oldest_first():
-    inbox = filled(["same"] * 3)
-    tasks = tasks_of(consumed(lambda: [embed(item) for item in [inbox.get() for _ in range(3)]]))
-    assert sorted(tasks, key=lambda task: task.start_ns) == sorted(tasks, key=lambda task: task.exec_start_ns)
 
 
 def case_the_producer_may_be_the_last_stage_of_its_pipeline():
@@ -210,54 +70,6 @@ def case_the_producer_may_be_the_last_stage_of_its_pipeline():
             rerank(len(second.get()))
 
     assert [bool(task.queue_ns) for task in tasks_of(consumed(produce_and_finish), model="rerank")] == [True] * 3
-
-
-def case_a_batch_collected_with_timeouts_is_whole():
-    inbox = filled([(0, Future())])
-
-    def consume():
-        batch = [inbox.get()]
-        threading.Timer(0.3, inbox.put, [(1, Future())]).start()
-        while len(batch) < 2:
-            try:
-                batch.append(inbox.get(timeout=0.05))
-            except queue.Empty:
-                continue
-        embed()
-
-    first, second = tasks_of(consumed(consume))
-    assert first.prepare_ns >= 300 * MS and first.batch_size == second.batch_size == 2
-
-
-def case_a_batch_split_by_model_gives_each_model_its_own():
-    for convert in (lambda request: request, lambda request: request.number + 0.5):
-        inbox = filled([Request(n, "rerank" if n % 3 == 0 else "embed") for n in range(7)])
-
-        def consume(inbox=inbox, convert=convert):
-            batch = [inbox.get() for _ in range(7)]
-            for model in (embed, rerank):
-                model([convert(request) for request in batch if request.model == model.__name__])
-
-        records = consumed(consume)
-        assert [len(tasks_of(records, model=model)) for model in ("embed", "rerank")] == [4, 3]
-        assert all(task.queue_ns for task in tasks_of(records))
-
-
-def case_items_taken_together_and_run_one_by_one_are_not_a_batch():
-    inbox = filled([(Request(n), Future()) for n in range(3)])
-    records = consumed(lambda: [embed([request]) for request, _ in [inbox.get() for _ in range(3)]])
-    assert [(task.batch_size, bool(task.queue_ns)) for task in tasks_of(records)] == [(None, True)] * 3
-
-
-def case_a_consumer_that_divides_its_batches_is_learnt_from_the_first():
-    inbox = filled(range(1000, 1008))
-
-    def consume():
-        for model in (embed, rerank):
-            taken = [inbox.get() + 0.5 for _ in range(4)]
-            model(taken[:2]), model(taken[2:])
-
-    assert [task.batch_size for task in tasks_of(consumed(consume), model="rerank")] == [2] * 4
 
 
 def case_an_item_that_is_put_back_keeps_its_first_stamp():
@@ -435,7 +247,3 @@ def case_queues_that_lead_to_no_work_record_nothing_and_hold_no_memory():
         tracemalloc.stop()
 
     assert not consumed(consume) and growth[0] < 300_000, growth
-
-
-if __name__ == "__main__":
-    run_cases(globals())

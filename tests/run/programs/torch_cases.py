@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounter
 import gputrace
 from gputrace.testing import capture
 
-from support.hooked_cases import run_cases, tasks_of
+from support.hooked_cases import tasks_of
 
 X = torch.ones(3, 4)
 
@@ -199,7 +199,3 @@ def check_compiled_api(between=lambda: None):
         with capture() as records, gputrace.trace(model="outer"):
             assert torch.equal(compiled(X), X * 2)
         assert counter.frame_count == 1 and [task.model for task in records] == ["outer"], (body, records)
-
-
-if __name__ == "__main__":
-    run_cases(globals())
