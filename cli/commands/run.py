@@ -34,7 +34,7 @@ _LAST_READING_S = 0.2
     metavar="TARGET",
     help="Also trace package.module:function or __main__:Class.method. May be repeated.",
 )
-@click.option("--no-auto", is_flag=True, help="Do not trace PyTorch modules, pools, queues or Dask by themselves.")
+@click.option("--no-auto", is_flag=True, help="Trace no library by itself; the same as --instrument off.")
 @click.option("--cupy-kernels", is_flag=True, help="Trace calls of CuPy's raw, elementwise and reduction kernels.")
 @setting_flags()
 @click.argument("words", nargs=-1, metavar="COMMAND...", type=click.UNPROCESSED)

@@ -211,7 +211,7 @@ def is_on() -> bool:
     return buffer.on
 
 
-def is_programs(code: CodeType) -> bool:
+def is_programs_code(code: CodeType) -> bool:
     """Whether it is the program's own code, and not a library's."""
     return frames.place(((code, 0),)) is not None
 

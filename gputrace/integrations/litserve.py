@@ -17,7 +17,7 @@ _MOST_TAKEN = 100_000  # reached only if the hooks that end them have come off
 
 
 class _QueueView:
-    """One of LitServe's queues, which is pickled as the queue itself. A pool makes no task of our own methods."""
+    """A wrapper of one of LitServe's queues, pickled as the queue itself. A pool makes no task of its `get`."""
 
     def __init__(self, queue: Any) -> None:
         self._queue = queue
@@ -65,7 +65,7 @@ class _RequestReceiver(_QueueView):
         self._pool = f"{lit_api.api_path}@{os.getppid()}"
         self._is_batched = lit_api.max_batch_size > 1
         self._taken: dict[object, api.Arrival] = {}
-        self._running: dict[object, tuple[api.Span, set[object]]] = {}  # each one's exec, and whom that still owes
+        self._running: dict[object, tuple[api.Span, set[object]]] = {}  # each one's exec, and its unanswered ids
 
     def get(self, *args: Any, **kwargs: Any) -> Any:
         item, parent = self._queue.get(*args, **kwargs), None

@@ -23,8 +23,8 @@ _stepping = _Stepping()
 _script_builtins: list[Function] = []  # kept, so that no other function gets their addresses
 
 
-def _aside(work: Function, *args: Any) -> Any:
-    """Do our own work so that it cannot raise, and so that Dynamo, which may be on in this thread, leaves it alone."""
+def _call_guarded(work: Function, *args: Any) -> Any:
+    """Call gputrace's own code, so that it cannot raise into the program and Dynamo does not compile it."""
     set_callback = modules["torch"]._C._dynamo.eval_frame.set_eval_frame if "torch._dynamo" in modules else None
     callback = set_callback(None) if set_callback else None
     try:
@@ -39,14 +39,14 @@ def _aside(work: Function, *args: Any) -> Any:
             set_callback(callback)
 
 
-def around(original: Function, begin: Function, end: Function = lambda part, _: part.leave()) -> Function:
-    """Wrap a function. `begin` is given its arguments; `end` any result of that, and whether the call succeeded."""
+def _around(original: Function, begin: Function, end: Function = lambda part, _: part.leave()) -> Function:
+    """Wrap a function. `begin` gets its arguments. `end` gets what that returned, and whether the call succeeded."""
 
     @functools.wraps(original)
     def traced(*args: Any, **kwargs: Any) -> Any:
         if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
             return original(*args, **kwargs)
-        if (begun := _aside(begin, args, kwargs)) is None:
+        if (begun := _call_guarded(begin, args, kwargs)) is None:
             return original(*args, **kwargs)
         has_succeeded = False
         try:
@@ -54,26 +54,26 @@ def around(original: Function, begin: Function, end: Function = lambda part, _: 
             has_succeeded = True
             return result
         except Exception as error:
-            _aside(training.note_error, error)
+            _call_guarded(training.note_error, error)
             raise
         finally:
-            _aside(end, begun, has_succeeded)
+            _call_guarded(end, begun, has_succeeded)
 
     return traced
 
 
-def as_part(kind: str) -> Callable[[Function], Function]:
-    return lambda original: around(original, lambda *_: training.begin_part(kind))
+def _as_part(kind: str) -> Callable[[Function], Function]:
+    return lambda original: _around(original, lambda *_: training.begin_part(kind))
 
 
 def _before_step(optimiser: Any, args: Any, kwargs: Any) -> None:
     if not ("torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()):
-        _aside(_begin_hooked_step, optimiser)
+        _call_guarded(_begin_hooked_step, optimiser)
 
 
 def _after_step(optimiser: Any, args: Any, kwargs: Any) -> None:
     if not ("torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()):
-        _aside(_end_step, id(optimiser))
+        _call_guarded(_end_step, id(optimiser))
 
 
 def _begin_hooked_step(optimiser: Any) -> None:
@@ -128,8 +128,8 @@ def install_optimisers(module: Any, hooks: api.Hooks) -> None:
             training.note_new_optimiser()
 
     hooks.add(_StepHooks(module))
-    hooks.patch(module.Optimizer, "__init__", lambda init: around(init, note_new))
-    hooks.patch(module.Optimizer, "zero_grad", lambda zero: around(zero, begin_zeroing))
+    hooks.patch(module.Optimizer, "__init__", lambda init: _around(init, note_new))
+    hooks.patch(module.Optimizer, "zero_grad", lambda zero: _around(zero, begin_zeroing))
 
 
 def install_scalers(module: Any, hooks: api.Hooks) -> None:
@@ -142,7 +142,7 @@ def install_scalers(module: Any, hooks: api.Hooks) -> None:
         _stepping.depth = _stepping.depth if has_succeeded else 1
         _end_step(address if has_succeeded else None)
 
-    hooks.patch(module.GradScaler, "step", lambda step: around(step, begin, end))
+    hooks.patch(module.GradScaler, "step", lambda step: _around(step, begin, end))
 
 
 def install_backward(autograd: Any, hooks: api.Hooks) -> None:
@@ -164,11 +164,11 @@ def install_backward(autograd: Any, hooks: api.Hooks) -> None:
 
     def keep_out_of_dynamo(eval_frame: Any) -> None:
         with hooks.expecting_shape():
-            for function in (around(len, len), _aside, _before_step, _after_step):
+            for function in (_around(len, len), _call_guarded, _before_step, _after_step):
                 eval_frame.skip_code(function.__code__)
 
-    # Both `backward` and `grad` call this, and nothing knows it by identity, as tensor subclasses know those two.
-    hooks.patch(autograd, "_engine_run_backward", lambda run: around(run, begin, end))
+    # Both `backward` and `grad` call this, and cannot be replaced, as tensor subclasses know them by identity.
+    hooks.patch(autograd, "_engine_run_backward", lambda run: _around(run, begin, end))
     api.when_imported("torch._dynamo.eval_frame", keep_out_of_dynamo)
 
 
@@ -179,7 +179,7 @@ def _watch_reduction(torch: Any, loss: Any, part: Any) -> Any:
         return None
     if getattr(loss, "grad_fn", None) is None or not loss.is_cpu:  # on a GPU it is the stream that waits
         return None
-    computed = functools.partial(_aside, part.wait_for_ranks)
+    computed = functools.partial(_call_guarded, part.wait_for_ranks)
     # The engine calls them in order, and this one is queued before any gradient is ready.
     queue = functools.partial(torch.autograd.Variable._execution_engine.queue_callback, computed)
     return loss.grad_fn.register_prehook(lambda _: queue())
@@ -190,14 +190,14 @@ def install_loaders(module: Any, hooks: api.Hooks) -> None:
         training.note_new_epoch()
         return training.begin_part("data")
 
-    hooks.patch(module.DataLoader, "__iter__", lambda begin: around(begin, begin_epoch))
-    hooks.patch(module._BaseDataLoaderIter, "__next__", as_part("data"))
+    hooks.patch(module.DataLoader, "__iter__", lambda begin: _around(begin, begin_epoch))
+    hooks.patch(module._BaseDataLoaderIter, "__next__", _as_part("data"))
 
 
 def install_saving(torch: Any, hooks: api.Hooks) -> None:
     def wrap(original: Function) -> Function:
         # TorchScript knows its built-in functions by address, and would try to compile any other.
-        traced, builtins = as_part("checkpoint")(original), torch.jit._builtins
+        traced, builtins = _as_part("checkpoint")(original), torch.jit._builtins
         if (operator := builtins._find_builtin(original)) is not None:
             builtins._register_builtin(traced, operator)
             _script_builtins.append(traced)
@@ -208,7 +208,7 @@ def install_saving(torch: Any, hooks: api.Hooks) -> None:
 
 
 def install_ddp(module: Any, hooks: api.Hooks) -> None:
-    hooks.patch(module.DistributedDataParallel, "_distributed_broadcast_coalesced", as_part("collective"))
+    hooks.patch(module.DistributedDataParallel, "_distributed_broadcast_coalesced", _as_part("collective"))
 
 
 def install_ranks(c10d: Any, hooks: api.Hooks) -> None:
@@ -218,18 +218,18 @@ def install_ranks(c10d: Any, hooks: api.Hooks) -> None:
         if args and args[0] is not None and args[0].size() > 1:
             api.note_rank(args[0].rank())
 
-    hooks.patch(c10d, "_update_default_pg", lambda update: around(update, note))
+    hooks.patch(c10d, "_update_default_pg", lambda update: _around(update, note))
 
 
 def install_hugging_face(module: Any, hooks: api.Hooks) -> None:
-    hooks.patch(module.Trainer, "evaluate", as_part("evaluation"))
-    hooks.patch(module.Trainer, "_save_checkpoint", as_part("checkpoint"))
+    hooks.patch(module.Trainer, "evaluate", _as_part("evaluation"))
+    hooks.patch(module.Trainer, "_save_checkpoint", _as_part("checkpoint"))
 
 
 def install_lightning(module: Any, hooks: api.Hooks) -> None:
-    hooks.patch(module.Trainer, "save_checkpoint", as_part("checkpoint"))
-    hooks.patch(module._EvaluationLoop, "run", as_part("evaluation"))
+    hooks.patch(module.Trainer, "save_checkpoint", _as_part("checkpoint"))
+    hooks.patch(module._EvaluationLoop, "run", _as_part("evaluation"))
 
 
 def install_safetensors(module: Any, hooks: api.Hooks) -> None:
-    hooks.patch(module, "save_file", as_part("checkpoint"))
+    hooks.patch(module, "save_file", _as_part("checkpoint"))

@@ -15,7 +15,7 @@ def install(threading: Any, hooks: api.Hooks) -> None:
             try:
                 request = api.current_request() if api.is_on() else None
                 # A library's thread, such as a pool's worker, merely happens to start during this request.
-                if request is not None and not self.ident and api.is_programs(_getframe(1).f_code):
+                if request is not None and not self.ident and api.is_programs_code(_getframe(1).f_code):
                     _follow(self, request)
             except Exception:
                 api.report_fault()

@@ -30,7 +30,7 @@ def install(protocol: Any, hooks: api.Hooks) -> None:
 
 
 class _Exchange:
-    """Stands between uvicorn and the application for one request, and watches the response go by."""
+    """An ASGI middleware for one request, which ends its span when the response is complete."""
 
     __slots__ = ("_app", "_arrived_ns", "_cycle", "_headers", "_is_complete", "_request", "_send", "_unsent")
 

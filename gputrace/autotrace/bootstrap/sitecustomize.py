@@ -11,8 +11,8 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 
 
-class _Lender:
-    """An import finder that lends gputrace, and no other package, to an environment that lacks it."""
+class _FallbackFinder:
+    """An import finder for an environment that lacks gputrace. It finds the wrapper's, and no other package."""
 
     def __init__(self, metadata):
         # type: (str) -> None
@@ -50,7 +50,7 @@ def _start():
     from importlib.util import find_spec
 
     if find_spec("gputrace") is None:
-        sys.meta_path.append(_Lender(os.environ.get("GPUTRACE_RUN_METADATA", _PACKAGE)))  # type: ignore[arg-type]
+        sys.meta_path.append(_FallbackFinder(os.environ.get("GPUTRACE_RUN_METADATA", _PACKAGE)))  # type: ignore[arg-type]
     from gputrace.autotrace.startup import start
 
     start(loaded_before)

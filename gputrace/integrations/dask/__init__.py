@@ -22,22 +22,22 @@ else:
 
 
 def install(distributed: Any, hooks: api.Hooks) -> None:
-    """Have each scheduler and worker equip only itself: one that was started elsewhere may not have gputrace."""
+    """Each scheduler and worker adds a plugin only to itself, as one that was started elsewhere may lack gputrace."""
 
-    def equip_scheduler(scheduler: Any) -> None:
+    def add_to_scheduler(scheduler: Any) -> None:
         from gputrace.integrations.dask.scheduler import SchedulerRecorder
 
         if not hasattr(scheduler, "_task_to_msg"):
             raise AttributeError("Scheduler has no _task_to_msg")
         scheduler.add_plugin(SchedulerRecorder(), idempotent=True)
 
-    def equip_worker(worker: Any) -> None:
+    def add_to_worker(worker: Any) -> None:
         from gputrace.integrations.dask.worker import WorkerRecorder
 
         worker._pending_plugins = (WorkerRecorder({}), *worker._pending_plugins)
 
-    hooks.patch(distributed.Scheduler, "__init__", lambda init: _equipping(init, equip_scheduler, hooks))
-    hooks.patch(distributed.Worker, "__init__", lambda init: _equipping(init, equip_worker, hooks))
+    hooks.patch(distributed.Scheduler, "__init__", lambda init: _after_init(init, add_to_scheduler, hooks))
+    hooks.patch(distributed.Worker, "__init__", lambda init: _after_init(init, add_to_worker, hooks))
 
 
 def install_local(local: Any, hooks: api.Hooks) -> None:
@@ -48,11 +48,11 @@ def install_local(local: Any, hooks: api.Hooks) -> None:
 
         @functools.wraps(execute_task)
         def traced(key: Any, task_info: Any, dumps: Any, loads: Any, *args: Any, **kwargs: Any) -> Any:
-            from gputrace.integrations.dask.tasks import Ticket, TracedSpec
+            from gputrace.integrations.dask.tasks import AttemptDetails, TracedSpec
 
             def loads_traced(info: Any) -> Any:
                 spec, data = loads(info)
-                return (TracedSpec(spec, Ticket.for_key(key)) if callable(spec) else spec), data
+                return (TracedSpec(spec, AttemptDetails.for_key(key)) if callable(spec) else spec), data
 
             return execute_task(key, task_info, dumps, loads_traced if api.is_on() else loads, *args, **kwargs)
 
@@ -61,12 +61,12 @@ def install_local(local: Any, hooks: api.Hooks) -> None:
     hooks.patch(local, "execute_task", trace_tasks)
 
 
-def _equipping(initialise: Any, equip: Callable[[Any], None], hooks: api.Hooks) -> Any:
+def _after_init(initialise: Any, add_plugin: Callable[[Any], None], hooks: api.Hooks) -> Any:
     @functools.wraps(initialise)
-    def initialise_and_equip(self: Any, *args: Any, **kwargs: Any) -> None:
+    def initialise_and_add(self: Any, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
         if api.is_on():
             with hooks.expecting_shape():
-                equip(self)
+                add_plugin(self)
 
-    return initialise_and_equip
+    return initialise_and_add

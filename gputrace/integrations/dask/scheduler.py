@@ -13,7 +13,7 @@ from distributed import SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
 from gputrace.integrations import api
-from gputrace.integrations.dask.tasks import NAME, Ticket
+from gputrace.integrations.dask.tasks import NAME, AttemptDetails
 from gputrace.integrations.dask.worker import NOTE_VERSION, WorkerRecorder, configure_process
 
 _MOST_LINKS = 128
@@ -192,8 +192,8 @@ class SchedulerRecorder(SchedulerPlugin):  # type: ignore[misc]
         """Record an attempt whose worker died. If the worker did write it, the two spans have the same ids."""
         if not api.is_on():
             return
-        ticket = Ticket.for_key(key, self._scheduler.tasks[key].annotations)
-        span = ticket._replace(
+        details = AttemptDetails.for_key(key, self._scheduler.tasks[key].annotations)
+        span = details._replace(
             random_ids=attempt.random_ids, after=attempt.after, enqueued_ns=attempt.ready_ns, worker=attempt.worker
         ).start()
         if is_final:

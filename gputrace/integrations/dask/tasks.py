@@ -11,7 +11,7 @@ NAME = "gputrace"  # of the plugins, and of what they add to Dask's messages
 _MODEL_ANNOTATION = "gputrace_model"
 
 
-class Ticket(NamedTuple):
+class AttemptDetails(NamedTuple):
     """What is known of an attempt before it runs."""
 
     key: str
@@ -38,11 +38,11 @@ class Ticket(NamedTuple):
 class TracedSpec:
     """A wrapper of what Dask calls to run a task. It is plain data, so an executor of processes can take it too."""
 
-    def __init__(self, spec: Any, ticket: Ticket) -> None:
-        self.spec, self.ticket = spec, ticket
+    def __init__(self, spec: Any, details: AttemptDetails) -> None:
+        self.spec, self.details = spec, details
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.ticket.worker is not None and self.spec.is_coro:
+        if self.details.worker is not None and self.spec.is_coro:
             return self._await(args, kwargs)
         return api.traced_call(self._begin(in_coroutine=False), self.spec, args, kwargs)
 
@@ -58,10 +58,10 @@ class TracedSpec:
         return result
 
     def _begin(self, in_coroutine: bool) -> api.Span | None:
-        if not api.is_on() or (self.ticket.worker is None and api.inside_explicit_task()):
+        if not api.is_on() or (self.details.worker is None and api.inside_explicit_task()):
             return None
         try:
-            span = self.ticket.start()
+            span = self.details.start()
             span.cancelled_by = ("Reschedule",)  # the task asks to be run elsewhere
             span.enter(False, not in_coroutine, in_coroutine)
         except Exception:
@@ -73,7 +73,7 @@ class TracedSpec:
         return getattr(self.spec, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TracedSpec, (self.spec, self.ticket)
+        return TracedSpec, (self.spec, self.details)
 
     def __repr__(self) -> str:
         return repr(self.spec)

@@ -9,7 +9,7 @@ from typing import Any
 from distributed import WorkerPlugin
 
 from gputrace.integrations.api import clock_name, runtime
-from gputrace.integrations.dask.tasks import NAME, Ticket, TracedSpec
+from gputrace.integrations.dask.tasks import NAME, AttemptDetails, TracedSpec
 
 NOTE_VERSION = 1  # of what the scheduler sends with a task
 
@@ -51,15 +51,15 @@ class WorkerRecorder(WorkerPlugin):  # type: ignore[misc]
         note.setdefault("received_ns", now)
         if finish == "waiting" or not callable(task.run_spec):
             return
-        ticket = Ticket.for_key(key, task.annotations)
+        details = AttemptDetails.for_key(key, task.annotations)
         if "bits" in note:
             # Another host's clock says nothing here, but the length of the wait there does.
             enqueued_ns = note["ready_ns"] if note["clock"] == self._clock else note["received_ns"] - note["waited_ns"]
             after = tuple([int(random_ids, 16) for random_ids in note["after"]])
-            ticket = ticket._replace(random_ids=int(note["bits"], 16), after=after, enqueued_ns=min(enqueued_ns, now))
+            details = details._replace(random_ids=int(note["bits"], 16), after=after, enqueued_ns=min(enqueued_ns, now))
         spec = task.run_spec.spec if isinstance(task.run_spec, TracedSpec) else task.run_spec
         worker = (str(self._worker.name), self._worker.address)
-        task.run_spec = TracedSpec(spec, ticket._replace(dequeued_ns=now, worker=worker))
+        task.run_spec = TracedSpec(spec, details._replace(dequeued_ns=now, worker=worker))
 
     def _device_use(self, worker: Any) -> dict[str, Any]:
         """The device time of the process, which several workers may share. It goes with each heartbeat."""

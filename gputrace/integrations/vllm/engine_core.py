@@ -16,7 +16,7 @@ _recorders: WeakKeyDictionary[object, StepRecorder] = WeakKeyDictionary()  # by 
 
 
 class _OpenWork:
-    """Abandons the open spans when the hooks come off, as nothing would end them."""
+    """A change whose undoing abandons the open spans, as nothing would end them once the hooks are off."""
 
     def apply(self) -> None:
         pass
