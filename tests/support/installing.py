@@ -40,8 +40,8 @@ def _with_retries(download):
     return download()
 
 
-def _once(name, install):
-    """The folder `name` in the cache, filled by `install(folder, lock)` unless an earlier call got to its end."""
+def _once(name, install, needs="."):
+    """The folder `name` in the cache, filled by `install(folder, lock)` unless it is complete and still has `needs`."""
     folder = _SERVERS / name
 
     def afresh():
@@ -49,7 +49,7 @@ def _once(name, install):
         install(folder, lock)
 
     with _locked(name) as lock:
-        if not (finished := folder / ".installed").exists():
+        if not (finished := folder / ".installed").exists() or not (folder / needs).exists():
             _with_retries(afresh)
             finished.touch()
     return folder
@@ -111,10 +111,11 @@ def python_with(version, *packages):
     """An interpreter of its own, with these packages from PyPI."""
 
     def install(folder, lock):
-        _run(lock, from_conda_forge("python", version) / "bin/python", "-m", "venv", folder)
+        _run(lock, from_conda_forge("python", version).resolve() / "bin/python", "-m", "venv", folder)
         _run(lock, folder / "bin/python", "-m", "pip", "install", "-q", *packages)
 
-    return _once(re.sub(r"[^\w.-]+", "-", "-".join(packages)), install) / "bin/python"
+    # Its interpreter is an absolute link, which breaks if the checkout is moved.
+    return _once(re.sub(r"[^\w.-]+", "-", "-".join(packages)), install, needs="bin/python") / "bin/python"
 
 
 def packages_beside(*packages, without=()):
