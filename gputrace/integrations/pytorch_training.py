@@ -167,7 +167,7 @@ def install_backward(autograd: Any, hooks: api.Hooks) -> None:
             for function in (_around(len, len), _call_guarded, _before_step, _after_step):
                 eval_frame.skip_code(function.__code__)
 
-    # Both `backward` and `grad` call this, and cannot be replaced, as tensor subclasses know them by identity.
+    # `backward` and `grad` both call this. They cannot be replaced, as tensor subclasses know them by identity.
     hooks.patch(autograd, "_engine_run_backward", lambda run: _around(run, begin, end))
     api.when_imported("torch._dynamo.eval_frame", keep_out_of_dynamo)
 
