@@ -21,6 +21,18 @@ SUITES = {
     "test_signal": (),
     "test_concurrent_futures": FUTURES,
 }
+# The two that are left out can deadlock untraced before Python 3.13.1: a pool holds its shutdown lock while it joins
+# a thread, which needs that lock to report a call that cannot be pickled.
+UNITTEST = """
+    import unittest
+
+    class Loader(unittest.TestLoader):
+        def getTestCaseNames(self, case):
+            left_out = ("test_shutdown_deadlock_pickle", "test_processes_terminate")
+            return [name for name in super().getTestCaseNames(case) if name not in left_out]
+
+    unittest.main(module=None, testLoader=Loader())
+"""
 
 
 def python_with(module):
@@ -37,8 +49,8 @@ def failures(done):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("suite", SUITES)
-def test_cpythons_tests_fail_only_where_they_fail_untraced(run, suite):
-    unittest = [python_with(f"test.{suite}"), "-m", "unittest"]
+def test_cpythons_tests_fail_only_where_they_fail_untraced(run, script, suite):
+    unittest = [python_with(f"test.{suite}"), script(UNITTEST)]
     chosen = [f"test.{suite}", *(f"-k{pattern}" for pattern in SUITES[suite])]
     traced = run(GPUTRACE, "run", "--", *unittest, *chosen, status=None, timeout=400)
     assert "internal error" not in traced.stderr and "was not traced" not in traced.stderr
