@@ -243,6 +243,7 @@ def begin_backward(stream: object, fills_gradients: bool) -> OpenPart | None:
     if start_ns is not None and forward is not None:
         training.loop.segments.append((start_ns, forward.completed_ns or start_ns, PARTS["forward"]))
     if fills_gradients:
+        _Process.last_forward = None  # or a later loop whose forward pass is unseen would begin with this one's
         training.note_closure()
         training.note_training()
     return OpenPart(training, "backward", stream if training.has_trained or training.loop.is_manual else _NO_SPAN)

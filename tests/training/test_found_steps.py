@@ -80,6 +80,11 @@ def test_the_count_is_exact_and_the_planted_part_has_its_time(loops, name):
         assert by_kind(times)[kind] > 0.7e9 * seconds, times
 
 
+def test_a_compiled_loop_does_not_begin_with_the_forward_pass_of_the_loop_before(loops):
+    (before, _), (compiled, _) = (times_of(loops[1], name) for name in ("prefetch", "compiled"))
+    assert compiled[0].start_ns > before[-1].end_ns
+
+
 @pytest.mark.parametrize(("name", "thread"), [("inside_task", "inside_task"), ("pooled", "pooled_0")])
 def test_the_pause_between_two_runs_is_in_neither(loops, name, thread):
     steps, times = times_of(loops[1], thread)
