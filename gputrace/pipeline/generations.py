@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import time
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gputrace.core.generations import generation_of, pending_iterations, with_chunks
@@ -21,6 +22,7 @@ from gputrace.schema.causes import Cause
 from gputrace.schema.record import Record
 
 _TOKENS_FOLLOW_NS = 1_000_000  # an engine notes the tokens of one iteration within this
+_LONGEST_HOLD_NS = 300_000_000  # well within the second that a kill may lose
 
 
 class GenerationSummary(NamedTuple):
@@ -45,6 +47,7 @@ class Generations:
     def __init__(self) -> None:
         self.observations = EngineObservations()
         self.engines = Engines(self._account_of)
+        self._held: list[Any] = []  # iterations whose prefill figures depend on tokens that are still to come
 
     def _account_of(self, span: Span) -> Account:
         generation = span.generation or generation_of(span)
@@ -54,14 +57,25 @@ class Generations:
         account: Account = generation.account
         return account
 
-    def add(self, spans: Sequence[Any]) -> None:
-        """Take finished spans. A generation comes after all its iterations."""
+    def add(self, spans: list[Any]) -> list[Any]:
+        """Take finished spans, and return those that are ready to be recorded. A generation follows its iterations."""
         self.observations.refresh()
         for span in spans:
             if span.kind == "iteration":
                 guarded(self.engines.add, span)
             elif span.generation is not None:
                 guarded(self._finish, span)
+        if not (undecided := self.engines.undecided()) and not self._held:
+            return spans
+        spans = self._held + spans
+        self._held = [span for span in spans if span in undecided]
+        return [span for span in spans if span not in undecided]
+
+    def release(self, at_once: bool) -> list[Any]:
+        """Return the held iterations that are to wait no longer, whether or not they have their figures."""
+        until_ns = math.inf if at_once else time.monotonic_ns() - _LONGEST_HOLD_NS
+        held, self._held = self._held, [span for span in self._held if span.last_ns() > until_ns]
+        return [span for span in held if span not in self._held]
 
     def before_drain(self) -> tuple[int, list[Any]]:
         """What `take_tokens` needs to know of the moment before the buffer is emptied."""

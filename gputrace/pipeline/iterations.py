@@ -49,6 +49,10 @@ class Engines:
         else:
             self._enter(engine, iteration, members, newcomers, 1 << 63)
 
+    def undecided(self) -> set[Span]:
+        """The iterations that wait to see their tokens."""
+        return {each.undecided for each in self._engines.values() if each.undecided is not None}
+
     def decide(self, engine: Engine, until_ns: int) -> None:
         """Enter the iteration that waited to see its tokens, which are those up to that time."""
         iteration: IterationSpan | None = engine.undecided  # type: ignore[assignment]

@@ -108,6 +108,10 @@ class Processor:
         for _ in self.generations.take_tokens(*before) if before and left <= 0 else ():
             if yield_s:
                 self._share_gil()
+        if iterations := self.generations.release(at_once=not yield_s):
+            self.statistics.count(iterations)
+            records = self._records(iterations, self.sampler.choose(iterations))
+            self._offer(records, sum([each.payload_size for each in iterations]))
         self.count_overflow()
         self._report_hidden(at_once=not yield_s)
         if left <= 0:
@@ -141,7 +145,7 @@ class Processor:
             self._slice.begin()
             if Usage.any_generation:
                 self.generations.engines.keeps_stalls = self.sampler.keeps_slow
-                self.generations.add(some)
+                some = self.generations.add(some)
             if Loop.has_been_made:
                 self._steps.add(some)
             self.statistics.count(some)

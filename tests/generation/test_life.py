@@ -13,8 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gputrace
+from gputrace.core.buffer import buffer
 
 from support.engines import complete, decode, of_kind, request, step
+from support.recorded import spans_of_kind
+from support.waiting import wait_until
 
 
 def phases_add_up(record):
@@ -285,3 +288,29 @@ def test_a_task_that_goes_from_engine_to_engine_keeps_few_of_them(records):
     assert engines() - before < 600
     task.complete()
     assert [each.iterations for each in of_kind(records, "task")] == [1000]
+
+
+def test_a_recomputation_is_a_prefill_though_the_writer_takes_it_before_the_next_iteration(tmp_path):
+    gputrace.configure(export=f"file:{tmp_path}", flush_interval="20ms")
+    other, preempted = request(), request()
+    for members in ([other, preempted], [other, preempted], [other]):
+        step(members)
+    began = time.monotonic()
+    step([preempted], sizes=[40])
+    wait_until(lambda: not buffer.entries)
+    step([preempted])
+    was_held_up = time.monotonic() - began > 0.3  # so long that the figure may rightly be absent
+    complete(other, preempted)
+    gputrace.shutdown()
+    [recomputation] = [each for each in spans_of_kind(tmp_path, "iteration") if each.size == 40]
+    assert recomputation.prefill_tasks == 1 or was_held_up
+
+
+def test_an_iteration_that_no_other_follows_is_written_without_a_flush(tmp_path):
+    gputrace.configure(export=f"file:{tmp_path}", flush_interval="20ms")
+    task = request()
+    step([task])
+    step([task], sizes=[40])
+    wait_until(lambda: any(b"prefill" in file.read_bytes() for file in tmp_path.iterdir()))
+    wait_until(lambda: len(spans_of_kind(tmp_path, "iteration")) == 2)
+    task.complete()
