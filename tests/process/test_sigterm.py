@@ -107,7 +107,9 @@ def test_sigterm_during_the_last_flush_waits_for_it(program, delivered):
     [
         "on(); tasks(1); signal.pthread_sigmask(signal.SIG_BLOCK, [15]); "
         "os.kill(os.getpid(), 15); signal.sigwait([15])",
-        "import faulthandler; faulthandler.register(15, open('log', 'w')); on(); tasks(1); signal.raise_signal(15)",
+        # CPython reads the stacks of other threads without the GIL, which can crash any program that has them.
+        "import faulthandler; faulthandler.register(15, open('log', 'w'), all_threads=False); "
+        "on(); tasks(1); signal.raise_signal(15)",
     ],
     ids=["blocked and waited for", "handled in C"],
 )
