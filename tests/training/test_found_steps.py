@@ -13,7 +13,7 @@ from gputrace.schema.causes import from_text
 from support.hooked_cases import GPUTRACE
 from support.recorded import spans_of_kind
 
-pytestmark = [pytest.mark.full, pytest.mark.xdist_group("found steps")]
+pytestmark = [pytest.mark.full, pytest.mark.xdist_group("found steps"), pytest.mark.timeout(300)]
 
 PROGRAMS = Path(__file__).with_name("programs")
 # The part in which each loop sleeps, and for how many seconds. Its other parts take longer on a slower machine.
@@ -122,7 +122,6 @@ def test_forward_calls_stay_tasks_inside_their_steps_and_none_fails(loops):
     assert sum(task.queue_ns is not None for task in tasks if task.executor == "prefetch") <= 1
 
 
-@pytest.mark.timeout(300)
 def test_the_hugging_face_trainer_and_lightning(tmp_path):
     _, spans = traced("trainers.py", tmp_path)
     for name in ("hugging_face", "lightning_fit"):
