@@ -195,7 +195,7 @@ def test_doctor_says_what_each_gpu_gives_or_why_there_is_nothing(nvml, cli):
 
 @pytest.mark.full
 def test_run_says_why_there_are_readings_and_no_tasks(nvml, cli, script, tmp_path):
-    command = sys.executable, script(program("work(); wait_until(latest)"))
+    command = sys.executable, script(program("work(); wait_until(read)"))
     done = cli("run", "-o", "out", "--sample-rate", "0", "--", *command, env=nvml.env)
     assert readings(tmp_path / "out") and "sampling skipped every task" in done.stderr
 
