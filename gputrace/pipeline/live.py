@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import threading
 import time
@@ -24,11 +25,21 @@ _MOST_ROWS, _MOST_THREADS = 200, 256
 
 
 class LiveView:
-    """The source of this process's answers to `top`. Only the writer uses it."""
+    """The source of this process's answers to `top`. Once it is open, only the writer uses it."""
 
     def __init__(self, processor: Processor) -> None:
         self._processor = processor
-        self._due = 0.0
+        self._due = math.inf  # until it is open
+        self._is_opened = False
+
+    def open(self) -> None:
+        """Make the file, once. On the writer's thread that would race with a daemon that closes its descriptors."""
+        was_opened, self._is_opened = self._is_opened, True
+        if not was_opened:
+            try:
+                live_file.asked()
+            finally:
+                self._due = 0.0
 
     def poll(self) -> None:
         if (now := time.monotonic()) >= self._due:

@@ -70,6 +70,11 @@ class Pipeline(Service):
         self._is_open = False
         self._status_due = time.monotonic() + (settings.stats_interval or 0)
 
+    def start(self) -> None:
+        if not self.stopped:
+            self._live_view.open()
+        super().start()
+
     def retune(self, settings: Settings, *, check_spool: bool = True) -> None:
         """Follow new settings. Tasks that have finished go by the old ones. If it raises, nothing has changed."""
         processor, before = self.processor, self.settings

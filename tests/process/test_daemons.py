@@ -44,6 +44,19 @@ def test_descriptors_that_a_daemon_opens_in_place_of_ours_stay_its_own(program, 
     assert all(b'"closed"' in path.read_bytes().splitlines()[-1] for path in (tmp_path / "out").iterdir())
 
 
+def test_a_child_has_its_own_file_for_top_as_soon_as_it_has_worked(program):
+    program("""
+        import ctypes
+        readlink, link = ctypes.PyDLL(None).readlink, ctypes.create_string_buffer(100)  # it keeps the GIL
+        on()
+        os.fork() and os._exit(bool(os.wait()[1]))
+        sys.setswitchinterval(60)  # so that no thread of ours makes the file meanwhile
+        tasks(1)
+        own = b"%d (deleted)" % os.getpid()
+        assert any(readlink(b"/proc/self/fd/%d" % at, link, 100) > 0 and own in link.raw for at in range(3, 20))
+    """)
+
+
 @pytest.mark.parametrize("both_paths", ["1", "0"], indirect=True)  # the quick case without the extension
 def test_sigterm_still_flushes_in_a_c_call_after_the_descriptors_were_closed(start, delivered):
     process = start(f"""
