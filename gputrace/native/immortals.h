@@ -1,11 +1,11 @@
-/* Leave the counts of immortal objects alone, as the headers of Python 3.11 do not.
+/* Leave the counts of immortal objects alone, as the headers before Python 3.14 do not on every later version.
  *
- * A build made with those also runs on later versions, where the interpreter never takes back what the extension adds
- * to the count of None. After some twenty million tasks the count would wrap, and then on 3.14 `is None` gives wrong
- * answers. The test is the one in the headers of 3.12. */
+ * A build also runs on later versions, where the interpreter never takes back what the extension adds to the count of
+ * None. With the headers of 3.11 the count would wrap after some twenty million tasks, and then on 3.14 `is None` gives
+ * wrong answers. The test is the one in the headers of 3.12. */
 #ifndef GPUTRACE_IMMORTALS_H
 #define GPUTRACE_IMMORTALS_H
-#if PY_VERSION_HEX < 0x030C0000 && SIZEOF_VOID_P == 8
+#if PY_VERSION_HEX < 0x030E0000 && SIZEOF_VOID_P == 8
 
 static inline int is_mortal(PyObject *object) { return object && (int32_t)Py_REFCNT(object) >= 0; }
 
