@@ -9,13 +9,13 @@ import sys
 from typing import Any
 
 from gputrace.core import observers
-from gputrace.core.buffer import OTHER
 from gputrace.core.sites import Label
 from gputrace.core.span import Span
 from gputrace.process import logs
 from gputrace.process.import_hooks import when_imported
 from gputrace.schema.causes import task_name
 from gputrace.schema.nvtx import DOMAIN, SUSPENDING, to_payload
+from gputrace.schema.record import OTHER
 
 _MOST_NAMES = 1024  # NVTX keeps each for ever
 _RANGE = "nvtx_range"  # in the span's own dictionary, so that one that never ends leaves nothing behind here

@@ -6,8 +6,7 @@ from typing import Any
 
 from gputrace.core import payload
 from gputrace.native.twins import bind
-
-OTHER = "(other)"  # the label that stands for all those beyond a cap
+from gputrace.schema.record import OTHER
 
 _WAKE_AT, _WAKE_AT_BYTES = 2048, 2_000_000
 _MOST_OVERFLOW_LABELS = 1000

@@ -11,8 +11,8 @@ from typing import TypeAlias
 
 from gputrace.metrics.readings import figures_of, is_stale
 from gputrace.schema import metrics
-from gputrace.schema.metrics import BATCH_BOUNDS, DURATION_BOUNDS_NS, INSTRUMENTS, LABEL_KEYS, NONE, OTHER, Instrument
-from gputrace.schema.record import HOST_PHASES, STREAM_PHASES, Attributes, Record
+from gputrace.schema.metrics import BATCH_BOUNDS, DURATION_BOUNDS_NS, INSTRUMENTS, LABEL_KEYS, NONE, Instrument
+from gputrace.schema.record import HOST_PHASES, OTHER, STREAM_PHASES, Attributes, Record
 from gputrace.schema.token_gaps import totals_of
 
 Key: TypeAlias = tuple[str, ...]  # an instrument's name, then the value of each of its labels

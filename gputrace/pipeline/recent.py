@@ -8,8 +8,7 @@ from gputrace.core.span import Span
 from gputrace.pipeline.progress import Key, Progress, key_of
 from gputrace.pipeline.span_times import length_of
 from gputrace.schema.live import SHOWN_KINDS, WINDOW_NS, Latencies
-from gputrace.schema.metrics import OTHER
-from gputrace.schema.record import Record
+from gputrace.schema.record import OTHER, Record
 
 _SLICE_NS = 5_000_000_000
 _MOST_KEYS = 200

@@ -4,13 +4,14 @@ from array import array
 from collections.abc import Sequence
 from typing import Literal
 
-from gputrace.core.buffer import OTHER, buffer
+from gputrace.core.buffer import buffer
 from gputrace.core.identity import otel
 from gputrace.core.sites import Label
 from gputrace.core.span import Span
 from gputrace.pipeline.blame import Window
 from gputrace.pipeline.hidden import HiddenTasks
 from gputrace.pipeline.span_times import length_of
+from gputrace.schema.record import OTHER
 from gputrace.schema.tracecontext import ParentPolicy, threshold_of, weight_of, with_threshold
 from gputrace.settings.table import Settings
 

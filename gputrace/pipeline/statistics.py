@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
-from gputrace.core.buffer import OTHER
 from gputrace.core.span import Span
 from gputrace.core.worker import Worker
 from gputrace.cuda.timeline import Times
 from gputrace.pipeline.span_groups import by_kind_and_site, time_held
 from gputrace.process import logs
+from gputrace.schema.record import OTHER
 
 _HOUR_NS = 3600e9
 _MOST_MODELS = 1000

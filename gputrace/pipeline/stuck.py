@@ -9,9 +9,8 @@ from gputrace.pipeline.progress import Progress, key_of
 from gputrace.pipeline.span_times import start_of
 from gputrace.pipeline.stuck_rules import StuckRules
 from gputrace.pipeline.survey import Survey
-from gputrace.schema.metrics import OTHER
 from gputrace.schema.open_work import OpenWork, nothing_stuck
-from gputrace.schema.record import Attributes, Record
+from gputrace.schema.record import OTHER, Attributes, Record
 
 _LOOKS = 10  # in `stuck_after`
 _LONGEST_PERIOD_NS = 1_000_000_000

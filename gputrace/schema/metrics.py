@@ -7,7 +7,6 @@ from gputrace.schema.attributes import BY_FIELD
 from gputrace.schema.token_gaps import GAP_BOUNDS_NS
 
 NONE = "(none)"  # the label of a task that has no model, or no action
-OTHER = "(other)"  # the label that those beyond the limit share
 
 # The attribute key of each label. Those that spans also have are named as they are there.
 LABEL_KEYS = {"service": "service.name", "phase": "gputrace.phase", "destination": "gputrace.destination"} | {

@@ -13,6 +13,7 @@ Kind: TypeAlias = Literal[
 ]  # fmt: skip
 Result: TypeAlias = Literal["ok", "failed", "cancelled", "abandoned", "unknown"]
 
+OTHER = "(other)"  # the label that stands for all those beyond a cap
 HOST_PHASES = ("queue", "prepare", "exec", "async")
 STREAM_PHASES = ("gpu_wait", "gpu")
 RECORDINGS = ("file:", "ndjson:")  # the destinations that a report reads, which alone are given `hidden` spans
